@@ -1,0 +1,3 @@
+from jaxmodels.cli import main
+
+main()

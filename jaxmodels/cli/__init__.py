@@ -1,0 +1,30 @@
+"""The command line: argument parsing and printing only. JAX is imported when a command needs it."""
+
+import logging
+import sys
+from collections.abc import Sequence
+
+import click
+
+from jaxmodels.cli.embed import embed
+from jaxmodels.cli.evaluate import evaluate
+from jaxmodels.cli.generate import generate
+from jaxmodels.cli.inspect import inspect
+from jaxmodels.errors import InputError
+
+
+@click.group(commands=[inspect, embed, generate, evaluate], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="jaxmodels")
+def cli() -> None:
+    """Run and evaluate multimodal models in JAX, straight from their checkpoints."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    log = logging.getLogger("jaxmodels")
+    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.setLevel(logging.INFO)
+    try:
+        cli(arguments, prog_name="jaxmodels")
+    except InputError as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(2)

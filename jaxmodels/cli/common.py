@@ -1,0 +1,80 @@
+"""The flags that every command takes, and the two ways of printing a result."""
+
+import functools
+import json
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from jaxmodels.errors import InputError
+
+if TYPE_CHECKING:
+    from jaxmodels.api import Model
+    from jaxmodels.weights.checkpoint import Checkpoint
+
+PATH = click.Path(path_type=Path)
+COUNT = click.IntRange(min=1)
+
+_FLAGS = (
+    click.option("--ckpt", required=True, help="A short name such as gemma3n, a hub id, or a local file or folder."),
+    click.option("--config", type=PATH, help="A config.json, for a checkpoint without one."),
+    click.option("--tokenizer", type=PATH, help="A tokenizer file or its folder, for a checkpoint without one."),
+    click.option("--dtype", default="bfloat16", metavar="[bfloat16|float32]", help="Compute dtype.", show_default=True),
+    click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else on stdout."),
+)
+
+
+@dataclass(frozen=True)
+class Common:
+    ckpt: str
+    config: Path | None
+    tokenizer: Path | None
+    dtype: str
+    as_json: bool
+
+    def open(self, *, weights: bool = True) -> "Checkpoint":
+        from jaxmodels.formats.tensor import compute_dtype
+        from jaxmodels.weights.checkpoint import open_checkpoint
+
+        compute_dtype(self.dtype)  # Refused before any download.
+        return open_checkpoint(self.ckpt, self.config, self.tokenizer, weights=weights)
+
+    def load(self, checkpoint: "Checkpoint", parts: Collection[str] | None = None) -> "Model":
+        from jaxmodels.api import Model
+        from jaxmodels.formats.tensor import compute_dtype
+
+        return Model(checkpoint, compute_dtype(self.dtype), parts)
+
+    def report(self, result: dict[str, Any], text: str) -> None:
+        click.echo(json.dumps(result) if self.as_json else text)
+
+
+def with_common_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Hands them to the command as its first argument."""
+
+    @functools.wraps(command)
+    def run(**flags: Any) -> None:
+        command(Common(*(flags.pop(field.name) for field in fields(Common))), **flags)
+
+    return functools.reduce(lambda function, flag: flag(function), reversed(_FLAGS), run)
+
+
+def check_paths(inputs: Sequence[Path | None], output: Path | None = None) -> None:
+    """Reports a wrong path before minutes go into loading."""
+    for path in filter(None, inputs):
+        if not path.is_file():
+            raise InputError(f"The file {path} does not exist. Check the path.")
+        if output and output.exists() and output.samefile(path):
+            raise InputError(f"{output} is also an input, and would be lost. Give another --out.")
+    if output and output.is_dir():
+        raise InputError(f"{output} is a folder. Give --out the name of a file.")
+
+
+def table(rows: Sequence[Sequence[str]], left: int) -> str:
+    """Aligned columns, of which the first `left` are text and the rest numbers."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    formats = "  ".join(f"{{:{'<' if index < left else '>'}{width}}}" for index, width in enumerate(widths))
+    return "\n".join(formats.format(*row).rstrip() for row in rows)

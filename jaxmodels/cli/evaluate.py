@@ -1,0 +1,60 @@
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from jaxmodels.cli.common import COUNT, PATH, Common, check_paths, table, with_common_flags
+from jaxmodels.evaluation.metrics import Metric
+from jaxmodels.evaluation.suite import TASKS, bundled_tasks, own_task
+from jaxmodels.evaluation.task import EvalOptions, Result
+from jaxmodels.files import written_whole
+from jaxmodels.progress import log
+
+
+@click.command("eval")
+@with_common_flags
+@click.option("--task", type=click.Choice(list(TASKS)), help="How to score.  [default: the bundled suite]")
+@click.option("--data", type=PATH, help="Your own .txt or JSON Lines file.")
+@click.option("--out", type=PATH, help="Write each sample's result to this JSON Lines file.")
+@click.option("--limit", type=COUNT, help="Score only the first rows.")
+@click.option("--batch-size", type=COUNT, default=EvalOptions.batch_size, show_default=True)
+@click.option("--max-new-tokens", type=COUNT, help=f"For replies.  [default: {EvalOptions.max_new_tokens}]")
+@click.option("--window", type=COUNT, help="Tokens seen at once for perplexity.  [default: the context, to 8192]")
+@click.option("--stride", type=COUNT, help="Tokens by which the window advances.  [default: half of it]")
+@click.option("--raw", is_flag=True, help="Prompt without the chat template, as base models need.")
+def evaluate(
+    common: Common, task: str | None, data: Path | None, out: Path | None, limit: int | None, **flags: Any
+) -> None:
+    """Score a model on the bundled suite, or on your own data."""
+    check_paths([data], out)
+    options = EvalOptions(**{key: value for key, value in flags.items() if value is not None})
+    tasks = {data.name: own_task(task, data, options, limit)} if data else {}
+    checkpoint = common.open()
+    checkpoint.require("decoder")
+    if not data:
+        if not options.raw and checkpoint.tokenizer.template is None and len(checkpoint.parts) > 1:
+            log.warning("%s has no chat template, so the suite's prompts are given raw.", checkpoint.name)
+            options = dataclasses.replace(options, raw=True)
+        tasks = bundled_tasks(task, checkpoint.parts, options, limit, flags["max_new_tokens"])
+    model = common.load(checkpoint)
+    results = {name: each.run(model) for name, each in tasks.items()}
+    _report(common, results)
+    if out:
+        samples = ({"data": name, **sample} for name, result in results.items() for sample in result.samples)
+        with written_whole(out) as scratch:
+            scratch.write_text("".join(f"{json.dumps(sample)}\n" for sample in samples))
+
+
+def _report(common: Common, results: dict[str, Result]) -> None:
+    found = [(data, name, metric) for data, result in results.items() for name, metric in result.metrics.items()]
+    summary: dict[str, Any] = {"metrics": {name: {"data": data, **dataclasses.asdict(m)} for data, name, m in found}}
+    if scored := summary["metrics"].get("perplexity"):
+        summary |= {"perplexity": scored["value"], "tokens": scored["samples"]}
+    rows = [(data, name.replace("_", " "), *_figures(metric)) for data, name, metric in found]
+    common.report(summary, table([("data", "metric", "value", "std. error", "samples"), *rows], left=2))
+
+
+def _figures(metric: Metric) -> tuple[str, str, str]:
+    return f"{metric.value:.3f}", "-" if metric.stderr is None else f"{metric.stderr:.3f}", str(metric.samples)

@@ -1,0 +1,27 @@
+import click
+
+from jaxmodels.cli.common import Common, table, with_common_flags
+from jaxmodels.errors import first_few
+
+
+@click.command()
+@with_common_flags
+def inspect(common: Common) -> None:
+    """Say what a checkpoint holds, from its headers alone."""
+    checkpoint = common.open(weights=False)
+    parameters = sum(tensor.size for tensor in checkpoint.tensors.values())
+    faults = {
+        "missing": checkpoint.missing,
+        "unexpected": checkpoint.unexpected,
+        "misshapen": [link.name for link in checkpoint.misshapen],
+    }
+    result = {
+        "family": checkpoint.family.name,
+        "format": checkpoint.stored.format,
+        "parts": checkpoint.parts,
+        "tensors": len(checkpoint.tensors),
+        "parameters": parameters,
+    }
+    shown = result | {"parts": ", ".join(checkpoint.parts), "parameters": f"{parameters:,}"}
+    shown |= {fault: first_few(names) or "none" for fault, names in faults.items()}
+    common.report(result | faults, table([(key, str(value)) for key, value in shown.items()], left=2))

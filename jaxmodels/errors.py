@@ -1,0 +1,14 @@
+"""The exception for bad input."""
+
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A file, flag or argument cannot be used. The message names the cause and the cure."""
+
+
+def first_few(names: Iterable[str], shown: int = 4) -> str:
+    """Names for a message that must stay short."""
+    names = list(names)
+    rest = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + rest

@@ -1,0 +1,87 @@
+"""Tasks that compare a greedy reply with an answer: exact match and word error rate."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from jaxmodels.api import Model
+from jaxmodels.errors import InputError
+from jaxmodels.evaluation.data import Row
+from jaxmodels.evaluation.metrics import ratio, word_errors, words
+from jaxmodels.evaluation.task import Result, Task, batches
+from jaxmodels.inference.reader import Reader, check_prompt
+from jaxmodels.inputs.prompt import Message, Prompt
+from jaxmodels.progress import log
+
+
+@dataclass(frozen=True)
+class Example:
+    messages: list[Message]
+    answers: tuple[str, ...]
+
+
+class _ReplyTask(Task):
+    default_prompt: ClassVar[str | None] = None
+
+    def parse(self, row: Row) -> Example:
+        messages, answer = row.messages(self.default_prompt), row.fields.values.get("answer")
+        answers: tuple[str, ...]
+        if answer is None and messages[-1]["role"] == "assistant":
+            answers = ("".join(part.get("text", "") for part in messages.pop()["content"]),)
+        else:
+            answers = (str(answer),) if type(answer) in (int, float) else row.fields.several("answer", str)
+        if not answers or not all(map(self.words, answers)):
+            raise InputError(f"{row.place}: the answer has no words. Give the expected reply as `answer`.")
+        return Example(messages, answers)
+
+    def words(self, text: str) -> list[str]:
+        return words(text, spell_digits=self.options.spell_digits)
+
+    def replies(self, model: Model) -> Iterator[tuple[Example, dict[str, Any]]]:
+        generator = model._generator({"max_new_tokens": self.options.max_new_tokens, "temperature": 0})
+        pairs, unfinished = list(zip(self.rows, self.examples, strict=True)), 0
+        for batch in batches(pairs, self.options.batch_size, "Answering", "row"):
+            prompts = [self._prompt(model, *pair) for pair in batch]
+            *_, replies = generator.steps(Reader(model.module, len(batch)), prompts)
+            for (row, example), reply in zip(batch, replies, strict=True):
+                unfinished += reply.finish_reason != "stop"
+                yield example, {"row": row.place, "answers": example.answers, "reply": reply.text}
+        if unfinished:
+            limit = self.options.max_new_tokens
+            log.warning("%d of %d replies were cut at --max-new-tokens %d.", unfinished, len(pairs), limit)
+
+    def _prompt(self, model: Model, row: Row, example: Example) -> Prompt:
+        with row.blamed():
+            prompt = model._prompt(example.messages, self.options.raw)
+            check_prompt(model.module, prompt, room=1)
+        return prompt
+
+
+class ExactMatch(_ReplyTask):
+    def run(self, model: Model) -> Result:
+        samples = [
+            {**sample, "correct": self.words(sample["reply"]) in map(self.words, example.answers)}
+            for example, sample in self.replies(model)
+        ]
+        return Result({"exact_match": ratio([sample["correct"] for sample in samples])}, samples)
+
+
+class WordErrorRate(_ReplyTask):
+    default_prompt = "Transcribe this audio."
+
+    def parse(self, row: Row) -> Example:
+        example = super().parse(row)
+        if len(example.answers) > 1:
+            row.fields.refuse("answer", "one transcript")
+        if not any(part["type"] != "text" for message in example.messages for part in message["content"]):
+            row.fields.refuse("audio", "the path of the clip to transcribe")
+        return example
+
+    def run(self, model: Model) -> Result:
+        samples = []
+        for example, sample in self.replies(model):
+            reference = self.words(example.answers[0])
+            errors = word_errors(reference, self.words(sample["reply"]))
+            samples.append({**sample, "errors": errors, "words": len(reference)})
+        rate = ratio([sample["errors"] for sample in samples], [sample["words"] for sample in samples])
+        return Result({"word_error_rate": rate}, samples)

@@ -1,0 +1,151 @@
+"""Tasks that score given text: perplexity and multiple choice."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jaxmodels.api import Model
+from jaxmodels.errors import InputError
+from jaxmodels.evaluation.data import Row
+from jaxmodels.evaluation.metrics import perplexity, ratio
+from jaxmodels.evaluation.task import Result, Task, batches
+from jaxmodels.inference.reader import Reader, check_prompt
+from jaxmodels.inputs.prompt import Message, Prompt
+from jaxmodels.progress import log
+
+_LONGEST_DEFAULT_WINDOW = 8192
+# Long windows are batched less, since each row's cache grows with them.
+_TOKENS_PER_BATCH = 16_384
+
+
+def strided_windows(length: int, window: int, stride: int) -> Iterator[tuple[int, int, int]]:
+    """(start, first scored, end), such that every token but the first is scored once."""
+    scored, end = 1, min(window, length)
+    while scored < length:
+        yield max(end - window, 0), scored, end
+        scored, end = end, min(end + stride, length)
+
+
+class Perplexity(Task):
+    def parse(self, row: Row) -> str | list[Message]:
+        return row.messages() if "messages" in row.fields else row.fields.text("text")
+
+    def run(self, model: Model) -> Result:
+        window, stride = self._window_and_stride(model.module.config.decoder.context)
+        pieces = []
+        for number, row in enumerate(self.rows):
+            prompt = self._prompt(model, number)
+            ids = prompt.token_ids
+            if prompt.media:
+                # Prepared again when its turn comes, so that memory holds one batch of media and not the file's.
+                pieces.append((len(ids), number, 1, None))
+                continue
+            if len(ids) > window:
+                log.info(
+                    "%s: %d tokens, scored in windows of %d that advance by %d.", row.place, len(ids), window, stride
+                )
+            for start, first, end in strided_windows(len(ids), window, stride):
+                pieces.append((end - start, number, first - start, Prompt(ids[start:end])))
+        if not pieces:
+            raise InputError(f"{self.rows[0].place}: perplexity needs at least two tokens. Give a longer text.")
+        pieces.sort(key=lambda piece: -piece[0])
+        losses: list[list[float]] = [[] for _ in self.rows]
+        size = min(self.options.batch_size, max(_TOKENS_PER_BATCH // pieces[0][0], 1))
+        for batch in batches(pieces, size, "Perplexity", "window"):
+            prompts = [prompt or self._prompt(model, number) for _, number, _, prompt in batch]
+            reader = Reader(model.module, len(batch))
+            reader.reserve(batch[0][0])
+            reader.read(prompts, [first - 1 for _, _, first, _ in batch])
+            for (_, number, first, _), prompt, logprobs in zip(batch, prompts, reader.score(prompts), strict=True):
+                losses[number].extend(-np.delete(logprobs, [slot - first for slot in prompt.slots]))
+        samples = [
+            {"row": row.place, "tokens": len(each), "loss": float(np.mean(each)) if each else None}
+            for row, each in zip(self.rows, losses, strict=True)
+        ]
+        return Result({"perplexity": perplexity(np.concatenate(losses))}, samples)
+
+    def _prompt(self, model: Model, number: int) -> Prompt:
+        example = self.examples[number]
+        with self.rows[number].blamed():
+            prompt = model._prompt(example, raw=isinstance(example, str) or self.options.raw, await_reply=False)
+            if prompt.media:
+                check_prompt(model.module, prompt)
+        return prompt
+
+    def _window_and_stride(self, context: int) -> tuple[int, int]:
+        window = self.options.window or min(context, _LONGEST_DEFAULT_WINDOW)
+        stride = self.options.stride or window // 2
+        if not 0 < stride < window <= context:
+            raise InputError(
+                f"The window is {window} tokens and the stride {stride}. "
+                f"Give a --window of at most the model's context, {context}, and a smaller --stride."
+            )
+        return window, stride
+
+
+@dataclass(frozen=True)
+class Question:
+    context: str | list[Message]
+    """A text that each choice continues, or a conversation that each choice answers."""
+    choices: tuple[str, ...]
+    answer: int
+
+
+class MultipleChoice(Task):
+    def parse(self, row: Row) -> Question:
+        fields, messages = row.fields, row.messages()
+        choices, answer = fields.several("choices", str), fields.values.get("answer")
+        if len(choices) < 2 or not all(choice.strip() for choice in choices):
+            fields.refuse("choices", "a list of two or more texts, none of them empty")
+        index = choices.index(answer) if answer in choices else answer
+        if type(index) is not int or not 0 <= index < len(choices):
+            fields.refuse("answer", "one of the choices, or its index from 0")
+        plain = "messages" not in fields and len(messages[0]["content"]) == 1
+        return Question(fields.text("prompt") if plain else messages, choices, index)
+
+    def run(self, model: Model) -> Result:
+        samples: list[dict[str, Any]] = []
+        pairs = list(zip(self.rows, self.examples, strict=True))
+        for batch in batches(pairs, self.options.batch_size, "Multiple choice", "row"):
+            scores = _choice_scores(model, [self._continuations(model, *pair) for pair in batch])
+            for (row, question), logprobs in zip(batch, scores, strict=True):
+                per_character = np.divide(logprobs, [len(choice) for choice in question.choices])
+                picks = {"chosen": int(np.argmax(logprobs)), "chosen_per_character": int(per_character.argmax())}
+                samples.append({"row": row.place, "answer": question.answer, **picks, "logprobs": logprobs})
+        names = {"accuracy": "chosen", "accuracy_per_character": "chosen_per_character"}
+        metrics = {name: ratio([each[key] == each["answer"] for each in samples]) for name, key in names.items()}
+        return Result(metrics, samples)
+
+    def _continuations(self, model: Model, row: Row, question: Question) -> tuple[int, list[Prompt]]:
+        """The context followed by each choice, and how many tokens of the context they all share."""
+        with row.blamed():
+            if isinstance(text := question.context, str):
+                # Tokenised whole, since a choice's first token may take in the space before it.
+                context, gap = model._prompt(text, raw=True), "" if text[-1:].isspace() else " "
+                joined = [text + (choice if choice[0].isspace() else gap + choice) for choice in question.choices]
+                prompts = [model._prompt(each, raw=True) for each in joined]
+            else:
+                context = model._prompt(question.context, self.options.raw)
+                replies = [tuple(model.tokenizer.encode(choice, start=False)) for choice in question.choices]
+                prompts = [replace(context, token_ids=context.token_ids + reply) for reply in replies]
+            for prompt in prompts:
+                check_prompt(model.module, prompt)
+            shared = len(os.path.commonprefix([each.token_ids for each in (context, *prompts)]))
+            if not shared:
+                raise InputError("the prompt merges with the choices' first token. Give a longer prompt.")
+        return shared, prompts
+
+
+def _choice_scores(model: Model, questions: Sequence[tuple[int, list[Prompt]]]) -> list[list[float]]:
+    """Reads each context once, then every choice from a copy of the cache."""
+    reader = Reader(model.module, len(questions))
+    reader.reserve(max(len(prompt.token_ids) for _, prompts in questions for prompt in prompts))
+    reader.read([prompts[0] for _, prompts in questions], [shared - 1 for shared, _ in questions])
+    columns = [
+        reader.fork().score([prompts[min(index, len(prompts) - 1)] for _, prompts in questions])
+        for index in range(max(len(prompts) for _, prompts in questions))
+    ]
+    return [[float(column[row].sum()) for column in columns[: len(each)]] for row, (_, each) in enumerate(questions)]

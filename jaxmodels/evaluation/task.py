@@ -1,0 +1,52 @@
+"""What every task has in common."""
+
+import abc
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from jaxmodels.evaluation.data import Row
+from jaxmodels.evaluation.metrics import Metric
+from jaxmodels.progress import progress
+
+if TYPE_CHECKING:
+    from jaxmodels.api import Model
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class EvalOptions:
+    batch_size: int = 8
+    max_new_tokens: int = 128
+    window: int | None = None
+    stride: int | None = None
+    raw: bool = False
+    spell_digits: bool = False
+
+
+@dataclass(frozen=True)
+class Result:
+    metrics: dict[str, Metric]
+    samples: list[dict[str, Any]]
+
+
+class Task(abc.ABC):
+    """Checks its rows when it is made, so that a bad one is reported before the model is loaded."""
+
+    def __init__(self, rows: Sequence[Row], options: EvalOptions) -> None:
+        self.rows, self.options = rows, options
+        self.examples = [self.parse(row) for row in rows]
+
+    @abc.abstractmethod
+    def parse(self, row: Row) -> Any: ...
+
+    @abc.abstractmethod
+    def run(self, model: "Model") -> Result: ...
+
+
+def batches(items: Sequence[Item], size: int, label: str, unit: str) -> Iterator[Sequence[Item]]:
+    with progress(label, len(items), unit) as bar:
+        for start in range(0, len(items), size):
+            yield (batch := items[start : start + size])
+            bar.update(len(batch))

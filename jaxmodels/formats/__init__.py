@@ -1,0 +1,41 @@
+"""Checkpoint formats, told apart by their content. Nothing here imports JAX."""
+
+from pathlib import Path
+
+from jaxmodels.errors import InputError, first_few
+from jaxmodels.formats import gguf, listing, safetensors
+from jaxmodels.formats.tensor import TensorSet
+
+
+def read_tensors(path: Path) -> TensorSet:
+    """Reads the headers of a checkpoint file or folder."""
+    try:
+        return _read_folder(path) if path.is_dir() else _read_file(path)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}. Check it.") from error
+
+
+def _read_file(path: Path) -> TensorSet:
+    with path.open("rb") as file:
+        head = file.read(256)
+    for reader in (gguf, listing, safetensors):
+        if reader.recognises(head):
+            return reader.read_file(path)
+    if head.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its repository.")
+    raise InputError(f"{path} is not a safetensors or GGUF file. Give such a file, or the folder that holds the model.")
+
+
+def _read_folder(folder: Path) -> TensorSet:
+    if (index := folder / safetensors.INDEX).is_file():
+        return safetensors.read_shards([folder / name for name in safetensors.shard_names(index)])
+    files = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    shards = safetensors.whole_series([path for path in files if path.suffix.lower() == ".safetensors"])
+    if len(shards) > 1:
+        return safetensors.read_shards(shards)
+    candidates = shards or [path for path in files if path.suffix.lower() == ".gguf"]
+    if len(candidates) > 1:
+        raise InputError(f"{folder} holds {first_few(path.name for path in candidates)}. Give one of these files.")
+    if not candidates:
+        raise InputError(f"{folder} holds no safetensors or GGUF file. Give the folder that holds the weights.")
+    return _read_file(candidates[0])

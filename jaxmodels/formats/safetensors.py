@@ -1,0 +1,80 @@
+"""Safetensors: one file, or shards named by an index."""
+
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from jaxmodels.errors import InputError, first_few
+from jaxmodels.formats.tensor import BFLOAT16, LazyTensor, TensorSet, mapped_rows
+from jaxmodels.settings import Settings
+
+INDEX = "model.safetensors.index.json"
+
+_DTYPES = {"BF16": BFLOAT16, "BOOL": np.dtype(bool)} | {
+    f"{kind.upper()}{bits}": np.dtype(f"<{kind}{bits // 8}")
+    for kind, widths in {"f": (16, 32, 64), "i": (8, 16, 32, 64), "u": (8, 16, 32, 64)}.items()
+    for bits in widths
+}
+
+
+def recognises(head: bytes) -> bool:
+    return head[8:9] == b"{"
+
+
+def numpy_dtype(code: str, name: str, file: str) -> np.dtype:
+    if code not in _DTYPES:
+        raise InputError(f"{file}: tensor {name} is {code}, which is not supported. Use a bfloat16 or float32 export.")
+    return _DTYPES[code]
+
+
+def read_file(path: Path) -> TensorSet:
+    try:
+        with safe_open(path, "np") as file:
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            headers = {name: (tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
+    except SafetensorError as error:
+        raise InputError(f"{path} is truncated or damaged ({error}). Download or copy it again.") from error
+    # The library has checked that the tensors fill the rest of the file without gaps, which fixes their offsets.
+    offset, tensors = path.stat().st_size, {}
+    for name, (shape, code) in reversed(headers.items()):
+        dtype = numpy_dtype(code, name, str(path))
+        offset -= math.prod(shape) * dtype.itemsize
+        tensors[name] = LazyTensor(shape, dtype, str(path), mapped_rows(path, offset, math.prod(shape[1:]), dtype))
+    return TensorSet("safetensors", tensors)
+
+
+def shard_names(index: Path) -> list[str]:
+    settings = Settings.read(index)
+    shards = settings.section("weight_map")
+    names = sorted({shards.text(tensor) for tensor in shards.values})
+    if not names or any(Path(name).name != name for name in names):
+        settings.refuse("weight_map", "a map from tensors to files in the same folder")
+    return names
+
+
+def whole_series(paths: list[Path]) -> list[Path]:
+    """The paths, and those that their numbering implies, as in model-00001-of-00003.safetensors."""
+    series = set(paths)
+    for path in paths:
+        if numbered := re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)", path.name):
+            numbers = range(1, int(numbered[4]) + 1)
+            series.update(path.with_name(f"{numbered[1]}{number:05}{numbered[3]}") for number in numbers)
+    return sorted(series)
+
+
+def read_shards(paths: list[Path]) -> TensorSet:
+    if absent := [path.name for path in paths if not path.is_file()]:
+        raise InputError(f"{paths[0].parent} lacks the shard {first_few(absent)}. Download or copy it there.")
+    tensors: dict[str, LazyTensor] = {}
+    for path in paths:
+        shard = read_file(path).tensors
+        if twice := sorted(shard.keys() & tensors.keys()):
+            raise InputError(
+                f"Tensor {twice[0]} is in both {tensors[twice[0]].file} and {path}. "
+                "Remove the file that does not belong, or give one file as the checkpoint."
+            )
+        tensors |= shard
+    return TensorSet("safetensors", tensors)

@@ -1,0 +1,67 @@
+"""What every format gives: named tensors whose values are read only on demand."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from jaxmodels.errors import InputError
+
+Shape = tuple[int, ...]
+RowReader = Callable[[int, int], np.ndarray]
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+def compute_dtype(dtype: Any) -> np.dtype:
+    name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
+    if name not in ("float32", "bfloat16"):
+        reason = " (the towers' activations overflow it)" if name == "float16" else ""
+        raise InputError(f"Cannot compute in {name}{reason}. Use bfloat16 or float32.")
+    return np.dtype(name)
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    shape: Shape
+    dtype: np.dtype
+    file: str
+    read_rows: RowReader
+    """Reads a range of the leading axis. A scalar counts as one row."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def read_flat(self, start: int, stop: int) -> np.ndarray:
+        """A range of the values in row-major order."""
+        row = math.prod(self.shape[1:])
+        first = start // row
+        return self.read_rows(first, -(-stop // row)).reshape(-1)[start - first * row : stop - first * row]
+
+
+@dataclass(frozen=True)
+class TensorSet:
+    format: str
+    tensors: dict[str, LazyTensor]
+
+
+def mapped_rows(path: Path, offset: int, row_length: int, dtype: np.dtype) -> RowReader:
+    """Maps each range afresh, so that its pages leave the process's memory when the caller is done with them."""
+
+    def read(start: int, stop: int) -> np.ndarray:
+        first_byte = offset + start * row_length * dtype.itemsize
+        return np.asarray(np.memmap(path, dtype, "r", first_byte, (stop - start, row_length)))
+
+    return read
+
+
+def header_only(shape: Shape, dtype: np.dtype, file: str) -> LazyTensor:
+    def refuse(start: int, stop: int) -> np.ndarray:
+        raise InputError(f"{file} lists tensors but holds no values. Only `inspect` takes it; give the checkpoint.")
+
+    return LazyTensor(shape, dtype, file, refuse)

@@ -1,0 +1,27 @@
+"""Keeps compilations few, and keeps them between runs."""
+
+import contextlib
+import os
+
+import jax
+
+from jaxmodels.files import cache_folder
+
+
+def bucket(size: int, smallest: int = 1) -> int:
+    """The next power of two."""
+    return max(smallest, 1 << (size - 1).bit_length())
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def use_persistent_cache() -> None:
+    """Leaves alone a cache that the user has set up, and goes without one where the disk is read-only."""
+    if jax.config.jax_compilation_cache_dir is None:
+        folder = cache_folder() / "compiled"
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            jax.config.update("jax_compilation_cache_dir", str(folder))

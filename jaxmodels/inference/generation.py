@@ -1,0 +1,73 @@
+"""The generation loop."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from jaxmodels.errors import InputError
+from jaxmodels.inference.reader import Reader, check_prompt
+from jaxmodels.inference.sampling import Sampling
+from jaxmodels.inputs.prompt import Prompt
+from jaxmodels.inputs.tokenizer import Tokenizer
+
+# A longer reply grows the cache when it gets there, since every slot costs time in every step.
+_ROOM_AT_FIRST = 256
+
+
+@dataclass
+class Reply:
+    prompt_token_ids: list[int]
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    """With the stop token, if one was reached."""
+    logprobs: list[float] = field(default_factory=list)
+    """The model's own, before temperature."""
+    finish_reason: Literal["stop", "length", "context"] | None = None
+
+
+@dataclass(frozen=True)
+class Generator:
+    tokenizer: Tokenizer
+    stop_ids: Collection[int]
+    sampling: Sampling
+    max_new_tokens: int
+
+    def __post_init__(self) -> None:
+        if self.max_new_tokens < 1:
+            raise InputError(f"max-new-tokens is {self.max_new_tokens}. Give at least 1.")
+
+    def steps(self, reader: Reader, prompts: Sequence[Prompt], first_row: int = 0) -> Iterator[list[Reply]]:
+        """Yields the same replies after each token. `reader` may already hold the start of each prompt."""
+        for prompt in prompts:
+            check_prompt(reader.module, prompt, room=1)
+        context = reader.module.config.decoder.context
+        replies = [Reply(list(prompt.token_ids)) for prompt in prompts]
+        reader.reserve(max(len(prompt.token_ids) for prompt in prompts) + min(self.max_new_tokens, _ROOM_AT_FIRST))
+        reader.read(prompts, [len(prompt.token_ids) - 1 for prompt in prompts])
+        unread = {row: prompt.token_ids[-1] for row, prompt in enumerate(prompts)}
+        while unread:
+            for row, (token, logprob) in reader.step(unread, self.sampling, first_row).items():
+                self._extend(replies[row], token, logprob, context)
+            unread = {row: reply.token_ids[-1] for row, reply in enumerate(replies) if not reply.finish_reason}
+            yield replies
+
+    def stream(self, reader: Reader, prompt: Prompt) -> Iterator[tuple[str, Reply]]:
+        """Yields each new piece of text, which may be empty, with the reply so far."""
+        sent = 0
+        for (reply,) in self.steps(reader, [prompt]):
+            # A character may span several tokens, and decodes to the replacement mark until it is whole.
+            text = reply.text if reply.finish_reason else self.tokenizer.decode(reply.token_ids).rstrip("\ufffd")
+            yield text[sent:], reply
+            sent = max(sent, len(text))
+
+    def _extend(self, reply: Reply, token: int, logprob: float, context: int) -> None:
+        reply.token_ids.append(token)
+        reply.logprobs.append(logprob)
+        if token in self.stop_ids:
+            reply.finish_reason = "stop"
+        elif len(reply.token_ids) == self.max_new_tokens:
+            reply.finish_reason = "length"
+        elif len(reply.prompt_token_ids) + len(reply.token_ids) == context:
+            reply.finish_reason = "context"
+        if reply.finish_reason:
+            reply.text = self.tokenizer.decode(reply.token_ids[: -1 if reply.finish_reason == "stop" else None])

@@ -1,0 +1,160 @@
+"""A batch of token sequences, read by a model a chunk at a time into its cache.
+
+Prefill, scoring and decoding are each one jitted function that is given the cache to overwrite.
+"""
+
+import copy
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmodels.errors import InputError
+from jaxmodels.inference.compilation import bucket, on_cpu
+from jaxmodels.inference.sampling import Sampling, sample
+from jaxmodels.inference.towers import require_finite, soft_tokens
+from jaxmodels.inputs.prompt import Prompt
+from jaxmodels.models.language_model import Cache, LanguageModel, SoftTokens
+from jaxmodels.progress import progress
+
+_SMALLEST_CACHE = 256
+_SMALL_CHUNK = 32
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3), keep_unused=True)
+def _grown(module: LanguageModel, cache: Cache | None, batch: int, length: int) -> Cache:
+    empty = module.empty_cache(batch, length)
+    if cache is None:
+        return empty
+    # A ring that can still grow has not wrapped, so its entries keep their slots.
+    return jax.tree.map(lambda new, old: jax.lax.dynamic_update_slice(new, old, (0,) * new.ndim), empty, cache)
+
+
+@functools.partial(jax.jit, donate_argnames="cache")
+def _prefill(module: LanguageModel, cache: Cache, tokens: Array, positions: Array, soft: SoftTokens) -> Cache:
+    # With only the cache returned, XLA drops the head and every layer that shares keys and values.
+    return module.decode(tokens, positions, soft, cache)[1]
+
+
+@functools.partial(jax.jit, donate_argnames="cache")
+def _score(
+    module: LanguageModel, cache: Cache, tokens: Array, positions: Array, soft: SoftTokens, targets: Array
+) -> tuple[Array, Cache]:
+    hidden, cache = module.decode(tokens, positions, soft, cache)
+    # A row at a time, because logits are large.
+    return jax.lax.map(lambda row: _logprobs(module.logits(row[0]), row[1]), (hidden, targets)), cache
+
+
+@functools.partial(jax.jit, donate_argnames="cache")
+def _step(
+    module: LanguageModel, cache: Cache, tokens: Array, positions: Array, sampling: Sampling, rows: Array
+) -> tuple[Array, Array, Cache]:
+    hidden, cache = module.decode(tokens[:, None], positions[:, None], None, cache)
+    logits = module.logits(hidden[:, 0])
+    chosen = sample(logits, sampling, rows, positions)
+    return chosen, _logprobs(logits, chosen), cache
+
+
+def _logprobs(logits: Array, tokens: Array) -> Array:
+    return jnp.take_along_axis(logits, tokens[:, None], axis=-1)[:, 0] - jax.nn.logsumexp(logits, axis=-1)
+
+
+class Reader:
+    def __init__(self, module: LanguageModel, rows: int) -> None:
+        self.module, self.batch = module, bucket(rows)
+        self.history: list[list[int]] = [[] for _ in range(rows)]
+        """The tokens that the cache holds for each row."""
+        self._cache: Cache = ()
+        self._capacity = 0
+
+    def fork(self) -> Self:
+        """A reader that goes on from here without disturbing this one."""
+        other = copy.copy(self)
+        other.history, other._cache = copy.deepcopy(self.history), jax.tree.map(jnp.copy, self._cache)
+        return other
+
+    def reserve(self, length: int) -> None:
+        if length > self._capacity:
+            self._capacity = bucket(length, _SMALLEST_CACHE)
+            self._cache = _grown(self.module, self._cache or None, self.batch, self._capacity)
+
+    def read(self, prompts: Sequence[Prompt], stops: Sequence[int]) -> None:
+        """Reads each row's prompt from where the row stands up to, and without, the position in `stops`."""
+        for tokens, positions, soft, _ in self._chunks(prompts, stops):
+            self._cache = jax.block_until_ready(_prefill(self.module, self._cache, tokens, positions, soft))
+
+    def score(self, prompts: Sequence[Prompt]) -> list[np.ndarray]:
+        """Reads on to each prompt's last token, and gives the log-probability of the token after each one read."""
+        scores: list[list[float]] = [[] for _ in prompts]
+        for tokens, positions, soft, targets in self._chunks(prompts, [len(each.token_ids) - 1 for each in prompts]):
+            logprobs, self._cache = _score(self.module, self._cache, tokens, positions, soft, targets)
+            for row, values, real in zip(scores, np.asarray(logprobs), positions >= 0, strict=False):
+                row.extend(require_finite(values[real], "logits"))
+        return [np.array(row, np.float64) for row in scores]
+
+    def step(self, tokens: dict[int, int], sampling: Sampling, first_row: int) -> dict[int, tuple[int, float]]:
+        """Reads one token in each of the given rows, and gives their next tokens and log-probabilities."""
+        ids, positions = np.zeros(self.batch, np.int32), np.full(self.batch, -1, np.int32)
+        for row, token in tokens.items():
+            ids[row], positions[row] = token, len(self.history[row])
+            self.history[row].append(token)
+        self.reserve(int(positions.max()) + 1)
+        numbers = np.arange(first_row, first_row + self.batch, dtype=np.int32)
+        chosen, logprobs, self._cache = _step(self.module, self._cache, ids, positions, sampling, numbers)
+        chosen, logprobs = np.asarray(chosen), np.asarray(logprobs)
+        require_finite(logprobs[list(tokens)], "logits")
+        return {row: (int(chosen[row]), float(logprobs[row])) for row in tokens}
+
+    def _chunks(
+        self, prompts: Sequence[Prompt], stops: Sequence[int]
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, SoftTokens, np.ndarray]]:
+        """Tokens, positions, soft tokens and next tokens. Chunks keep memory linear in the length."""
+        for prompt in prompts:
+            check_prompt(self.module, prompt)
+        self.reserve(max(stops))
+        soft_at = self._soft_rows(prompts, stops)
+        remaining = max(stop - len(past) for stop, past in zip(stops, self.history, strict=True))
+        size = _SMALL_CHUNK if remaining <= _SMALL_CHUNK else 128 if on_cpu() else 512
+        shape, width = (self.batch, size), self.module.config.decoder.width
+        with progress("Reading", remaining, "token") as bar:
+            for done in range(0, remaining, size):
+                tokens, targets, positions = np.zeros(shape, np.int32), np.zeros(shape, np.int32), np.full(shape, -1)
+                values, mask = np.zeros((*shape, width), self.module.dtype), np.zeros(shape, bool)
+                for row, (prompt, stop, past) in enumerate(zip(prompts, stops, self.history, strict=True)):
+                    for column, position in enumerate(range(len(past), stop)[:size]):
+                        tokens[row, column], targets[row, column] = prompt.token_ids[position : position + 2]
+                        positions[row, column] = position
+                        if position in soft_at[row]:
+                            values[row, column], mask[row, column] = soft_at[row][position], True
+                        past.append(prompt.token_ids[position])
+                yield tokens, positions.astype(np.int32), SoftTokens(values, mask), targets
+                bar.update(min(size, remaining - done))
+
+    def _soft_rows(self, prompts: Sequence[Prompt], stops: Sequence[int]) -> list[dict[int, np.ndarray]]:
+        """For each row, the soft token at each position, from only those media that are about to be read."""
+        due = [
+            (row, item, slots)
+            for row, (prompt, stop) in enumerate(zip(prompts, stops, strict=True))
+            for item, slots in prompt.placed_media()
+            if slots[-1] >= len(self.history[row]) and slots[0] < stop
+        ]
+        rows: list[dict[int, np.ndarray]] = [{} for _ in prompts]
+        for (row, _, slots), encoded in zip(due, soft_tokens(self.module, [item for _, item, _ in due]), strict=True):
+            rows[row].update(zip(slots, encoded.reshape(len(slots), -1), strict=True))
+        return rows
+
+
+def check_prompt(module: LanguageModel, prompt: Prompt, room: int = 0) -> None:
+    """Refuses a prompt that the model cannot read, or that leaves it less than `room` positions."""
+    decoder, ids = module.config.decoder, prompt.token_ids
+    if len(ids) + room > decoder.context:
+        raise InputError(f"The prompt has {len(ids)} tokens and the model's context is {decoder.context}. Shorten it.")
+    if max(ids) >= decoder.vocabulary:
+        raise InputError(
+            f"The tokenizer gave the id {max(ids)}, but the model has only {decoder.vocabulary} tokens. "
+            "Give the model's own tokenizer."
+        )

@@ -1,0 +1,64 @@
+"""Choosing the next token. The settings are traced, so changing them compiles nothing."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmodels.errors import InputError
+from jaxmodels.settings import Settings
+
+
+class Sampling(NamedTuple):
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    seed: int = 0
+
+    @classmethod
+    def recommended(cls, generation: Settings) -> "Sampling":
+        """What a generation_config.json asks for."""
+        temperature = generation.number("temperature", 1) if generation.flag("do_sample", False) else 0.0
+        return cls(temperature, generation.integer("top_k", 0, least=0), generation.number("top_p", 1))
+
+    def checked(self) -> "Sampling":
+        if not 0 <= self.temperature < float("inf"):
+            raise InputError(f"The temperature is {self.temperature}. Give 0 for greedy, or a positive number.")
+        if self.top_k < 0:
+            raise InputError(f"top-k is {self.top_k}. Give 0 for no limit, or a positive count.")
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"top-p is {self.top_p}. Give a share above 0 and at most 1.")
+        if not 0 <= self.seed < 2**31:
+            raise InputError(f"The seed is {self.seed}. Give a whole number from 0 to {2**31 - 1}.")
+        return Sampling(float(self.temperature), min(int(self.top_k), 2**31 - 1), float(self.top_p), int(self.seed))
+
+
+def sample(logits: Array, sampling: Sampling, rows: Array, positions: Array) -> Array:
+    """Tokens [B] from logits [B, V]. A draw depends on the seed, the row's number and the position, not on the batch."""
+
+    def draw(logits: Array, row: Array, position: Array) -> Array:
+        scaled = (logits - logits.max()) / sampling.temperature
+        odds = jnp.exp(scaled)
+        odds = jnp.where(odds >= _cutoff(odds, jnp.ones_like(odds), sampling.top_k), odds, 0)
+        kept = (odds >= _cutoff(odds, odds, sampling.top_p * odds.sum())) & (odds > 0)
+        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(sampling.seed), row), position)
+        return jax.random.categorical(key, jnp.where(kept, scaled, -jnp.inf))
+
+    return lax.cond(
+        sampling.temperature > 0, lambda: jax.vmap(draw)(logits, rows, positions), lambda: logits.argmax(axis=-1)
+    )
+
+
+def _cutoff(odds: Array, weights: Array, wanted: Array | float) -> Array:
+    """The highest odds at and above which the weights add up to `wanted`; 0 if nothing is wanted.
+
+    Floats in 0..1 are ordered as their 30 bits are, so 30 sums find it. Sorting 262,144 words costs far more.
+    """
+
+    def try_bit(step: Array, bits: Array) -> Array:
+        raised = bits | (1 << (29 - step))
+        total = jnp.where(odds >= lax.bitcast_convert_type(raised, jnp.float32), weights, 0).sum()
+        return jnp.where((total >= wanted) & (wanted > 0), raised, bits)
+
+    return lax.bitcast_convert_type(lax.fori_loop(0, 30, try_bit, jnp.int32(0)), jnp.float32)

@@ -1,0 +1,1 @@
+"""Images, audio, tokens and chat, in NumPy only."""

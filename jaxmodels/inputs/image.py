@@ -1,0 +1,53 @@
+"""Any picture, by any route, as upright RGB on white."""
+
+import os
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from jaxmodels.errors import InputError
+
+ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
+
+
+def load_image(source: ImageSource) -> Image.Image:
+    """Takes a path, a PIL image, or an array [height, width(, channels)] of uint8, uint16 or floats in 0..1."""
+    try:
+        if isinstance(source, Image.Image):
+            return _upright_rgb(source)
+        if isinstance(source, str | os.PathLike):
+            with Image.open(source) as image:
+                return _upright_rgb(image)
+    except FileNotFoundError as error:
+        raise InputError(f"The image {source} does not exist. Check the path.") from error
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise InputError(f"Cannot decode the image {source}: {error}. Give a whole PNG, JPEG or WebP file.") from error
+    return _upright_rgb(_from_array(np.asarray(source)))
+
+
+def _from_array(array: np.ndarray) -> Image.Image:
+    if array.ndim == 3 and array.shape[-1] == 1:
+        array = array[..., 0]
+    if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[-1] <= 4)):
+        raise InputError(f"An image array has shape {array.shape}. Give [height, width] or [height, width, channels].")
+    white = 65535 if array.dtype == np.uint16 else 255 if array.dtype.kind in "iu" else 1
+    if not (array.min() >= 0 and array.max() <= white):
+        raise InputError(f"An image of {array.dtype} runs from {array.min()} to {array.max()}. Scale it to 0..{white}.")
+    return Image.fromarray(array if array.dtype == np.uint8 else np.rint(array * (255 / white)).astype(np.uint8))
+
+
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
+    # Pillow's own conversion clips deep greys at 255, which turns them white.
+    if image.mode.startswith("I"):
+        image = _from_array(np.asarray(image).clip(0, 65535).astype(np.uint16))
+    elif image.mode == "F":
+        image = _from_array(np.asarray(image))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def resize_width_first(image: Image.Image, width: int, height: int, resample: int) -> Image.Image:
+    """Each pass rounds to bytes, so the order shows. This is torchvision's; Pillow alone picks its own."""
+    return image.resize((width, image.height), resample).resize((width, height), resample)

@@ -1,0 +1,50 @@
+"""An image or a clip, prepared for a tower."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from jaxmodels.errors import InputError
+
+TOWER_OF = {"image": "vision", "audio": "audio"}
+
+
+@dataclass(frozen=True)
+class Media:
+    kind: str
+    arrays: tuple[np.ndarray, ...]
+    """The tower's arguments, padded to one of a few shapes. Their leading axis counts frames, and is 1 for a still."""
+    rows: int
+    """Soft tokens that each frame yields."""
+    slots: int
+    """Prompt positions that each frame fills, where a family pads its soft tokens to a fixed count."""
+    token: int
+    """The id that a chat template writes once for this input, and that then marks each of its slots."""
+    expansion: tuple[str | int, ...]
+    """The text and token ids that take the place of the template's one token."""
+
+    @property
+    def total_slots(self) -> int:
+        return self.slots * len(self.arrays[0])
+
+    def same_content(self, other: "Media") -> bool:
+        return all(map(np.array_equal, self.arrays, other.arrays))
+
+
+class Processor:
+    """Prepares a family's media. This base takes none; a family adds a method for each kind that it names."""
+
+    kinds: ClassVar[tuple[str, ...]] = ()
+
+    def prepare(self, kind: str, source: Any) -> Media:
+        if kind not in self.kinds:
+            raise InputError(f"This model takes no {kind} input. Give it {' or '.join(('text', *self.kinds))}.")
+        return getattr(self, kind)(source)
+
+
+def padded_frames(mel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A spectrogram padded to one of six lengths, up to 30 s at 100 frames a second, and its mask of real frames."""
+    length = next((size for size in (128, 256, 512, 1024, 2048, 3008) if size >= len(mel)), len(mel))
+    padded = np.pad(mel.astype(np.float32), ((0, length - len(mel)), (0, 0)))
+    return padded[None], (np.arange(length) < len(mel))[None]

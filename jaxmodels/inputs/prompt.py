@@ -1,0 +1,112 @@
+"""From text, messages and media to the token ids that a model reads."""
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxmodels.errors import InputError
+from jaxmodels.inputs.media import TOWER_OF, Media, Processor
+from jaxmodels.inputs.tokenizer import Tokenizer
+
+Message = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: tuple[int, ...]
+    media: tuple[Media, ...] = ()
+    slots: tuple[int, ...] = ()
+    """The positions that the media's soft tokens fill, in order."""
+
+    def placed_media(self) -> Iterator[tuple[Media, tuple[int, ...]]]:
+        slots = iter(self.slots)
+        return ((item, tuple(itertools.islice(slots, item.total_slots))) for item in self.media)
+
+
+def user_turn(text: str, **sources: Sequence[Any]) -> Message:
+    """A message of the given media, keyed by kind, and then the text."""
+    media = [{"type": kind, kind: source} for kind, several in sources.items() for source in several]
+    return {"role": "user", "content": [*media, {"type": "text", "text": text}]}
+
+
+def content_parts(message: Message) -> list[Mapping[str, Any]]:
+    """The checked content of a message in the transformers chat form, as a list of parts."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InputError('A message must be an object such as {"role": "user", "content": "Hello"}.')
+    content = message.get("content")
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    if not isinstance(parts, list | tuple):
+        raise InputError("A message's `content` must be a string or a list of parts.")
+    for part in parts:
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if kind not in ("text", *TOWER_OF):
+            raise InputError(f"A message part has the type {kind!r}. Use text, {', '.join(TOWER_OF)}.")
+        if part.get(kind) is None or (kind == "text" and not isinstance(part["text"], str)):
+            raise InputError(f'A part of type {kind} needs its content: {{"type": "{kind}", "{kind}": "..."}}.')
+    return list(parts)
+
+
+@dataclass(frozen=True)
+class PromptBuilder:
+    tokenizer: Tokenizer
+    processor: Processor
+
+    def chat(self, messages: Sequence[Message], *, await_reply: bool = True) -> Prompt:
+        """The conversation through the chat template."""
+        if self.tokenizer.template is None:
+            raise InputError(
+                f"There is no chat template beside {self.tokenizer.file}, as is usual for a base model. "
+                "Use --raw (raw=True in Python), or give a folder that has one with --tokenizer."
+            )
+        if not messages:
+            raise InputError("The conversation is empty. Give at least one message.")
+        turns = [{**message, "content": _for_template(content_parts(message))} for message in messages]
+        text = self.tokenizer.template.render(turns, add_generation_prompt=await_reply, **self.tokenizer.special_tokens)
+        return self._expand(text, self._media(messages))
+
+    def raw(self, messages: Sequence[Message]) -> Prompt:
+        """The messages' text as it is. Media go where the text marks them, else in front of it."""
+        text = "".join(part["text"] for each in messages for part in content_parts(each) if part["type"] == "text")
+        media = self._media(messages)
+        markers = [self.tokenizer.token(item.token) for item in media]
+        bos = self.tokenizer.special_tokens.get("bos_token", "")
+        unmarked = "".join(marker for marker in markers if marker not in text)
+        return self._expand(unmarked + text.removeprefix(bos) if unmarked else text, media)
+
+    def _media(self, messages: Sequence[Message]) -> list[Media]:
+        parts = [part for message in messages for part in content_parts(message) if part["type"] != "text"]
+        return [self.processor.prepare(part["type"], part[part["type"]]) for part in parts]
+
+    def _expand(self, text: str, media: list[Media]) -> Prompt:
+        """Expands the string and only then tokenises it, since neighbouring newlines fuse into one token."""
+        spell = self.tokenizer.token
+        waiting = {spell(item.token): [other for other in media if other.token == item.token] for item in media}
+        for marker, items in waiting.items():
+            if text.count(marker) != len(items):
+                raise InputError(
+                    f"The prompt holds {marker} {text.count(marker)} times for {len(items)} {items[0].kind} inputs. "
+                    f"Keep that token out of the text, and use a chat template that writes it for each {items[0].kind}."
+                )
+        placed: list[Media] = []
+
+        def expansion(marker: re.Match[str]) -> str:
+            placed.append(waiting[marker[0]].pop(0))
+            return "".join(piece if isinstance(piece, str) else spell(piece) for piece in placed[-1].expansion)
+
+        ids = self.tokenizer.encode(re.sub("|".join(map(re.escape, waiting)), expansion, text) if media else text)
+        if not ids:
+            raise InputError("The prompt is empty. Give some text.")
+        slot_tokens = {item.token for item in media}
+        slots = tuple(position for position, token in enumerate(ids) if token in slot_tokens)
+        if len(slots) != sum(item.total_slots for item in media):
+            raise InputError(f"{self.tokenizer.file} splits the model's media tokens. Give the model's own tokenizer.")
+        return Prompt(tuple(ids), tuple(placed), slots)
+
+
+def _for_template(parts: list[Mapping[str, Any]]) -> str | list[Mapping[str, Any]]:
+    """Text-only templates know only strings. Media stay outside the sandbox, which needs just their type."""
+    if all(part["type"] == "text" for part in parts):
+        return "".join(part["text"] for part in parts)
+    return [part if part["type"] == "text" else {"type": part["type"]} for part in parts]

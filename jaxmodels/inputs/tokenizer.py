@@ -1,0 +1,73 @@
+"""Text to token ids and back, with the special tokens and chat template that go with a vocabulary."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxmodels.errors import InputError
+from jaxmodels.files import read_text
+from jaxmodels.inputs.template import ChatTemplate
+from jaxmodels.settings import Settings
+
+TOKENIZER_FILE = "tokenizer.json"
+
+
+class Tokenizer:
+    def __init__(self, file: Path, *, starts_with_bos: bool = False) -> None:
+        """`starts_with_bos` is for a family whose texts start with BOS even if its tokenizer does not add one."""
+        self.file = file
+        self._backend = _open_backend(file)
+        settings = Settings.read_if_present(file.with_name("tokenizer_config.json"))
+        self.special_tokens = _special_tokens(Settings.read_if_present(file.with_name("special_tokens_map.json")))
+        self.special_tokens |= _special_tokens(settings)
+        self.template = ChatTemplate.find(file.parent, settings)
+        bos = self.token_id(self.special_tokens.get("bos_token", "<bos>"))
+        adds_bos = self._backend.encode("", add_special_tokens=True).ids[:1] == [bos]
+        self.bos_id = bos if starts_with_bos or adds_bos or settings.flag("add_bos_token", False) else None
+        self.eos_id = self.token_id(self.special_tokens.get("eos_token", "<eos>"))
+
+    def encode(self, text: str, *, start: bool = True) -> list[int]:
+        """With `start`, the ids begin with exactly one BOS if the family uses one, whether or not `text` spells it."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"The text holds a broken character at position {error.start}. Give UTF-8.") from error
+        ids = list(self._backend.encode(text, add_special_tokens=False).ids)
+        if not start or self.bos_id is None:
+            return ids
+        repeats = next((i for i, token in enumerate(ids) if token != self.bos_id), len(ids))
+        return [self.bos_id, *ids[repeats:]]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(list(ids), skip_special_tokens=True)
+
+    def token_id(self, token: str) -> int | None:
+        return self._backend.token_to_id(token)
+
+    def token(self, token_id: int) -> str:
+        token = self._backend.id_to_token(token_id)
+        if token is None:
+            raise InputError(f"{self.file} has no token {token_id}, which the model uses. Give the model's tokenizer.")
+        return token
+
+
+def _open_backend(file: Path) -> Any:
+    import tokenizers
+
+    text = read_text(file)
+    try:
+        backend: Any = tokenizers.Tokenizer.from_str(text)
+        # A file may remember the padding and truncation of whatever wrote it.
+        if hasattr(backend, "compile"):  # From tokenizers 1.0 on.
+            backend.padding = backend.truncation = None
+            return backend.compile()
+        backend.no_padding()
+        backend.no_truncation()
+        return backend
+    except Exception as error:  # The library raises nothing more specific.
+        raise InputError(f"{file} is not a usable tokenizer ({error}). Give the model's {TOKENIZER_FILE}.") from error
+
+
+def _special_tokens(settings: Settings) -> dict[str, str]:
+    spelt = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.values.items()}
+    return {key: value for key, value in spelt.items() if key.endswith("_token") and isinstance(value, str)}

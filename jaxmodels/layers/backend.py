@@ -1,0 +1,105 @@
+"""Operations whose fastest spelling depends on the back end.
+
+The choice follows the platform being compiled for, not the host's, since TPU programs can be compiled on a CPU.
+"""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+Padding = Sequence[tuple[int, int]]
+
+# Finite, so that a wholly masked row gives finite values and gradients.
+MASKED = -1e30
+# Past this many scores per head, a CPU is quicker with one head at a time, which stays in its cache.
+_LARGE_SCORES = 1 << 19
+
+
+def contract(equation: str, a: Array, b: Array) -> Array:
+    """An einsum that accumulates in 32 bits, and does not round float32 operands as accelerators do by default."""
+    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
+    wide = jnp.int32 if a.dtype == jnp.int8 else jnp.float32
+    return jnp.einsum(equation, a, b, precision=precision, preferred_element_type=wide)
+
+
+def project(x: Array, w: Array, inputs: str, weights: str) -> Array:
+    """Contracts the last axes of `x`, named by `inputs`, with `w`. The other axes of `w` follow in their order."""
+    before, after = weights.split(inputs)
+    batch = x.shape[: x.ndim - len(inputs)]
+    rows = x.reshape(-1, *x.shape[len(batch) :])
+
+    def plain(rows: Array, w: Array) -> Array:
+        return contract(f"r{inputs},{weights}->r{before}{after}", rows, w)
+
+    def on_cpu(rows: Array, w: Array) -> Array:
+        # With one row of a narrow type, jax 0.10 copies every weight to float32. With two, it does not.
+        if len(rows) == 1 and w.dtype != jnp.float32:
+            return on_cpu(jnp.concatenate([rows, jnp.zeros_like(rows)]), w)[:1]
+        if not (before and after):
+            return plain(rows, w)
+        # XLA would transpose a weight whose outputs flank its inputs. As a batched product it is read in place.
+        repeated = jnp.broadcast_to(rows, (*w.shape[: len(before)], *rows.shape))
+        return jnp.moveaxis(contract(f"{before}r{inputs},{weights}->{before}r{after}", repeated, w), len(before), 0)
+
+    y = lax.platform_dependent(rows, w, cpu=on_cpu, default=plain)
+    return y.reshape(*batch, *y.shape[1:])
+
+
+def convolve(x: Array, kernel: Array, stride: int, padding: Padding, groups: int = 1) -> Array:
+    """Convolves x [batch, height, width, channels] with a kernel [height, width, in, out]."""
+    precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+    layout = ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(
+        x, kernel, (stride, stride), padding, dimension_numbers=layout, feature_group_count=groups, precision=precision
+    )
+
+
+def convolve_depthwise(x: Array, kernel: Array, stride: int, padding: Padding) -> Array:
+    """As `convolve`, with a kernel [height, width, 1, channels] that keeps the channels apart."""
+
+    def shifted_sums(x: Array, kernel: Array) -> Array:
+        # Twenty times as fast on a CPU as XLA's grouped convolution.
+        padded = jnp.pad(x, ((0, 0), *padding, (0, 0))).astype(jnp.float32)
+        height, width = (padded.shape[1 + axis] - kernel.shape[axis] + 1 for axis in range(2))
+        taps = [
+            padded[:, i : i + height : stride, j : j + width : stride] * kernel[i, j, 0].astype(jnp.float32)
+            for i in range(kernel.shape[0])
+            for j in range(kernel.shape[1])
+        ]
+        return sum(taps[1:], taps[0]).astype(x.dtype)
+
+    def grouped(x: Array, kernel: Array) -> Array:
+        return convolve(x, kernel, stride, padding, groups=x.shape[-1])
+
+    return lax.platform_dependent(x, kernel, cpu=shifted_sums, default=grouped)
+
+
+def attend(queries: Array, keys: Array, values: Array, mask: Array | None, scale: float) -> Array:
+    """Attention of queries [B, T, N, H] over keys and values [B, K, S, H], under a mask [B, T or 1, S].
+
+    Consecutive query heads share each of the K key heads.
+    """
+    batch, tokens, heads, _ = queries.shape
+    kv_heads, slots = keys.shape[1:3]
+
+    def all_heads(queries: Array, keys: Array, values: Array) -> Array:
+        grouped = queries.reshape(batch, tokens, keys.shape[1], -1, queries.shape[-1])
+        logits = contract("BTKGH,BKSH->BKGTS", grouped, keys) * scale
+        if mask is not None:
+            logits = jnp.where(mask[:, None, None], logits, MASKED)
+        mixed = contract("BKGTS,BKSH->BKGTH", jax.nn.softmax(logits).astype(values.dtype), values)
+        return mixed.astype(queries.dtype).transpose(0, 3, 1, 2, 4).reshape(batch, tokens, -1, values.shape[-1])
+
+    def head_by_head(queries: Array, keys: Array, values: Array) -> Array:
+        def one(head: Array) -> Array:
+            shared = (lax.dynamic_index_in_dim(x, head // (heads // kv_heads), 1) for x in (keys, values))
+            return all_heads(lax.dynamic_index_in_dim(queries, head, 2), *shared)[:, :, 0]
+
+        return jnp.moveaxis(lax.map(jax.checkpoint(one), jnp.arange(heads)), 0, 2)
+
+    if math.prod((batch, tokens, slots)) < _LARGE_SCORES:
+        return all_heads(queries, keys, values)
+    return lax.platform_dependent(queries, keys, values, cpu=head_by_head, default=all_heads)

@@ -1,0 +1,79 @@
+"""What attention remembers between calls.
+
+Positions [B, T] count each row's tokens from 0, and are -1 on padding. Axes: B batch, T new tokens, S slots,
+K key heads, H head size.
+"""
+
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxmodels.layers.specs import AttentionSpec
+
+
+class Memory(NamedTuple):
+    """What one call's queries attend to. Layers that share keys and values are handed it whole."""
+
+    keys: Array  # [B, K, S, H]
+    values: Array  # [B, K, S, H]
+    mask: Array  # [B, T, S]
+
+
+def _causal_mask(query_positions: Array, key_positions: Array, window: int | None) -> Array:
+    distance = query_positions[:, :, None] - key_positions[:, None, :]
+    mask = (distance >= 0) & (key_positions[:, None, :] >= 0)
+    return mask if window is None else mask & (distance < window)
+
+
+def uncached_memory(keys: Array, values: Array, positions: Array, window: int | None) -> Memory:
+    """A row may pack several examples: each starts again at position 0 and sees only itself."""
+    example = jnp.cumsum(positions == 0, axis=1)
+    mask = _causal_mask(positions, positions, window) & (example[:, :, None] == example[:, None, :])
+    return Memory(keys.swapaxes(1, 2), values.swapaxes(1, 2), mask)
+
+
+class KVCache(NamedTuple):
+    """A ring in which position p lives in slot p modulo S. A sliding layer's ring is no longer than its window."""
+
+    keys: Array  # [B, K, S, H]
+    values: Array  # [B, K, S, H]
+    positions: Array  # [B, S], -1 where empty
+
+    @classmethod
+    def empty(cls, spec: AttentionSpec, batch: int, length: int, dtype: DTypeLike) -> Self:
+        slots = min(length, spec.window or length)
+        shape = (batch, spec.kv_heads, slots, spec.head_size)
+        return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.full((batch, slots), -1, jnp.int32))
+
+    def extend(self, keys: Array, values: Array, positions: Array, window: int | None) -> tuple[Memory, "KVCache"]:
+        """Adds keys and values [B, T, K, H]."""
+        seen = written = self._write(keys, values, positions)
+        if positions.shape[1] > 1 and self.positions.shape[1] == window:
+            # The later of the new tokens overwrite slots that the earlier ones still have to see.
+            seen = KVCache(
+                jnp.concatenate([self.keys, keys.swapaxes(1, 2)], axis=2),
+                jnp.concatenate([self.values, values.swapaxes(1, 2)], axis=2),
+                jnp.concatenate([self.positions, positions], axis=1),
+            )
+        return Memory(seen.keys, seen.values, _causal_mask(positions, seen.positions, window)), written
+
+    def _write(self, keys: Array, values: Array, positions: Array) -> "KVCache":
+        batch, heads, size, _ = self.keys.shape
+        kept = (positions >= 0) & (positions > positions.max(axis=1, keepdims=True) - size)
+        slots = jnp.where(kept, positions % size, size)  # Out of bounds, and so dropped.
+        rows = jnp.arange(batch)[:, None]
+        places = (rows[..., None], jnp.arange(heads), slots[..., None])
+        return KVCache(
+            self.keys.at[places].set(keys, mode="drop"),
+            self.values.at[places].set(values, mode="drop"),
+            self.positions.at[rows, slots].set(positions, mode="drop"),
+        )
+
+
+class AttentionState(NamedTuple):
+    """What passes in and out of a decoder layer besides its activations."""
+
+    cache: KVCache | None
+    memory: Memory | None

@@ -1,0 +1,150 @@
+"""The conformer of the Gemma audio towers.
+
+Everything in it is causal, so padding after a clip cannot reach the clip's own steps.
+Axes: B batch, T steps, D width, F hidden, N heads, H head size, S distance back, M mel bins, C channels.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from jaxmodels.layers.backend import MASKED, Padding
+from jaxmodels.layers.convolution import CausalConv1d, Conv
+from jaxmodels.layers.einsum import Dense
+from jaxmodels.layers.norms import RMSNorm, soft_cap
+from jaxmodels.layers.specs import ConformerSpec
+from jaxmodels.layers.stacked import StackedLayers
+
+
+class Subsampler(nnx.Module):
+    """Two strided convolutions from a spectrogram [B, T, M] to [B, T / 4, D]."""
+
+    def __init__(
+        self, spec: ConformerSpec, make_norm: Callable[[int], nnx.Module], padding: Padding, *, rngs: nnx.Rngs
+    ) -> None:
+        first, second = spec.subsampling_channels
+        self.subsampling_0 = Conv(1, first, 3, 2, padding=padding, rngs=rngs)
+        self.subsampling_1 = Conv(first, second, 3, 2, padding=padding, rngs=rngs)
+        self.norm_0, self.norm_1 = make_norm(first), make_norm(second)
+        self.input_proj = Dense("MC,MCD", (spec.subsampled_bins, second, spec.width), ("embed",), rngs=rngs)
+
+    def __call__(self, mel: Array, valid: Array) -> Array:
+        x = mel[..., None].astype(self.subsampling_0.kernel.dtype)
+        for conv, norm in ((self.subsampling_0, self.norm_0), (self.subsampling_1, self.norm_1)):
+            # These convolutions look ahead, so padding must read as the zeros that follow an unpadded clip.
+            x = jax.nn.relu(norm(conv(jnp.where(valid[..., None, None], x, 0))))
+            valid = valid[:, ::2]
+        return self.input_proj(x)
+
+
+def _limit(x: Array, spec: ConformerSpec) -> Array:
+    return jnp.clip(x, -spec.activation_limit, spec.activation_limit)
+
+
+def _dense(spec: ConformerSpec, inputs: int, outputs: int, rngs: nnx.Rngs) -> Dense:
+    return Dense("D,DF", (inputs, outputs), ("embed", "mlp") if inputs <= outputs else ("mlp", "embed"), rngs=rngs)
+
+
+class ConformerFeedForward(nnx.Module):
+    def __init__(self, spec: ConformerSpec, *, rngs: nnx.Rngs) -> None:
+        self.spec = spec
+        self.pre_layer_norm, self.post_layer_norm = RMSNorm(spec.width), RMSNorm(spec.width)
+        self.ffn_layer1 = _dense(spec, spec.width, 4 * spec.width, rngs)
+        self.ffn_layer2 = _dense(spec, 4 * spec.width, spec.width, rngs)
+
+    def __call__(self, x: Array) -> Array:
+        y = self.ffn_layer2(jax.nn.silu(self.ffn_layer1(self.pre_layer_norm(_limit(x, self.spec)))))
+        return x + self.spec.residual_weight * self.post_layer_norm(_limit(y, self.spec))
+
+
+class RelativePositions(nnx.Module):
+    def __init__(self, spec: ConformerSpec, *, rngs: nnx.Rngs) -> None:
+        self.spec = spec
+        self.pos_proj = Dense("D,DNH", (spec.width, spec.heads, spec.head_size), ("embed", "heads", None), rngs=rngs)
+
+    def __call__(self, dtype: jnp.dtype) -> Array:
+        """What each distance adds to a key, [S, N, H]."""
+        angles = np.arange(self.spec.span)[:, None] * np.geomspace(1, 1e-4, self.spec.width // 2)
+        return self.pos_proj(jnp.asarray(np.concatenate([np.sin(angles), np.cos(angles)], axis=-1), dtype))
+
+
+class BandedAttention(nnx.Module):
+    """Each step attends to itself and the `span - 1` steps before it."""
+
+    def __init__(self, spec: ConformerSpec, *, rngs: nnx.Rngs) -> None:
+        self.spec = spec
+        self.query, self.key, self.value = (_dense(spec, spec.width, spec.width, rngs) for _ in range(3))
+        self.per_dim_scale = nnx.Param(jnp.zeros(spec.head_size))
+        self.relative_position_embedding = RelativePositions(spec, rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        spec, (batch, steps, _) = self.spec, x.shape
+        queries, keys, values = (
+            dense(x).reshape(batch, steps, spec.heads, -1).astype(jnp.float32)
+            for dense in (self.query, self.key, self.value)
+        )
+        queries *= jax.nn.softplus(self.per_dim_scale[...].astype(jnp.float32)) / (math.log(2) * spec.head_size**0.5)
+        keys = self._looking_back(keys * spec.key_scale) + self.relative_position_embedding(x.dtype)
+        logits = soft_cap(jnp.sum(queries[:, :, None] * keys, axis=-1), spec.logit_cap)  # [B, T, S, N]
+        in_clip = np.arange(steps)[:, None] >= np.arange(spec.span)
+        weights = jax.nn.softmax(jnp.where(in_clip[..., None], logits, MASKED), axis=2)
+        return jnp.sum(weights[..., None] * self._looking_back(values), axis=2).astype(x.dtype)
+
+    def _looking_back(self, x: Array) -> Array:
+        """From [B, T, N, H] to [B, T, S, N, H]."""
+        span, steps = self.spec.span, x.shape[1]
+        padded = jnp.pad(x, ((0, 0), (span, 0), (0, 0), (0, 0)))
+        return jnp.stack([padded[:, span - distance :][:, :steps] for distance in range(span)], axis=2)
+
+
+class ConformerAttention(nnx.Module):
+    def __init__(self, spec: ConformerSpec, *, rngs: nnx.Rngs) -> None:
+        self.spec = spec
+        self.pre_norm, self.post_norm = RMSNorm(spec.width), RMSNorm(spec.width)
+        self.self_atten = BandedAttention(spec, rngs=rngs)
+        self.post = Dense("NH,NHD", (spec.heads, spec.head_size, spec.width), ("heads", None, "embed"), rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        y = self.post(self.self_atten(self.pre_norm(_limit(x, self.spec))))
+        return x + self.post_norm(_limit(y, self.spec))
+
+
+class LightConv(nnx.Module):
+    def __init__(self, spec: ConformerSpec, *, rngs: nnx.Rngs) -> None:
+        self.spec = spec
+        self.ln, self.conv_norm = RMSNorm(spec.width, spec.conv_norm_eps), RMSNorm(spec.width, spec.conv_norm_eps)
+        self.linear_start = _dense(spec, spec.width, 2 * spec.width, rngs)
+        self.depthwise_conv1d = CausalConv1d(spec.width, spec.kernel, rngs=rngs)
+        self.linear_end = _dense(spec, spec.width, spec.width, rngs)
+
+    def __call__(self, x: Array) -> Array:
+        y = self.depthwise_conv1d(jax.nn.glu(self.linear_start(self.ln(x))))
+        return x + self.linear_end(jax.nn.silu(self.conv_norm(_limit(y, self.spec))))
+
+
+class ConformerBlock(nnx.Module):
+    def __init__(self, spec: ConformerSpec, *, rngs: nnx.Rngs) -> None:
+        self.spec = spec
+        self.fflayer_start = ConformerFeedForward(spec, rngs=rngs)
+        self.trans_atten = ConformerAttention(spec, rngs=rngs)
+        self.lconv = LightConv(spec, rngs=rngs)
+        self.fflayer_end = ConformerFeedForward(spec, rngs=rngs)
+        self.final_ln = RMSNorm(spec.width)
+
+    def __call__(self, x: Array) -> Array:
+        x = self.fflayer_end(self.lconv(self.trans_atten(self.fflayer_start(x))))
+        return self.final_ln(_limit(x, self.spec))
+
+
+class Conformer(nnx.Module):
+    def __init__(self, spec: ConformerSpec, *, rngs: nnx.Rngs) -> None:
+        self.stacked_layers = StackedLayers(functools.partial(ConformerBlock, spec), spec.depth, rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        return self.stacked_layers(x)

@@ -1,0 +1,46 @@
+"""Token tables. Axes: V vocabulary, D width, L layers, P per-layer width."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jaxmodels.layers.backend import project
+from jaxmodels.layers.einsum import Einsum, random_weight
+from jaxmodels.layers.norms import RMSNorm
+
+
+class Embedder(nnx.Module):
+    """A table that serves for the input and, unless the family has a head of its own, for the output."""
+
+    def add_token_table(self, vocabulary: int, width: int, *, rngs: nnx.Rngs) -> None:
+        self.input_embedding = random_weight((vocabulary, width), ("vocab", "embed"), width, rngs)
+
+    def encode(self, ids: Array) -> Array:
+        return self.input_embedding[...][ids]
+
+    def decode(self, x: Array) -> Array:
+        """Float32 logits."""
+        return project(x, self.input_embedding[...], "D", "VD")
+
+
+class GemmaEmbedder(Embedder):
+    """Scales its rows, and gives every decoder layer a small input of its own."""
+
+    def add_per_layer_table(self, shape: tuple[int, int, int], width: int, eps: float, *, rngs: nnx.Rngs) -> None:
+        _, layers, size = shape
+        self.per_layer_embeddings = random_weight(shape, ("vocab", None, "embed"), size, rngs)
+        self.per_layer_model_projection = Einsum("D,DLP", (width, layers, size), ("embed", None, None), rngs=rngs)
+        self.per_layer_projection_norm = RMSNorm(size, eps)
+
+    def encode(self, ids: Array) -> Array:
+        return _times_root_width(super().encode(ids))
+
+    def per_layer_inputs(self, ids: Array, x: Array) -> Array:
+        """[..., L, P], from the tokens' ids and their embeddings `x`, soft tokens included."""
+        projected = self.per_layer_projection_norm(self.per_layer_model_projection(x) * x.shape[-1] ** -0.5)
+        return (projected + _times_root_width(self.per_layer_embeddings[...][ids])) * 2**-0.5
+
+
+def _times_root_width(x: Array) -> Array:
+    # The references round the factor to the table's dtype: 45.25 for 45.2548 in bfloat16.
+    return x * jnp.asarray(x.shape[-1] ** 0.5, x.dtype)

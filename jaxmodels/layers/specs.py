@@ -1,0 +1,46 @@
+"""Sizes of the shared layers. They import no JAX, so that configs and weight tables can use them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    rope_theta: float
+    rope_fraction: float = 1.0
+    window: int | None = None
+    """How many tokens a query sees, itself included."""
+    kv_source: int | None = None
+    """The earlier layer whose keys and values this one reads, having none of its own."""
+    norm_eps: float | None = None
+    """If set, queries, keys and values are normed, as in Gemma, and the logits are not scaled."""
+    clipped: bool = False
+
+
+@dataclass(frozen=True)
+class ConformerSpec:
+    width: int
+    heads: int
+    depth: int
+    span: int
+    """How many steps a query sees, itself included."""
+    kernel: int
+    logit_cap: float
+    residual_weight: float
+    activation_limit: float
+    conv_norm_eps: float
+    mel_bins: int
+    subsampling_channels: tuple[int, ...]
+    key_scale: float = 1.0
+    clipped: bool = False
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def subsampled_bins(self) -> int:
+        return -(-self.mel_bins // 2 ** len(self.subsampling_channels))

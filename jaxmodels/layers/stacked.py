@@ -1,0 +1,18 @@
+"""Like blocks, stored along a leading axis and run by one scan."""
+
+from collections.abc import Callable
+
+import jax
+from flax import nnx
+from jax import Array
+
+
+class StackedLayers(nnx.Module):
+    """The traced program holds one block, whatever the depth, and the backward pass recomputes each block."""
+
+    def __init__(self, make_block: Callable[..., nnx.Module], depth: int, *, rngs: nnx.Rngs) -> None:
+        self.block = jax.vmap(lambda key: make_block(rngs=nnx.Rngs(key)))(jax.random.split(rngs.params(), depth))
+
+    def __call__(self, x: Array, *shared: Array) -> Array:
+        step = jax.checkpoint(lambda x, block: (block(x, *shared), None), prevent_cse=False)
+        return jax.lax.scan(step, x, self.block)[0]

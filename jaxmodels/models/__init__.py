@@ -1,0 +1,6 @@
+"""The model families. Importing this imports their configs and weight tables, but no JAX."""
+
+from jaxmodels.models.gemma3n import GEMMA3N
+from jaxmodels.models.llama import LLAMA
+
+FAMILIES = (GEMMA3N, LLAMA)

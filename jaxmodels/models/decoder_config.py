@@ -1,0 +1,53 @@
+"""The parts of a transformers text config that the decoders share."""
+
+from dataclasses import dataclass
+
+from jaxmodels.layers.specs import AttentionSpec
+from jaxmodels.settings import Settings
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    vocabulary: int
+    width: int
+    context: int
+    norm_eps: float
+    attention: tuple[AttentionSpec, ...]
+    hidden: tuple[int, ...]
+    """Each layer's MLP width."""
+
+
+def head_counts(settings: Settings, heads: int | None, kv_heads: int | None) -> tuple[int, int]:
+    heads = settings.integer("num_attention_heads", heads)
+    kv_heads = settings.integer("num_key_value_heads", kv_heads or heads)
+    if heads % kv_heads:
+        settings.refuse("num_key_value_heads", f"a divisor of the {heads} attention heads")
+    return heads, kv_heads
+
+
+def layer_types(settings: Settings, depth: int, period: int) -> tuple[str, ...]:
+    default = [SLIDING if (index + 1) % period else FULL for index in range(depth)]
+    types = settings.several("layer_types", str, default, count=depth)
+    if not set(types) <= {SLIDING, FULL}:
+        settings.refuse("layer_types", f"a list of {SLIDING} and {FULL}")
+    return types
+
+
+def kv_sources(settings: Settings, types: tuple[str, ...], shared_by_default: int) -> list[int | None]:
+    """The last layers own no keys and values, and read those of the last owner of their own type."""
+    shared = settings.integer("num_kv_shared_layers", shared_by_default, least=0)
+    owners = max(len(types) - shared, 0)
+    last_owner = {kind: index for index, kind in enumerate(types[:owners])}
+    if not set(types) <= last_owner.keys():
+        settings.refuse("num_kv_shared_layers", "small enough to leave a layer of each type with keys of its own")
+    return [None if index < owners else last_owner[kind] for index, kind in enumerate(types)]
+
+
+def plain_rope_theta(settings: Settings, parameters: Settings, old_key: str, default: float) -> float:
+    """The base of an unscaled RoPE, from `rope_parameters` or from its key before transformers 5."""
+    for scaling in (parameters, settings.section("rope_scaling")):
+        scaling.only("rope_type", "default")
+        scaling.only("type", "default")
+    return parameters.number("rope_theta", settings.number(old_key, default))

@@ -1,0 +1,40 @@
+"""Gemma 3n's audio tower."""
+
+import functools
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+
+from jaxmodels.layers.conformer import Conformer, Subsampler
+from jaxmodels.models.gemma3n.config import AudioConfig
+
+
+class CumulativeNorm(nnx.Module):
+    """Norms each frame of [batch, time, bins, channels] by all frames up to it."""
+
+    def __init__(self, channels: int, eps: float) -> None:
+        self.eps = eps
+        self.scale = nnx.Param(jnp.ones(channels))
+
+    def __call__(self, x: Array) -> Array:
+        def running_mean(values: Array) -> Array:
+            frames = jnp.arange(1, x.shape[1] + 1)[:, None, None]
+            return jnp.cumsum(values.mean(axis=(2, 3), keepdims=True), axis=1) / frames
+
+        # Each frame's distance is from its own running mean, which is not the textbook running variance.
+        centred = x - running_mean(x.astype(jnp.float32))
+        return (centred * lax.rsqrt(running_mean(jnp.square(centred)) + self.eps) * self.scale[...]).astype(x.dtype)
+
+
+class AudioEncoder(nnx.Module):
+    def __init__(self, config: AudioConfig, *, rngs: nnx.Rngs) -> None:
+        self.reduction = config.reduction
+        norm = functools.partial(CumulativeNorm, eps=config.subsampling_eps)
+        self.feature = Subsampler(config.tower, norm, padding=((0, 2), (1, 1)), rngs=rngs)
+        self.conformer = Conformer(config.tower, rngs=rngs)
+
+    def __call__(self, mel: Array, valid: Array) -> tuple[Array, Array]:
+        """From a log-mel [B, frames, bins] and its mask to tokens [B, T, D] and theirs."""
+        x = self.conformer(self.feature(mel, valid))
+        return x[:, :: self.reduction], valid[:, :: 4 * self.reduction]

@@ -1,0 +1,101 @@
+"""Gemma 3n's decoder layer. Axes: A AltUp streams, B batch, T tokens, D width, P per-layer width, R rank."""
+
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jaxmodels.layers.attention import Attention
+from jaxmodels.layers.cache import AttentionState
+from jaxmodels.layers.einsum import Einsum
+from jaxmodels.layers.feed_forward import FeedForward
+from jaxmodels.layers.norms import RMSNorm
+from jaxmodels.models.gemma3n.config import TextConfig
+
+
+@dataclass(frozen=True)
+class SparseGelu:
+    """Silences the given share of units, taking them to be normally distributed."""
+
+    sparsity: float
+
+    def __call__(self, gate: Array) -> Array:
+        if self.sparsity > 0:
+            wide = gate.astype(jnp.float32)
+            deviations = NormalDist().inv_cdf(self.sparsity)
+            cutoff = wide.mean(axis=-1, keepdims=True) + deviations * wide.std(axis=-1, keepdims=True)
+            gate = jax.nn.relu(wide - cutoff).astype(gate.dtype)
+        return jax.nn.gelu(gate)
+
+
+class AltUp(nnx.Module):
+    """Alternating updates: a layer computes only stream 0, and the others are predicted, then corrected by it."""
+
+    def __init__(self, config: TextConfig, *, rngs: nnx.Rngs) -> None:
+        streams = config.streams
+        self.router_norm = RMSNorm(config.width, config.norm_eps)
+        self.modality_router = nnx.Param(rngs.params.normal((config.width, streams)))
+        self.prediction_coefs = nnx.Param(jnp.zeros((streams, streams, streams)))
+        self.correction_coefs = nnx.Param(jnp.zeros((streams, streams)))
+        self.correct_output_scale = nnx.Param(jnp.ones(config.width))
+
+    def predict(self, streams: Array) -> Array:
+        mixing = _weighted_sum(self._route(streams[0]), self.prediction_coefs[...])  # [B, T, A to, A from]
+        mixed = sum(jnp.moveaxis(mixing[..., i], -1, 0)[..., None] * stream for i, stream in enumerate(streams))
+        return (streams + mixed).astype(streams.dtype)
+
+    def correct(self, predictions: Array, computed: Array) -> Array:
+        gains = jnp.moveaxis(_weighted_sum(self._route(computed), self.correction_coefs[...]), -1, 0) + 1
+        return (predictions + gains[..., None] * (computed - predictions[0])).astype(predictions.dtype)
+
+    def _route(self, x: Array) -> Array:
+        return jnp.tanh(_weighted_sum(self.router_norm(x) / x.shape[-1], self.modality_router[...]))
+
+
+def _weighted_sum(weights: Array, rows: Array) -> Array:
+    """These few coefficients steer every stream, so they stay in float32 and out of the shared projection."""
+    return jnp.tensordot(weights.astype(jnp.float32), rows.astype(jnp.float32), 1, precision="highest")
+
+
+class Laurel(nnx.Module):
+    """A learned, low-rank addition to the residual."""
+
+    def __init__(self, config: TextConfig, *, rngs: nnx.Rngs) -> None:
+        self.linear_left = Einsum("D,DR", (config.width, config.laurel_rank), ("embed", None), rngs=rngs)
+        self.linear_right = Einsum("R,RD", (config.laurel_rank, config.width), (None, "embed"), rngs=rngs)
+        self.post_laurel_norm = RMSNorm(config.width, config.norm_eps)
+
+    def __call__(self, x: Array) -> Array:
+        return x + self.post_laurel_norm(self.linear_right(self.linear_left(x)))
+
+
+class DecoderLayer(nnx.Module):
+    def __init__(self, config: TextConfig, index: int, *, rngs: nnx.Rngs) -> None:
+        width, size, eps = config.width, config.per_layer_shape[-1], config.norm_eps
+        self.scale_corrected = config.scale_corrected
+        self.altup, self.laurel = AltUp(config, rngs=rngs), Laurel(config, rngs=rngs)
+        self.attn = Attention(config.attention[index], rngs=rngs)
+        self.mlp = FeedForward(width, config.hidden[index], SparseGelu(config.sparsity[index]), rngs=rngs)
+        self.pre_attention_norm, self.post_attention_norm = RMSNorm(width, eps), RMSNorm(width, eps)
+        self.pre_ffw_norm, self.post_ffw_norm = RMSNorm(width, eps), RMSNorm(width, eps)
+        self.per_layer_input_gate = Einsum("D,DP", (width, size), ("embed", None), rngs=rngs)
+        self.per_layer_projection = Einsum("P,PD", (size, width), (None, "embed"), rngs=rngs)
+        self.post_per_layer_input_norm = RMSNorm(width, eps)
+
+    def __call__(
+        self, streams: Array, positions: Array, state: AttentionState, per_layer_input: Array
+    ) -> tuple[Array, AttentionState]:
+        predictions = self.altup.predict(streams)
+        normed = self.pre_attention_norm(predictions[0])
+        attended, state = self.attn(normed, positions, state)
+        x = (predictions[0] + self.post_attention_norm(attended) + self.laurel(normed)) * 2**-0.5
+        x += self.post_ffw_norm(self.mlp(self.pre_ffw_norm(x)))
+        streams = self.altup.correct(predictions, x)
+
+        active = streams[0] * self.altup.correct_output_scale[...] if self.scale_corrected else streams[0]
+        gated = jax.nn.gelu(self.per_layer_input_gate(active)) * per_layer_input
+        addition = self.post_per_layer_input_norm(self.per_layer_projection(gated))
+        return jnp.concatenate([streams[:1], streams[1:] + addition]), state

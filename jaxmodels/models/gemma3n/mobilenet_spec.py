@@ -1,0 +1,148 @@
+"""The blocks of a MobileNetV5, and which of them repeat."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from jaxmodels.settings import Settings
+
+
+@dataclass(frozen=True)
+class EdgeSpec:
+    inputs: int
+    hidden: int
+    outputs: int
+    stride: int
+    skip: bool
+    kernel: int
+
+
+@dataclass(frozen=True)
+class InvertedSpec:
+    inputs: int
+    hidden: int
+    outputs: int
+    stride: int = 1
+    skip: bool = False
+    start_kernel: int = 0
+    """Of the depthwise convolution before the expansion; 0 if there is none."""
+    mid_kernel: int = 0
+    layer_scale: bool = True
+
+
+@dataclass(frozen=True)
+class MultiQuerySpec:
+    inputs: int
+    outputs: int
+    skip: bool
+    heads: int
+    key_size: int
+    value_size: int
+    kv_stride: int
+    kernel: int
+
+
+BlockSpec = EdgeSpec | InvertedSpec | MultiQuerySpec
+
+
+@dataclass(frozen=True)
+class Run:
+    """Blocks that follow each other `repeats` times."""
+
+    blocks: tuple[BlockSpec, ...]
+    repeats: int
+
+
+@dataclass(frozen=True)
+class MobileNetSpec:
+    stem: int
+    stages: tuple[tuple[Run, ...], ...]
+    fusion: InvertedSpec
+    resolution: int
+
+    @property
+    def width(self) -> int:
+        return self.fusion.outputs
+
+
+def read_mobilenet(vision: Settings) -> MobileNetSpec:
+    """The released tower, or the one that timm's `model_args` describe."""
+    vision.only("architecture", "mobilenetv5_300m_enc")
+    vision.only("hidden_size", 2048)
+    arguments = vision.section("model_args")
+    for key in arguments.values.keys() - {"block_args", "stem_size", "msfa_output_resolution"}:
+        arguments.only(key, None)
+    channels = stem = arguments.integer("stem_size", 64)
+    stages, widths = [], []
+    for number, stage in enumerate(arguments.several("block_args", list, _released_blocks())):
+        blocks: list[BlockSpec] = []
+        for values in stage:
+            block = Settings(values, arguments.source, f"{arguments.prefix}block_args.{number}.{len(blocks)}.")
+            blocks.append(_read_block(block, channels, first=not blocks))
+            channels = blocks[-1].outputs
+        stages.append(tuple(_runs(tuple(blocks))))
+        widths.append(channels)
+    fused = sum(widths[-2:])
+    fusion = InvertedSpec(fused, _rounded(2 * fused), 2048, layer_scale=False)
+    return MobileNetSpec(stem, tuple(stages), fusion, arguments.integer("msfa_output_resolution", 16))
+
+
+def _released_blocks() -> list[list[dict[str, Any]]]:
+    def edge(stride: int) -> dict[str, Any]:
+        return {"block_type": "er", "out_chs": 128, "exp_ratio": 4, "exp_kernel_size": 3, "stride": stride}
+
+    def inverted(width: int, ratio: int, start: int = 0, stride: int = 1) -> dict[str, Any]:
+        kernels = {"dw_kernel_size_start": start, "dw_kernel_size_mid": 5 if stride > 1 else 0}
+        return {"block_type": "uir", "out_chs": width, "exp_ratio": ratio, "stride": stride, **kernels}
+
+    def attention(width: int, heads: int, size: int, kv_stride: int) -> list[dict[str, Any]]:
+        sizes = {"num_heads": heads, "key_dim": size, "value_dim": size, "kv_stride": kv_stride}
+        return [{"block_type": "mqa", "out_chs": width, **sizes}, inverted(width, 2)]
+
+    return [
+        [edge(2), edge(1), edge(1)],
+        [inverted(256, 6, 3, stride=2), *2 * [inverted(256, 4, 5), inverted(256, 4, 3)]],
+        [inverted(640, 6, 5, stride=2), *7 * [inverted(640, 4, 5)], inverted(640, 1), *14 * attention(640, 12, 64, 2)],
+        [inverted(1280, 6, 5, stride=2), *19 * attention(1280, 16, 96, 1)],
+    ]
+
+
+def _read_block(block: Settings, inputs: int, first: bool) -> BlockSpec:
+    block.only("block_type", "er", "uir", "mqa")
+    block.only("act_layer", None)
+    block.only("pw_kernel_size", 1)
+    for absent in ("se_ratio", "force_in_chs", "dw_kernel_size_end"):
+        block.only(absent, 0)
+    kind, outputs = block.text("block_type"), _rounded(block.integer("out_chs"))
+    stride = block.integer("stride", 1) if first else 1  # timm strides only a stage's first block.
+    skip = inputs == outputs and stride == 1 and not block.flag("noskip", False)
+    if kind == "mqa":
+        block.only("stride", 1)
+        heads, key_size, value_size = (block.integer(key) for key in ("num_heads", "key_dim", "value_dim"))
+        kv_stride, kernel = block.integer("kv_stride", 1), block.integer("dw_kernel_size", 3)
+        return MultiQuerySpec(inputs, outputs, skip, heads, key_size, value_size, kv_stride, kernel)
+    hidden = _rounded(inputs * block.number("exp_ratio"))
+    if kind == "er":
+        return EdgeSpec(inputs, hidden, outputs, stride, skip, block.integer("exp_kernel_size"))
+    start, mid = (block.integer(f"dw_kernel_size_{place}", 0, least=0) for place in ("start", "mid"))
+    return InvertedSpec(inputs, hidden, outputs, stride, skip, start, mid)
+
+
+def _rounded(channels: float) -> int:
+    """To the nearest multiple of 8 that loses no more than a tenth, as in timm."""
+    nearest = max(8, int(channels + 4) // 8 * 8)
+    return nearest + 8 if nearest < 0.9 * channels else nearest
+
+
+def _runs(blocks: tuple[BlockSpec, ...]) -> Iterator[Run]:
+    """Greedily finds repeats of one block or of a pair."""
+    while blocks:
+        run = Run(blocks[:1], 1)
+        for period in (1, 2):
+            repeats = 1
+            while blocks[repeats * period :][:period] == blocks[:period]:
+                repeats += 1
+            if repeats > run.repeats:
+                run = Run(blocks[:period], repeats)
+        yield run
+        blocks = blocks[len(run.blocks) * run.repeats :]

@@ -1,0 +1,100 @@
+"""Gemma 3n, whole. Axes: A AltUp streams, B batch, T tokens, D width, E tower width."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jaxmodels.layers.einsum import Einsum, random_weight
+from jaxmodels.layers.embedder import GemmaEmbedder
+from jaxmodels.layers.norms import RMSNorm, rms_normalize, soft_cap
+from jaxmodels.models.gemma3n.audio import AudioEncoder
+from jaxmodels.models.gemma3n.config import Gemma3nConfig, MediaTokens
+from jaxmodels.models.gemma3n.decoder import DecoderLayer
+from jaxmodels.models.gemma3n.vision import MobileNetV5
+from jaxmodels.models.language_model import Cache, LanguageModel, SoftTokens, with_soft_tokens
+
+
+class MediaEmbedder(nnx.Module):
+    """Brings a tower's output (soft tokens), and the few ids that belong to it (hard tokens), to the text's width."""
+
+    def __init__(self, tokens: MediaTokens, tower_width: int, width: int, *, rngs: nnx.Rngs) -> None:
+        self.tokens = tokens
+        self.embedding = random_weight((tokens.id_count, tower_width), (), 1, rngs)
+        self.hard_embedding_norm = RMSNorm(tower_width, tokens.norm_eps)
+        self.soft_embedding_norm = RMSNorm(tower_width, tokens.norm_eps)
+        self.embedding_projection = Einsum("E,ED", (tower_width, width), (None, "embed"), rngs=rngs)
+
+    def soft(self, features: Array) -> Array:
+        return self._project(self.soft_embedding_norm(features))
+
+    def hard(self, rows: Array) -> Array:
+        return self._project(self.hard_embedding_norm(self.embedding[...][rows]))
+
+    def replace_own(self, ids: Array, x: Array) -> Array:
+        rows = ids - self.tokens.first_id
+        own = (rows >= 0) & (rows < self.tokens.id_count)
+        return jnp.where(own[..., None], self.hard(jnp.where(own, rows, 0)), x)
+
+    def _project(self, x: Array) -> Array:
+        return rms_normalize(self.embedding_projection(x), self.tokens.norm_eps)
+
+
+class Gemma3n(LanguageModel):
+    def __init__(self, config: Gemma3nConfig, *, rngs: nnx.Rngs) -> None:
+        self.config, width = config, config.width
+        if text := config.decoder:
+            self.embedder = GemmaEmbedder()
+            self.embedder.add_token_table(text.vocabulary, width, rngs=rngs)
+            self.embedder.add_per_layer_table(text.per_layer_shape, width, text.norm_eps, rngs=rngs)
+            self.altup_projections, self.altup_unembed_projections = (
+                nnx.List([Einsum("D,DE", (width, width), ("embed", None), rngs=rngs) for _ in range(text.streams - 1)])
+                for _ in range(2)
+            )
+            self.set_layers([DecoderLayer(text, index, rngs=rngs) for index in range(len(text.attention))])
+            self.final_norm = RMSNorm(width, text.norm_eps)
+        if vision := config.vision:
+            self.vision_encoder = MobileNetV5(vision.tower, rngs=rngs)
+            self.embed_vision = MediaEmbedder(vision.tokens, vision.tower.width, width, rngs=rngs)
+        if audio := config.audio:
+            self.audio_encoder = AudioEncoder(audio, rngs=rngs)
+            self.embed_audio = MediaEmbedder(audio.tokens, audio.tower.width, width, rngs=rngs)
+
+    def encode_image(self, pixels: Array) -> Array:
+        features = self.vision_encoder(pixels)
+        return self.embed_vision.soft(features * features.shape[-1] ** 0.5)
+
+    def encode_audio(self, mel: Array, valid: Array) -> Array:
+        """Every clip fills the same number of slots. Those past its end hold the last id's hard embedding."""
+        features, in_clip = self.audio_encoder(mel, valid)
+        tokens = self.embed_audio.tokens
+        spare = ((0, 0), (0, max(tokens.slots - in_clip.shape[1], 0)))
+        soft = jnp.pad(self.embed_audio.soft(features), (*spare, (0, 0)))
+        filler = self.embed_audio.hard(jnp.array([tokens.id_count - 1]))
+        return jnp.where(jnp.pad(in_clip, spare)[..., None], soft, filler)[:, : tokens.slots]
+
+    def decode(
+        self, tokens: Array, positions: Array, soft: SoftTokens | None, cache: Cache | None
+    ) -> tuple[Array, Cache]:
+        x = self.embedder.encode(tokens)
+        if self.config.vision:
+            x = self.embed_vision.replace_own(tokens, x)
+        if self.config.audio:
+            x = self.embed_audio.replace_own(tokens, x)
+        x = with_soft_tokens(x, soft)
+        text_ids = jnp.where(tokens < self.config.decoder.per_layer_shape[0], tokens, 0)
+        streams = jnp.stack([x, *(_as_loud_as(x, project(x)) for project in self.altup_projections)])
+
+        streams, cache = self.run_layers(streams, positions, cache, self.embedder.per_layer_inputs(text_ids, x))
+
+        first, *others = streams
+        pairs = zip(self.altup_unembed_projections, others, strict=True)
+        merged = jnp.stack([first, *(_as_loud_as(first, project(stream)) for project, stream in pairs)])
+        return self.final_norm(merged.mean(axis=0)), cache
+
+    def logits(self, hidden: Array) -> Array:
+        return soft_cap(self.embedder.decode(hidden), self.config.decoder.logit_cap)
+
+
+def _as_loud_as(target: Array, x: Array) -> Array:
+    target_power, power = (jnp.square(each.astype(jnp.float32)).mean(axis=-1, keepdims=True) for each in (target, x))
+    return (x * jnp.sqrt(target_power / jnp.maximum(power, 1e-5))).astype(x.dtype)

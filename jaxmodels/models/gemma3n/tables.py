@@ -1,0 +1,131 @@
+"""Gemma 3n's weight tables."""
+
+import re
+from dataclasses import replace
+
+from jaxmodels.models.gemma3n.config import AudioConfig, Gemma3nConfig, MediaTokens, TextConfig, VisionConfig
+from jaxmodels.models.gemma3n.vision_table import mobilenet_table
+from jaxmodels.models.layer_tables import (
+    conformer_block_table,
+    gemma_block_table,
+    gemma_embedder_table,
+    per_layer_input_table,
+    subsampler_table,
+)
+from jaxmodels.models.table import TRANSPOSED, Table, dead, in_part, link, norms, renamed, stacked, under
+
+_CONFORMER_NAMES = {
+    "fflayer_start": "ffw_layer_start",
+    "fflayer_end": "ffw_layer_end",
+    "self_atten": "attention.attn",
+    "pos_proj": "relative_position_embedding.pos_proj.weight",
+    "post": "attention.post",
+    "pre_norm": "attention.pre_attn_norm",
+    "post_norm": "attention.post_norm",
+    "final_ln": "norm",
+}
+
+# From transformers' names to GGUF's, applied in order. The norms of `lconv1d` and of the block mislead in GGUF.
+_GGUF_NAMES = (
+    (r"^model\.vision_tower\.timm_model\.blocks", "v.blk"),
+    (r"^model\.vision_tower\.timm_model", "v"),
+    (r"^model\.embed_vision", "mm"),
+    (r"^model\.embed_audio", "mm.a"),
+    (r"_embedding_norm", "_emb_norm"),
+    (r"embedding_projection", "input_projection"),
+    (r"^model\.audio_tower", "a"),
+    (r"subsample_conv_projection\.conv_(\d)(\.conv)?", r"conv1d.\1"),
+    (r"subsample_conv_projection\.input_proj_linear", "pre_encode.out"),
+    (r"conformer\.(\d+)\.norm", r"blk.\1.layer_pre_norm"),
+    (r"conformer", "blk"),
+    (r"ffw_layer_end\.(\w+)", r"ffw_layer_start.\1_1"),
+    (r"ffw_layer_start\.pre_layer_norm", "ffn_norm"),
+    (r"ffw_layer_start\.ffw_layer_1", "ffn_up"),
+    (r"ffw_layer_start\.ffw_layer_2", "ffn_down"),
+    (r"ffw_layer_start\.post_layer_norm", "ffn_post_norm"),
+    (r"attention\.pre_attn_norm", "ln1"),
+    (r"attention\.post_norm", "ln2"),
+    (r"attention\.post", "attn_out"),
+    (r"attention\.attn\.([qkv])_proj", r"attn_\1"),
+    (r"attention\.attn\.relative_position_embedding\.pos_proj", "linear_pos"),
+    (r"attention\.attn\.", ""),
+    (r"lconv1d\.linear_start", "conv_pw1"),
+    (r"lconv1d\.depthwise_conv1d", "conv_dw"),
+    (r"lconv1d\.linear_end", "conv_pw2"),
+    (r"lconv1d\.conv_norm", "norm_conv"),
+    (r"lconv1d\.pre_layer_norm", "conv_norm"),
+)
+
+
+def transformers_table(config: Gemma3nConfig) -> Table:
+    table = _decoder(config.decoder, "model.language_model") if config.decoder else []
+    if config.vision:
+        table += in_part("vision", _vision(config.vision, config.width))
+    if config.audio:
+        table += in_part("audio", _audio(config.audio, config.width))
+    return table
+
+
+def text_only_table(config: Gemma3nConfig) -> Table:
+    return _decoder(config.decoder, "model") if config.decoder else []
+
+
+def mmproj_table(config: Gemma3nConfig) -> Table:
+    """The towers as llama.cpp and Ollama store them. No value differs from transformers'."""
+    patterns = [(re.compile(pattern), replacement) for pattern, replacement in _GGUF_NAMES]
+
+    def rename(name: str) -> str:
+        for pattern, replacement in patterns:
+            name = pattern.sub(replacement, name) if pattern.search(name) else name
+        return name
+
+    return renamed(transformers_table(replace(config, decoder=None)), rename)
+
+
+def _decoder(text: TextConfig, prefix: str) -> Table:
+    width, streams, rank = text.width, text.streams, text.laurel_rank
+    altup = [
+        *norms(width, router_norm="router_norm"),
+        *link("modality_router", (width, streams), "modality_router.weight", TRANSPOSED),
+        *link("prediction_coefs", (streams,) * 3, "prediction_coefs.weight", "MAB -> (AB)M"),
+        *link("correction_coefs", (streams,) * 2, "correction_coefs.weight", TRANSPOSED),
+        *link("correct_output_scale", (width,), "correct_output_scale"),
+    ]
+    laurel = [
+        *link("linear_left.w", (width, rank), "linear_left.weight", TRANSPOSED),
+        *link("linear_right.w", (rank, width), "linear_right.weight", TRANSPOSED),
+        *norms(width, post_laurel_norm="post_laurel_norm"),
+    ]
+    in_every_layer = under("altup", "altup", altup) + under("laurel", "laurel", laurel)
+    in_every_layer += per_layer_input_table(width, text.per_layer_shape[-1])
+
+    table = gemma_embedder_table(text.vocabulary, width, text.per_layer_shape) + norms(width, final_norm="norm")
+    for name in ("altup_projections", "altup_unembed_projections"):
+        for stream in range(streams - 1):
+            table += link(f"{name}.{stream}.w", (width, width), f"{name}.{stream}.weight", TRANSPOSED)
+    for index, (spec, hidden) in enumerate(zip(text.attention, text.hidden, strict=True)):
+        table += under(f"layer_{index}", f"layers.{index}", gemma_block_table(spec, hidden) + in_every_layer)
+    tied_head = dead(link("head.w", (text.vocabulary, width), "lm_head.weight"))
+    return in_part("decoder", under("", prefix, table) + tied_head)
+
+
+def _vision(vision: VisionConfig, width: int) -> Table:
+    tower = under("vision_encoder", "model.vision_tower.timm_model", mobilenet_table(vision.tower))
+    return tower + _media_embedder("embed_vision", vision.tokens, vision.tower.width, width)
+
+
+def _audio(audio: AudioConfig, width: int) -> Table:
+    block = conformer_block_table(audio.tower, _CONFORMER_NAMES)
+    blocks = [under("", f"conformer.{index}", block) for index in range(audio.tower.depth)]
+    tower = subsampler_table(audio.tower, "conv_") + stacked("conformer.stacked_layers", blocks)
+    embedder = _media_embedder("embed_audio", audio.tokens, audio.tower.width, width)
+    return under("audio_encoder", "model.audio_tower", tower) + embedder
+
+
+def _media_embedder(name: str, tokens: MediaTokens, tower_width: int, width: int) -> Table:
+    table = [
+        *link("embedding", (tokens.id_count, tower_width), "embedding.weight"),
+        *norms(tower_width, hard_embedding_norm="hard_embedding_norm", soft_embedding_norm="soft_embedding_norm"),
+        *link("embedding_projection.w", (tower_width, width), "embedding_projection.weight", TRANSPOSED),
+    ]
+    return under(name, f"model.{name}", table)

@@ -1,0 +1,81 @@
+"""MobileNetV5's weight table, with timm's names."""
+
+import itertools
+from collections.abc import Iterator
+
+from jaxmodels.models.gemma3n.mobilenet_spec import EdgeSpec, InvertedSpec, MobileNetSpec, MultiQuerySpec, Run
+from jaxmodels.models.table import CONVOLUTION, Link, Table, link, norms, stacked, under
+
+
+def mobilenet_table(spec: MobileNetSpec) -> Table:
+    table = _conv_norm("conv_stem", 3, 3, spec.stem)
+    table.append(Link("conv_stem.conv.bias", (spec.stem,), "conv_stem.conv.bias", optional=True))
+    for stage, runs in enumerate(spec.stages):
+        names = (f"blocks.{stage}.{number}" for number in itertools.count())
+        for number, run in enumerate(runs):
+            module, repeats = f"stages.{stage}.{number}", [_once(run, names) for _ in range(run.repeats)]
+            table += stacked(module, repeats) if run.repeats > 1 else under(module, "", repeats[0])
+    return table + under("msfa", "msfa", under("ffn", "ffn", _inverted(spec.fusion)) + norms(spec.width, norm="norm"))
+
+
+def _once(run: Run, names: Iterator[str]) -> Table:
+    table = []
+    for number, spec in enumerate(run.blocks):
+        match spec:
+            case EdgeSpec():
+                block = _edge(spec)
+            case InvertedSpec():
+                block = _inverted(spec)
+            case MultiQuerySpec():
+                block = _attention(spec)
+        table += under(f"layers.{number}", next(names), block)
+    return table
+
+
+def _conv(name: str, size: int | None, inputs: int, outputs: int) -> Table:
+    """A size of None is a pointwise convolution, which is a matrix here."""
+    if size is None:
+        return link(f"{name}.kernel", (inputs, outputs), f"{name}.weight", "IO -> OI11")
+    return link(f"{name}.kernel", (size, size, inputs, outputs), f"{name}.weight", CONVOLUTION)
+
+
+def _conv_norm(name: str, size: int | None, inputs: int, outputs: int) -> Table:
+    return under(name, name, _conv("conv", size, inputs, outputs) + norms(outputs, bn="bn"))
+
+
+def _edge(spec: EdgeSpec) -> Table:
+    return [
+        *_conv("conv_exp", spec.kernel, spec.inputs, spec.hidden),
+        *norms(spec.hidden, bn1="bn1"),
+        *_conv("conv_pwl", None, spec.hidden, spec.outputs),
+        *norms(spec.outputs, bn2="bn2"),
+    ]
+
+
+def _inverted(spec: InvertedSpec) -> Table:
+    table = _conv_norm("pw_exp", None, spec.inputs, spec.hidden)
+    table += _conv_norm("pw_proj", None, spec.hidden, spec.outputs)
+    if spec.start_kernel:
+        table += _conv_norm("dw_start", spec.start_kernel, 1, spec.inputs)
+    if spec.mid_kernel:
+        table += _conv_norm("dw_mid", spec.mid_kernel, 1, spec.hidden)
+    if spec.layer_scale:
+        table += link("layer_scale", (spec.outputs,), "layer_scale.gamma")
+    return table
+
+
+def _attention(spec: MultiQuerySpec) -> Table:
+    table = [
+        *norms(spec.inputs, norm="norm"),
+        *link("query.kernel", (spec.inputs, spec.heads, spec.key_size), "attn.query.proj.weight", "DNH -> (NH)D11"),
+        *link(
+            "output.kernel", (spec.heads, spec.value_size, spec.outputs), "attn.output.proj.weight", "NHD -> D(NH)11"
+        ),
+        *link("layer_scale", (spec.outputs,), "layer_scale.gamma"),
+    ]
+    for name, size in (("key", spec.key_size), ("value", spec.value_size)):
+        head = _conv("proj", None, spec.inputs, size)
+        if spec.kv_stride > 1:
+            head += _conv("down_conv", spec.kernel, 1, spec.inputs) + norms(spec.inputs, norm="norm")
+        table += under(name, f"attn.{name}", head)
+    return table

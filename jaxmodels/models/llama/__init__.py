@@ -1,0 +1,13 @@
+"""Llama-style decoders, such as SmolLM2."""
+
+from jaxmodels.models.family import Family
+from jaxmodels.models.llama.config import read_config
+from jaxmodels.models.llama.tables import transformers_table
+
+LLAMA = Family(
+    name="llama",
+    model_types=("llama",),
+    read_config=read_config,
+    tables={"transformers": transformers_table},
+    module="jaxmodels.models.llama.model:Llama",
+)

@@ -1,0 +1,113 @@
+"""Weight tables: which stored tensor holds which piece of which variable, and in what layout.
+
+A table is data and runs both ways, so loading, `inspect` and `convert` cannot disagree.
+"""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from jaxmodels.formats.tensor import Shape
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a piece of a variable becomes its stored tensor: the axes are put in `order`, then merged into `groups`."""
+
+    order: tuple[int, ...]
+    groups: tuple[tuple[int, ...], ...]
+
+
+@functools.cache
+def parse_layout(text: str, rank: int) -> Layout:
+    """Reads "NDH -> (NH)D". A 1 on the right adds an axis, and an empty text changes nothing."""
+    if not text:
+        return Layout(tuple(range(rank)), tuple((axis,) for axis in range(rank)))
+    letters, stored = text.split(" -> ")
+    words = re.findall(r"\(\w+\)|\w", stored)
+    groups = tuple(tuple(letters.index(letter) for letter in word.strip("(1)")) for word in words)
+    return Layout(sum(groups, ()), groups)
+
+
+@dataclass(frozen=True)
+class Link:
+    """One stored tensor, which holds `variable[index]`."""
+
+    variable: str
+    shape: Shape
+    """The whole variable's."""
+    name: str
+    layout_text: str = ""
+    index: tuple[int, ...] = ()
+    part: str = ""
+    dead: bool = False
+    """Some checkpoints carry it, but nothing reads it."""
+    optional: bool = False
+    """A bias that some releases lack, which is to say that it is zero."""
+
+    @property
+    def piece_shape(self) -> Shape:
+        return self.shape[len(self.index) :]
+
+    @property
+    def layout(self) -> Layout:
+        return parse_layout(self.layout_text, len(self.piece_shape))
+
+    @property
+    def stored_shape(self) -> Shape:
+        piece = self.piece_shape
+        return tuple(math.prod(piece[axis] for axis in group) for group in self.layout.groups)
+
+    def fits(self, shape: Shape) -> bool:
+        """Writers differ in the axes of length 1 that they keep, which changes no value's place."""
+        return [size for size in shape if size != 1] == [size for size in self.stored_shape if size != 1]
+
+
+Table = list[Link]
+
+TRANSPOSED = "IO -> OI"
+CONVOLUTION = "HWIO -> OIHW"
+
+
+def link(variable: str, shape: Shape, names: str | Sequence[str], layout: str = "") -> Table:
+    """Several names split the variable along its first axis."""
+    if isinstance(names, str):
+        return [Link(variable, shape, names, layout)]
+    return [Link(variable, shape, name, layout, (row,)) for row, name in enumerate(names)]
+
+
+def norms(width: int, **names: str) -> Table:
+    """Links each norm of a module to the stored module that holds its `weight`."""
+    return [Link(f"{module}.scale", (width,), f"{name}.weight") for module, name in names.items()]
+
+
+def under(module: str, prefix: str, table: Iterable[Link]) -> Table:
+    """Puts the variables under `module` and the stored names under `prefix`. Either may be empty."""
+    return [replace(row, variable=_joined(module, row.variable), name=_joined(prefix, row.name)) for row in table]
+
+
+def stacked(module: str, layers: Sequence[Table]) -> Table:
+    """Puts each layer's tensors in one row of the variables of a `StackedLayers`."""
+    return [
+        replace(row, variable=f"{module}.block.{row.variable}", shape=(len(layers), *row.shape), index=(i, *row.index))
+        for i, layer in enumerate(layers)
+        for row in layer
+    ]
+
+
+def in_part(part: str, table: Table) -> Table:
+    return [replace(row, part=part) for row in table]
+
+
+def dead(table: Table, when: bool = True) -> Table:
+    return [replace(row, dead=True) for row in table] if when else table
+
+
+def renamed(table: Table, rename: Callable[[str], str]) -> Table:
+    return [replace(row, name=rename(row.name)) for row in table]
+
+
+def _joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name

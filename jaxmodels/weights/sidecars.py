@@ -1,0 +1,69 @@
+"""The small files that stand beside a checkpoint's tensors."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxmodels.errors import InputError
+from jaxmodels.settings import Settings
+
+SIDECAR_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+)
+
+
+@dataclass(frozen=True)
+class Sidecars:
+    folder: Path
+    """The checkpoint's own."""
+    tokenizer: Path | None = None
+    """The file or folder given as --tokenizer, whose files come first."""
+
+    def __post_init__(self) -> None:
+        if self.tokenizer and not self.tokenizer.exists():
+            raise InputError(f"The tokenizer {self.tokenizer} does not exist. Give a tokenizer file or its folder.")
+
+    def find(self, name: str) -> Path | None:
+        return next(self._each(name), None)
+
+    def tokenizer_file(self) -> Path:
+        found = self.tokenizer if self.tokenizer and self.tokenizer.is_file() else self.find("tokenizer.json")
+        if found is None:
+            raise InputError(
+                f"There is no tokenizer.json in {self.tokenizer or self.folder}. "
+                "Give the model's tokenizer, or its folder, with --tokenizer."
+            )
+        return found
+
+    def processor_settings(self) -> Settings:
+        """In the nested form. Before transformers 5, one flat file served the image and the audio processor."""
+        nested, flat = self._settings("processor_config.json"), self._settings("preprocessor_config.json")
+        if not flat:
+            return nested
+        return Settings(
+            {"image_processor": flat.values, "feature_extractor": flat.values, **nested.values}, flat.source
+        )
+
+    def generation_settings(self) -> Settings:
+        return self._settings("generation_config.json")
+
+    def stop_ids(self, config: Settings) -> set[int]:
+        """Files disagree on these, and a model may end its turn with any of them."""
+        files = [config, *map(Settings.read, (*self._each("generation_config.json"), *self._each("config.json")))]
+        sections = [section for file in files for section in (file, file.section("text_config"))]
+        return {token for section in sections for token in section.several("eos_token_id", int, [])}
+
+    def _settings(self, name: str) -> Settings:
+        return Settings.read(file) if (file := self.find(name)) else Settings()
+
+    def _each(self, name: str) -> Iterator[Path]:
+        given = [self.tokenizer if self.tokenizer.is_dir() else self.tokenizer.parent] if self.tokenizer else []
+        return (folder / name for folder in (*given, self.folder) if (folder / name).is_file())

@@ -1,0 +1,77 @@
+"""Assembles any region of a model's variable from the stored tensors that hold it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxmodels.errors import InputError
+from jaxmodels.formats.tensor import BFLOAT16, LazyTensor, Shape
+from jaxmodels.models.table import Link
+
+# Bounds the memory that reading takes beside the result. One table of Gemma is half of the model.
+_VALUES_PER_READ = 1 << 23
+# JAX on a CPU adopts a buffer with this alignment, and copies any other.
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class StoredVariable:
+    links: list[Link]
+    tensors: Mapping[str, LazyTensor]
+
+    @property
+    def shape(self) -> Shape:
+        return self.links[0].shape
+
+    def read(self, dtype: np.dtype, region: tuple[slice, ...] = ()) -> np.ndarray:
+        """Axes that `region` leaves out are read whole."""
+        region += (slice(None),) * (len(self.shape) - len(region))
+        spans = [range(size)[part] for size, part in zip(self.shape, region, strict=True)]
+        result = _aligned_zeros(tuple(map(len, spans)), dtype)
+        for link in self.links:
+            leading = list(zip(link.index, spans, strict=False))
+            if link.name in self.tensors and all(row in span for row, span in leading):
+                target = result[(*(span.index(row) for row, span in leading), ...)]
+                _fill(target, link, self.tensors[link.name], spans[len(leading) :])
+        return result
+
+
+def stored_variables(links: Iterable[Link], tensors: Mapping[str, LazyTensor]) -> dict[str, StoredVariable]:
+    grouped = defaultdict(list)
+    for link in links:
+        grouped[link.variable].append(link)
+    return {name: StoredVariable(each, tensors) for name, each in grouped.items()}
+
+
+def _fill(target: np.ndarray, link: Link, tensor: LazyTensor, spans: list[range]) -> None:
+    if _is_float(tensor.dtype) != _is_float(target.dtype):
+        raise InputError(
+            f"{tensor.file}: tensor {link.name} is {tensor.dtype}, not {target.dtype}. Use a plain export."
+        )
+    if not spans:
+        target[...] = tensor.read_flat(0, 1)[0]
+        return
+    # With the target's axes in the stored order, a range of its first axis is a contiguous range of the file.
+    order = link.layout.order
+    target, (rows, *others) = target.transpose(order), [spans[axis] for axis in order]
+    row_shape = [link.piece_shape[axis] for axis in order[1:]]
+    row_size = math.prod(row_shape)
+    step = max(_VALUES_PER_READ // row_size, 1)
+    for start in range(0, len(rows), step):
+        block = rows[start : start + step]
+        values = tensor.read_flat(block.start * row_size, block.stop * row_size).reshape(-1, *row_shape)
+        target[start : start + step] = values[(slice(None), *(slice(span.start, span.stop) for span in others))]
+
+
+def _is_float(dtype: np.dtype) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT16
+
+
+def _aligned_zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    buffer = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -buffer.ctypes.data % _ALIGNMENT
+    return buffer[start : start + size].view(dtype).reshape(shape)
