@@ -1,9 +1,9 @@
 """Tasks that score given text: perplexity and multiple choice."""
 
-import os
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,35 +29,42 @@ def strided_windows(length: int, window: int, stride: int) -> Iterator[tuple[int
         scored, end = end, min(end + stride, length)
 
 
+class _Piece(NamedTuple):
+    length: int
+    row: int
+    first_scored: int
+    prompt: Prompt | None
+
+
 class Perplexity(Task):
     def parse(self, row: Row) -> str | list[Message]:
         return row.messages() if "messages" in row.fields else row.fields.text("text")
 
     def run(self, model: Model) -> Result:
         window, stride = self._window_and_stride(model.module.config.decoder.context)
-        pieces = []
+        pieces: list[_Piece] = []
         for number, row in enumerate(self.rows):
             prompt = self._prompt(model, number)
             ids = prompt.token_ids
             if prompt.media:
                 # Prepared again when its turn comes, so that memory holds one batch of media and not the file's.
-                pieces.append((len(ids), number, 1, None))
+                pieces.append(_Piece(len(ids), number, 1, None))
                 continue
             if len(ids) > window:
                 log.info(
                     "%s: %d tokens, scored in windows of %d that advance by %d.", row.place, len(ids), window, stride
                 )
             for start, first, end in strided_windows(len(ids), window, stride):
-                pieces.append((end - start, number, first - start, Prompt(ids[start:end])))
+                pieces.append(_Piece(end - start, number, first - start, Prompt(ids[start:end])))
         if not pieces:
             raise InputError(f"{self.rows[0].place}: perplexity needs at least two tokens. Give a longer text.")
-        pieces.sort(key=lambda piece: -piece[0])
+        pieces.sort(key=lambda piece: -piece.length)
         losses: list[list[float]] = [[] for _ in self.rows]
-        size = min(self.options.batch_size, max(_TOKENS_PER_BATCH // pieces[0][0], 1))
+        size = min(self.options.batch_size, max(_TOKENS_PER_BATCH // pieces[0].length, 1))
         for batch in batches(pieces, size, "Perplexity", "window"):
             prompts = [prompt or self._prompt(model, number) for _, number, _, prompt in batch]
             reader = Reader(model.module, len(batch))
-            reader.reserve(batch[0][0])
+            reader.reserve(batch[0].length)
             reader.read(prompts, [first - 1 for _, _, first, _ in batch])
             for (_, number, first, _), prompt, logprobs in zip(batch, prompts, reader.score(prompts), strict=True):
                 losses[number].extend(-np.delete(logprobs, [slot - first for slot in prompt.slots]))
@@ -133,7 +140,8 @@ class MultipleChoice(Task):
                 prompts = [replace(context, token_ids=context.token_ids + reply) for reply in replies]
             for prompt in prompts:
                 check_prompt(model.module, prompt)
-            shared = len(os.path.commonprefix([each.token_ids for each in (context, *prompts)]))
+            columns = zip(*(each.token_ids for each in (context, *prompts)), strict=False)
+            shared = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))
             if not shared:
                 raise InputError("the prompt merges with the choices' first token. Give a longer prompt.")
         return shared, prompts

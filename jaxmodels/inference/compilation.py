@@ -19,7 +19,7 @@ def on_cpu() -> bool:
 
 def use_persistent_cache() -> None:
     """Leaves alone a cache that the user has set up, and goes without one where the disk is read-only."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         folder = cache_folder() / "compiled"
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)

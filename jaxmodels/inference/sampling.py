@@ -35,7 +35,7 @@ class Sampling(NamedTuple):
 
 
 def sample(logits: Array, sampling: Sampling, rows: Array, positions: Array) -> Array:
-    """Tokens [B] from logits [B, V]. A draw depends on the seed, the row's number and the position, not on the batch."""
+    """Tokens [B] from logits [B, V]. A draw depends on the seed, the row's number and its position alone."""
 
     def draw(logits: Array, row: Array, position: Array) -> Array:
         scaled = (logits - logits.max()) / sampling.temperature

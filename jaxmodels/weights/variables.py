@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -34,8 +35,8 @@ class StoredVariable:
         for link in self.links:
             leading = list(zip(link.index, spans, strict=False))
             if link.name in self.tensors and all(row in span for row, span in leading):
-                target = result[(*(span.index(row) for row, span in leading), ...)]
-                _fill(target, link, self.tensors[link.name], spans[len(leading) :])
+                place: Any = (*(span.index(row) for row, span in leading), ...)
+                _fill(result[place], link, self.tensors[link.name], spans[len(leading) :])
         return result
 
 

@@ -50,5 +50,5 @@ class Gemma3nProcessor(Processor):
 
 
 def _media(kind: str, arrays: tuple[np.ndarray, ...], rows: int, tokens: MediaTokens) -> Media:
-    expansion = ("\n\n", tokens.begin, *[tokens.slot] * tokens.slots, tokens.end, "\n\n")
+    expansion: tuple[str | int, ...] = ("\n\n", tokens.begin, *[tokens.slot] * tokens.slots, tokens.end, "\n\n")
     return Media(kind, arrays, rows, tokens.slots, tokens.slot, expansion)

@@ -1,0 +1,59 @@
+import json
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass
+
+import pytest
+
+# Set before JAX and the hub library are imported. No test reaches a network or looks for a TPU.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ["HF_HUB_OFFLINE"] = "1"
+# Workers inherit the folder, and so share what they compile.
+_OWNS_CACHE = "PYTEST_XDIST_WORKER" not in os.environ
+if _OWNS_CACHE:
+    os.environ["JAXMODELS_CACHE"] = tempfile.mkdtemp(prefix="jaxmodels-tests-")
+
+
+def pytest_unconfigure():
+    if _OWNS_CACHE:
+        shutil.rmtree(os.environ["JAXMODELS_CACHE"], ignore_errors=True)
+
+
+@pytest.fixture
+def copy_of(tmp_path):
+    from tests.support import FIXTURES
+
+    return lambda family: shutil.copytree(FIXTURES / family, tmp_path / family)
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+    def assert_refused(self, *phrases):
+        assert (self.status, self.out) == (2, "")
+        for phrase in phrases:
+            assert str(phrase) in self.err
+
+
+@pytest.fixture
+def run(capfd):
+    """Runs the command line in this process. Any exception but an exit fails the test."""
+    from jaxmodels.cli import main
+
+    def run(*arguments):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        return Outcome(stopped.value.code, *capfd.readouterr())
+
+    return run

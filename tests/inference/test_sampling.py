@@ -1,0 +1,42 @@
+import chex
+import jax
+import numpy as np
+import pytest
+
+from jaxmodels import InputError
+from jaxmodels.inference.sampling import Sampling, sample
+
+SHARES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
+DRAWS = 20_000
+draw = jax.jit(chex.assert_max_traces(sample, 1))
+
+
+@pytest.mark.parametrize(
+    ("settings", "odds"),
+    [
+        ({"temperature": 0}, [0, 1, 0, 0, 0]),
+        ({"temperature": 1}, SHARES),
+        ({"temperature": 0.5}, SHARES**2),
+        ({"temperature": 1, "top_k": 1}, [0, 1, 0, 0, 0]),
+        ({"temperature": 1, "top_k": 3}, SHARES * [0, 1, 0, 1, 1]),
+        ({"temperature": 1, "top_k": 99}, SHARES),
+        ({"temperature": 1, "top_p": 0.01}, [0, 1, 0, 0, 0]),
+        ({"temperature": 1, "top_p": 0.75}, SHARES * [0, 1, 0, 1, 1]),
+        # As in transformers, top-p is a share of what top-k has kept.
+        ({"temperature": 1, "top_k": 3, "top_p": 0.75}, SHARES * [0, 1, 0, 1, 0]),
+    ],
+)
+def test_frequencies(settings, odds):
+    logits = np.tile(np.log(SHARES, dtype=np.float32), (DRAWS, 1))
+    tokens = draw(logits, Sampling(**settings).checked(), np.arange(DRAWS) % 100, np.arange(DRAWS) // 100)
+    frequencies = np.bincount(tokens, minlength=5) / DRAWS
+    np.testing.assert_array_equal(frequencies > 0, np.array(odds) > 0)
+    np.testing.assert_allclose(frequencies, odds / np.sum(odds), atol=0.015)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"temperature": -1}, {"temperature": np.nan}, {"top_k": -1}, {"top_p": 0}, {"seed": -1}]
+)
+def test_impossible_settings_are_refused(settings):
+    with pytest.raises(InputError, match="Give"):
+        Sampling(**settings).checked()

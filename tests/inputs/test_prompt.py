@@ -1,0 +1,79 @@
+import json
+
+import pytest
+
+import jaxmodels
+from jaxmodels import InputError
+from jaxmodels.inputs.prompt import user_turn
+from jaxmodels.inputs.template import ChatTemplate
+from jaxmodels.inputs.tokenizer import Tokenizer
+from tests.support import FIXTURES, MULTIMODAL, SQUARE, edit_json, tiny
+
+
+@pytest.mark.parametrize("family", MULTIMODAL)
+def test_exactly_one_bos(family):
+    model = tiny(family)
+    chat = model._prompt("Hi").token_ids
+    rendered = "".join(map(model.tokenizer.token, chat)).replace("Ċ", "\n")
+    assert model._prompt(rendered, raw=True).token_ids == chat
+    for prompt in ("Hi", "<bos>Hi", [user_turn("<bos>Hi", image=[SQUARE])]):
+        for ids in (chat, model._prompt(prompt, raw=True).token_ids):
+            assert ids[0] == 2
+            assert ids.count(2) == 1
+
+
+def test_a_family_without_bos_gets_none():
+    assert 1 not in tiny("llama")._prompt("Hi", raw=True).token_ids
+    with pytest.raises(InputError, match="empty"):
+        tiny("llama").generate("", raw=True)
+
+
+def test_raw_text_can_place_its_image():
+    prompt = tiny("gemma3n")._prompt([user_turn("a<image_soft_token>b", image=[SQUARE])], raw=True)
+    assert tiny("gemma3n").tokenizer.decode(prompt.token_ids) == "a\n\n\n\nb"
+    assert len(prompt.slots) == 4
+
+
+def test_a_stray_media_token_is_refused():
+    with pytest.raises(InputError, match="2 times for 1 image"):
+        tiny("gemma3n").generate("<image_soft_token>", image=SQUARE)
+
+
+@pytest.mark.parametrize(
+    "messages", [[], ["Hi"], [{"role": "user"}], [{"role": "user", "content": [{"type": "smell"}]}], [user_turn(None)]]
+)
+def test_malformed_messages_are_refused(messages):
+    with pytest.raises(InputError):
+        tiny("llama").generate(messages)
+
+
+def test_a_base_model_is_pointed_to_raw(copy_of):
+    (folder := copy_of("gemma3n")).joinpath("chat_template.jinja").unlink()
+    with pytest.raises(InputError, match="--raw"):
+        jaxmodels.load(folder).generate("Hi")
+
+
+def test_the_older_template_file_is_read(copy_of):
+    jinja = copy_of("gemma3n") / "chat_template.jinja"
+    jinja.with_suffix(".json").write_text(json.dumps({"chat_template": (text := jinja.read_text())}))
+    jinja.unlink()
+    assert Tokenizer(jinja.with_name("tokenizer.json")).template.text == text
+
+
+def test_a_tokenizers_own_truncation_is_ignored(copy_of):
+    truncation = {"max_length": 3, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
+    edit_json(file := copy_of("llama") / "tokenizer.json", lambda values: values.update(truncation=truncation))
+    assert Tokenizer(file).encode("a b c d e f") == Tokenizer(FIXTURES / "llama/tokenizer.json").encode("a b c d e f")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ raise_exception('No system') }}", "No system"),
+        ("{% if", ""),
+    ],
+)
+def test_a_template_is_sandboxed_and_its_errors_are_ours(text, cause):
+    with pytest.raises(InputError, match=f"somewhere failed.*{cause}"):
+        ChatTemplate(text, "somewhere").render([])

@@ -1,0 +1,54 @@
+"""The CPU's spellings against plain ones, and the accelerators' as far as they go without one."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxmodels.layers import backend
+from tests.support import FAMILIES, error, tiny
+
+rng = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize(("inputs", "weights"), [("D", "DF"), ("D", "GFD"), ("D", "CKDH"), ("NH", "NHD")])
+def test_project(inputs, weights, dtype, rows):
+    sizes = {letter: 2 + index for index, letter in enumerate(weights)}
+    w = rng.normal(size=list(sizes.values())).astype(dtype)
+    x = rng.normal(size=[rows, *(sizes[letter] for letter in inputs)]).astype(dtype)
+    want = np.einsum(f"r{inputs},{weights}->r{weights.replace(inputs, '')}", x.astype(float), w.astype(float))
+    assert error(jax.jit(backend.project, static_argnums=(2, 3))(x, w, inputs, weights), want) < 1e-6
+
+
+@pytest.mark.parametrize(("inputs", "weights", "shape"), [("D", "FD", (512, 512)), ("D", "NDH", (4, 512, 128))])
+def test_one_bfloat16_row_copies_no_weights(inputs, weights, shape):
+    x, w = jnp.ones((1, 512), jnp.bfloat16), jnp.ones(shape, jnp.bfloat16)
+    compiled = jax.jit(backend.project, static_argnums=(2, 3)).lower(x, w, inputs, weights).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < w.nbytes / 4
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_depthwise_convolution(stride):
+    x, kernel = (rng.normal(size=shape).astype("f") for shape in ((2, 9, 8, 3), (5, 3, 1, 3)))
+    padding = ((1, 2), (0, 1))
+    want = backend.convolve(x, kernel, stride, padding, groups=3)
+    assert error(backend.convolve_depthwise(x, kernel, stride, padding), want) < 1e-6
+
+
+@pytest.mark.parametrize("tokens", [6, 800])
+def test_attention(tokens):
+    queries = rng.normal(size=(1, tokens, 4, 8)).astype("f")
+    keys, values = rng.normal(size=(2, 1, tokens, 2, 8)).astype("f")
+    got = backend.attend(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), np.tri(tokens, dtype=bool)[None], 0.3)
+    assert error(got, jax.nn.dot_product_attention(queries, keys, values, scale=0.3, is_causal=True)) < 1e-5
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_decoder_lowers_for_accelerators(family):
+    forward = jax.jit(lambda module, ids: module(ids))
+    leaves, structure = jax.tree.flatten(tiny(family).module)
+    flat = jax.jit(lambda leaves, ids: forward(jax.tree.unflatten(structure, leaves), ids))
+    exported = jax.export.export(flat, platforms=["tpu", "cuda"])(leaves, np.zeros((2, 8), np.int32))
+    assert exported.out_avals[0].shape == (2, 8, tiny(family).module.config.decoder.vocabulary)

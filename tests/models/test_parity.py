@@ -1,0 +1,56 @@
+"""Every family against transformers, on the fixtures that `tests/fixtures/record.py` records."""
+
+import jax
+import numpy as np
+import pytest
+
+from tests.support import CLIP, FAMILIES, MULTIMODAL, SQUARE, TEXT_PROMPT, WIDE, error, recorded, tiny
+
+TOLERANCE = 5e-5
+
+
+def assert_reply_matches(reply, expected, name):
+    assert reply.prompt_token_ids == expected[f"{name}.prompt_token_ids"].tolist()
+    assert reply.token_ids == expected[f"{name}.token_ids"].tolist()
+    assert error(reply.logprobs, expected[f"{name}.logprobs"]) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits(family):
+    expected = recorded(family)
+    logits = jax.jit(lambda module, ids: module(ids))(tiny(family).module, expected["token_ids"])
+    assert error(logits, expected["logits"]) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_greedy_reply_to_text(family):
+    reply = tiny(family).generate(TEXT_PROMPT, max_new_tokens=20, temperature=0)
+    assert_reply_matches(reply, recorded(family), "text")
+
+
+@pytest.mark.parametrize("family", MULTIMODAL)
+def test_greedy_reply_to_images_and_a_clip(family):
+    reply = tiny(family).generate(
+        "What do they share?", image=[SQUARE, WIDE], audio=CLIP, max_new_tokens=20, temperature=0
+    )
+    assert_reply_matches(reply, recorded(family), "media")
+
+
+@pytest.mark.parametrize("family", MULTIMODAL)
+def test_image_features(family):
+    features = np.concatenate([tiny(family).embed(image=image) for image in (SQUARE, WIDE)])
+    assert error(features, recorded(family)["image_features"]) < TOLERANCE
+
+
+@pytest.mark.parametrize(("family", "tokens"), [("gemma3n", 9)])
+def test_audio_features(family, tokens):
+    assert error(tiny(family).embed(audio=CLIP), recorded(family)["audio_features"][:tokens]) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", MULTIMODAL)
+def test_bfloat16_stays_near_float32(family):
+    exact, rounded = tiny(family), tiny(family, "bfloat16")
+    for source in ({"image": SQUARE}, {"audio": CLIP}):
+        assert error(rounded.embed(**source), exact.embed(**source)) < 0.06
+    first, second = (model.generate(TEXT_PROMPT, max_new_tokens=1, temperature=0) for model in (exact, rounded))
+    assert error(second.logprobs, first.logprobs) < 0.06

@@ -1,0 +1,83 @@
+"""The real download code, in a process of its own, against a stand-in hub."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import edit_tensors, shard
+from tests.weights.stand_in_hub import serving
+
+EVAL = [sys.executable, Path(__file__).parents[2] / "eval.py"]
+COMMAND = [sys.executable, "-m", "jaxmodels"]
+
+
+def environment(hub, tmp_path, **extra):
+    kept = {key: value for key, value in os.environ.items() if not key.upper().startswith(("HF_", "HUGGING"))}
+    stand_in = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "hf"), "NO_PROXY": "*"}
+    return kept | stand_in | {"no_proxy": "*", "HF_HUB_DISABLE_TELEMETRY": "1"} | extra
+
+
+def call(command, env):
+    return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+
+
+def test_eval_of_gemma3n_gated_then_logged_in_then_offline(copy_of, tmp_path):
+    shard(folder := copy_of("gemma3n"))
+    (folder / "demo.mp4").write_text("not needed")
+    command = [*EVAL, "--ckpt", "gemma3n"]
+    with serving(folder) as hub:
+        hub.token = "secret"
+        refused = call(command, environment(hub, tmp_path))
+        assert (refused.returncode, refused.stdout) == (2, "")
+        for advice in ("huggingface.co/google/gemma-3n-E2B-it", "hf auth login", "--ckpt FOLDER", "--ckpt smollm2"):
+            assert advice in refused.stderr
+        assert "Traceback" not in refused.stderr
+
+        done = call(command, environment(hub, tmp_path, HF_TOKEN="secret"))
+        assert done.returncode == 0, done.stderr
+        header, *rows = (line.split() for line in done.stdout.splitlines())
+        assert header == ["data", "metric", "value", "std.", "error", "samples"]
+        assert [row[0] for row in rows] == ["text", "digits", "speech"]
+        assert [row[-1] for row in rows[1:]] == ["50", "20"]
+        downloads = [path for method, path, _ in hub.requests if method == "GET" and "/resolve/" in path]
+        assert all(path.startswith("/google/gemma-3n-E2B-it/") and "demo" not in path for path in downloads)
+
+    offline = call([*COMMAND, "inspect", "--ckpt", "gemma3n", "--json"], environment(hub, tmp_path))
+    assert json.loads(offline.stdout)["parts"] == ["decoder", "vision", "audio"]
+    assert "cached copy" in offline.stderr
+    never_fetched = call([*EVAL, "--ckpt", "gemma3n-e4b"], environment(hub, tmp_path))
+    assert never_fetched.returncode == 2
+    assert "Cannot reach the hub for google/gemma-3n-E4B-it" in never_fetched.stderr
+
+
+def test_a_killed_download_resumes(copy_of, tmp_path):
+    folder, filler = copy_of("llama"), np.random.default_rng(0).random(3_000_000)
+    edit_tensors(folder, lambda tensors: tensors.update(filler=filler))
+    command = [sys.executable, "-c", "from jaxmodels.weights.locate import locate; locate('a/b', weights=True)"]
+    with serving(folder) as hub:
+        hub.stall_after = 15_000_000
+        with subprocess.Popen(command, env=environment(hub, tmp_path)) as process:
+            while not (hub.stalled and any(file.stat().st_size for file in tmp_path.glob("hf/**/*.resumable"))):
+                if process.poll() is not None:
+                    pytest.fail("The download ended before it could be killed.")
+                time.sleep(0.1)
+            process.kill()
+        hub.stall_after, (partial,) = None, tmp_path.glob("hf/**/*.resumable")
+        fetched = partial.stat().st_size
+        assert call(command, environment(hub, tmp_path)).returncode == 0
+    assert f"bytes={fetched}-" in [wanted for _, _, wanted in hub.requests]
+    (copy,) = tmp_path.glob("hf/**/snapshots/*/model.safetensors")
+    assert copy.read_bytes() == (folder / "model.safetensors").read_bytes()
+
+
+def test_inspect_reads_only_headers_from_the_hub(copy_of, tmp_path):
+    with serving(copy_of("llama")) as hub:
+        report = json.loads(call([*COMMAND, "inspect", "--ckpt", "a/b", "--json"], environment(hub, tmp_path)).stdout)
+    assert (report["family"], report["tensors"], report["missing"]) == ("llama", 21, [])
+    assert not list(tmp_path.glob("hf/**/model.safetensors"))
