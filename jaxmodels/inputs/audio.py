@@ -1,7 +1,6 @@
 """Any clip as mono samples at a model's rate."""
 
 import os
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +55,7 @@ def _decode(path: Path, limit_seconds: float) -> tuple[np.ndarray, int]:
 
 
 def _from_array(source: Any) -> tuple[np.ndarray, int]:
-    if not (isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], Real) and source[1] > 0):
+    if not (isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], int | float | np.number) and source[1] > 0):
         raise InputError("Audio must be a path, or a pair (samples, sampling rate).")
     samples = np.asarray(source[0])
     samples = samples[:, None] if samples.ndim == 1 else samples
@@ -66,4 +65,4 @@ def _from_array(source: Any) -> tuple[np.ndarray, int]:
         samples = samples / -float(np.iinfo(samples.dtype).min)
     elif samples.dtype.kind != "f":
         raise InputError(f"An audio array is {samples.dtype}. Give int16, int32, or floats in -1..1.")
-    return samples.astype(np.float32), round(source[1])
+    return samples.astype(np.float32), int(source[1])
