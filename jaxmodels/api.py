@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
-from typing import Any, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack, get_args
 
 import numpy as np
 from jax.sharding import Mesh
@@ -20,6 +20,8 @@ from jaxmodels.inputs.image import ImageSource
 from jaxmodels.inputs.media import TOWER_OF, Media
 from jaxmodels.inputs.prompt import Message, Prompt, PromptBuilder, content_parts, user_turn
 from jaxmodels.inputs.tokenizer import Tokenizer
+from jaxmodels.inputs.video import VideoSource
+from jaxmodels.layers.specs import Quant
 from jaxmodels.models.language_model import LanguageModel
 from jaxmodels.progress import progress
 from jaxmodels.weights.checkpoint import Checkpoint, open_checkpoint
@@ -45,32 +47,43 @@ class Request(Options, total=False):
 
     image: ImageSource | list[ImageSource]
     audio: AudioSource | list[AudioSource]
+    video: VideoSource | list[VideoSource]
 
 
 def load(
     checkpoint: PathLike,
     *,
     dtype: DTypeLike = "bfloat16",
+    quant: Quant | None = None,
     config: PathLike | None = None,
     tokenizer: PathLike | None = None,
     parts: Collection[str] | None = None,
     mesh: Mesh | None = None,
 ) -> "Model":
-    """Loads a short name, a hub id, or a local file or folder.
+    """Loads a short name, a hub id, a local file or folder, or a gs:// URL.
 
+    `quant` says what clip ranges do; the default is "clamp", or "int8" for an int8 checkpoint.
     `config` and `tokenizer` stand in for files that the checkpoint lacks. `parts` picks from "decoder", "vision" and
     "audio"; the default is all that it has. Weights are sharded over a `mesh`'s axes "fsdp" and "tensor".
     """
     dtype = compute_dtype(dtype)
-    return Model(open_checkpoint(checkpoint, config, tokenizer), dtype, parts, mesh)
+    return Model(open_checkpoint(checkpoint, config, tokenizer), dtype, parts, mesh, quant)
 
 
 class Model:
     """A model with its tokenizer and preprocessing. `load` makes one."""
 
     def __init__(
-        self, checkpoint: Checkpoint, dtype: np.dtype, parts: Collection[str] | None = None, mesh: Mesh | None = None
+        self,
+        checkpoint: Checkpoint,
+        dtype: np.dtype,
+        parts: Collection[str] | None = None,
+        mesh: Mesh | None = None,
+        quant: Quant | None = None,
     ) -> None:
+        quant = quant or ("int8" if checkpoint.is_int8 else "clamp")
+        if quant not in get_args(Quant):
+            raise InputError(f"quant is {quant!r}. Give one of {', '.join(get_args(Quant))}.")
         self._checkpoint = checkpoint
         self.family: str = checkpoint.family.name
         self.parts: tuple[str, ...] = tuple(parts or checkpoint.parts)
@@ -79,7 +92,7 @@ class Model:
         settings = checkpoint.sidecars.processor_settings()
         self._processor = checkpoint.family.make_processor(checkpoint.config(self.parts), settings)
         use_persistent_cache()
-        self.module: LanguageModel = load_module(checkpoint, self.parts, dtype, mesh)
+        self.module: LanguageModel = load_module(checkpoint, self.parts, dtype, mesh, quant)
         """An ordinary NNX module, for your own `jax.jit` and `jax.grad`."""
 
     def __repr__(self) -> str:
@@ -117,15 +130,24 @@ class Model:
         """Starts a conversation, which reads each turn only once."""
         return Chat(self, [{"role": "system", "content": system}] if system else [])
 
-    def embed(self, *, image: ImageSource | None = None, audio: AudioSource | None = None) -> np.ndarray:
+    def embed(
+        self, *, image: ImageSource | None = None, audio: AudioSource | None = None, video: VideoSource | None = None
+    ) -> np.ndarray:
         """The float32 soft tokens [tokens, width] that one input yields for the language model."""
-        given = {kind: source for kind, source in {"image": image, "audio": audio}.items() if source is not None}
+        given = {
+            kind: source
+            for kind, source in {"image": image, "audio": audio, "video": video}.items()
+            if source is not None
+        }
         if len(given) != 1:
             raise InputError(f"Give exactly one input to embed: {' or '.join(TOWER_OF)}.")
         ((kind, source),) = given.items()
-        self._require(TOWER_OF[kind])
-        media = self._processor.prepare(kind, source)
+        media = self._media(kind, source)
         return np.concatenate(soft_tokens(self.module, [media])[0][:, : media.rows]).astype(np.float32)
+
+    def _media(self, kind: str, source: Any) -> Media:
+        self._require(TOWER_OF[kind])
+        return self._processor.prepare(kind, source)
 
     def _pieces(self, prompt: Conversation, raw: bool, request: Request) -> Iterator[tuple[str, Reply]]:
         return self._generator(request).stream(Reader(self.module, 1), self._prompt(prompt, raw, request))

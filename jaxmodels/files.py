@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import glob
 import json
 import os
 import shutil
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxmodels.errors import InputError
+
+PARTIAL_PREFIX = ".partial-"
 
 # UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
 _MARKED_ENCODINGS = (
@@ -57,7 +60,8 @@ def read_json_object(path: Path) -> dict[str, Any]:
 @contextlib.contextmanager
 def written_whole(path: Path) -> Iterator[Path]:
     """Yields a scratch path for a file or folder, and renames it to `path` when the block succeeds."""
-    scratch = path.with_name(f".partial-{os.getpid()}-{path.name}")
+    path = path.resolve()
+    scratch = path.with_name(f"{PARTIAL_PREFIX}{os.getpid()}-{path.name}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield scratch
@@ -65,12 +69,14 @@ def written_whole(path: Path) -> Iterator[Path]:
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror or error}. Choose another place.") from error
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        # Orbax adds a suffix of its own while it writes.
+        for leftover in (scratch, *path.parent.glob(f"{glob.escape(scratch.name)}.orbax-*")):
+            shutil.rmtree(leftover, ignore_errors=True)
         with contextlib.suppress(OSError):
             scratch.unlink()
 
 
 def cache_folder() -> Path:
-    """Where compiled programs are kept between runs."""
+    """Where compiled programs and copies of remote files are kept between runs."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxmodels"
     return Path(os.environ.get("JAXMODELS_CACHE") or default)

@@ -12,7 +12,8 @@ import jaxmodels
 FIXTURES = Path(__file__).parent / "fixtures"
 LISTINGS = Path(__file__).parents[1] / "checkpoints" / "listings"
 SQUARE, WIDE, CLIP = (FIXTURES / "media" / name for name in ("square.png", "wide.png", "clip.flac"))
-MULTIMODAL = ["gemma3n"]
+VIDEO = FIXTURES / "media/moving.gif"
+MULTIMODAL = ["gemma3n", "gemma4"]
 FAMILIES = [*MULTIMODAL, "llama"]
 TEXT_PROMPT = "Where does the café's river rise?"
 

@@ -6,14 +6,19 @@ from collections.abc import Sequence
 
 import click
 
+from jaxmodels.cli.convert import convert
 from jaxmodels.cli.embed import embed
 from jaxmodels.cli.evaluate import evaluate
 from jaxmodels.cli.generate import generate
 from jaxmodels.cli.inspect import inspect
+from jaxmodels.cli.quantize import quantize
 from jaxmodels.errors import InputError
 
 
-@click.group(commands=[inspect, embed, generate, evaluate], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[inspect, embed, generate, evaluate, convert, quantize],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="jaxmodels")
 def cli() -> None:
     """Run and evaluate multimodal models in JAX, straight from their checkpoints."""

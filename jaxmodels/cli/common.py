@@ -5,11 +5,14 @@ import json
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
+import numpy as np
 
 from jaxmodels.errors import InputError
+from jaxmodels.formats.tensor import compute_dtype
+from jaxmodels.layers.specs import Quant
 
 if TYPE_CHECKING:
     from jaxmodels.api import Model
@@ -19,10 +22,17 @@ PATH = click.Path(path_type=Path)
 COUNT = click.IntRange(min=1)
 
 _FLAGS = (
-    click.option("--ckpt", required=True, help="A short name such as gemma3n, a hub id, or a local file or folder."),
-    click.option("--config", type=PATH, help="A config.json, for a checkpoint without one."),
-    click.option("--tokenizer", type=PATH, help="A tokenizer file or its folder, for a checkpoint without one."),
-    click.option("--dtype", default="bfloat16", metavar="[bfloat16|float32]", help="Compute dtype.", show_default=True),
+    click.option(
+        "--ckpt", required=True, help="A short name such as gemma3n, a hub id, a file or folder, or a gs:// URL."
+    ),
+    click.option("--config", metavar="FILE", help="A config.json, for a checkpoint without one."),
+    click.option("--tokenizer", metavar="PATH", help="A tokenizer file or its folder, for a checkpoint without one."),
+    click.option("--dtype", metavar="[bfloat16|float32]", help="Compute dtype.  [default: bfloat16]"),
+    click.option(
+        "--quant",
+        type=click.Choice(get_args(Quant)),
+        help="What clip ranges do.  [default: clamp, or int8 for an int8 checkpoint]",
+    ),
     click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else on stdout."),
 )
 
@@ -30,23 +40,28 @@ _FLAGS = (
 @dataclass(frozen=True)
 class Common:
     ckpt: str
-    config: Path | None
-    tokenizer: Path | None
-    dtype: str
+    config: str | None
+    tokenizer: str | None
+    dtype: str | None
+    quant: Quant | None
     as_json: bool
 
+    def __post_init__(self) -> None:
+        compute_dtype(self.dtype or "bfloat16")  # Refused before any download.
+
+    @property
+    def compute_dtype(self) -> np.dtype:
+        return compute_dtype(self.dtype or "bfloat16")
+
     def open(self, *, weights: bool = True) -> "Checkpoint":
-        from jaxmodels.formats.tensor import compute_dtype
         from jaxmodels.weights.checkpoint import open_checkpoint
 
-        compute_dtype(self.dtype)  # Refused before any download.
         return open_checkpoint(self.ckpt, self.config, self.tokenizer, weights=weights)
 
     def load(self, checkpoint: "Checkpoint", parts: Collection[str] | None = None) -> "Model":
         from jaxmodels.api import Model
-        from jaxmodels.formats.tensor import compute_dtype
 
-        return Model(checkpoint, compute_dtype(self.dtype), parts)
+        return Model(checkpoint, self.compute_dtype, parts, quant=self.quant)
 
     def report(self, result: dict[str, Any], text: str) -> None:
         click.echo(json.dumps(result) if self.as_json else text)

@@ -11,6 +11,7 @@ from jaxmodels.files import written_whole
 @with_common_flags
 @click.option("--image", type=PATH, help="A picture.")
 @click.option("--audio", type=PATH, help="A clip.")
+@click.option("--video", type=PATH, help="A video or an animated GIF.")
 @click.option("--out", type=PATH, required=True, help="The .npy file to write.")
 def embed(common: Common, out: Path, **inputs: Path | None) -> None:
     """Write the float32 soft tokens [tokens, width] of one input."""

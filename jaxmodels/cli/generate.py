@@ -12,6 +12,7 @@ from jaxmodels.cli.common import COUNT, PATH, Common, check_paths, with_common_f
 @click.option("--prompt", required=True, help="The text of the user's turn.")
 @click.option("--image", type=PATH, multiple=True, help="A picture; repeat for more.")
 @click.option("--audio", type=PATH, multiple=True, help="A clip; repeat for more.")
+@click.option("--video", type=PATH, multiple=True, help="A video or an animated GIF; repeat for more.")
 @click.option("--raw", is_flag=True, help="Continue the text without the chat template.")
 @click.option("--max-new-tokens", type=COUNT, default=256, show_default=True)
 @click.option("--temperature", type=click.FloatRange(min=0), help="0 is greedy.  [default: the checkpoint's]")
@@ -29,7 +30,7 @@ def generate(common: Common, prompt: str, raw: bool, **flags: Any) -> None:
     checkpoint = common.open()
     for part in ("decoder", *(TOWER_OF[kind] for kind in media)):
         checkpoint.require(part)
-    checkpoint.sidecars.tokenizer_file()
+    checkpoint.tokenizer.encode(prompt)  # A bad tokenizer is reported before minutes go into loading.
     pieces = common.load(checkpoint)._pieces(prompt, raw, request)
     if common.as_json:
         with progress("Generating", flags["max_new_tokens"], "token") as bar:

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 
 from jaxmodels.api import Model
 from jaxmodels.errors import InputError
-from jaxmodels.evaluation.data import Row
 from jaxmodels.evaluation.metrics import ratio, word_errors, words
 from jaxmodels.evaluation.task import Result, Task, batches
 from jaxmodels.inference.reader import Reader, check_prompt
 from jaxmodels.inputs.prompt import Message, Prompt
+from jaxmodels.inputs.rows import Row
 from jaxmodels.progress import log
 
 

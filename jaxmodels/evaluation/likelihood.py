@@ -9,11 +9,11 @@ import numpy as np
 
 from jaxmodels.api import Model
 from jaxmodels.errors import InputError
-from jaxmodels.evaluation.data import Row
 from jaxmodels.evaluation.metrics import perplexity, ratio
 from jaxmodels.evaluation.task import Result, Task, batches
 from jaxmodels.inference.reader import Reader, check_prompt
 from jaxmodels.inputs.prompt import Message, Prompt
+from jaxmodels.inputs.rows import Row
 from jaxmodels.progress import log
 
 _LONGEST_DEFAULT_WINDOW = 8192

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from jaxmodels.errors import InputError
-from jaxmodels.evaluation.data import read_rows
 from jaxmodels.evaluation.task import EvalOptions, Task
+from jaxmodels.inputs.rows import read_rows
 
 # By name, so that the command line can list them without importing JAX.
 TASKS = {

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from jaxmodels.evaluation.data import Row
 from jaxmodels.evaluation.metrics import Metric
+from jaxmodels.inputs.rows import Row
 from jaxmodels.progress import progress
 
 if TYPE_CHECKING:

@@ -3,8 +3,12 @@
 from pathlib import Path
 
 from jaxmodels.errors import InputError, first_few
+from jaxmodels.files import PARTIAL_PREFIX
 from jaxmodels.formats import gguf, listing, safetensors
 from jaxmodels.formats.tensor import TensorSet
+
+# Any one of these marks an Orbax folder, so that a half-written one is reported as such.
+ORBAX_MARKERS = ("_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt", "ocdbt.process_0")
 
 
 def read_tensors(path: Path) -> TensorSet:
@@ -27,6 +31,12 @@ def _read_file(path: Path) -> TensorSet:
 
 
 def _read_folder(folder: Path) -> TensorSet:
+    if folder.name.startswith(PARTIAL_PREFIX):
+        raise InputError(f"{folder} was left half-written by an interrupted command. Delete it, and run that again.")
+    if any((folder / marker).exists() for marker in ORBAX_MARKERS):
+        from jaxmodels.formats import orbax  # TensorStore is slow to import.
+
+        return orbax.read_folder(folder)
     if (index := folder / safetensors.INDEX).is_file():
         return safetensors.read_shards([folder / name for name in safetensors.shard_names(index)])
     files = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
@@ -37,5 +47,7 @@ def _read_folder(folder: Path) -> TensorSet:
     if len(candidates) > 1:
         raise InputError(f"{folder} holds {first_few(path.name for path in candidates)}. Give one of these files.")
     if not candidates:
-        raise InputError(f"{folder} holds no safetensors or GGUF file. Give the folder that holds the weights.")
+        raise InputError(
+            f"{folder} holds no Orbax, safetensors or GGUF checkpoint. Give the folder that holds the weights."
+        )
     return _read_file(candidates[0])

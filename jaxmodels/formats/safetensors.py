@@ -1,7 +1,9 @@
 """Safetensors: one file, or shards named by an index."""
 
+import json
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -78,3 +80,29 @@ def read_shards(paths: list[Path]) -> TensorSet:
             )
         tensors |= shard
     return TensorSet("safetensors", tensors)
+
+
+def write_shards(folder: Path, tensors: Mapping[str, LazyTensor], shard_bytes: int = 2_000_000_000) -> None:
+    """Writes as transformers does, holding one shard in memory at a time."""
+    from safetensors.numpy import save_file
+
+    shards: list[list[str]] = [[]]
+    filled = 0
+    for name, tensor in tensors.items():
+        if shards[-1] and filled + tensor.nbytes > shard_bytes:
+            shards.append([])
+            filled = 0
+        shards[-1].append(name)
+        filled += tensor.nbytes
+    folder.mkdir()
+    files: dict[str, str] = {}
+    for number, names in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
+        try:
+            save_file({name: tensors[name].read() for name in names}, folder / file, {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        files |= dict.fromkeys(names, file)
+    if len(shards) > 1:
+        total = sum(tensor.nbytes for tensor in tensors.values())
+        (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": files}, indent=2))

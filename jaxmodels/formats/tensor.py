@@ -17,6 +17,10 @@ RowReader = Callable[[int, int], np.ndarray]
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
+def is_float(dtype: np.dtype) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT16
+
+
 def compute_dtype(dtype: Any) -> np.dtype:
     name = dtype if isinstance(dtype, str) else np.dtype(dtype).name
     if name not in ("float32", "bfloat16"):
@@ -36,6 +40,13 @@ class LazyTensor:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def read(self) -> np.ndarray:
+        return np.ascontiguousarray(self.read_flat(0, self.size)).reshape(self.shape)
 
     def read_flat(self, start: int, stop: int) -> np.ndarray:
         """A range of the values in row-major order."""

@@ -55,7 +55,12 @@ def _decode(path: Path, limit_seconds: float) -> tuple[np.ndarray, int]:
 
 
 def _from_array(source: Any) -> tuple[np.ndarray, int]:
-    if not (isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], int | float | np.number) and source[1] > 0):
+    if not (
+        isinstance(source, tuple)
+        and len(source) == 2
+        and isinstance(source[1], int | float | np.number)
+        and source[1] > 0
+    ):
         raise InputError("Audio must be a path, or a pair (samples, sampling rate).")
     samples = np.asarray(source[0])
     samples = samples[:, None] if samples.ndim == 1 else samples

@@ -1,11 +1,14 @@
 """Any picture, by any route, as upright RGB on white."""
 
 import os
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from jaxmodels.errors import InputError
+from jaxmodels.settings import Settings
 
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
 
@@ -51,3 +54,28 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
 def resize_width_first(image: Image.Image, width: int, height: int, resample: int) -> Image.Image:
     """Each pass rounds to bytes, so the order shows. This is torchvision's; Pillow alone picks its own."""
     return image.resize((width, image.height), resample).resize((width, height), resample)
+
+
+@dataclass(frozen=True)
+class PixelSettings:
+    """How a transformers image processor resamples, and turns bytes into floats."""
+
+    resample: int
+    scale: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    @classmethod
+    def read(cls, settings: Settings, resample: Image.Resampling) -> Self:
+        settings.only("do_resize", True)
+        settings.only("resample", *map(int, Image.Resampling))
+        normalized = settings.flag("do_normalize", False)
+        return cls(
+            settings.integer("resample", int(resample), least=0),
+            settings.number("rescale_factor", 1 / 255) if settings.flag("do_rescale", True) else 1.0,
+            settings.several("image_mean", float, 0.5, count=3) if normalized else (0,),
+            settings.several("image_std", float, 0.5, count=3) if normalized else (1,),
+        )
+
+    def values(self, image: Image.Image) -> np.ndarray:
+        return ((np.asarray(image) * self.scale - self.mean) / self.std).astype(np.float32)

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxmodels.errors import InputError
 
-TOWER_OF = {"image": "vision", "audio": "audio"}
+TOWER_OF = {"image": "vision", "audio": "audio", "video": "vision"}
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,7 @@ class PromptBuilder:
         text = "".join(part["text"] for each in messages for part in content_parts(each) if part["type"] == "text")
         media = self._media(messages)
         markers = [self.tokenizer.token(item.token) for item in media]
-        bos = self.tokenizer.special_tokens.get("bos_token", "")
+        bos = "" if self.tokenizer.bos_id is None else self.tokenizer.token(self.tokenizer.bos_id)
         unmarked = "".join(marker for marker in markers if marker not in text)
         return self._expand(unmarked + text.removeprefix(bos) if unmarked else text, media)
 

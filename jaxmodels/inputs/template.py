@@ -44,6 +44,12 @@ class ChatTemplate:
             ) from error
 
 
+def gemma_template(start: str, end: str, marker: str, *, system_turn: bool) -> str:
+    """Gemma's turns. `marker` has {} for a medium's type. Without `system_turn`, that text opens the next turn."""
+    variables = f"{{% set start, end, marker, system_turn = {start!r}, {end!r}, {marker!r}, {system_turn} %}}\n"
+    return variables + Path(__file__).with_name("gemma.jinja").read_text()
+
+
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 

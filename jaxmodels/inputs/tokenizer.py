@@ -9,18 +9,19 @@ from jaxmodels.files import read_text
 from jaxmodels.inputs.template import ChatTemplate
 from jaxmodels.settings import Settings
 
-TOKENIZER_FILE = "tokenizer.json"
-
 
 class Tokenizer:
-    def __init__(self, file: Path, *, starts_with_bos: bool = False) -> None:
+    def __init__(self, file: Path, *, starts_with_bos: bool = False, sentencepiece_template: str | None = None) -> None:
         """`starts_with_bos` is for a family whose texts start with BOS even if its tokenizer does not add one."""
         self.file = file
-        self._backend = _open_backend(file)
+        self.is_sentencepiece = _is_sentencepiece(file)
+        self._backend = _open_sentencepiece(file) if self.is_sentencepiece else _open_backend(file)
         settings = Settings.read_if_present(file.with_name("tokenizer_config.json"))
         self.special_tokens = _special_tokens(Settings.read_if_present(file.with_name("special_tokens_map.json")))
         self.special_tokens |= _special_tokens(settings)
         self.template = ChatTemplate.find(file.parent, settings)
+        if self.is_sentencepiece and sentencepiece_template and not self.template:
+            self.template = ChatTemplate(sentencepiece_template, "jaxmodels")
         bos = self.token_id(self.special_tokens.get("bos_token", "<bos>"))
         adds_bos = self._backend.encode("", add_special_tokens=True).ids[:1] == [bos]
         self.bos_id = bos if starts_with_bos or adds_bos or settings.flag("add_bos_token", False) else None
@@ -51,6 +52,19 @@ class Tokenizer:
         return token
 
 
+def _is_sentencepiece(file: Path) -> bool:
+    """Such a file is a protocol buffer that starts with its first piece: two nested fields, each numbered 1."""
+    with file.open("rb") as stream:
+        head = stream.read(3)
+    return head[::2] == b"\n\n" and head[1:2] not in (b"{", b" ", b"\n")
+
+
+def _open_sentencepiece(file: Path) -> Any:
+    from jaxmodels.inputs.sentencepiece import SentencePiece
+
+    return SentencePiece(file)
+
+
 def _open_backend(file: Path) -> Any:
     import tokenizers
 
@@ -65,7 +79,7 @@ def _open_backend(file: Path) -> Any:
         backend.no_truncation()
         return backend
     except Exception as error:  # The library raises nothing more specific.
-        raise InputError(f"{file} is not a usable tokenizer ({error}). Give the model's {TOKENIZER_FILE}.") from error
+        raise InputError(f"{file} is not a usable tokenizer ({error}). Give the model's tokenizer.json.") from error
 
 
 def _special_tokens(settings: Settings) -> dict[str, str]:

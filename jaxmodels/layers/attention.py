@@ -21,7 +21,7 @@ class Attention(nnx.Module):
     def __init__(self, spec: AttentionSpec, *, rngs: nnx.Rngs) -> None:
         self.spec = spec
         width, size = spec.width, spec.head_size
-        einsum = functools.partial(Einsum, rngs=rngs)
+        einsum = functools.partial(Einsum, clipped=spec.clipped, rngs=rngs)
         self.q_einsum = einsum("D,NDH", (spec.heads, width, size), ("heads", "embed", None))
         self.attn_vec_einsum = einsum("NH,NHD", (spec.heads, size, width), ("heads", None, "embed"))
         if spec.norm_eps is not None:

@@ -3,6 +3,7 @@
 The choice follows the platform being compiled for, not the host's, since TPU programs can be compiled on a CPU.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -46,6 +47,43 @@ def project(x: Array, w: Array, inputs: str, weights: str) -> Array:
 
     y = lax.platform_dependent(rows, w, cpu=on_cpu, default=plain)
     return y.reshape(*batch, *y.shape[1:])
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
+def project_scaled(x: Array, w: Array, scales: Array, inputs: str, weights: str) -> Array:
+    """As `project`, for float activations and an int8 weight with a scale for each output."""
+
+    def widened(x: Array, w: Array) -> Array:
+        return project(x, w.astype(x.dtype), inputs, weights)
+
+    def in_two_digits(x: Array, w: Array) -> Array:
+        # A CPU would widen the weights into a copy, which takes ten times as long as an integer product. So each
+        # token is written as two int8 digits, whose 16 bits keep small values beside a decoder's outliers.
+        x, axes = x.astype(jnp.float32), tuple(range(-len(inputs), 0))
+        unit = jnp.maximum(jnp.abs(x).max(axes, keepdims=True), 1e-30) / 127
+        high = jnp.round(x / unit)
+        digits = jnp.stack([high, jnp.round((x / unit - high) * 254)]).astype(jnp.int8)
+        coarse, fine = project(digits, w, inputs, weights)
+        return (coarse + fine / 254) * unit.reshape(*x.shape[: axes[0]], *[1] * scales.ndim)
+
+    return lax.platform_dependent(x, w, cpu=in_two_digits, default=widened) * scales
+
+
+def _scaled_forward(x: Array, w: Array, scales: Array, inputs: str, weights: str) -> tuple[Array, tuple[Array, ...]]:
+    return project_scaled(x, w, scales, inputs, weights), (w, scales, jnp.zeros((), x.dtype))
+
+
+def _scaled_backward(inputs: str, weights: str, saved: tuple[Array, ...], gradient: Array) -> tuple[Array, None, None]:
+    w, scales, like_x = saved
+    equation = f"...{weights.replace(inputs, '')},{weights}->...{inputs}"
+    return (
+        contract(equation, (gradient * scales).astype(like_x.dtype), w.astype(like_x.dtype)).astype(like_x.dtype),
+        None,
+        None,
+    )
+
+
+project_scaled.defvjp(_scaled_forward, _scaled_backward)
 
 
 def convolve(x: Array, kernel: Array, stride: int, padding: Padding, groups: int = 1) -> Array:

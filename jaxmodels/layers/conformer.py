@@ -48,7 +48,8 @@ def _limit(x: Array, spec: ConformerSpec) -> Array:
 
 
 def _dense(spec: ConformerSpec, inputs: int, outputs: int, rngs: nnx.Rngs) -> Dense:
-    return Dense("D,DF", (inputs, outputs), ("embed", "mlp") if inputs <= outputs else ("mlp", "embed"), rngs=rngs)
+    axes = ("embed", "mlp") if inputs <= outputs else ("mlp", "embed")
+    return Dense("D,DF", (inputs, outputs), axes, clipped=spec.clipped, rngs=rngs)
 
 
 class ConformerFeedForward(nnx.Module):
@@ -108,7 +109,8 @@ class ConformerAttention(nnx.Module):
         self.spec = spec
         self.pre_norm, self.post_norm = RMSNorm(spec.width), RMSNorm(spec.width)
         self.self_atten = BandedAttention(spec, rngs=rngs)
-        self.post = Dense("NH,NHD", (spec.heads, spec.head_size, spec.width), ("heads", None, "embed"), rngs=rngs)
+        shape = (spec.heads, spec.head_size, spec.width)
+        self.post = Dense("NH,NHD", shape, ("heads", None, "embed"), clipped=spec.clipped, rngs=rngs)
 
     def __call__(self, x: Array) -> Array:
         y = self.post(self.self_atten(self.pre_norm(_limit(x, self.spec))))

@@ -4,23 +4,32 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxmodels.layers.backend import project
-from jaxmodels.layers.einsum import Einsum, random_weight
+from jaxmodels.layers.backend import project, project_scaled
+from jaxmodels.layers.einsum import Einsum
 from jaxmodels.layers.norms import RMSNorm
+from jaxmodels.layers.weights import Quantizable, random_weight
 
 
-class Embedder(nnx.Module):
+class Embedder(Quantizable):
     """A table that serves for the input and, unless the family has a head of its own, for the output."""
 
     def add_token_table(self, vocabulary: int, width: int, *, rngs: nnx.Rngs) -> None:
         self.input_embedding = random_weight((vocabulary, width), ("vocab", "embed"), width, rngs)
 
     def encode(self, ids: Array) -> Array:
-        return self.input_embedding[...][ids]
+        return self._rows("input_embedding", ids)
 
     def decode(self, x: Array) -> Array:
         """Float32 logits."""
-        return project(x, self.input_embedding[...], "D", "VD")
+        table, scales = self.input_embedding[...], self.scales("input_embedding")
+        return project(x, table, "D", "VD") if scales is None else project_scaled(x, table, scales[:, 0], "D", "VD")
+
+    def input_axes(self) -> dict[str, tuple[int, ...]]:
+        return {name: (-1,) for name in ("input_embedding", "per_layer_embeddings") if hasattr(self, name)}
+
+    def _rows(self, table: str, ids: Array) -> Array:
+        rows, scales = getattr(self, table)[...][ids], self.scales(table)
+        return rows if scales is None else rows * scales[ids]
 
 
 class GemmaEmbedder(Embedder):
@@ -38,7 +47,7 @@ class GemmaEmbedder(Embedder):
     def per_layer_inputs(self, ids: Array, x: Array) -> Array:
         """[..., L, P], from the tokens' ids and their embeddings `x`, soft tokens included."""
         projected = self.per_layer_projection_norm(self.per_layer_model_projection(x) * x.shape[-1] ** -0.5)
-        return (projected + _times_root_width(self.per_layer_embeddings[...][ids])) * 2**-0.5
+        return (projected + _times_root_width(self._rows("per_layer_embeddings", ids))) * 2**-0.5
 
 
 def _times_root_width(x: Array) -> Array:

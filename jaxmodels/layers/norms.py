@@ -26,5 +26,12 @@ class RMSNorm(nnx.Module):
         return (_unit_rms(x, self.eps) * self.scale[...]).astype(x.dtype)
 
 
+class LayerNorm(RMSNorm):
+    """Without a bias."""
+
+    def __call__(self, x: Array) -> Array:
+        return super().__call__(x - x.mean(axis=-1, keepdims=True, dtype=jnp.float32)).astype(x.dtype)
+
+
 def soft_cap(logits: Array, cap: float | None) -> Array:
     return logits if cap is None else cap * jnp.tanh(logits / cap)

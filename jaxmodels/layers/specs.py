@@ -1,6 +1,10 @@
 """Sizes of the shared layers. They import no JAX, so that configs and weight tables can use them."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+Quant = Literal["clamp", "fake", "int8"]
+BOUNDS = ("input_min", "input_max", "output_min", "output_max")
 
 
 @dataclass(frozen=True)

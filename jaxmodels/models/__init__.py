@@ -1,6 +1,7 @@
 """The model families. Importing this imports their configs and weight tables, but no JAX."""
 
 from jaxmodels.models.gemma3n import GEMMA3N
+from jaxmodels.models.gemma4 import GEMMA4
 from jaxmodels.models.llama import LLAMA
 
-FAMILIES = (GEMMA3N, LLAMA)
+FAMILIES = (GEMMA3N, GEMMA4, LLAMA)

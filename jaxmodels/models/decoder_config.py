@@ -19,6 +19,13 @@ class DecoderConfig:
     """Each layer's MLP width."""
 
 
+@dataclass(frozen=True)
+class GemmaDecoderConfig(DecoderConfig):
+    per_layer_shape: tuple[int, int, int]
+    """Vocabulary, layers and width of the per-layer table."""
+    logit_cap: float | None
+
+
 def head_counts(settings: Settings, heads: int | None, kv_heads: int | None) -> tuple[int, int]:
     heads = settings.integer("num_attention_heads", heads)
     kv_heads = settings.integer("num_key_value_heads", kv_heads or heads)

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from jaxmodels.layers.specs import AttentionSpec, ConformerSpec
-from jaxmodels.models.table import CONVOLUTION, TRANSPOSED, Table, dead, link, norms, under
+from jaxmodels.models.decoder_config import GemmaDecoderConfig
+from jaxmodels.models.table import CONVOLUTION, TRANSPOSED, Table, dead, in_part, link, norms, under
 
 _INTO_HEADS = "NDH -> (NH)D"
 _OUT_OF_HEADS = "NHD -> D(NH)"
@@ -39,25 +40,27 @@ def gemma_block_table(spec: AttentionSpec, hidden: int) -> Table:
     ]
 
 
-def per_layer_input_table(width: int, size: int) -> Table:
-    return [
-        *link("per_layer_input_gate.w", (width, size), "per_layer_input_gate.weight", TRANSPOSED),
-        *link("per_layer_projection.w", (size, width), "per_layer_projection.weight", TRANSPOSED),
-        *norms(width, post_per_layer_input_norm="post_per_layer_input_norm"),
-    ]
-
-
-def gemma_embedder_table(vocabulary: int, width: int, per_layer_shape: tuple[int, int, int]) -> Table:
-    _, layers, size = per_layer_shape
-    table = [
-        *link("input_embedding", (vocabulary, width), "embed_tokens.weight"),
-        *link("per_layer_embeddings", per_layer_shape, "embed_tokens_per_layer.weight", "VLP -> V(LP)"),
+def gemma_decoder_table(config: GemmaDecoderConfig, prefix: str, in_every_layer: Table) -> Table:
+    width, (_, layers, size) = config.width, config.per_layer_shape
+    embedder = [
+        *link("input_embedding", (config.vocabulary, width), "embed_tokens.weight"),
+        *link("per_layer_embeddings", config.per_layer_shape, "embed_tokens_per_layer.weight", "VLP -> V(LP)"),
         *link(
             "per_layer_model_projection.w", (width, layers, size), "per_layer_model_projection.weight", "DLP -> (LP)D"
         ),
         *norms(size, per_layer_projection_norm="per_layer_projection_norm"),
     ]
-    return under("embedder", "", table)
+    in_every_layer = [
+        *in_every_layer,
+        *link("per_layer_input_gate.w", (width, size), "per_layer_input_gate.weight", TRANSPOSED),
+        *link("per_layer_projection.w", (size, width), "per_layer_projection.weight", TRANSPOSED),
+        *norms(width, post_per_layer_input_norm="post_per_layer_input_norm"),
+    ]
+    table = under("embedder", "", embedder) + norms(width, final_norm="norm")
+    for index, (spec, hidden) in enumerate(zip(config.attention, config.hidden, strict=True)):
+        table += under(f"layer_{index}", f"layers.{index}", gemma_block_table(spec, hidden) + in_every_layer)
+    tied_head = dead(link("head.w", (config.vocabulary, width), "lm_head.weight"))
+    return in_part("decoder", under("", prefix, table) + tied_head)
 
 
 def conformer_block_table(spec: ConformerSpec, names: Mapping[str, str]) -> Table:

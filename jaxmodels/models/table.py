@@ -41,11 +41,15 @@ class Link:
     name: str
     layout_text: str = ""
     index: tuple[int, ...] = ()
+    stacks: int = 0
+    """How many of the variable's leading axes count layers."""
     part: str = ""
     dead: bool = False
     """Some checkpoints carry it, but nothing reads it."""
     optional: bool = False
     """A bias that some releases lack, which is to say that it is zero."""
+    limit: float | None = None
+    """A magnitude to which the values are clipped on reading."""
 
     @property
     def piece_shape(self) -> Shape:
@@ -91,7 +95,13 @@ def under(module: str, prefix: str, table: Iterable[Link]) -> Table:
 def stacked(module: str, layers: Sequence[Table]) -> Table:
     """Puts each layer's tensors in one row of the variables of a `StackedLayers`."""
     return [
-        replace(row, variable=f"{module}.block.{row.variable}", shape=(len(layers), *row.shape), index=(i, *row.index))
+        replace(
+            row,
+            variable=f"{module}.block.{row.variable}",
+            shape=(len(layers), *row.shape),
+            index=(i, *row.index),
+            stacks=row.stacks + 1,
+        )
         for i, layer in enumerate(layers)
         for row in layer
     ]
@@ -107,6 +117,23 @@ def dead(table: Table, when: bool = True) -> Table:
 
 def renamed(table: Table, rename: Callable[[str], str]) -> Table:
     return [replace(row, name=rename(row.name)) for row in table]
+
+
+def substituting(rules: Sequence[tuple[str, str]]) -> Callable[[str], str]:
+    """A renaming by regular expressions, applied in order."""
+    patterns = [(re.compile(pattern), replacement) for pattern, replacement in rules]
+
+    def rename(name: str) -> str:
+        for pattern, replacement in patterns:
+            name = pattern.sub(replacement, name) if pattern.search(name) else name
+        return name
+
+    return rename
+
+
+def native(table: Table) -> Table:
+    """Each variable whole, under its own path."""
+    return [replace(row, name=name, layout_text="", index=()) for name, row in {r.variable: r for r in table}.items()]
 
 
 def _joined(prefix: str, name: str) -> str:

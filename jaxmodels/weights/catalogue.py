@@ -1,9 +1,13 @@
 """Short names and the released sizes, from the `checkpoints` folder."""
 
 import functools
+import re
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from jaxmodels.errors import InputError
 
 _PACKAGE = Path(__file__).parents[1]
 # The wheel holds the folder inside the package, and a checkout holds it beside.
@@ -20,10 +24,20 @@ class Release:
 
 
 @functools.cache
+def _catalogue() -> dict[str, Any]:
+    return tomllib.loads((FOLDER / "catalogue.toml").read_text())
+
+
 def releases() -> dict[str, Release]:
-    entries = tomllib.loads((FOLDER / "catalogue.toml").read_text())
+    entries = _catalogue()["names"]
     return {name: Release(entry["repository"], FOLDER / "configs" / entry["config"]) for name, entry in entries.items()}
 
 
 def released_configs() -> list[Path]:
     return list(dict.fromkeys(release.config for release in releases().values()))
+
+
+def refuse_unsupported(name: str) -> None:
+    for entry in _catalogue()["unsupported"]:
+        if re.search(entry["pattern"], name.rstrip("/").rpartition("/")[2], re.IGNORECASE):
+            raise InputError(f"{entry['name']} is not supported. Use {entry['instead']}.")

@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -13,7 +14,7 @@ from huggingface_hub.file_download import http_get, repo_folder_name
 from huggingface_hub.utils import WeakFileLock, build_hf_headers
 
 from jaxmodels.errors import InputError, first_few
-from jaxmodels.formats import safetensors
+from jaxmodels.formats import read_tensors, safetensors
 from jaxmodels.formats.tensor import TensorSet, header_only
 from jaxmodels.progress import log
 from jaxmodels.weights.catalogue import OPEN_MODEL
@@ -34,38 +35,49 @@ class Repository:
         self.id, _, revision = name.partition("@")
         self.revision = revision or "main"
         self.cache = Path(hub.constants.HF_HUB_CACHE) / repo_folder_name(repo_id=self.id, repo_type="model")
+        self._commit: str | None = None
+        self._files: list[str] = []
 
-    def download(self, *, weights: bool) -> tuple[Path, TensorSet | None]:
-        """The local folder. Without `weights`, also the headers of the safetensors files that it still lacks."""
+    @cached_property
+    def _folder(self) -> Path:
         try:
             with self._explained_errors():
-                return self._download(weights)
+                info = hub.model_info(self.id, revision=self.revision, timeout=_PATIENCE_SECONDS)
         except _UnreachableError:
             cached = hub.try_to_load_from_cache(self.id, "config.json", revision=self.revision)
             if not isinstance(cached, str) or not any(Path(cached).parent.glob("*.safetensors")):
                 raise
             log.warning("The hub cannot be reached, so the cached copy of %s is used.", self.id)
-            return Path(cached).parent, None
+            return Path(cached).parent
+        self._commit, self._files = str(info.sha), [sibling.rfilename for sibling in info.siblings or ()]
+        with self._explained_errors():
+            for name in (*SIDECAR_FILES, safetensors.INDEX):
+                if name in self._files:
+                    self._fetch(name, self._commit)
+        return self.cache / "snapshots" / self._commit
 
-    def _download(self, weights: bool) -> tuple[Path, TensorSet | None]:
-        info = hub.model_info(self.id, revision=self.revision, timeout=_PATIENCE_SECONDS)
-        commit, files = str(info.sha), [sibling.rfilename for sibling in info.siblings or ()]
-        folder = self.cache / "snapshots" / commit
-        for name in (*SIDECAR_FILES, safetensors.INDEX):
-            if name in files:
-                self._fetch(name, commit)
-        shards = self._weight_files(folder, files)
+    def small_files(self) -> Path:
+        """The local folder, with the sidecars in it."""
+        return self._folder
+
+    def tensors(self, *, weights: bool) -> TensorSet:
+        """Without `weights`, safetensors files that are not yet here give only their headers."""
+        folder, commit = self._folder, self._commit
+        if commit is None:
+            return read_tensors(folder)
+        shards = self._weight_files(folder, self._files)
         absent = [name for name in shards if not (folder / name).exists()]
-        if absent and not weights and shards[0].endswith(".safetensors"):
-            return folder, self._headers(shards, commit)
-        for name in absent:
-            self._fetch(name, commit)
+        with self._explained_errors():
+            if absent and not weights and shards[0].endswith(".safetensors"):
+                return self._headers(shards, commit)
+            for name in absent:
+                self._fetch(name, commit)
         if self.revision != commit:  # Lets a later run find these files without the hub.
             reference = self.cache / "refs" / self.revision
             with contextlib.suppress(OSError):  # A shared cache may be read-only.
                 reference.parent.mkdir(parents=True, exist_ok=True)
                 reference.write_text(commit)
-        return folder, None
+        return read_tensors(folder)
 
     def _weight_files(self, folder: Path, files: list[str]) -> list[str]:
         if safetensors.INDEX in files:

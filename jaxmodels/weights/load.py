@@ -1,54 +1,108 @@
 """Builds a module without allocating it, then streams each variable's slices to their devices."""
 
 from collections import defaultdict
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, Sharding
 
+from jaxmodels.errors import InputError, first_few
+from jaxmodels.layers.einsum import Einsum
+from jaxmodels.layers.ranges import ClipRange
+from jaxmodels.layers.specs import BOUNDS, Quant
+from jaxmodels.layers.weights import Quantizable
 from jaxmodels.models.family import Family
-from jaxmodels.progress import progress
+from jaxmodels.progress import log, progress
 from jaxmodels.sharding import weight_sharding
 from jaxmodels.weights.checkpoint import Checkpoint
-from jaxmodels.weights.variables import StoredVariable, stored_variables
+from jaxmodels.weights.quantized import Int8Source, ScaleSource
+from jaxmodels.weights.variables import FLOAT32, Source
+
+Node = TypeVar("Node")
 
 
 def abstract_module(family: Family, config: Any) -> Any:
     return nnx.eval_shape(lambda: family.module_class()(config, rngs=nnx.Rngs(0)))
 
 
+def named(module: nnx.Module, kind: type[Node]) -> dict[str, Node]:
+    """The module's own submodules or variables of a kind, by their dotted paths."""
+    return {".".join(map(str, path)): node for path, node in nnx.iter_graph(module) if isinstance(node, kind)}
+
+
 def named_variables(module: nnx.Module) -> dict[str, nnx.Variable]:
-    """The module's own variables, by their dotted paths."""
-    return {".".join(map(str, path)): node for path, node in nnx.iter_graph(module) if isinstance(node, nnx.Variable)}
+    return named(module, nnx.Variable)
 
 
-def load_module(checkpoint: Checkpoint, parts: Collection[str], dtype: np.dtype, mesh: Mesh | None) -> Any:
-    checkpoint.check()
-    module = abstract_module(checkpoint.family, checkpoint.config(parts))
+def load_module(
+    checkpoint: Checkpoint, parts: Collection[str], dtype: np.dtype, mesh: Mesh | None, quant: Quant
+) -> Any:
+    module, sources = plan_module(checkpoint, parts, int8=quant == "int8")
     variables = named_variables(module)
-    stored = stored_variables(
-        (row for row in checkpoint.table if row.part in parts and not row.dead), checkpoint.tensors
-    )
-    shapes = {name: variable.shape for name, variable in variables.items()}
-    assert shapes == {name: each.shape for name, each in stored.items()}, "The weight table and the module disagree."
-    with progress("Loading", sum(each.size for each in variables.values()) * dtype.itemsize, "B") as bar:
+    dtypes = {name: _dtype_of(variable, dtype) for name, variable in variables.items()}
+    with progress("Loading", sum(variables[name].size * dtypes[name].itemsize for name in variables), "B") as bar:
         for name, variable in variables.items():
             sharding = weight_sharding(variable.get_metadata().get("axes", ()), variable.shape, mesh)
-            variable.set_value(_place(stored[name], dtype, sharding))
-            bar.update(variable.size * dtype.itemsize)
+            variable.set_value(_place(sources[name], dtypes[name], sharding))
+            bar.update(variable.size * dtypes[name].itemsize)
+    set_quant(module, quant)
     return module
 
 
-def _place(stored: StoredVariable, dtype: np.dtype, sharding: Sharding) -> jax.Array:
+def plan_module(checkpoint: Checkpoint, parts: Collection[str], *, int8: bool) -> tuple[Any, dict[str, Source]]:
+    """An abstract module with the checkpoint's ranges and int8 weights, and where each of its variables comes from."""
+    sources: dict[str, Source] = dict(checkpoint.variables(parts))
+    module = abstract_module(checkpoint.family, checkpoint.config(parts))
+    for path, einsum in named(module, Einsum).items():
+        if f"{path}.clip_input_min" in sources and not einsum.clipped:
+            einsum.add_ranges()
+    for path, owner, name in _quantizable_weights(module):
+        stored_as_int8 = f"{path}_scale" in sources
+        if stored_as_int8 or int8:
+            owner.expect_int8(name)
+        if int8 and not stored_as_int8:
+            sources[path] = rounded = Int8Source(path, sources[path], owner.input_axes()[name])
+            sources[f"{path}_scale"] = ScaleSource(rounded, getattr(owner, f"{name}_scale").shape)
+    wanted = {(name, variable.shape) for name, variable in named_variables(module).items()}
+    if differing := sorted({name for name, _ in wanted ^ {(name, each.shape) for name, each in sources.items()}}):
+        raise InputError(f"{checkpoint.name}: {first_few(differing)} does not fit the model. Quantise it again.")
+    return module, sources
+
+
+def set_quant(module: nnx.Module, quant: Quant) -> None:
+    """Only a finite range has levels to round to, so a projection without one keeps float activations."""
+    clipped = [einsum for einsum in named(module, Einsum).values() if einsum.clipped]
+    for einsum in clipped:
+        einsum.quant = quant if quant != "clamp" and is_bounded(einsum) else "clamp"
+    if unbounded := sum(einsum.quant != quant for einsum in clipped):
+        log.warning("%d projections have infinite ranges, and stay in float. `quantize` calibrates them.", unbounded)
+    elif quant == "fake" and not clipped:
+        log.warning("This model has no clip ranges, so --quant fake changes nothing. `quantize` calibrates them.")
+
+
+def is_bounded(einsum: Einsum) -> bool:
+    return einsum.clipped and all(np.isfinite(getattr(einsum, f"clip_{bound}")[...]).all() for bound in BOUNDS)
+
+
+def _quantizable_weights(module: nnx.Module) -> Iterator[tuple[str, Quantizable, str]]:
+    for path, owner in named(module, Quantizable).items():
+        yield from ((f"{path}.{name}", owner, name) for name in owner.input_axes())
+
+
+def _dtype_of(variable: nnx.Variable, compute: np.dtype) -> np.dtype:
+    return FLOAT32 if isinstance(variable, ClipRange) else variable.dtype if variable.dtype == np.int8 else compute
+
+
+def _place(source: Source, dtype: np.dtype, sharding: Sharding) -> jax.Array:
     replicas = defaultdict(list)
-    for device, region in sharding.addressable_devices_indices_map(stored.shape).items():
+    for device, region in sharding.addressable_devices_indices_map(source.shape).items():
         replicas[tuple((part.start, part.stop) for part in region or ())].append(device)
     shards = []
     for bounds, devices in replicas.items():
-        values = stored.read(dtype, tuple(slice(*pair) for pair in bounds))
+        values = source.read(dtype, tuple(slice(*pair) for pair in bounds))
         # Waiting keeps the host from holding more than one shard that is on its way to a device.
         shards += jax.block_until_ready([jax.device_put(values, device) for device in devices])
-    return jax.make_array_from_single_device_arrays(stored.shape, sharding, shards)
+    return jax.make_array_from_single_device_arrays(source.shape, sharding, shards)

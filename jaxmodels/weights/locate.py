@@ -1,35 +1,79 @@
-"""From what the user calls a checkpoint to its tensors and the folder of its other files."""
+"""From what the user calls a checkpoint to its small files and its tensors."""
 
 import os
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from jaxmodels.errors import InputError
 from jaxmodels.formats import read_tensors
 from jaxmodels.formats.tensor import TensorSet
-from jaxmodels.weights.catalogue import releases
+from jaxmodels.weights.catalogue import refuse_unsupported, releases
 
 PathLike = str | os.PathLike[str]
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?")
 
 
-def locate(checkpoint: PathLike, *, weights: bool) -> tuple[TensorSet, Path]:
+@dataclass(frozen=True)
+class Location:
+    folder: Path
+    """Holds the sidecars, so that a config can be refused before gigabytes are downloaded."""
+    tensors: Callable[[], TensorSet]
+
+
+def locate(checkpoint: PathLike, *, weights: bool) -> Location:
     """A local path wins over a short name, and that over a hub id. Without `weights`, headers are enough."""
     name, path = os.fspath(checkpoint), Path(checkpoint).expanduser()
     if name and path.exists():
-        return read_tensors(path), path if path.is_dir() else path.parent
+        return Location(path if path.is_dir() else path.parent, lambda: read_tensors(path))
+    refuse_unsupported(name)
+    # The two modules below are slow to import.
+    if _is_url(name):
+        from jaxmodels.weights.remote import Remote
+
+        remote = Remote(name)
+        copy = remote.small_files()
+        return Location(copy if copy.is_dir() else copy.parent, remote.tensors)
     if name in releases():
         name = releases()[name].repository
     elif not _could_be_on_hub(checkpoint, path):
         raise InputError(
-            f"The checkpoint '{name}' does not exist. Give a local file or folder, a hub id such as owner/name, "
-            f"or a short name: {', '.join(releases())}."
+            f"The checkpoint '{name}' does not exist. Give a local file or folder, a gs:// URL, a hub id such as "
+            f"owner/name, or a short name: {', '.join(releases())}."
         )
-    from jaxmodels.weights.hub import Repository  # Slow to import.
+    from jaxmodels.weights.hub import Repository
 
-    folder, headers = Repository(name).download(weights=weights)
-    return headers or read_tensors(folder), folder
+    repository = Repository(name)
+    return Location(repository.small_files(), lambda: repository.tensors(weights=weights))
+
+
+def local_copy(source: PathLike) -> Path:
+    """A config, a tokenizer or a folder of them, fetched first if it is behind a URL."""
+    if not _is_url(os.fspath(source)):
+        return Path(source).expanduser()
+    from jaxmodels.weights.remote import Remote
+
+    return Remote(os.fspath(source)).small_files()
+
+
+def tokenizer_of_bucket(checkpoint: PathLike, family: str) -> Path | None:
+    """DeepMind keeps `checkpoints/NAME` and `tokenizers/tokenizer_FAMILY.model` side by side, as a mirror may."""
+    name = os.fspath(checkpoint)
+    root, *rest = (name if _is_url(name) else Path(name).resolve().as_posix()).rstrip("/").rsplit("/", 2)
+    if rest[:-1] != ["checkpoints"]:
+        return None
+    file = f"{root}/tokenizers/tokenizer_{family}.model"
+    if not _is_url(file):
+        return Path(file) if Path(file).is_file() else None
+    from jaxmodels.weights.remote import Remote
+
+    return remote.small_files() if (remote := Remote(file)).exists() else None
+
+
+def _is_url(name: str) -> bool:
+    return name.startswith(("gs://", "file://"))
 
 
 def _could_be_on_hub(checkpoint: PathLike, path: Path) -> bool:

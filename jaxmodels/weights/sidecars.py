@@ -7,10 +7,15 @@ from pathlib import Path
 from jaxmodels.errors import InputError
 from jaxmodels.settings import Settings
 
+FORMAT_FILE = "jaxmodels.json"
+FORMAT_VERSION = 1
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
 SIDECAR_FILES = (
+    FORMAT_FILE,
     "config.json",
     "generation_config.json",
-    "tokenizer.json",
+    *TOKENIZER_FILES,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -34,14 +39,19 @@ class Sidecars:
     def find(self, name: str) -> Path | None:
         return next(self._each(name), None)
 
-    def tokenizer_file(self) -> Path:
-        found = self.tokenizer if self.tokenizer and self.tokenizer.is_file() else self.find("tokenizer.json")
-        if found is None:
+    def tokenizer_file(self) -> Path | None:
+        if self.tokenizer and self.tokenizer.is_file():
+            return self.tokenizer
+        files = ((self.tokenizer or self.folder) / name for name in TOKENIZER_FILES)
+        return next((file for file in files if file.is_file()), None)
+
+    def check_version(self) -> None:
+        version = Settings.read_if_present(self.folder / FORMAT_FILE).integer("format_version", FORMAT_VERSION)
+        if version > FORMAT_VERSION:
             raise InputError(
-                f"There is no tokenizer.json in {self.tokenizer or self.folder}. "
-                "Give the model's tokenizer, or its folder, with --tokenizer."
+                f"{self.folder} has format version {version}, and this jaxmodels reads up to {FORMAT_VERSION}. "
+                "Upgrade jaxmodels."
             )
-        return found
 
     def processor_settings(self) -> Settings:
         """In the nested form. Before transformers 5, one flat file served the image and the audio processor."""

@@ -4,18 +4,42 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from jaxmodels.errors import InputError
-from jaxmodels.formats.tensor import BFLOAT16, LazyTensor, Shape
+from jaxmodels.formats.tensor import LazyTensor, Shape, is_float
 from jaxmodels.models.table import Link
 
+Region = tuple[slice, ...]
+FLOAT32 = np.dtype(np.float32)
+
 # Bounds the memory that reading takes beside the result. One table of Gemma is half of the model.
-_VALUES_PER_READ = 1 << 23
+VALUES_PER_READ = 1 << 23
 # JAX on a CPU adopts a buffer with this alignment, and copies any other.
 _ALIGNMENT = 64
+
+
+class Source(Protocol):
+    """Where a variable's values come from."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def read(self, dtype: np.dtype, region: Region = ()) -> np.ndarray:
+        """Axes that `region` leaves out are read whole."""
+
+
+class ArraySource:
+    def __init__(self, array: Any) -> None:
+        self._array, self.shape, self.dtype = array, array.shape, array.dtype
+
+    def read(self, dtype: np.dtype, region: Region = ()) -> np.ndarray:
+        return np.asarray(self._array[region], dtype)
 
 
 @dataclass(frozen=True)
@@ -27,17 +51,32 @@ class StoredVariable:
     def shape(self) -> Shape:
         return self.links[0].shape
 
-    def read(self, dtype: np.dtype, region: tuple[slice, ...] = ()) -> np.ndarray:
-        """Axes that `region` leaves out are read whole."""
-        region += (slice(None),) * (len(self.shape) - len(region))
-        spans = [range(size)[part] for size, part in zip(self.shape, region, strict=True)]
-        result = _aligned_zeros(tuple(map(len, spans)), dtype)
+    @property
+    def dtype(self) -> np.dtype:
+        stored = {self.tensors[link.name].dtype for link in self.links if link.name in self.tensors}
+        return stored.pop() if len(stored) == 1 else FLOAT32
+
+    def read(self, dtype: np.dtype, region: Region = ()) -> np.ndarray:
+        spans = spans_of(self.shape, region)
+        result = aligned_zeros(tuple(map(len, spans)), dtype)
+        filled: dict[Shape, Link] = {}
         for link in self.links:
             leading = list(zip(link.index, spans, strict=False))
             if link.name in self.tensors and all(row in span for row, span in leading):
                 place: Any = (*(span.index(row) for row, span in leading), ...)
+                twin = filled.setdefault(link.index, link)
+                earlier = None if twin is link else result[place].copy()
                 _fill(result[place], link, self.tensors[link.name], spans[len(leading) :])
+                if earlier is not None and not np.array_equal(earlier, result[place], equal_nan=True):
+                    raise InputError(
+                        f"{self.tensors[link.name].file}: {twin.name} and {link.name} differ, but their projections "
+                        "are one tensor with one range. Set both to the same value."
+                    )
         return result
+
+
+def spans_of(shape: Shape, region: Region) -> list[range]:
+    return [range(size)[region[axis]] if axis < len(region) else range(size) for axis, size in enumerate(shape)]
 
 
 def stored_variables(links: Iterable[Link], tensors: Mapping[str, LazyTensor]) -> dict[str, StoredVariable]:
@@ -48,7 +87,7 @@ def stored_variables(links: Iterable[Link], tensors: Mapping[str, LazyTensor]) -
 
 
 def _fill(target: np.ndarray, link: Link, tensor: LazyTensor, spans: list[range]) -> None:
-    if _is_float(tensor.dtype) != _is_float(target.dtype):
+    if is_float(tensor.dtype) != is_float(target.dtype):
         raise InputError(
             f"{tensor.file}: tensor {link.name} is {tensor.dtype}, not {target.dtype}. Use a plain export."
         )
@@ -60,18 +99,16 @@ def _fill(target: np.ndarray, link: Link, tensor: LazyTensor, spans: list[range]
     target, (rows, *others) = target.transpose(order), [spans[axis] for axis in order]
     row_shape = [link.piece_shape[axis] for axis in order[1:]]
     row_size = math.prod(row_shape)
-    step = max(_VALUES_PER_READ // row_size, 1)
+    step = max(VALUES_PER_READ // row_size, 1)
     for start in range(0, len(rows), step):
         block = rows[start : start + step]
         values = tensor.read_flat(block.start * row_size, block.stop * row_size).reshape(-1, *row_shape)
         target[start : start + step] = values[(slice(None), *(slice(span.start, span.stop) for span in others))]
+    if link.limit:
+        target[...] = target.clip(-link.limit, link.limit)
 
 
-def _is_float(dtype: np.dtype) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
-
-
-def _aligned_zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
+def aligned_zeros(shape: Shape, dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     buffer = np.zeros(size + _ALIGNMENT, np.uint8)
     start = -buffer.ctypes.data % _ALIGNMENT

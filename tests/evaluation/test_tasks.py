@@ -5,11 +5,11 @@ import jax
 import numpy as np
 import pytest
 
-from jaxmodels.evaluation.data import read_rows
 from jaxmodels.evaluation.likelihood import strided_windows
 from jaxmodels.evaluation.metrics import ratio, word_errors, words
 from jaxmodels.inference.reader import Reader
 from jaxmodels.inputs.prompt import user_turn
+from jaxmodels.inputs.rows import read_rows
 from tests.support import CLIP, FIXTURES, SQUARE, TEXT_PROMPT, tiny, write_rows
 
 TEXT = "The river rises in a peat bog.\n\nLower down it is joined by two larger streams, and then a third.\n"

@@ -4,7 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from tests.support import CLIP, FAMILIES, MULTIMODAL, SQUARE, TEXT_PROMPT, WIDE, error, recorded, tiny
+from jaxmodels.inputs.prompt import user_turn
+from tests.support import CLIP, FAMILIES, MULTIMODAL, SQUARE, TEXT_PROMPT, VIDEO, WIDE, error, recorded, tiny
 
 TOLERANCE = 5e-5
 
@@ -36,13 +37,18 @@ def test_greedy_reply_to_images_and_a_clip(family):
     assert_reply_matches(reply, recorded(family), "media")
 
 
+def test_greedy_reply_to_an_image_a_video_and_a_clip():
+    turn = user_turn("What moves?", image=[WIDE], video=[VIDEO], audio=[CLIP])
+    assert_reply_matches(tiny("gemma4").generate([turn], max_new_tokens=20, temperature=0), recorded("gemma4"), "video")
+
+
 @pytest.mark.parametrize("family", MULTIMODAL)
 def test_image_features(family):
     features = np.concatenate([tiny(family).embed(image=image) for image in (SQUARE, WIDE)])
     assert error(features, recorded(family)["image_features"]) < TOLERANCE
 
 
-@pytest.mark.parametrize(("family", "tokens"), [("gemma3n", 9)])
+@pytest.mark.parametrize(("family", "tokens"), [("gemma3n", 9), ("gemma4", 37)])
 def test_audio_features(family, tokens):
     assert error(tiny(family).embed(audio=CLIP), recorded(family)["audio_features"][:tokens]) < TOLERANCE
 

@@ -59,7 +59,11 @@ def test_eval_of_gemma3n_gated_then_logged_in_then_offline(copy_of, tmp_path):
 def test_a_killed_download_resumes(copy_of, tmp_path):
     folder, filler = copy_of("llama"), np.random.default_rng(0).random(3_000_000)
     edit_tensors(folder, lambda tensors: tensors.update(filler=filler))
-    command = [sys.executable, "-c", "from jaxmodels.weights.locate import locate; locate('a/b', weights=True)"]
+    command = [
+        sys.executable,
+        "-c",
+        "from jaxmodels.weights.locate import locate; locate('a/b', weights=True).tensors()",
+    ]
     with serving(folder) as hub:
         hub.stall_after = 15_000_000
         with subprocess.Popen(command, env=environment(hub, tmp_path)) as process:

@@ -1,16 +1,24 @@
 """Gemma 3n, E2B and E4B: a decoder with MobileNetV5 and conformer towers. It follows transformers and timm."""
 
-from jaxmodels.models.family import Family
+from jaxmodels.inputs.template import gemma_template
+from jaxmodels.models.family import Family, Scheme, native_scheme
 from jaxmodels.models.gemma3n.config import read_config
+from jaxmodels.models.gemma3n.gemma_package import STAND_IN_TOWER, gemma_package_table, text_settings
 from jaxmodels.models.gemma3n.processor import Gemma3nProcessor
-from jaxmodels.models.gemma3n.tables import mmproj_table, text_only_table, transformers_table
+from jaxmodels.models.gemma3n.tables import mmproj_table, transformers_table
 
 GEMMA3N = Family(
     name="gemma3n",
     model_types=("gemma3n", "gemma3n_text"),
     read_config=read_config,
-    tables={"transformers": transformers_table, "text-only": text_only_table, "mmproj": mmproj_table},
+    schemes={
+        "transformers": Scheme("safetensors", transformers_table),
+        "orbax": native_scheme(transformers_table),
+        "mmproj": Scheme("gguf", mmproj_table),
+        "gemma package": Scheme("orbax", gemma_package_table, text_settings, ignored=STAND_IN_TOWER),
+    },
     module="jaxmodels.models.gemma3n.model:Gemma3n",
     make_processor=Gemma3nProcessor,
     starts_with_bos=True,
+    sentencepiece_template=gemma_template("<start_of_turn>", "<end_of_turn>", "<{}_soft_token>", system_turn=False),
 )

@@ -6,7 +6,7 @@ from jaxmodels.layers.specs import AttentionSpec, ConformerSpec
 from jaxmodels.models.decoder_config import (
     FULL,
     SLIDING,
-    DecoderConfig,
+    GemmaDecoderConfig,
     head_counts,
     kv_sources,
     layer_types,
@@ -17,14 +17,11 @@ from jaxmodels.settings import Settings
 
 
 @dataclass(frozen=True)
-class TextConfig(DecoderConfig):
-    per_layer_shape: tuple[int, int, int]
-    """Vocabulary, layers and width of the per-layer table."""
+class TextConfig(GemmaDecoderConfig):
     sparsity: tuple[float, ...]
     streams: int
     scale_corrected: bool
     laurel_rank: int
-    logit_cap: float | None
 
 
 @dataclass(frozen=True)
@@ -60,12 +57,13 @@ class Gemma3nConfig:
     decoder: TextConfig | None
     vision: VisionConfig | None
     audio: AudioConfig | None
+    text_only: bool = False
 
 
 def read_config(settings: Settings) -> Gemma3nConfig:
     if settings.text("model_type") == "gemma3n_text":
         decoder = _read_text(settings)
-        return Gemma3nConfig(decoder.width, decoder, None, None)
+        return Gemma3nConfig(decoder.width, decoder, None, None, text_only=True)
     settings.only("tie_word_embeddings", True)
     decoder = _read_text(settings.section("text_config"))
     return Gemma3nConfig(decoder.width, decoder, _read_vision(settings), _read_audio(settings))

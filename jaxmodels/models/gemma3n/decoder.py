@@ -1,4 +1,4 @@
-"""Gemma 3n's decoder layer. Axes: A AltUp streams, B batch, T tokens, D width, P per-layer width, R rank."""
+"""Gemma 3n's decoder layer. Axes: A AltUp streams, B batch, T tokens, D width, R rank."""
 
 from dataclasses import dataclass
 from statistics import NormalDist
@@ -11,7 +11,7 @@ from jax import Array
 from jaxmodels.layers.attention import Attention
 from jaxmodels.layers.cache import AttentionState
 from jaxmodels.layers.einsum import Einsum
-from jaxmodels.layers.feed_forward import FeedForward
+from jaxmodels.layers.gemma_block import GemmaBlock
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.models.gemma3n.config import TextConfig
 
@@ -72,18 +72,13 @@ class Laurel(nnx.Module):
         return x + self.post_laurel_norm(self.linear_right(self.linear_left(x)))
 
 
-class DecoderLayer(nnx.Module):
+class DecoderLayer(GemmaBlock):
     def __init__(self, config: TextConfig, index: int, *, rngs: nnx.Rngs) -> None:
-        width, size, eps = config.width, config.per_layer_shape[-1], config.norm_eps
+        attn, activation = Attention(config.attention[index], rngs=rngs), SparseGelu(config.sparsity[index])
+        super().__init__(attn, config.hidden[index], activation, rngs=rngs)
+        self.add_per_layer_input(config.per_layer_shape[-1], rngs=rngs)
         self.scale_corrected = config.scale_corrected
         self.altup, self.laurel = AltUp(config, rngs=rngs), Laurel(config, rngs=rngs)
-        self.attn = Attention(config.attention[index], rngs=rngs)
-        self.mlp = FeedForward(width, config.hidden[index], SparseGelu(config.sparsity[index]), rngs=rngs)
-        self.pre_attention_norm, self.post_attention_norm = RMSNorm(width, eps), RMSNorm(width, eps)
-        self.pre_ffw_norm, self.post_ffw_norm = RMSNorm(width, eps), RMSNorm(width, eps)
-        self.per_layer_input_gate = Einsum("D,DP", (width, size), ("embed", None), rngs=rngs)
-        self.per_layer_projection = Einsum("P,PD", (size, width), (None, "embed"), rngs=rngs)
-        self.post_per_layer_input_norm = RMSNorm(width, eps)
 
     def __call__(
         self, streams: Array, positions: Array, state: AttentionState, per_layer_input: Array
@@ -92,10 +87,8 @@ class DecoderLayer(nnx.Module):
         normed = self.pre_attention_norm(predictions[0])
         attended, state = self.attn(normed, positions, state)
         x = (predictions[0] + self.post_attention_norm(attended) + self.laurel(normed)) * 2**-0.5
-        x += self.post_ffw_norm(self.mlp(self.pre_ffw_norm(x)))
-        streams = self.altup.correct(predictions, x)
+        streams = self.altup.correct(predictions, self.feed_forward(x))
 
         active = streams[0] * self.altup.correct_output_scale[...] if self.scale_corrected else streams[0]
-        gated = jax.nn.gelu(self.per_layer_input_gate(active)) * per_layer_input
-        addition = self.post_per_layer_input_norm(self.per_layer_projection(gated))
+        addition = self.gated_per_layer_input(active, per_layer_input)
         return jnp.concatenate([streams[:1], streams[1:] + addition]), state

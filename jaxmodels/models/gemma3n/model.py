@@ -4,9 +4,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxmodels.layers.einsum import Einsum, random_weight
+from jaxmodels.layers.einsum import Einsum
 from jaxmodels.layers.embedder import GemmaEmbedder
 from jaxmodels.layers.norms import RMSNorm, rms_normalize, soft_cap
+from jaxmodels.layers.weights import random_weight
 from jaxmodels.models.gemma3n.audio import AudioEncoder
 from jaxmodels.models.gemma3n.config import Gemma3nConfig, MediaTokens
 from jaxmodels.models.gemma3n.decoder import DecoderLayer

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from jaxmodels.inputs.audio import AudioSource, load_audio
-from jaxmodels.inputs.image import ImageSource, load_image, resize_width_first
+from jaxmodels.inputs.image import ImageSource, PixelSettings, load_image, resize_width_first
 from jaxmodels.inputs.media import Media, Processor, padded_frames
 from jaxmodels.inputs.mel import MelSpectrogram
 from jaxmodels.models.gemma3n.config import Gemma3nConfig, MediaTokens
@@ -24,19 +24,12 @@ class Gemma3nProcessor(Processor):
         self.config = config
         self.mel = _RELEASED_MEL.updated(settings.section("feature_extractor"))
         image = settings.section("image_processor")
-        image.only("do_resize", True)
-        image.only("resample", *map(int, Image.Resampling))
         self.size = image.section("size").integer("width", 768), image.section("size").integer("height", 768)
-        self.resample = image.integer("resample", int(Image.Resampling.BILINEAR), least=0)
-        self.scale = image.number("rescale_factor", 1 / 255) if image.flag("do_rescale", True) else 1.0
-        normalized = image.flag("do_normalize", False)
-        self.mean = image.several("image_mean", float, 0.5, count=3) if normalized else 0.0
-        self.std = image.several("image_std", float, 0.5, count=3) if normalized else 1.0
+        self.pixels = PixelSettings.read(image, Image.Resampling.BILINEAR)
 
     def image(self, source: ImageSource) -> Media:
         assert self.config.vision
-        resized = resize_width_first(load_image(source), *self.size, self.resample)
-        pixels = ((np.asarray(resized) * self.scale - self.mean) / self.std).astype(np.float32)
+        pixels = self.pixels.values(resize_width_first(load_image(source), *self.size, self.pixels.resample))
         return _media("image", (pixels[None],), self.config.vision.tokens.slots, self.config.vision.tokens)
 
     def audio(self, source: AudioSource) -> Media:

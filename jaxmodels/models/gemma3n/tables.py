@@ -1,18 +1,15 @@
 """Gemma 3n's weight tables."""
 
-import re
 from dataclasses import replace
 
 from jaxmodels.models.gemma3n.config import AudioConfig, Gemma3nConfig, MediaTokens, TextConfig, VisionConfig
 from jaxmodels.models.gemma3n.vision_table import mobilenet_table
 from jaxmodels.models.layer_tables import (
     conformer_block_table,
-    gemma_block_table,
-    gemma_embedder_table,
-    per_layer_input_table,
+    gemma_decoder_table,
     subsampler_table,
 )
-from jaxmodels.models.table import TRANSPOSED, Table, dead, in_part, link, norms, renamed, stacked, under
+from jaxmodels.models.table import TRANSPOSED, Table, in_part, link, norms, renamed, stacked, substituting, under
 
 _CONFORMER_NAMES = {
     "fflayer_start": "ffw_layer_start",
@@ -58,7 +55,7 @@ _GGUF_NAMES = (
 
 
 def transformers_table(config: Gemma3nConfig) -> Table:
-    table = _decoder(config.decoder, "model.language_model") if config.decoder else []
+    table = _decoder(config.decoder, "model" if config.text_only else "model.language_model") if config.decoder else []
     if config.vision:
         table += in_part("vision", _vision(config.vision, config.width))
     if config.audio:
@@ -66,20 +63,9 @@ def transformers_table(config: Gemma3nConfig) -> Table:
     return table
 
 
-def text_only_table(config: Gemma3nConfig) -> Table:
-    return _decoder(config.decoder, "model") if config.decoder else []
-
-
 def mmproj_table(config: Gemma3nConfig) -> Table:
     """The towers as llama.cpp and Ollama store them. No value differs from transformers'."""
-    patterns = [(re.compile(pattern), replacement) for pattern, replacement in _GGUF_NAMES]
-
-    def rename(name: str) -> str:
-        for pattern, replacement in patterns:
-            name = pattern.sub(replacement, name) if pattern.search(name) else name
-        return name
-
-    return renamed(transformers_table(replace(config, decoder=None)), rename)
+    return renamed(transformers_table(replace(config, decoder=None)), substituting(_GGUF_NAMES))
 
 
 def _decoder(text: TextConfig, prefix: str) -> Table:
@@ -96,17 +82,10 @@ def _decoder(text: TextConfig, prefix: str) -> Table:
         *link("linear_right.w", (rank, width), "linear_right.weight", TRANSPOSED),
         *norms(width, post_laurel_norm="post_laurel_norm"),
     ]
-    in_every_layer = under("altup", "altup", altup) + under("laurel", "laurel", laurel)
-    in_every_layer += per_layer_input_table(width, text.per_layer_shape[-1])
-
-    table = gemma_embedder_table(text.vocabulary, width, text.per_layer_shape) + norms(width, final_norm="norm")
-    for name in ("altup_projections", "altup_unembed_projections"):
-        for stream in range(streams - 1):
-            table += link(f"{name}.{stream}.w", (width, width), f"{name}.{stream}.weight", TRANSPOSED)
-    for index, (spec, hidden) in enumerate(zip(text.attention, text.hidden, strict=True)):
-        table += under(f"layer_{index}", f"layers.{index}", gemma_block_table(spec, hidden) + in_every_layer)
-    tied_head = dead(link("head.w", (text.vocabulary, width), "lm_head.weight"))
-    return in_part("decoder", under("", prefix, table) + tied_head)
+    names = [f"altup_{kind}projections.{stream}" for kind in ("", "unembed_") for stream in range(streams - 1)]
+    projections = [row for name in names for row in link(f"{name}.w", (width, width), f"{name}.weight", TRANSPOSED)]
+    table = gemma_decoder_table(text, prefix, under("altup", "altup", altup) + under("laurel", "laurel", laurel))
+    return table + in_part("decoder", under("", prefix, projections))
 
 
 def _vision(vision: VisionConfig, width: int) -> Table:

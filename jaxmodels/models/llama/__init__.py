@@ -1,6 +1,6 @@
 """Llama-style decoders, such as SmolLM2."""
 
-from jaxmodels.models.family import Family
+from jaxmodels.models.family import Family, Scheme, native_scheme
 from jaxmodels.models.llama.config import read_config
 from jaxmodels.models.llama.tables import transformers_table
 
@@ -8,6 +8,6 @@ LLAMA = Family(
     name="llama",
     model_types=("llama",),
     read_config=read_config,
-    tables={"transformers": transformers_table},
+    schemes={"transformers": Scheme("safetensors", transformers_table), "orbax": native_scheme(transformers_table)},
     module="jaxmodels.models.llama.model:Llama",
 )

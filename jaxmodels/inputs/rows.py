@@ -41,6 +41,9 @@ class Row:
         with self.blamed():
             return [{**each, "content": [self._located(part) for part in content_parts(each)]} for each in messages]
 
+    def text_turn(self) -> list[Message]:
+        return [user_turn(self.fields.text("text"))]
+
     def _located(self, part: Any) -> Any:
         kind = part["type"]
         if kind == "text":

@@ -1,0 +1,96 @@
+"""Reading Orbax trees. TensorStore slices their arrays directly, so neither Orbax nor JAX is imported."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorstore as ts
+
+from jaxmodels.errors import InputError
+from jaxmodels.formats.tensor import LazyTensor, TensorSet
+
+METADATA = "_METADATA"
+
+_LARGEST_BAND_BYTES = 1 << 30
+
+
+def read_folder(folder: Path) -> TensorSet:
+    return read_tree(ts.KvStore.open({"driver": "file", "path": f"{folder.resolve()}/"}).result(), str(folder))
+
+
+def read_tree(store: ts.KvStore, label: str) -> TensorSet:
+    """A tensor's name is its keys joined by dots. `label` is the folder as the user knows it."""
+    try:
+        return TensorSet("orbax", _open_arrays(store, label))
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise _damaged(label, error) from error
+
+
+def _damaged(label: str, cause: Exception | str) -> InputError:
+    reason = str(cause).split(" [")[0][:300]  # TensorStore appends its source locations.
+    return InputError(f"{label} is a half-written or damaged Orbax checkpoint ({reason}). Save or copy it again.")
+
+
+def _json(store: ts.KvStore, key: str) -> Any:
+    found = store.read(key).result()
+    return None if found.state == "missing" else json.loads(found.value)
+
+
+def _open_arrays(store: ts.KvStore, label: str) -> dict[str, LazyTensor]:
+    record = _json(store, "_CHECKPOINT_METADATA")
+    if ".orbax-checkpoint-tmp" in label or (record and not record.get("commit_timestamp_nsecs")):
+        raise _damaged(label, "it was never committed")
+    # Orbax's v1 API puts the tree in a subfolder.
+    for folder in ("", "state/", "pytree/"):
+        if metadata := _json(store, folder + METADATA):
+            store = store / folder
+            break
+    else:
+        raise _damaged(label, f"it has no {METADATA}")
+    if metadata.get("use_ocdbt", True):
+        store = ts.KvStore.open(
+            {"driver": "ocdbt", "base": store.spec(), "cache_pool": {"total_bytes_limit": 1 << 25}}
+        ).result()
+    leaves = [leaf for leaf in metadata["tree_metadata"].values() if not leaf["value_metadata"].get("skip_deserialize")]
+    names = [".".join(str(key["key"]) for key in leaf["key_metadata"]) for leaf in leaves]
+    spec = {
+        "driver": "zarr3" if metadata.get("use_zarr3") else "zarr",
+        # Older writers leave out chunks of zeros. Where every chunk was stored, an absent one has been lost.
+        "fill_missing_data_reads": not metadata.get("store_array_data_equal_to_fill_value", False),
+    }
+    opening = {name: ts.open(spec, kvstore=store / f"{name}/", read=True) for name in names}
+    bands = _Bands(label)
+    return {name: bands.lazy(name, future.result()) for name, future in opening.items()}
+
+
+class _Bands:
+    """Reads rows through the band of whole chunks that holds them, since a chunk can only be decoded whole."""
+
+    def __init__(self, label: str) -> None:
+        self._label = label
+        self._kept: tuple[str, int, np.ndarray] | None = None
+
+    def lazy(self, name: str, array: ts.TensorStore) -> LazyTensor:
+        def read_rows(start: int, stop: int) -> np.ndarray:
+            try:
+                return self._read(name, array, start, stop) if array.rank else array.read().result()
+            except ValueError as error:
+                raise _damaged(self._label, error) from error
+
+        return LazyTensor(array.shape, array.dtype.numpy_dtype, self._label, read_rows)
+
+    def _read(self, name: str, array: Any, start: int, stop: int) -> np.ndarray:
+        kept, self._kept = self._kept, None
+        if not (kept and kept[0] == name and kept[1] <= start and stop <= kept[1] + len(kept[2])):
+            kept = None  # Frees the last band before the next is read.
+            rows, chunk = array.shape[0], array.chunk_layout.read_chunk.shape[0]
+            most = _LARGEST_BAND_BYTES * rows // (array.size * array.dtype.numpy_dtype.itemsize)
+            end = max(stop, min(stop + -stop % chunk, start + most, rows))
+            kept = name, start, array[start:end].read().result()
+        _, first, band = kept
+        if stop < first + len(band):
+            self._kept = kept
+        return band[start - first : stop - first]

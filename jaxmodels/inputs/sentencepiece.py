@@ -1,0 +1,40 @@
+"""A SentencePiece model, behind the few methods that `Tokenizer` needs of the tokenizers library."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import sentencepiece
+
+from jaxmodels.errors import InputError
+
+
+class Encoding(NamedTuple):
+    ids: list[int]
+
+
+class SentencePiece:
+    def __init__(self, file: Path) -> None:
+        try:
+            self._model = model = sentencepiece.SentencePieceProcessor(model_proto=file.read_bytes())
+        except RuntimeError as error:
+            raise InputError(f"{file} is neither a tokenizer.json nor a SentencePiece model. Give one.") from error
+        # The library never reads control tokens such as <bos> from text, but chat templates spell them.
+        controls = [model.id_to_piece(token) for token in range(len(model)) if model.is_control(token)]
+        self._control = re.compile(f"({'|'.join(map(re.escape, sorted(controls, key=len, reverse=True))) or '$^'})")
+
+    def encode(self, text: str, add_special_tokens: bool) -> Encoding:
+        ids: list[int] = []
+        for index, piece in enumerate(self._control.split(text)):
+            ids += [self._model.piece_to_id(piece)] if index % 2 else self._model.encode(piece)
+        return Encoding(ids)
+
+    def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
+        return self._model.decode([token for token in ids if token < len(self._model)])
+
+    def token_to_id(self, token: str) -> int | None:
+        number = self._model.piece_to_id(token)
+        return number if self._model.id_to_piece(number) == token else None
+
+    def id_to_token(self, number: int) -> str | None:
+        return self._model.id_to_piece(number) if number < len(self._model) else None

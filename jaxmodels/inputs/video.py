@@ -1,0 +1,73 @@
+"""Frames from an animated picture or a video file."""
+
+import os
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+
+from PIL import Image, ImageSequence
+
+from jaxmodels.errors import InputError
+from jaxmodels.inputs.image import load_image
+from jaxmodels.progress import progress
+
+VideoSource = str | os.PathLike[str]
+# Each frame's start in seconds, and a function that converts it, since most frames are skipped.
+_Frames = Iterator[tuple[float, Callable[[], Image.Image]]]
+
+_USUAL_GIF_MILLISECONDS = 100
+
+
+def load_video(
+    source: VideoSource, choose: Callable[[list[float]], Collection[int]]
+) -> Iterator[tuple[float, Image.Image]]:
+    """The times and pictures of the frames that `choose` picks from all frames' times. It holds one at a time."""
+    path = Path(source)
+    if not path.is_file():
+        raise InputError(f"The video {path} does not exist. Check the path.")
+    with progress(f"Reading {path.name}", None, "frame") as bar:
+        times = []
+        for time, _ in _frames(path):
+            times.append(time)
+            bar.update()
+        if not times:
+            raise InputError(f"The video {path} has no frames. Give another file.")
+        chosen = set(choose(times))
+        for index, (time, convert) in enumerate(_frames(path)):
+            if index in chosen:
+                yield time, load_image(convert())
+            bar.update()
+
+
+def _frames(path: Path) -> _Frames:
+    with path.open("rb") as file:
+        animated_picture = file.read(12).replace(b"WEBP", b"GIF8").count(b"GIF8") or path.suffix.lower() == ".png"
+    return _picture_frames(path) if animated_picture else _container_frames(path)
+
+
+def _picture_frames(path: Path) -> _Frames:
+    try:
+        with Image.open(path) as image:
+            milliseconds = 0
+            for frame in ImageSequence.Iterator(image):
+                frame.load()
+                yield milliseconds / 1000, frame.copy
+                milliseconds += frame.info.get("duration") or _USUAL_GIF_MILLISECONDS
+    except (OSError, SyntaxError, ValueError, IndexError, Image.DecompressionBombError) as error:
+        raise InputError(f"Cannot decode the video {path}: {error}. Give a whole file.") from error
+
+
+def _container_frames(path: Path) -> _Frames:
+    try:
+        import av
+    except ImportError as error:
+        raise InputError(f"Reading {path} needs PyAV. Run `pip install av`, or give an animated GIF.") from error
+    try:
+        # An open file, and no protocols: a playlist must not make FFmpeg fetch anything else.
+        with path.open("rb") as file, av.open(file, "r", options={"protocol_whitelist": "none"}) as container:
+            stream, first = container.streams.video[0], None
+            for index, frame in enumerate(container.decode(stream)):
+                time = index / float(stream.average_rate or 24) if frame.time is None else frame.time
+                first = time if first is None else first
+                yield time - first, lambda frame=frame: frame.to_image().rotate(frame.rotation, expand=True)  # type: ignore[misc]
+    except (av.FFmpegError, IndexError) as error:
+        raise InputError(f"Cannot decode the video {path}: {error}. Give an MP4, WebM or GIF file.") from error

@@ -1,0 +1,38 @@
+"""What the blocks of both Gemmas are made of. Axes: D width, P per-layer width."""
+
+from collections.abc import Callable
+
+import jax
+from flax import nnx
+from jax import Array
+
+from jaxmodels.layers.attention import Attention
+from jaxmodels.layers.einsum import Einsum
+from jaxmodels.layers.feed_forward import FeedForward
+from jaxmodels.layers.norms import RMSNorm
+
+
+class GemmaBlock(nnx.Module):
+    """Attention and a gated MLP, each between two norms. A family wires up the attention."""
+
+    def __init__(
+        self, attn: Attention, hidden: int, activation: Callable[[Array], Array] = jax.nn.gelu, *, rngs: nnx.Rngs
+    ) -> None:
+        width, eps = attn.spec.width, attn.spec.norm_eps or 1e-6
+        self.attn = attn
+        self.mlp = FeedForward(width, hidden, activation, clipped=attn.spec.clipped, rngs=rngs)
+        self.pre_attention_norm, self.post_attention_norm = RMSNorm(width, eps), RMSNorm(width, eps)
+        self.pre_ffw_norm, self.post_ffw_norm = RMSNorm(width, eps), RMSNorm(width, eps)
+
+    def feed_forward(self, x: Array) -> Array:
+        return x + self.post_ffw_norm(self.mlp(self.pre_ffw_norm(x)))
+
+    def add_per_layer_input(self, size: int, *, rngs: nnx.Rngs) -> None:
+        width = self.attn.spec.width
+        self.per_layer_input_gate = Einsum("D,DP", (width, size), ("embed", None), rngs=rngs)
+        self.per_layer_projection = Einsum("P,PD", (size, width), (None, "embed"), rngs=rngs)
+        self.post_per_layer_input_norm = RMSNorm(width, self.post_ffw_norm.eps)
+
+    def gated_per_layer_input(self, x: Array, per_layer_input: Array) -> Array:
+        gated = jax.nn.gelu(self.per_layer_input_gate(x)) * per_layer_input
+        return self.post_per_layer_input_norm(self.per_layer_projection(gated))

@@ -1,0 +1,46 @@
+"""Links for what quantisation adds to any family's weights: clip ranges, and the scales of int8 weights."""
+
+from collections.abc import Mapping
+
+from jaxmodels.formats.tensor import LazyTensor, Shape
+from jaxmodels.layers.specs import BOUNDS
+from jaxmodels.models.table import Link, Table
+
+
+def range_links(weight: Link) -> Table:
+    """Named as Gemma 4 names them, in Orbax or in transformers. A split weight gives each piece a copy."""
+    module, _, leaf = weight.variable.rpartition(".")
+    if leaf not in ("w", "kernel") or weight.dead:
+        return []
+    stored, _, stored_leaf = weight.name.rpartition(".")
+    prefix = f"{stored.removesuffix('.linear')}." if stored_leaf == "weight" else f"{stored}.clip_"
+    shape, index = weight.shape[: weight.stacks], weight.index[: weight.stacks]
+    return [
+        Link(f"{module}.clip_{bound}", shape, prefix + bound, index=index, stacks=weight.stacks, part=weight.part)
+        for bound in BOUNDS
+    ]
+
+
+def with_extras(table: Table, variables: Mapping[str, Shape]) -> Table:
+    """Adds links for those of `variables` that the table lacks."""
+    added = variables.keys() - {link.variable for link in table}
+    extras = []
+    for weight in table if added else ():
+        extras += [link for link in range_links(weight) if link.variable in added]
+        if (scales := f"{weight.variable}_scale") in added:
+            extras.append(Link(scales, variables[scales], f"{weight.name}_scale", index=weight.index, part=weight.part))
+    return table + extras
+
+
+def stored_extras(table: Table, tensors: Mapping[str, LazyTensor]) -> dict[str, Shape]:
+    """The variables that a checkpoint adds. One bound implies all four, and an int8 weight its scales."""
+    stray_bounds = {name for name in tensors if name.endswith(("_min", "_max"))} - {link.name for link in table}
+    found: dict[str, Shape] = {}
+    for weight in table:
+        if stray_bounds and any(link.name in stray_bounds for link in range_links(weight)):
+            found |= {link.variable: link.shape for link in range_links(weight)}
+        tensor = tensors.get(weight.name)
+        if tensor and tensor.dtype == "int8" and not weight.name.endswith(".weight"):
+            scales = tensors.get(f"{weight.name}_scale")
+            found[f"{weight.variable}_scale"] = weight.shape[: len(weight.index)] + (scales.shape if scales else ())
+    return found

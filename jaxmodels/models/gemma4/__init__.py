@@ -1,0 +1,22 @@
+"""Gemma 4, E2B and E4B. Its module tree is DeepMind's; where the references differ it follows transformers."""
+
+from jaxmodels.inputs.template import gemma_template
+from jaxmodels.models.family import Family, Scheme
+from jaxmodels.models.gemma4.config import read_config
+from jaxmodels.models.gemma4.processor import Gemma4Processor
+from jaxmodels.models.gemma4.tables import gemma_package_table, orbax_table, transformers_table
+
+GEMMA4 = Family(
+    name="gemma4",
+    model_types=("gemma4", "gemma4_text", "gemma4_unified"),
+    read_config=read_config,
+    schemes={
+        "transformers": Scheme("safetensors", transformers_table),
+        "orbax": Scheme("orbax", orbax_table),
+        "gemma package": Scheme("orbax", gemma_package_table),
+    },
+    module="jaxmodels.models.gemma4.model:Gemma4",
+    make_processor=Gemma4Processor,
+    starts_with_bos=True,
+    sentencepiece_template=gemma_template("<|turn>", "<turn|>", "<|{}|>", system_turn=True),
+)

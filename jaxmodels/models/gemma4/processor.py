@@ -1,0 +1,94 @@
+"""Gemma 4's image, video and audio preprocessing."""
+
+import math
+
+import numpy as np
+from PIL import Image
+
+from jaxmodels.errors import InputError
+from jaxmodels.inputs.audio import AudioSource, load_audio
+from jaxmodels.inputs.image import ImageSource, PixelSettings, load_image, resize_width_first
+from jaxmodels.inputs.media import Media, Processor, padded_frames
+from jaxmodels.inputs.mel import MelSpectrogram
+from jaxmodels.inputs.video import VideoSource, load_video
+from jaxmodels.models.gemma4.config import Gemma4Config, Markers
+from jaxmodels.settings import Settings
+
+_RELEASED_MEL = MelSpectrogram(320, 512, min_frequency=0, max_frequency=8000, preemphasis=0, floor=1e-3)
+_LONGEST_CLIP = 480_000
+
+
+class Gemma4Processor(Processor):
+    kinds = ("image", "audio", "video")
+
+    def __init__(self, config: Gemma4Config, settings: Settings) -> None:
+        self.config = config
+        self.mel = _RELEASED_MEL.updated(settings.section("feature_extractor"))
+        image, video = settings.section("image_processor"), settings.section("video_processor")
+        self.image_pixels, self.video_pixels = (
+            PixelSettings.read(each, Image.Resampling.BICUBIC) for each in (image, video)
+        )
+        self.image_budget = image.integer("max_soft_tokens", 280)
+        self.frame_budget, self.frames = video.integer("max_soft_tokens", 70), video.integer("num_frames", 32)
+
+    def image(self, source: ImageSource) -> Media:
+        assert self.config.vision
+        image, markers = load_image(source), self.config.vision.image
+        # Pillow's own order of passes, as in DeepMind's code and transformers' PIL back end.
+        resized = image.resize(self._size(image, self.image_budget), self.image_pixels.resample)
+        patches, positions, rows = self._patches(self.image_pixels.values(resized), self.image_budget)
+        return Media("image", (patches[None], positions[None]), rows, rows, markers.slot, _marked(markers, rows))
+
+    def video(self, source: VideoSource) -> Media:
+        """Evenly spaced frames, each after its time. A video with few frames gives them all."""
+        assert self.config.vision
+        markers = self.config.vision.video
+        frames: list[list[np.ndarray]] = []
+        expansion: list[str | int] = []
+        for time, image in load_video(source, lambda times: np.arange(self.frames) * len(times) // self.frames):
+            if not frames:
+                size = self._size(image, self.frame_budget)
+            pixels = self.video_pixels.values(resize_width_first(image, *size, self.video_pixels.resample))
+            patches, positions, rows = self._patches(pixels, self.frame_budget)
+            expansion += [f"{' ' if frames else ''}{int(time // 60):02}:{int(time % 60):02} ", *_marked(markers, rows)]
+            frames.append([patches, positions])
+        return Media(
+            "video", tuple(map(np.stack, zip(*frames, strict=True))), rows, rows, markers.slot, tuple(expansion)
+        )
+
+    def audio(self, source: AudioSource) -> Media:
+        assert self.config.audio
+        lead, markers = self.mel.frame_length // 2, self.config.audio.markers
+        samples = load_audio(source, self.mel.rate, self.mel.frame_length + 1 - lead, _LONGEST_CLIP)
+        mel = np.log(self.mel.magnitudes(np.pad(samples, (lead, 0))) + self.mel.floor)
+        rows = math.ceil(len(mel) / 4)
+        return Media("audio", padded_frames(mel), rows, rows, markers.slot, _marked(markers, rows))
+
+    def _size(self, image: Image.Image, budget: int) -> tuple[int, int]:
+        """The largest size of about the image's shape that yields at most `budget` tokens."""
+        assert self.config.vision
+        side = self.config.vision.patch * self.config.vision.pool
+        factor = math.sqrt(budget * side**2 / (image.width * image.height))
+        across, down = (math.floor(factor * length / side) for length in image.size)
+        if not (across and down):
+            long = min(max(image.size) // min(image.size), budget)
+            across, down = (long, 1) if across else (1, long)
+        return across * side, down * side
+
+    def _patches(self, pixels: np.ndarray, budget: int) -> tuple[np.ndarray, np.ndarray, int]:
+        """Patches and their positions, square by pooled square and padded to the budget, and the count of tokens."""
+        assert self.config.vision
+        patch, pool, table_size = self.config.vision.patch, self.config.vision.pool, self.config.vision.table_size
+        down, across = (length // (patch * pool) for length in pixels.shape[:2])
+        if pool * max(down, across) > table_size:
+            raise InputError(f"The picture is too long and thin for this model's {table_size} positions. Crop it.")
+        squares = pixels.reshape(down, pool, patch, across, pool, patch, 3).transpose(0, 3, 1, 4, 2, 5, 6)
+        row, column, y, x = np.indices((down, across, pool, pool), np.int32).reshape(4, -1)
+        positions = np.stack([column * pool + x, row * pool + y], axis=-1)
+        padding = ((0, budget * pool**2 - len(positions)), (0, 0))
+        patches = np.pad(squares.reshape(len(positions), -1), padding)
+        return patches, np.pad(positions, padding, constant_values=-1), down * across
+
+
+def _marked(markers: Markers, slots: int) -> tuple[int, ...]:
+    return markers.begin, *[markers.slot] * slots, markers.end

@@ -1,0 +1,1 @@
+"""Making an int8 checkpoint: calibration, the report of what it costs, and writing."""

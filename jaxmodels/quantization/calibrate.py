@@ -1,0 +1,57 @@
+"""Finding the clip ranges that a tower lacks."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmodels.inference.towers import soft_tokens
+from jaxmodels.inputs.media import TOWER_OF, Media
+from jaxmodels.layers.einsum import Einsum
+from jaxmodels.layers.specs import BOUNDS
+from jaxmodels.progress import log
+from jaxmodels.quantization.observe import Observer
+from jaxmodels.weights.load import is_bounded, named
+
+
+def _extremes(einsum: Einsum, x: Array) -> tuple[Array, Array]:
+    """In the order of BOUNDS, with the minima negated so that `maximum` combines all four."""
+    y = einsum.before_output_range(x)
+    return einsum(x), jnp.stack([-x.min(), x.max(), -y.min(), y.max()])
+
+
+def _lacking_ranges(module: Any, tower: str) -> list[str]:
+    """A tower that was designed with ranges keeps to those places. In any other, every projection gets one."""
+    einsums = {path: each for path, each in named(module, Einsum).items() if path.startswith(f"{tower}_encoder.")}
+    designed = {path: each for path, each in einsums.items() if each.clipped}
+    return [path for path, each in (designed or einsums).items() if not is_bounded(each)]
+
+
+def calibrate(module: Any, media: Iterable[Media]) -> list[str]:
+    """Sets every absent or infinite bound in the towers to the extreme seen, and gives those projections' paths.
+
+    Decoders get none: their outliers would ruin one static range.
+    """
+    lacking = {tower: _lacking_ranges(module, tower) for tower in dict.fromkeys(TOWER_OF.values())}
+    observer = Observer(module, [path for paths in lacking.values() for path in paths], _extremes, np.maximum)
+    for item in media if any(lacking.values()) else ():
+        if lacking[TOWER_OF[item.kind]]:
+            soft_tokens(observer.module, [item])
+    einsums, calibrated = named(module, Einsum), {}
+    for path, layer, extremes in observer.results():
+        calibrated[path] = einsum = einsums[path]
+        if not einsum.clipped:
+            einsum.add_ranges()
+        for bound, seen in zip(BOUNDS, extremes * [-1, 1, -1, 1], strict=True):
+            variable = getattr(einsum, f"clip_{bound}")
+            values = np.array(variable[...])
+            values[layer] = values[layer] if np.isfinite(values[layer]) else seen
+            variable.set_value(jnp.asarray(values))
+    for tower, paths in lacking.items():
+        if paths and paths[0] not in calibrated:
+            log.warning(
+                "The data has nothing for the %s tower, so it gets no ranges and its activations stay float.", tower
+            )
+    return list(calibrated)

@@ -1,0 +1,56 @@
+"""Watching what passes through every projection, inside jit and scan."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from jaxmodels.layers.einsum import Einsum
+from jaxmodels.layers.weights import Frozen
+from jaxmodels.weights.load import named
+
+Measure = Callable[[Einsum, Array], tuple[Array, Array]]
+"""Stands in for a projection: gives its output and a vector of measurements."""
+
+
+class _Observed(nnx.Module):
+    def __init__(self, einsum: Einsum, first_number: int, observer: "Observer") -> None:
+        self.einsum, self.observer = einsum, observer
+        # A variable changed inside a scan is lost, so measurements leave by callback. Scanned with the weights,
+        # this number tells the callback which layer of a stack is calling.
+        numbers = np.arange(first_number, first_number + math.prod(einsum.stack_shape), dtype=np.int32)
+        self.number = Frozen(jax.numpy.asarray(numbers.reshape(einsum.stack_shape)))
+
+    def __call__(self, x: Array) -> Array:
+        y, measured = self.observer.measure(self.einsum, x)
+        jax.debug.callback(self.observer.record, self.number[...], measured)
+        return y
+
+
+class Observer:
+    """Holds `module`, a copy that shares the original's weights and measures the chosen projections as it runs."""
+
+    def __init__(self, module: Any, paths: list[str], measure: Measure, combine: np.ufunc) -> None:
+        self.measure, self._combine = measure, combine
+        self.module = nnx.clone(module)
+        self._layers: list[tuple[str, tuple[int, ...]]] = []
+        self._totals: dict[int, np.ndarray] = {}
+        modules = named(self.module, nnx.Module)
+        for path in paths:
+            einsum, (parent, _, name) = modules[path], path.rpartition(".")
+            assert isinstance(einsum, Einsum)
+            setattr(modules[parent], name, _Observed(einsum, len(self._layers), self))
+            self._layers += [(path, layer) for layer in np.ndindex(einsum.stack_shape)]
+
+    def record(self, number: Array, values: Array) -> None:
+        key, new = int(number), np.asarray(values, np.float64)
+        self._totals[key] = self._combine(self._totals[key], new) if key in self._totals else new
+
+    def results(self) -> Iterator[tuple[str, tuple[int, ...], np.ndarray]]:
+        """The path, the index in its stack and the combined measurement of each projection that ran."""
+        jax.effects_barrier()
+        return ((*self._layers[number], self._totals[number]) for number in sorted(self._totals))
