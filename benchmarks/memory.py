@@ -16,7 +16,7 @@ import numpy as np
 import soundfile
 from PIL import Image
 
-from jaxmodels.weights.checkpoint import open_checkpoint
+from jaxmodels.weights.opening import open_checkpoint
 
 
 def measure(*arguments: str | Path) -> tuple[float, float]:

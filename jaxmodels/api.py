@@ -1,7 +1,6 @@
 """The Python API: a loaded model, and a conversation with it."""
 
 from collections.abc import Collection, Iterator, Sequence
-from functools import cached_property
 from typing import Any, TypedDict, Unpack, get_args
 
 import numpy as np
@@ -24,9 +23,11 @@ from jaxmodels.inputs.video import VideoSource
 from jaxmodels.layers.specs import Quant
 from jaxmodels.models.language_model import LanguageModel
 from jaxmodels.progress import progress
-from jaxmodels.weights.checkpoint import Checkpoint, open_checkpoint
+from jaxmodels.sharding import ONE_DEVICE, Devices
+from jaxmodels.weights.checkpoint import Checkpoint
 from jaxmodels.weights.load import load_module
 from jaxmodels.weights.locate import PathLike
+from jaxmodels.weights.opening import open_checkpoint
 
 Conversation = str | Sequence[Message]
 """One user turn, or messages in the transformers chat form."""
@@ -58,16 +59,17 @@ def load(
     config: PathLike | None = None,
     tokenizer: PathLike | None = None,
     parts: Collection[str] | None = None,
-    mesh: Mesh | None = None,
+    mesh: Mesh | str | None = None,
 ) -> "Model":
     """Loads a short name, a hub id, a local file or folder, or a gs:// URL.
 
     `quant` says what clip ranges do; the default is "clamp", or "int8" for an int8 checkpoint.
     `config` and `tokenizer` stand in for files that the checkpoint lacks. `parts` picks from "decoder", "vision" and
-    "audio"; the default is all that it has. Weights are sharded over a `mesh`'s axes "fsdp" and "tensor".
+    "audio"; the default is all that it has. A `mesh` is written as "data=2,fsdp=2,tensor=2", or has those axes.
     """
     dtype = compute_dtype(dtype)
-    return Model(open_checkpoint(checkpoint, config, tokenizer), dtype, parts, mesh, quant)
+    devices = Devices.choose(mesh, False, None) if isinstance(mesh, str) else Devices(mesh)
+    return Model(open_checkpoint(checkpoint, config, tokenizer), dtype, parts, devices, quant)
 
 
 class Model:
@@ -78,21 +80,20 @@ class Model:
         checkpoint: Checkpoint,
         dtype: np.dtype,
         parts: Collection[str] | None = None,
-        mesh: Mesh | None = None,
+        devices: Devices = ONE_DEVICE,
         quant: Quant | None = None,
     ) -> None:
-        quant = quant or ("int8" if checkpoint.is_int8 else "clamp")
+        quant = quant or checkpoint.default_quant
         if quant not in get_args(Quant):
             raise InputError(f"quant is {quant!r}. Give one of {', '.join(get_args(Quant))}.")
-        self._checkpoint = checkpoint
+        self._checkpoint, self._devices = checkpoint, devices
         self.family: str = checkpoint.family.name
         self.parts: tuple[str, ...] = tuple(parts or checkpoint.parts)
         for part in self.parts:
             checkpoint.require(part)
-        settings = checkpoint.sidecars.processor_settings()
-        self._processor = checkpoint.family.make_processor(checkpoint.config(self.parts), settings)
+        self._processor = checkpoint.processor(self.parts)
         use_persistent_cache()
-        self.module: LanguageModel = load_module(checkpoint, self.parts, dtype, mesh, quant)
+        self.module: LanguageModel = load_module(checkpoint, self.parts, dtype, devices.mesh, quant)
         """An ordinary NNX module, for your own `jax.jit` and `jax.grad`."""
 
     def __repr__(self) -> str:
@@ -104,7 +105,7 @@ class Model:
 
     def generate(self, prompt: Conversation, *, raw: bool = False, **request: Unpack[Request]) -> Reply:
         """Answers a prompt. `raw` continues its text without the chat template."""
-        *_, (reply,) = self._generator(request).steps(Reader(self.module, 1), [self._prompt(prompt, raw, request)])
+        *_, (reply,) = self._generator(request).steps(self._reader(1), [self._prompt(prompt, raw, request)])
         return reply
 
     def stream(self, prompt: Conversation, *, raw: bool = False, **request: Unpack[Request]) -> Iterator[str]:
@@ -121,7 +122,7 @@ class Model:
         with progress("Generating", len(prompts), "prompt") as bar:
             for start in range(0, len(prompts), batch_size):
                 batch = [self._prompt(prompt, raw) for prompt in prompts[start : start + batch_size]]
-                *_, finished = generator.steps(Reader(self.module, len(batch)), batch, first_row=start)
+                *_, finished = generator.steps(self._reader(len(batch)), batch, first_row=start)
                 replies += finished
                 bar.update(len(batch))
         return replies
@@ -143,14 +144,14 @@ class Model:
             raise InputError(f"Give exactly one input to embed: {' or '.join(TOWER_OF)}.")
         ((kind, source),) = given.items()
         media = self._media(kind, source)
-        return np.concatenate(soft_tokens(self.module, [media])[0][:, : media.rows]).astype(np.float32)
+        return np.concatenate(soft_tokens(self.module, [media], self._devices)[0][:, : media.rows]).astype(np.float32)
 
     def _media(self, kind: str, source: Any) -> Media:
         self._require(TOWER_OF[kind])
         return self._processor.prepare(kind, source)
 
     def _pieces(self, prompt: Conversation, raw: bool, request: Request) -> Iterator[tuple[str, Reply]]:
-        return self._generator(request).stream(Reader(self.module, 1), self._prompt(prompt, raw, request))
+        return self._generator(request).stream(self._reader(1), self._prompt(prompt, raw, request))
 
     def _require(self, part: str) -> None:
         self._checkpoint.require(part)
@@ -172,16 +173,16 @@ class Model:
             raise TypeError(f"Unknown option {', '.join(unknown)}. Choose from {', '.join(Request.__annotations__)}.")
         self._require("decoder")
         chosen: dict[str, Any] = {key: value for key, value in options.items() if key in Sampling._fields}
-        sampling, stop_ids = self._generation_defaults
+        sampling, stop_ids = (
+            Sampling.recommended(self._checkpoint.sidecars.generation_settings()),
+            self._checkpoint.stop_ids,
+        )
         return Generator(
             self.tokenizer, stop_ids, sampling._replace(**chosen).checked(), options.get("max_new_tokens", 256)
         )
 
-    @cached_property
-    def _generation_defaults(self) -> tuple[Sampling, set[int]]:
-        sidecars, eos_id = self._checkpoint.sidecars, self.tokenizer.eos_id
-        stop_ids = sidecars.stop_ids(self._checkpoint.settings) | (set() if eos_id is None else {eos_id})
-        return Sampling.recommended(sidecars.generation_settings()), stop_ids
+    def _reader(self, rows: int) -> Reader:
+        return Reader(self.module, rows, self._devices)
 
 
 class Chat:
@@ -218,7 +219,7 @@ class Chat:
             same_tokens = list(prompt.token_ids[:-1][: len(reader.history[0])]) == reader.history[0]
             if same_tokens and all(map(Media.same_content, earlier.media, prompt.media)):
                 return reader
-        return Reader(self._model.module, 1)
+        return self._model._reader(1)
 
 
 def _messages(prompt: Conversation, request: Request) -> Sequence[Message]:

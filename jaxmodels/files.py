@@ -3,8 +3,10 @@
 import codecs
 import contextlib
 import glob
+import io
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +15,7 @@ from typing import Any
 from jaxmodels.errors import InputError
 
 PARTIAL_PREFIX = ".partial-"
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 # UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
 _MARKED_ENCODINGS = (
@@ -23,24 +26,30 @@ _MARKED_ENCODINGS = (
 )
 
 
-def read_text(path: Path) -> str:
-    """The file's text, without a byte order mark and with `\\n` line ends."""
+def read_lines(path: Path) -> Iterator[str]:
+    """The file's lines, without a byte order mark and with `\\n` ends."""
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            head = file.peek(4)
+            encoding = next((name for mark, name in _MARKED_ENCODINGS if head.startswith(mark)), "utf-8-sig")
+            # Bad bytes are let through as lone surrogates, so that their line is known.
+            for number, line in enumerate(io.TextIOWrapper(file, encoding, "surrogateescape"), 1):
+                if "\0" in line:
+                    raise InputError(f"{path} holds NUL bytes, so it is binary or unmarked UTF-16. Save it as UTF-8.")
+                if not line.isascii() and _ESCAPED_BYTE.search(line):
+                    raise InputError(f"{path}, line {number}: this is not UTF-8 text. Save the file as UTF-8.")
+                yield line
+    except UnicodeError as error:
+        raise InputError(f"{path} is damaged UTF-16 or UTF-32 text. Save it as UTF-8.") from error
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    encoding = next((name for mark, name in _MARKED_ENCODINGS if data.startswith(mark)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from error
-    if "\0" in text:
-        raise InputError(f"{path} holds NUL bytes, so it is binary or unmarked UTF-16. Save it as UTF-8 text.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
+def read_text(path: Path) -> str:
+    return "".join(read_lines(path))
+
+
+def parse_json(text: str, path: Path | str, first_line: int = 1) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:

@@ -1,19 +1,117 @@
 """The one place that knows a mesh. Weights and activations only name logical axes."""
 
+import contextlib
+import math
+import re
+from dataclasses import dataclass
+from typing import Any, Self
+
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from jaxmodels.errors import InputError
 
 Axes = tuple[str | None, ...]
 
-_MESH_AXIS_OF = {"embed": "fsdp", "heads": "tensor", "mlp": "tensor", "vocab": "tensor"}
+MESH_AXES = ("data", "fsdp", "tensor")
+_BATCH_AXES = ("data", "fsdp")
+# Tables are cut by rows alone, so that a lookup moves the rows it finds and never the table.
+_MESH_AXES_OF = {"embed": ("fsdp",), "heads": ("tensor",), "mlp": ("tensor",), "vocab": ("fsdp", "tensor")}
 
 
 def weight_sharding(axes: Axes, shape: tuple[int, ...], mesh: Mesh | None) -> Sharding:
     """`axes` names the last axes of `shape`, so that it survives stacking. What does not divide is replicated."""
     if mesh is None:
         return SingleDeviceSharding(jax.local_devices()[0])
-    spec: list[str | None] = []
+    free, spec = dict(mesh.shape), []
     for axis, size in zip((None,) * (len(shape) - len(axes)) + axes, shape, strict=True):
-        name = _MESH_AXIS_OF.get(axis or "")
-        spec.append(name if name in mesh.shape and name not in spec and size % mesh.shape[name] == 0 else None)
+        taken = []
+        for name in _MESH_AXES_OF.get(axis or "", ()):
+            if name in free and size % free[name] == 0:
+                size //= free.pop(name)
+                taken.append(name)
+        spec.append(tuple(taken) or None)
     return NamedSharding(mesh, PartitionSpec(*spec))
+
+
+def active_mesh() -> Any:
+    """The mesh that the current trace is partitioned over. There is none on one device or inside pmap."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return None if mesh.empty or mesh.size == 1 or not mesh.are_all_axes_auto else mesh
+
+
+def batch_axes(mesh: Any, rows: int) -> tuple[str, ...] | None:
+    names = tuple(name for name in _BATCH_AXES if name in mesh.shape)
+    return names if names and rows % math.prod(mesh.shape[name] for name in names) == 0 else None
+
+
+def constrain(x: jax.Array, batch_axis: int | None = 0) -> jax.Array:
+    """Splits activations by rows, or with None replicates them.
+
+    Do this after every layer: left to itself, the partitioner has returned a right loss with wrong gradients.
+    """
+    if (mesh := active_mesh()) is None:
+        return x
+    spec = () if batch_axis is None else (*[None] * batch_axis, batch_axes(mesh, x.shape[batch_axis]))
+    return jax.lax.with_sharding_constraint(x, PartitionSpec(*spec))
+
+
+def parse_mesh(text: str, devices: int) -> dict[str, int]:
+    sizes = dict.fromkeys(MESH_AXES, 1)
+    for entry in text.split(","):
+        if not (match := re.fullmatch(rf"({'|'.join(MESH_AXES)})=([1-9]\d*)", entry.strip())):
+            raise InputError(f"--mesh has '{entry}'. Give sizes such as data=2,fsdp=2,tensor=2.")
+        sizes[match[1]] = int(match[2])
+    wanted = math.prod(sizes.values())
+    if wanted > devices or (wanted < devices and jax.process_count() > 1):
+        raise InputError(f"--mesh {text} takes {wanted} devices, and there are {devices}. Give sizes of that product.")
+    return sizes
+
+
+@dataclass(frozen=True)
+class Devices:
+    """How work is spread: over a mesh under jit, by pmap, or with no mesh on one device."""
+
+    mesh: Mesh | None = None
+    """Under pmap, that of this host's devices, each of which holds all the weights."""
+    pmap: bool = False
+
+    @classmethod
+    def choose(cls, mesh: str | None, pmap: bool, batch: int | None, devices: Any = None) -> Self:
+        """Without a flag, a batch's rows share out the devices by FSDP as far as they go, and tensors take the rest.
+
+        `batch` is None for inference, which stays on one CPU and splits tensors over accelerators.
+        """
+        devices = list(jax.devices() if devices is None else devices)
+        if mesh and pmap:
+            raise InputError("Give --mesh or --pmap, not both.")
+        if pmap:
+            own = devices if jax.process_count() == 1 else jax.local_devices()
+            return cls(Mesh(own, ("data",)), pmap=True)
+        if mesh:
+            sizes = parse_mesh(mesh, len(devices))
+        elif batch is None and devices[0].platform == "cpu":
+            return cls()
+        else:
+            rows = math.gcd(batch or 1, len(devices))
+            sizes = {"data": 1, "fsdp": rows, "tensor": len(devices) // rows}
+        used = devices[: math.prod(sizes.values())]
+        return cls(jax.make_mesh(tuple(sizes.values()), MESH_AXES, (AxisType.Auto,) * 3, devices=used))
+
+    @property
+    def row_shards(self) -> int:
+        """Into how many parts a batch is split."""
+        shards = math.prod(self.mesh.shape.get(name, 1) for name in _BATCH_AXES) if self.mesh else 1
+        return shards * jax.process_count() if self.pmap else shards
+
+    def scope(self) -> contextlib.AbstractContextManager[Any]:
+        """Makes `constrain` act. pmap fails inside a mesh's scope."""
+        return contextlib.nullcontext() if self.pmap or self.mesh is None else jax.set_mesh(self.mesh)
+
+    def __str__(self) -> str:
+        if self.pmap:
+            return f"pmap over {self.row_shards} devices"
+        return ",".join(f"{name}={size}" for name, size in self.mesh.shape.items()) if self.mesh else "one device"
+
+
+ONE_DEVICE = Devices()

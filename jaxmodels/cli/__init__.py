@@ -12,16 +12,17 @@ from jaxmodels.cli.evaluate import evaluate
 from jaxmodels.cli.generate import generate
 from jaxmodels.cli.inspect import inspect
 from jaxmodels.cli.quantize import quantize
+from jaxmodels.cli.training import export, finetune, plan
 from jaxmodels.errors import InputError
 
 
 @click.group(
-    commands=[inspect, embed, generate, evaluate, convert, quantize],
+    commands=[inspect, embed, generate, evaluate, convert, quantize, finetune, export, plan],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="jaxmodels")
 def cli() -> None:
-    """Run and evaluate multimodal models in JAX, straight from their checkpoints."""
+    """Run, evaluate and fine-tune multimodal models in JAX, straight from their checkpoints."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -33,6 +33,8 @@ _FLAGS = (
         type=click.Choice(get_args(Quant)),
         help="What clip ranges do.  [default: clamp, or int8 for an int8 checkpoint]",
     ),
+    click.option("--mesh", metavar="SIZES", help="Shard over devices, as in data=2,fsdp=2,tensor=2."),
+    click.option("--pmap", is_flag=True, help="Copy the model to every device, and share out the batch."),
     click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else on stdout."),
 )
 
@@ -44,6 +46,8 @@ class Common:
     tokenizer: str | None
     dtype: str | None
     quant: Quant | None
+    mesh: str | None
+    pmap: bool
     as_json: bool
 
     def __post_init__(self) -> None:
@@ -54,14 +58,15 @@ class Common:
         return compute_dtype(self.dtype or "bfloat16")
 
     def open(self, *, weights: bool = True) -> "Checkpoint":
-        from jaxmodels.weights.checkpoint import open_checkpoint
+        from jaxmodels.weights.opening import open_checkpoint
 
         return open_checkpoint(self.ckpt, self.config, self.tokenizer, weights=weights)
 
     def load(self, checkpoint: "Checkpoint", parts: Collection[str] | None = None) -> "Model":
         from jaxmodels.api import Model
+        from jaxmodels.sharding import Devices
 
-        return Model(checkpoint, self.compute_dtype, parts, quant=self.quant)
+        return Model(checkpoint, self.compute_dtype, parts, Devices.choose(self.mesh, self.pmap, None), self.quant)
 
     def report(self, result: dict[str, Any], text: str) -> None:
         click.echo(json.dumps(result) if self.as_json else text)

@@ -8,7 +8,7 @@ from jaxmodels.api import Model
 from jaxmodels.errors import InputError
 from jaxmodels.evaluation.metrics import ratio, word_errors, words
 from jaxmodels.evaluation.task import Result, Task, batches
-from jaxmodels.inference.reader import Reader, check_prompt
+from jaxmodels.inference.reader import check_prompt
 from jaxmodels.inputs.prompt import Message, Prompt
 from jaxmodels.inputs.rows import Row
 from jaxmodels.progress import log
@@ -42,7 +42,7 @@ class _ReplyTask(Task):
         pairs, unfinished = list(zip(self.rows, self.examples, strict=True)), 0
         for batch in batches(pairs, self.options.batch_size, "Answering", "row"):
             prompts = [self._prompt(model, *pair) for pair in batch]
-            *_, replies = generator.steps(Reader(model.module, len(batch)), prompts)
+            *_, replies = generator.steps(model._reader(len(batch)), prompts)
             for (row, example), reply in zip(batch, replies, strict=True):
                 unfinished += reply.finish_reason != "stop"
                 yield example, {"row": row.place, "answers": example.answers, "reply": reply.text}

@@ -1,6 +1,5 @@
 """Tasks that score given text: perplexity and multiple choice."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -11,8 +10,8 @@ from jaxmodels.api import Model
 from jaxmodels.errors import InputError
 from jaxmodels.evaluation.metrics import perplexity, ratio
 from jaxmodels.evaluation.task import Result, Task, batches
-from jaxmodels.inference.reader import Reader, check_prompt
-from jaxmodels.inputs.prompt import Message, Prompt
+from jaxmodels.inference.reader import check_prompt
+from jaxmodels.inputs.prompt import Message, Prompt, shared_length
 from jaxmodels.inputs.rows import Row
 from jaxmodels.progress import log
 
@@ -63,7 +62,7 @@ class Perplexity(Task):
         size = min(self.options.batch_size, max(_TOKENS_PER_BATCH // pieces[0].length, 1))
         for batch in batches(pieces, size, "Perplexity", "window"):
             prompts = [prompt or self._prompt(model, number) for _, number, _, prompt in batch]
-            reader = Reader(model.module, len(batch))
+            reader = model._reader(len(batch))
             reader.reserve(batch[0].length)
             reader.read(prompts, [first - 1 for _, _, first, _ in batch])
             for (_, number, first, _), prompt, logprobs in zip(batch, prompts, reader.score(prompts), strict=True):
@@ -140,8 +139,7 @@ class MultipleChoice(Task):
                 prompts = [replace(context, token_ids=context.token_ids + reply) for reply in replies]
             for prompt in prompts:
                 check_prompt(model.module, prompt)
-            columns = zip(*(each.token_ids for each in (context, *prompts)), strict=False)
-            shared = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))
+            shared = shared_length(*(each.token_ids for each in (context, *prompts)))
             if not shared:
                 raise InputError("the prompt merges with the choices' first token. Give a longer prompt.")
         return shared, prompts
@@ -149,7 +147,7 @@ class MultipleChoice(Task):
 
 def _choice_scores(model: Model, questions: Sequence[tuple[int, list[Prompt]]]) -> list[list[float]]:
     """Reads each context once, then every choice from a copy of the cache."""
-    reader = Reader(model.module, len(questions))
+    reader = model._reader(len(questions))
     reader.reserve(max(len(prompt.token_ids) for _, prompts in questions for prompt in prompts))
     reader.read([prompts[0] for _, prompts in questions], [shared - 1 for shared, _ in questions])
     columns = [

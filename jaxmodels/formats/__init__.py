@@ -7,6 +7,7 @@ from jaxmodels.files import PARTIAL_PREFIX
 from jaxmodels.formats import gguf, listing, safetensors
 from jaxmodels.formats.tensor import TensorSet
 
+RUN_FILE = "run.json"
 # Any one of these marks an Orbax folder, so that a half-written one is reported as such.
 ORBAX_MARKERS = ("_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt", "ocdbt.process_0")
 
@@ -33,10 +34,10 @@ def _read_file(path: Path) -> TensorSet:
 def _read_folder(folder: Path) -> TensorSet:
     if folder.name.startswith(PARTIAL_PREFIX):
         raise InputError(f"{folder} was left half-written by an interrupted command. Delete it, and run that again.")
-    if any((folder / marker).exists() for marker in ORBAX_MARKERS):
+    if any((folder / marker).exists() for marker in (*ORBAX_MARKERS, RUN_FILE)):
         from jaxmodels.formats import orbax  # TensorStore is slow to import.
 
-        return orbax.read_folder(folder)
+        return orbax.read_folder(folder, run=(folder / RUN_FILE).exists())
     if (index := folder / safetensors.INDEX).is_file():
         return safetensors.read_shards([folder / name for name in safetensors.shard_names(index)])
     files = sorted(path for path in folder.iterdir() if not path.name.startswith("."))

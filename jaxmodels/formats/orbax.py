@@ -1,6 +1,7 @@
 """Reading Orbax trees. TensorStore slices their arrays directly, so neither Orbax nor JAX is imported."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,18 @@ METADATA = "_METADATA"
 _LARGEST_BAND_BYTES = 1 << 30
 
 
-def read_folder(folder: Path) -> TensorSet:
-    return read_tree(ts.KvStore.open({"driver": "file", "path": f"{folder.resolve()}/"}).result(), str(folder))
+def read_folder(folder: Path, *, run: bool = False) -> TensorSet:
+    store = ts.KvStore.open({"driver": "file", "path": f"{folder.resolve()}/"}).result()
+    return (read_run if run else read_tree)(store, str(folder))
+
+
+def read_run(store: ts.KvStore, label: str) -> TensorSet:
+    """The trained weights in a run's last whole checkpoint."""
+    commits = (re.fullmatch(rb"checkpoints/(\d+)/commit_success\.txt", key) for key in store.list().result())
+    steps = [int(match[1]) for match in commits if match]
+    if not steps:
+        raise InputError(f"The run in {label} has saved nothing yet. Run its `finetune` command again.")
+    return read_tree(store / f"checkpoints/{max(steps)}/weights/", label)
 
 
 def read_tree(store: ts.KvStore, label: str) -> TensorSet:

@@ -6,7 +6,7 @@ Prefill, scoring and decoding are each one jitted function that is given the cac
 import copy
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,61 +15,66 @@ from jax import Array
 
 from jaxmodels.errors import InputError
 from jaxmodels.inference.compilation import bucket, on_cpu
+from jaxmodels.inference.programs import RowProgram
 from jaxmodels.inference.sampling import Sampling, sample
 from jaxmodels.inference.towers import require_finite, soft_tokens
 from jaxmodels.inputs.prompt import Prompt
+from jaxmodels.layers.loss import token_logprobs
 from jaxmodels.models.language_model import Cache, LanguageModel, SoftTokens
 from jaxmodels.progress import progress
+from jaxmodels.sharding import ONE_DEVICE, Devices
 
 _SMALLEST_CACHE = 256
 _SMALL_CHUNK = 32
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3), keep_unused=True)
-def _grown(module: LanguageModel, cache: Cache | None, batch: int, length: int) -> Cache:
-    empty = module.empty_cache(batch, length)
-    if cache is None:
-        return empty
+@functools.partial(RowProgram, static=1, donate=False)
+def _grown(module: LanguageModel, cache: Cache, rows: Array, _: None, length: int) -> tuple[None, Cache]:
+    empty = module.empty_cache(len(rows), length)
+    if not cache:
+        return None, empty
     # A ring that can still grow has not wrapped, so its entries keep their slots.
-    return jax.tree.map(lambda new, old: jax.lax.dynamic_update_slice(new, old, (0,) * new.ndim), empty, cache)
+    return None, jax.tree.map(lambda new, old: jax.lax.dynamic_update_slice(new, old, (0,) * new.ndim), empty, cache)
 
 
-@functools.partial(jax.jit, donate_argnames="cache")
-def _prefill(module: LanguageModel, cache: Cache, tokens: Array, positions: Array, soft: SoftTokens) -> Cache:
+@RowProgram
+def _prefill(module: LanguageModel, cache: Cache, chunk: Any, _: None) -> tuple[None, Cache]:
     # With only the cache returned, XLA drops the head and every layer that shares keys and values.
-    return module.decode(tokens, positions, soft, cache)[1]
+    tokens, positions, soft, _targets = chunk
+    return None, module.decode(tokens, positions, soft, cache)[1]
 
 
-@functools.partial(jax.jit, donate_argnames="cache")
-def _score(
-    module: LanguageModel, cache: Cache, tokens: Array, positions: Array, soft: SoftTokens, targets: Array
-) -> tuple[Array, Cache]:
+@RowProgram
+def _score(module: LanguageModel, cache: Cache, chunk: Any, _: None) -> tuple[Array, Cache]:
+    tokens, positions, soft, targets = chunk
     hidden, cache = module.decode(tokens, positions, soft, cache)
-    # A row at a time, because logits are large.
-    return jax.lax.map(lambda row: _logprobs(module.logits(row[0]), row[1]), (hidden, targets)), cache
+    # Logits are large, so a chunk's worth is shared out over the rows at a time.
+    columns = hidden.swapaxes(0, 1), targets.T
+    width = max(tokens.shape[1] // len(tokens), 1)
+    return jax.lax.map(lambda at: token_logprobs(module.logits(at[0]), at[1]), columns, batch_size=width).T, cache
 
 
-@functools.partial(jax.jit, donate_argnames="cache")
-def _step(
-    module: LanguageModel, cache: Cache, tokens: Array, positions: Array, sampling: Sampling, rows: Array
-) -> tuple[Array, Array, Cache]:
+@RowProgram
+def _step(module: LanguageModel, cache: Cache, rows: Any, sampling: Sampling) -> tuple[tuple[Array, Array], Cache]:
+    tokens, positions, numbers = rows
     hidden, cache = module.decode(tokens[:, None], positions[:, None], None, cache)
     logits = module.logits(hidden[:, 0])
-    chosen = sample(logits, sampling, rows, positions)
-    return chosen, _logprobs(logits, chosen), cache
-
-
-def _logprobs(logits: Array, tokens: Array) -> Array:
-    return jnp.take_along_axis(logits, tokens[:, None], axis=-1)[:, 0] - jax.nn.logsumexp(logits, axis=-1)
+    chosen = sample(logits, sampling, numbers, positions)
+    return (chosen, token_logprobs(logits, chosen)), cache
 
 
 class Reader:
-    def __init__(self, module: LanguageModel, rows: int) -> None:
-        self.module, self.batch = module, bucket(rows)
+    def __init__(self, module: LanguageModel, rows: int, devices: Devices = ONE_DEVICE) -> None:
+        self.module, self._devices = module, devices
+        self.batch = bucket(-(-rows // devices.row_shards)) * devices.row_shards
         self.history: list[list[int]] = [[] for _ in range(rows)]
         """The tokens that the cache holds for each row."""
         self._cache: Cache = ()
         self._capacity = 0
+
+    def _run(self, program: RowProgram, *arguments: Any) -> Any:
+        results, self._cache = program(self._devices, self.module, self._cache, *arguments)
+        return results
 
     def fork(self) -> Self:
         """A reader that goes on from here without disturbing this one."""
@@ -80,19 +85,20 @@ class Reader:
     def reserve(self, length: int) -> None:
         if length > self._capacity:
             self._capacity = bucket(length, _SMALLEST_CACHE)
-            self._cache = _grown(self.module, self._cache or None, self.batch, self._capacity)
+            self._run(_grown, np.zeros(self.batch, np.int32), None, self._capacity)
 
     def read(self, prompts: Sequence[Prompt], stops: Sequence[int]) -> None:
         """Reads each row's prompt from where the row stands up to, and without, the position in `stops`."""
-        for tokens, positions, soft, _ in self._chunks(prompts, stops):
-            self._cache = jax.block_until_ready(_prefill(self.module, self._cache, tokens, positions, soft))
+        for chunk in self._chunks(prompts, stops):
+            self._run(_prefill, chunk)
+            jax.block_until_ready(self._cache)
 
     def score(self, prompts: Sequence[Prompt]) -> list[np.ndarray]:
         """Reads on to each prompt's last token, and gives the log-probability of the token after each one read."""
         scores: list[list[float]] = [[] for _ in prompts]
         for tokens, positions, soft, targets in self._chunks(prompts, [len(each.token_ids) - 1 for each in prompts]):
-            logprobs, self._cache = _score(self.module, self._cache, tokens, positions, soft, targets)
-            for row, values, real in zip(scores, np.asarray(logprobs), positions >= 0, strict=False):
+            logprobs = self._run(_score, (tokens, positions, soft, targets))
+            for row, values, real in zip(scores, logprobs, positions >= 0, strict=False):
                 row.extend(require_finite(values[real], "logits"))
         return [np.array(row, np.float64) for row in scores]
 
@@ -104,8 +110,7 @@ class Reader:
             self.history[row].append(token)
         self.reserve(int(positions.max()) + 1)
         numbers = np.arange(first_row, first_row + self.batch, dtype=np.int32)
-        chosen, logprobs, self._cache = _step(self.module, self._cache, ids, positions, sampling, numbers)
-        chosen, logprobs = np.asarray(chosen), np.asarray(logprobs)
+        chosen, logprobs = self._run(_step, (ids, positions, numbers), sampling)
         require_finite(logprobs[list(tokens)], "logits")
         return {row: (int(chosen[row]), float(logprobs[row])) for row in tokens}
 
@@ -143,7 +148,9 @@ class Reader:
             if slots[-1] >= len(self.history[row]) and slots[0] < stop
         ]
         rows: list[dict[int, np.ndarray]] = [{} for _ in prompts]
-        for (row, _, slots), encoded in zip(due, soft_tokens(self.module, [item for _, item, _ in due]), strict=True):
+        for (row, _, slots), encoded in zip(
+            due, soft_tokens(self.module, [item for _, item, _ in due], self._devices), strict=True
+        ):
             rows[row].update(zip(slots, encoded.reshape(len(slots), -1), strict=True))
         return rows
 

@@ -4,28 +4,32 @@ import functools
 from collections import defaultdict
 from collections.abc import Sequence
 
-import jax
 import numpy as np
 from jax import Array
 
 from jaxmodels.errors import InputError
 from jaxmodels.inference.compilation import on_cpu
+from jaxmodels.inference.programs import RowProgram
 from jaxmodels.inputs.media import Media
 from jaxmodels.models.language_model import LanguageModel
+from jaxmodels.sharding import ONE_DEVICE, Devices
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _encode(module: LanguageModel, kind: str, *arrays: Array) -> Array:
-    return module.encode(kind, *arrays)
+@functools.partial(RowProgram, static=1, donate=False)
+def _encode(module: LanguageModel, _state: None, arrays: list[Array], _: None, kind: str) -> tuple[Array, None]:
+    return module.encode(kind, *arrays), None
 
 
-def soft_tokens(module: LanguageModel, media: Sequence[Media], batch: int | None = None) -> list[np.ndarray]:
+def soft_tokens(
+    module: LanguageModel, media: Sequence[Media], devices: Devices = ONE_DEVICE, batch: int | None = None
+) -> list[np.ndarray]:
     """Each input's soft tokens [frames, slots, D].
 
-    Frames of one shape run `batch` at a time and the rest singly, so a shape compiles at most twice.
+    Each device takes frames of one shape `batch` at a time and the rest singly, so a shape compiles at most twice.
     One frame is already work enough for a CPU.
     """
-    batch = batch or (1 if on_cpu() else 8)
+    fewest = devices.row_shards
+    most = fewest * (batch or (1 if on_cpu() else 8))
     alike = defaultdict(list)
     for number, item in enumerate(media):
         for frame in zip(*item.arrays, strict=True):
@@ -33,10 +37,11 @@ def soft_tokens(module: LanguageModel, media: Sequence[Media], batch: int | None
     results: list[list[np.ndarray]] = [[] for _ in media]
     for (kind, *_), waiting in alike.items():
         while waiting:
-            size = batch if len(waiting) >= batch else 1
+            size = most if len(waiting) >= most else fewest
             (numbers, frames), waiting = zip(*waiting[:size], strict=True), waiting[size:]
-            encoded = np.asarray(_encode(module, kind, *map(np.stack, zip(*frames, strict=True))))
-            for number, tokens in zip(numbers, encoded, strict=True):
+            filled = frames + frames[-1:] * (size - len(frames))
+            encoded, _ = _encode(devices, module, None, [*map(np.stack, zip(*filled, strict=True))], None, kind)
+            for number, tokens in zip(numbers, encoded, strict=False):
                 results[number].append(require_finite(tokens[: media[number].slots], f"{kind} features"))
     return [np.stack(frames) for frames in results]
 

@@ -8,6 +8,7 @@ import numpy as np
 from jaxmodels.errors import InputError
 
 TOWER_OF = {"image": "vision", "audio": "audio", "video": "vision"}
+TOWERS = ("vision", "audio")
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,16 @@ class Processor:
     """Prepares a family's media. This base takes none; a family adds a method for each kind that it names."""
 
     kinds: ClassVar[tuple[str, ...]] = ()
+    longest_clip = 480_000
+    """In samples at 16 kHz."""
+
+    def largest(self, kind: str) -> Media:
+        """A blank image or clip that takes as much memory as any."""
+        return self.prepare(kind, (np.zeros(self.longest_clip), 16_000) if kind == "audio" else np.zeros((64, 64)))
 
     def prepare(self, kind: str, source: Any) -> Media:
+        if isinstance(source, Media):
+            return source
         if kind not in self.kinds:
             raise InputError(f"This model takes no {kind} input. Give it {' or '.join(('text', *self.kinds))}.")
         return getattr(self, kind)(source)

@@ -1,7 +1,7 @@
 """The log-mel front end of the Gemma audio towers."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,13 +20,15 @@ class MelSpectrogram:
     bins: int = 128
     rate: int = 16_000
 
-    def updated(self, settings: Settings) -> Self:
+    def updated(self, settings: Settings, tower: Any) -> Self:
         """These settings, overridden by those of a transformers feature extractor."""
         settings.only("dither", 0.0)
         settings.only("input_scale_factor", 1.0)
         settings.only("preemphasis_htk_flavor", True)
         settings.only("per_bin_mean", None)
         settings.only("per_bin_stddev", None)
+        if tower and settings.integer("feature_size", self.bins) != tower.mel_bins:
+            settings.refuse("feature_size", f"{tower.mel_bins}, which is what the audio tower takes")
         return replace(
             self,
             frame_length=settings.integer("frame_length", self.frame_length),

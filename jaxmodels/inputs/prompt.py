@@ -25,6 +25,11 @@ class Prompt:
         return ((item, tuple(itertools.islice(slots, item.total_slots))) for item in self.media)
 
 
+def shared_length(*sequences: Sequence[int]) -> int:
+    """How many tokens they all begin with."""
+    return len(list(itertools.takewhile(lambda column: len(set(column)) == 1, zip(*sequences, strict=False))))
+
+
 def user_turn(text: str, **sources: Sequence[Any]) -> Message:
     """A message of the given media, keyed by kind, and then the text."""
     media = [{"type": kind, kind: source} for kind, several in sources.items() for source in several]

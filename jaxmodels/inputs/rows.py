@@ -1,13 +1,14 @@
 """The user's data files: a text, or rows of JSON."""
 
 import contextlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from jaxmodels.errors import InputError
-from jaxmodels.files import parse_json, read_text
+from jaxmodels.files import parse_json, read_lines
 from jaxmodels.inputs.media import TOWER_OF
 from jaxmodels.inputs.prompt import Message, content_parts, user_turn
 from jaxmodels.settings import Settings
@@ -16,8 +17,8 @@ from jaxmodels.settings import Settings
 @dataclass(frozen=True)
 class Row:
     fields: Settings
-    folder: Path
-    """What the row's paths are relative to."""
+    fetch: Callable[[str], Path]
+    """Finds a file that the row names, relative to the data file."""
 
     @property
     def place(self) -> str:
@@ -48,30 +49,59 @@ class Row:
         kind = part["type"]
         if kind == "text":
             return part
-        path = self.folder / str(part[kind])
+        path = self.fetch(str(part[kind]))
         if not path.is_file():
             raise InputError(f"the {kind} {path} does not exist. Paths are relative to the data file.")
         return {**part, kind: path}
 
 
 def read_rows(path: Path) -> list[Row]:
-    """A `.txt` file is one row `{"text": ...}`. Any other holds JSON Lines, or one JSON array."""
-    text = read_text(path)
-    if not text.strip():
-        raise InputError(f"{path} is empty. Give a file with some data.")
-    values: list[tuple[str, Any]]
-    if path.suffix.lower() == ".txt":
-        values = [(str(path), {"text": text})]
-    elif text.lstrip().startswith("[") and not text.rstrip().endswith("}"):
-        values = [(f"{path}, row {number}", value) for number, value in enumerate(parse_json(text, path), 1)]
-    else:
-        lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-        if not lines[0][1].lstrip().startswith(("{", "[")):
-            raise InputError(f"{path}, line {lines[0][0]}: expected a JSON object. For plain text, name the file .txt.")
-        values = [(f"{path}, line {number}", parse_json(line, path, number)) for number, line in lines]
-    if not values:
-        raise InputError(f"{path} has no rows. Give a file with some data.")
+    rows = []
+    for row in stream_rows(path, str(path), path.parent.joinpath):
+        if isinstance(row, InputError):
+            raise row
+        rows.append(row)
+    return rows
+
+
+def stream_rows(
+    path: Path, name: str, fetch: Callable[[str], Path], text_block: int | None = None
+) -> Iterator[Row | InputError]:
+    """A `.txt` file is a row `{"text": ...}`, or one for each `text_block` characters. Any other holds JSON Lines, or
+    one JSON array. A bad row is yielded as its error, so that a caller can report them all.
+    """
+    values = _text_values(path, name, text_block) if path.suffix.lower() == ".txt" else _json_values(path, name)
+    place = None
     for place, value in values:
-        if not isinstance(value, dict):
-            raise InputError(f"{place}: each row must be a JSON object, in braces.")
-    return [Row(Settings(value, place), path.parent) for place, value in values]
+        if isinstance(value, dict):
+            yield Row(Settings(value, place), fetch)
+        else:
+            yield value if isinstance(value, InputError) else InputError(f"{place}: each row must be a JSON object.")
+    if place is None:
+        raise InputError(f"{name} is empty. Give a file with some data.")
+
+
+def _text_values(path: Path, name: str, block: int | None) -> Iterator[tuple[str, Any]]:
+    lines: list[str] = []
+    size = 0
+    for line in itertools.chain(read_lines(path), [""]):
+        lines.append(line)
+        size += len(line)
+        if (not line or (block and size >= block)) and (text := "".join(lines)).strip():
+            yield name, {"text": text}
+            lines, size = [], 0
+
+
+def _json_values(path: Path, name: str) -> Iterator[tuple[str, Any]]:
+    lines = ((number, line) for number, line in enumerate(read_lines(path), 1) if line.strip())
+    for index, (number, line) in enumerate(lines):
+        if not index and line.lstrip().startswith("["):
+            array = parse_json("".join(read_lines(path)), name)
+            yield from ((f"{name}, row {number}", value) for number, value in enumerate(array, 1))
+            return
+        if not index and not line.lstrip().startswith("{"):
+            raise InputError(f"{name}, line {number}: expected a JSON object. For plain text, name the file .txt.")
+        try:
+            yield f"{name}, line {number}", parse_json(line.rstrip("\n"), name, number)
+        except InputError as error:
+            yield name, error

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from jaxmodels.errors import InputError
-from jaxmodels.files import read_text
 from jaxmodels.inputs.template import ChatTemplate
 from jaxmodels.settings import Settings
 
@@ -68,7 +67,7 @@ def _open_sentencepiece(file: Path) -> Any:
 def _open_backend(file: Path) -> Any:
     import tokenizers
 
-    text = read_text(file)
+    text = file.read_text("utf-8-sig", "replace")  # Reading millions of lines one by one would be slow.
     try:
         backend: Any = tokenizers.Tokenizer.from_str(text)
         # A file may remember the padding and truncation of whatever wrote it.

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxmodels.layers.backend import attend
-from jaxmodels.layers.cache import AttentionState, uncached_memory
+from jaxmodels.layers.backend import attend, attend_causally
+from jaxmodels.layers.cache import AttentionState, Memory, uncached_memory
 from jaxmodels.layers.einsum import Einsum
 from jaxmodels.layers.norms import RMSNorm, rms_normalize
 from jaxmodels.layers.rope import rotate
@@ -37,10 +37,10 @@ class Attention(nnx.Module):
         if memory is None:
             keys, values = self.keys_and_values(x, positions)
             if cache is None:
-                memory = uncached_memory(keys, values, positions, self.spec.window)
+                memory = uncached_memory(keys, values, positions)
             else:
                 memory, cache = cache.extend(keys, values, positions, self.spec.window)
-        return self.read(x, positions, *memory), AttentionState(cache, memory)
+        return self.read(x, positions, memory), AttentionState(cache, memory)
 
     def rotate(self, x: Array, positions: Array) -> Array:
         return rotate(x, positions, self.spec.rope_theta, self.spec.rope_fraction)
@@ -51,8 +51,11 @@ class Attention(nnx.Module):
             keys, values = self.key_norm(keys), rms_normalize(values, self.spec.norm_eps)
         return self.rotate(keys, positions), values
 
-    def read(self, x: Array, positions: Array, keys: Array, values: Array, mask: Array) -> Array:
+    def read(self, x: Array, positions: Array, memory: Memory) -> Array:
         queries, scale = self.q_einsum(x), self.spec.head_size**-0.5
         if self.spec.norm_eps is not None:
             queries, scale = self.query_norm(queries), 1.0
-        return self.attn_vec_einsum(attend(self.rotate(queries, positions), keys, values, mask, scale))
+        arrays = self.rotate(queries, positions), memory.keys, memory.values
+        if memory.examples is None:
+            return self.attn_vec_einsum(attend(*arrays, memory.mask, scale))
+        return self.attn_vec_einsum(attend_causally(*arrays, memory.examples, self.spec.window, scale))

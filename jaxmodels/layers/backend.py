@@ -5,11 +5,13 @@ The choice follows the platform being compiled for, not the host's, since TPU pr
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+from jaxmodels.layers import kernels
 
 Padding = Sequence[tuple[int, int]]
 
@@ -141,3 +143,25 @@ def attend(queries: Array, keys: Array, values: Array, mask: Array | None, scale
     if math.prod((batch, tokens, slots)) < _LARGE_SCORES:
         return all_heads(queries, keys, values)
     return lax.platform_dependent(queries, keys, values, cpu=head_by_head, default=all_heads)
+
+
+def attend_causally(
+    queries: Array, keys: Array, values: Array, examples: Array, window: int | None, scale: float
+) -> Array:
+    """As `attend` with S = T. A token sees the earlier ones in its window that have its number in `examples` [B, T]."""
+
+    def mask(examples: Array) -> Array:
+        distance = jnp.arange(examples.shape[1])[:, None] - jnp.arange(examples.shape[1])
+        return (examples[:, :, None] == examples[:, None]) & (distance >= 0) & (distance < (window or len(distance)))
+
+    fused: dict[str, Callable[..., Array]] = {}
+    if kernels.fits_splash(queries):
+        fused["tpu"] = functools.partial(kernels.splash_attention, window=window, scale=scale)
+    if kernels.fits_cudnn(queries):
+        fused["cuda"] = lambda q, k, v, examples: kernels.cudnn_attention(q, k, v, mask(examples), scale=scale)
+
+    def plain(queries: Array, keys: Array, values: Array, examples: Array) -> Array:
+        return attend(queries, keys, values, mask(examples), scale)
+
+    arrays = queries, keys, values, examples
+    return lax.platform_dependent(*arrays, default=plain, **fused) if fused else plain(*arrays)

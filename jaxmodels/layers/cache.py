@@ -18,7 +18,8 @@ class Memory(NamedTuple):
 
     keys: Array  # [B, K, S, H]
     values: Array  # [B, K, S, H]
-    mask: Array  # [B, T, S]
+    mask: Array | None = None  # [B, T, S]
+    examples: Array | None = None  # [B, T], in place of the mask when there is no cache
 
 
 def _causal_mask(query_positions: Array, key_positions: Array, window: int | None) -> Array:
@@ -27,11 +28,10 @@ def _causal_mask(query_positions: Array, key_positions: Array, window: int | Non
     return mask if window is None else mask & (distance < window)
 
 
-def uncached_memory(keys: Array, values: Array, positions: Array, window: int | None) -> Memory:
+def uncached_memory(keys: Array, values: Array, positions: Array) -> Memory:
     """A row may pack several examples: each starts again at position 0 and sees only itself."""
-    example = jnp.cumsum(positions == 0, axis=1)
-    mask = _causal_mask(positions, positions, window) & (example[:, :, None] == example[:, None, :])
-    return Memory(keys.swapaxes(1, 2), values.swapaxes(1, 2), mask)
+    examples = jnp.where(positions < 0, 0, 1 + jnp.cumsum(positions == 0, axis=1))
+    return Memory(keys.swapaxes(1, 2), values.swapaxes(1, 2), examples=examples)
 
 
 class KVCache(NamedTuple):

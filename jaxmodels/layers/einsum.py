@@ -1,8 +1,9 @@
-"""The one projection that every family uses, with its clip ranges and int8 forms."""
+"""The one projection that every family uses, with its clip ranges, int8 forms and LoRA."""
 
 import math
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -10,7 +11,7 @@ from jax import Array
 from jaxmodels.layers.backend import project, project_scaled
 from jaxmodels.layers.ranges import ClipRange, Range
 from jaxmodels.layers.specs import BOUNDS, Quant
-from jaxmodels.layers.weights import Quantizable, random_weight
+from jaxmodels.layers.weights import Constant, Quantizable, random_weight
 from jaxmodels.sharding import Axes
 
 
@@ -65,21 +66,33 @@ class Einsum(Quantizable):
             unbounded = jnp.full(self.stack_shape, -jnp.inf if bound.endswith("min") else jnp.inf, jnp.float32)
             setattr(self, f"clip_{bound}", ClipRange(unbounded))
 
+    def expect_adapter(self, rank: int) -> None:
+        """Readies an abstract module for a LoRA adapter, which acts inside the ranges. Adapters are replicated."""
+        stack, inputs = self.stack_shape, [self.weight.shape[axis] for axis in self.input_axes()[self.weight_name]]
+        self.lora_a = nnx.Param(jax.ShapeDtypeStruct((*stack, *inputs, rank), jnp.float32))
+        self.lora_b = nnx.Param(jax.ShapeDtypeStruct((*stack, rank, *self.output_shape), jnp.float32))
+        self.lora_gain = Constant(jax.ShapeDtypeStruct(stack, jnp.float32))
+
     def range(self, side: str) -> Range:
         return Range(*(getattr(self, f"clip_{side}_{end}")[...] for end in ("min", "max")))
 
     def __call__(self, x: Array) -> Array:
         return self._limit(self.before_output_range(x), "output").astype(x.dtype)
 
-    def before_output_range(self, x: Array) -> Array:
+    def before_output_range(self, raw: Array) -> Array:
         """The float32 result of the limited input."""
-        w, scales = self.weight[...], self.scales(self.weight_name)
+        x, w, scales = self._limit(raw, "input"), self.weight[...], self.scales(self.weight_name)
         if scales is None:
-            y = project(self._limit(x, "input"), w.astype(x.dtype), self.inputs, self.weights)
-        elif self.clipped and self.quant == "int8":
-            y = self._integer_product(x, w) * scales.reshape(self.output_shape)
+            y = project(x, w.astype(x.dtype), self.inputs, self.weights)
         else:
-            y = project_scaled(self._limit(x, "input"), w, scales.reshape(self.output_shape), self.inputs, self.weights)
+            scales = scales.reshape(self.output_shape)
+            y = project_scaled(x, w, scales, self.inputs, self.weights)
+            if self.clipped and self.quant == "int8":
+                y = _with_value(y, self._integer_product(raw, w) * scales)
+        if hasattr(self, "lora_a"):
+            low = project(x, self.lora_a[...].astype(x.dtype), self.inputs, f"{self.inputs}k").astype(x.dtype)
+            outputs = self.weights.replace(self.inputs, "")
+            y += self.lora_gain[...] * project(low, self.lora_b[...].astype(x.dtype), "k", f"k{outputs}")
         return y if self.bias is None else y + self.bias[...]
 
     def _limit(self, x: Array, side: str) -> Array:
@@ -93,6 +106,15 @@ class Einsum(Quantizable):
         # In a lopsided range the integer 0 does not stand for 0, and each output gains what it does stand for.
         sums = w.sum(self.input_axes()[self.weight_name], dtype=jnp.int32)
         return limits.step * products + (limits.low + 128 * limits.step) * sums
+
+
+@jax.custom_jvp
+def _with_value(differentiable: Array, value: Array) -> Array:
+    """Integers have no gradient, so it comes from the float product, whose own value XLA then drops."""
+    return value
+
+
+_with_value.defjvp(lambda primals, tangents: (primals[1], tangents[0]))
 
 
 class Dense(Einsum):

@@ -14,7 +14,7 @@ class Embedder(Quantizable):
     """A table that serves for the input and, unless the family has a head of its own, for the output."""
 
     def add_token_table(self, vocabulary: int, width: int, *, rngs: nnx.Rngs) -> None:
-        self.input_embedding = random_weight((vocabulary, width), ("vocab", "embed"), width, rngs)
+        self.input_embedding = random_weight((vocabulary, width), ("vocab", None), width, rngs)
 
     def encode(self, ids: Array) -> Array:
         return self._rows("input_embedding", ids)
@@ -37,7 +37,7 @@ class GemmaEmbedder(Embedder):
 
     def add_per_layer_table(self, shape: tuple[int, int, int], width: int, eps: float, *, rngs: nnx.Rngs) -> None:
         _, layers, size = shape
-        self.per_layer_embeddings = random_weight(shape, ("vocab", None, "embed"), size, rngs)
+        self.per_layer_embeddings = random_weight(shape, ("vocab", None, None), size, rngs)
         self.per_layer_model_projection = Einsum("D,DLP", (width, layers, size), ("embed", None, None), rngs=rngs)
         self.per_layer_projection_norm = RMSNorm(size, eps)
 

@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array, lax
 
+from jaxmodels.layers.weights import Constant
 
-class ClipRange(nnx.Variable):
-    """A float32 bound. It is no `nnx.Param`, because weight decay would shrink it, or turn an infinite one to NaN."""
+
+class ClipRange(Constant):
+    """A bound. It is no `nnx.Param`, because weight decay would shrink it, or turn an infinite one to NaN."""
 
 
 class Range(NamedTuple):

@@ -5,6 +5,7 @@ from typing import Literal
 
 Quant = Literal["clamp", "fake", "int8"]
 BOUNDS = ("input_min", "input_max", "output_min", "output_max")
+ADAPTER = ("lora_a", "lora_b", "lora_gain")
 
 
 @dataclass(frozen=True)

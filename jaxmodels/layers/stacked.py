@@ -6,6 +6,8 @@ import jax
 from flax import nnx
 from jax import Array
 
+from jaxmodels.sharding import constrain
+
 
 class StackedLayers(nnx.Module):
     """The traced program holds one block, whatever the depth, and the backward pass recomputes each block."""
@@ -14,5 +16,5 @@ class StackedLayers(nnx.Module):
         self.block = jax.vmap(lambda key: make_block(rngs=nnx.Rngs(key)))(jax.random.split(rngs.params(), depth))
 
     def __call__(self, x: Array, *shared: Array) -> Array:
-        step = jax.checkpoint(lambda x, block: (block(x, *shared), None), prevent_cse=False)
-        return jax.lax.scan(step, x, self.block)[0]
+        step = jax.checkpoint(lambda x, block: (constrain(block(x, *shared)), None), prevent_cse=False)
+        return jax.lax.scan(step, constrain(x), self.block)[0]

@@ -12,6 +12,10 @@ def random_weight(shape: tuple[int, ...], axes: Axes, fan_in: int, rngs: nnx.Rng
     return nnx.Param(rngs.params.normal(shape) * fan_in**-0.5, axes=axes)
 
 
+class Constant(nnx.Variable):
+    """A number that stays float32 and is never trained."""
+
+
 class Frozen(nnx.Variable):
     """An int8 weight or its scales, which training leaves alone."""
 

@@ -1,9 +1,9 @@
-"""Links for what quantisation adds to any family's weights: clip ranges, and the scales of int8 weights."""
+"""Links for what may be added to any family's weights: clip ranges, the scales of int8 weights, and adapters."""
 
 from collections.abc import Mapping
 
 from jaxmodels.formats.tensor import LazyTensor, Shape
-from jaxmodels.layers.specs import BOUNDS
+from jaxmodels.layers.specs import ADAPTER, BOUNDS
 from jaxmodels.models.table import Link, Table
 
 
@@ -29,6 +29,10 @@ def with_extras(table: Table, variables: Mapping[str, Shape]) -> Table:
         extras += [link for link in range_links(weight) if link.variable in added]
         if (scales := f"{weight.variable}_scale") in added:
             extras.append(Link(scales, variables[scales], f"{weight.name}_scale", index=weight.index, part=weight.part))
+        module, _, leaf = weight.variable.rpartition(".")
+        if leaf in ("w", "kernel"):
+            adapter = (name for piece in ADAPTER if (name := f"{module}.{piece}") in added)
+            extras += [Link(name, variables[name], name, part=weight.part) for name in adapter]
     return table + extras
 
 

@@ -12,7 +12,9 @@ from flax import nnx
 from jax import Array
 
 from jaxmodels.layers.cache import AttentionState, KVCache, Memory
+from jaxmodels.layers.loss import summed_cross_entropy
 from jaxmodels.layers.norms import RMSNorm
+from jaxmodels.sharding import constrain
 
 Cache = tuple[KVCache | None, ...]
 
@@ -22,6 +24,24 @@ class SoftTokens(NamedTuple):
 
     values: Array | np.ndarray  # [B, T, D]
     mask: Array | np.ndarray  # [B, T], true where they do
+
+
+class Batch(NamedTuple):
+    """Training examples. Each row holds up to M frames of each kind of medium."""
+
+    tokens: Any  # [B, T]
+    positions: Any  # [B, T]
+    targets: Any  # [B, T], the next token, or -1 where it is not scored
+    media: dict[str, tuple[Any, ...]]  # the towers' arguments, [B, M, ...]
+    slots: dict[str, Any]  # [B, T, 2], the frame and the soft token that fill a position, or -1
+
+    @property
+    def size(self) -> Array:
+        return jnp.sum(self.positions >= 0)
+
+    @property
+    def target_count(self) -> Array:
+        return jnp.sum(self.targets >= 0)
 
 
 class LanguageModel(nnx.Module):
@@ -41,6 +61,18 @@ class LanguageModel(nnx.Module):
             positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         chex.assert_equal_shape([tokens, positions])
         return self.logits(self.decode(tokens, jnp.asarray(positions), soft, None)[0])
+
+    def summed_loss(self, batch: Batch) -> Array:
+        """The family's training loss, summed over the batch's targets."""
+        soft = None
+        for kind, arrays in batch.media.items():
+            encoded = self.encode(kind, *(constrain(each.reshape(-1, *each.shape[2:])) for each in arrays))
+            encoded = constrain(encoded.reshape(len(batch.tokens), -1, *encoded.shape[1:]))
+            frames, tokens = jnp.unstack(batch.slots[kind], axis=-1)
+            here = SoftTokens(jax.vmap(lambda row, *place: row[place])(encoded, frames, tokens), frames >= 0)
+            soft = here if soft is None else SoftTokens(with_soft_tokens(soft.values, here), soft.mask | here.mask)
+        hidden, _ = self.decode(batch.tokens, batch.positions, soft, None)
+        return summed_cross_entropy(self.logits, hidden, batch.targets)
 
     @abc.abstractmethod
     def decode(
@@ -89,8 +121,11 @@ class LanguageModel(nnx.Module):
 
 
 def _call(layer: Any, *arguments: Any) -> Any:
-    return layer(*arguments)
+    x, *rest = arguments
+    batch_axis = x.ndim - 3  # Gemma 3n's streams come before it.
+    x, state = layer(constrain(x, batch_axis), *rest)
+    return constrain(x, batch_axis), state
 
 
-def with_soft_tokens(x: Array, soft: SoftTokens | None) -> Array:
+def with_soft_tokens(x: Any, soft: SoftTokens | None) -> Array:
     return x if soft is None else jnp.where(soft.mask[..., None], soft.values.astype(x.dtype), x)

@@ -8,12 +8,13 @@ import numpy as np
 from jax import Array
 
 from jaxmodels.inference.towers import soft_tokens
-from jaxmodels.inputs.media import TOWER_OF, Media
+from jaxmodels.inputs.media import TOWER_OF, TOWERS, Media
 from jaxmodels.layers.einsum import Einsum
 from jaxmodels.layers.specs import BOUNDS
 from jaxmodels.progress import log
 from jaxmodels.quantization.observe import Observer
 from jaxmodels.weights.load import is_bounded, named
+from jaxmodels.weights.variables import ArraySource, Source
 
 
 def _extremes(einsum: Einsum, x: Array) -> tuple[Array, Array]:
@@ -22,11 +23,11 @@ def _extremes(einsum: Einsum, x: Array) -> tuple[Array, Array]:
     return einsum(x), jnp.stack([-x.min(), x.max(), -y.min(), y.max()])
 
 
-def _lacking_ranges(module: Any, tower: str) -> list[str]:
+def range_holders(module: Any, tower: str) -> dict[str, Einsum]:
     """A tower that was designed with ranges keeps to those places. In any other, every projection gets one."""
     einsums = {path: each for path, each in named(module, Einsum).items() if path.startswith(f"{tower}_encoder.")}
     designed = {path: each for path, each in einsums.items() if each.clipped}
-    return [path for path, each in (designed or einsums).items() if not is_bounded(each)]
+    return designed or einsums
 
 
 def calibrate(module: Any, media: Iterable[Media]) -> list[str]:
@@ -34,7 +35,9 @@ def calibrate(module: Any, media: Iterable[Media]) -> list[str]:
 
     Decoders get none: their outliers would ruin one static range.
     """
-    lacking = {tower: _lacking_ranges(module, tower) for tower in dict.fromkeys(TOWER_OF.values())}
+    lacking = {
+        tower: [path for path, each in range_holders(module, tower).items() if not is_bounded(each)] for tower in TOWERS
+    }
     observer = Observer(module, [path for paths in lacking.values() for path in paths], _extremes, np.maximum)
     for item in media if any(lacking.values()) else ():
         if lacking[TOWER_OF[item.kind]]:
@@ -55,3 +58,8 @@ def calibrate(module: Any, media: Iterable[Media]) -> list[str]:
                 "The data has nothing for the %s tower, so it gets no ranges and its activations stay float.", tower
             )
     return list(calibrated)
+
+
+def range_sources(module: Any, paths: Iterable[str]) -> dict[str, Source]:
+    einsums, names = named(module, Einsum), [(path, f"clip_{bound}") for path in paths for bound in BOUNDS]
+    return {f"{path}.{name}": ArraySource(np.array(getattr(einsums[path], name)[...])) for path, name in names}

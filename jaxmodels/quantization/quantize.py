@@ -18,14 +18,13 @@ from jaxmodels.inputs.prompt import Message, Prompt
 from jaxmodels.inputs.rows import Row
 from jaxmodels.layers.einsum import Einsum
 from jaxmodels.layers.int8 import channel_scales, to_int8
-from jaxmodels.layers.specs import BOUNDS
 from jaxmodels.progress import progress
-from jaxmodels.quantization.calibrate import calibrate
+from jaxmodels.quantization.calibrate import calibrate, range_sources
 from jaxmodels.quantization.observe import Observer
 from jaxmodels.weights.checkpoint import Checkpoint
 from jaxmodels.weights.load import is_bounded, named, plan_module
 from jaxmodels.weights.save import save
-from jaxmodels.weights.variables import ArraySource
+from jaxmodels.weights.variables import Source
 
 REPORT_FILE = "quantization.json"
 _TEXT_WINDOW = 1024
@@ -51,6 +50,8 @@ def read_examples(rows: Sequence[Row]) -> list[Example]:
 def quantize(checkpoint: Checkpoint, examples: Sequence[Example], out: Path, dtype: np.dtype) -> list[LayerReport]:
     if checkpoint.is_int8:
         raise InputError(f"{checkpoint.name} is int8 already. Give the float model that it came from.")
+    if checkpoint.has_adapters:
+        raise InputError(f"{checkpoint.name} has LoRA adapters. Merge them with `export --to safetensors` first.")
     ranges, report = _study(Model(checkpoint, dtype), examples)
     # Rounded from the file, and not from the loaded model, whose weights may have been rounded once already.
     _, sources = plan_module(checkpoint, checkpoint.parts, int8=True)
@@ -59,7 +60,7 @@ def quantize(checkpoint: Checkpoint, examples: Sequence[Example], out: Path, dty
     return report
 
 
-def _study(model: Model, examples: Sequence[Example]) -> tuple[dict[str, ArraySource], list[LayerReport]]:
+def _study(model: Model, examples: Sequence[Example]) -> tuple[dict[str, Source], list[LayerReport]]:
     media = (item for example in _counted(examples, "Calibrating") for item in _media(model, *example))
     calibrated, einsums = calibrate(model.module, media), named(model.module, Einsum)
     bounded = {path for path, einsum in einsums.items() if is_bounded(einsum)}
@@ -86,8 +87,7 @@ def _study(model: Model, examples: Sequence[Example]) -> tuple[dict[str, ArraySo
         )
         for path, layer, (calls, clipped_input, clipped_output, error, power) in observer.results()
     ]
-    paths = [(path, f"clip_{bound}") for path in calibrated for bound in BOUNDS]
-    return {f"{path}.{name}": ArraySource(np.array(getattr(einsums[path], name)[...])) for path, name in paths}, report
+    return range_sources(model.module, calibrated), report
 
 
 def _cost(einsum: Einsum, x: Array) -> tuple[Array, Array]:

@@ -21,6 +21,8 @@ OPEN_MODEL = "smollm2"
 class Release:
     repository: str
     config: Path
+    folder: Path | None = None
+    """For a model that ships with the package."""
 
 
 @functools.cache
@@ -29,12 +31,16 @@ def _catalogue() -> dict[str, Any]:
 
 
 def releases() -> dict[str, Release]:
-    entries = _catalogue()["names"]
-    return {name: Release(entry["repository"], FOLDER / "configs" / entry["config"]) for name, entry in entries.items()}
+    def release(entry: dict[str, str]) -> Release:
+        if "folder" in entry:
+            return Release("", FOLDER / entry["folder"] / "config.json", FOLDER / entry["folder"])
+        return Release(entry["repository"], FOLDER / "configs" / entry["config"])
+
+    return {name: release(entry) for name, entry in _catalogue()["names"].items()}
 
 
 def released_configs() -> list[Path]:
-    return list(dict.fromkeys(release.config for release in releases().values()))
+    return list(dict.fromkeys(release.config for release in releases().values() if not release.folder))
 
 
 def refuse_unsupported(name: str) -> None:

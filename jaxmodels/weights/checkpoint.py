@@ -1,23 +1,22 @@
-"""Recognises a checkpoint and accounts for each of its tensors, from headers alone and without JAX."""
+"""Accounts for each tensor of a checkpoint, from headers alone and without JAX."""
 
+import hashlib
 import re
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.formats.tensor import LazyTensor, TensorSet
+from jaxmodels.inputs.media import Processor
 from jaxmodels.inputs.tokenizer import Tokenizer
-from jaxmodels.models import FAMILIES
-from jaxmodels.models.extras import stored_extras, with_extras
+from jaxmodels.layers.specs import ADAPTER
 from jaxmodels.models.family import PARTS, Family
 from jaxmodels.models.table import Link, Table
 from jaxmodels.settings import Settings
-from jaxmodels.weights.catalogue import released_configs
-from jaxmodels.weights.locate import PathLike, local_copy, locate, tokenizer_of_bucket
-from jaxmodels.weights.quantized import check_ranges
+from jaxmodels.weights.locate import tokenizer_of_bucket
 from jaxmodels.weights.sidecars import Sidecars
 from jaxmodels.weights.variables import StoredVariable, stored_variables
 
@@ -31,7 +30,11 @@ class Checkpoint:
     settings: Settings
     """Its config.json, or that of the released size which it matches."""
     table: Table
-    ignored: str | None
+    ignored: str | None = None
+    origin: str = ""
+    """A name that finds these very files again, from any folder."""
+    run: Settings = field(default_factory=Settings)
+    """The record of the fine-tuning run, if this is one."""
 
     @property
     def tensors(self) -> dict[str, LazyTensor]:
@@ -64,6 +67,31 @@ class Checkpoint:
     def is_int8(self) -> bool:
         return any(tensor.dtype == "int8" for tensor in self.tensors.values())
 
+    @property
+    def has_adapters(self) -> bool:
+        return any(name.endswith(ADAPTER) for name in self.tensors)
+
+    @property
+    def default_quant(self) -> Any:
+        return "int8" if self.is_int8 or self.run.section("settings").values.get("quant") == "int8" else "clamp"
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the tensors' shapes and the first values of a few, which tells one model from another in no time."""
+        names = sorted(self.tensors)
+        digest = hashlib.sha256(repr([(name, self.tensors[name].shape) for name in names]).encode())
+        for name in () if self.stored.format == "blank" else names[:: max(len(names) // 16, 1)]:
+            digest.update(self.tensors[name].read_flat(0, min(self.tensors[name].size, 256)).tobytes())
+        return digest.hexdigest()[:16]
+
+    @cached_property
+    def stop_ids(self) -> set[int]:
+        eos_id = self.tokenizer.eos_id
+        return self.sidecars.stop_ids(self.settings) | (set() if eos_id is None else {eos_id})
+
+    def processor(self, parts: Collection[str]) -> Processor:
+        return self.family.make_processor(self.config(parts), self.sidecars.processor_settings())
+
     @cached_property
     def tokenizer_file(self) -> Path | None:
         return self.sidecars.tokenizer_file() or tokenizer_of_bucket(self.name, self.family.name)
@@ -93,9 +121,7 @@ class Checkpoint:
     def variables(self, parts: Collection[str]) -> dict[str, StoredVariable]:
         """The variables of these parts, once the checkpoint has passed its checks."""
         self.check()
-        variables = stored_variables((row for row in self.table if row.part in parts and not row.dead), self.tensors)
-        check_ranges(variables, self.name)
-        return variables
+        return stored_variables((row for row in self.table if row.part in parts and not row.dead), self.tensors)
 
     def dead_variables(self) -> dict[str, StoredVariable]:
         """Those that nothing reads, but that the checkpoint holds whole."""
@@ -125,62 +151,3 @@ class Checkpoint:
             raise InputError(f"{self.name} lacks the tensor {first_few(self.missing)}. {cure}")
         if self.unexpected:
             raise InputError(f"{self.name} holds {first_few(self.unexpected)}, which the model cannot use. {cure}")
-
-
-def open_checkpoint(
-    checkpoint: PathLike, config: PathLike | None = None, tokenizer: PathLike | None = None, *, weights: bool = True
-) -> Checkpoint:
-    location = locate(checkpoint, weights=weights)
-    sidecars = Sidecars(location.folder, local_copy(tokenizer) if tokenizer else None)
-    sidecars.check_version()
-    settings = (
-        Settings.read(local_copy(config)) if config else Settings.read_if_present(location.folder / "config.json")
-    )
-    if described := bool(config) or "model_type" in settings:
-        _family(settings).read_config(settings)
-    stored = location.tensors()
-
-    def readings(settings: Settings) -> Iterator[Checkpoint]:
-        family = _family(settings)
-        for scheme in family.schemes.values():
-            if stored.format not in (scheme.format, "listing"):
-                continue
-            adapted = scheme.adapt(settings)
-            table = scheme.table(family.read_config(adapted))
-            table = with_extras(table, stored_extras(table, stored.tensors))
-            yield Checkpoint(str(checkpoint), stored, sidecars, family, adapted, table, scheme.ignored)
-
-    if described:
-        best = max(readings(settings), key=lambda reading: len(reading.present), default=None)
-        if best is None:
-            formats = dict.fromkeys(scheme.format for scheme in _family(settings).schemes.values())
-            raise InputError(f"{checkpoint} is {stored.format}. Give this family as {' or '.join(formats)}.")
-        if not best.parts:
-            raise InputError(
-                f"{checkpoint} holds {first_few(stored.tensors) or 'no tensors'}, but {settings.source} describes "
-                f"a {best.family.name} model, which has no such tensors. Give the right config with --config."
-            )
-        return best
-
-    def errors(reading: Checkpoint) -> int:
-        return len(reading.misshapen) + len(reading.unexpected) + len(reading.missing)
-
-    candidates = []
-    for reading in (each for file in released_configs() for each in readings(Settings.read(file)) if each.parts):
-        if not errors(reading):
-            return reading
-        candidates.append(reading)
-    nearest = min(candidates, key=errors, default=None)
-    # A few wrong tensors mean a damaged copy of a released size, for which `check` has the better message.
-    if nearest and len(nearest.misshapen) + len(nearest.unexpected) <= len(stored.tensors) // 20:
-        return nearest
-    raise InputError(
-        f"{checkpoint} has no config.json, and its tensors ({first_few(stored.tensors, 2)}) match no supported release "
-        f"({', '.join(file.stem for file in released_configs())}). For another size, give its config with --config."
-    )
-
-
-def _family(settings: Settings) -> Family:
-    families = {model_type: family for family in FAMILIES for model_type in family.model_types}
-    settings.only("model_type", *families)
-    return families[settings.text("model_type")]

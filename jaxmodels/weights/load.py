@@ -1,7 +1,7 @@
 """Builds a module without allocating it, then streams each variable's slices to their devices."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -11,14 +11,13 @@ from jax.sharding import Mesh, Sharding
 
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.layers.einsum import Einsum
-from jaxmodels.layers.ranges import ClipRange
-from jaxmodels.layers.specs import BOUNDS, Quant
-from jaxmodels.layers.weights import Quantizable
+from jaxmodels.layers.specs import ADAPTER, BOUNDS, Quant
+from jaxmodels.layers.weights import Constant, Quantizable
 from jaxmodels.models.family import Family
 from jaxmodels.progress import log, progress
 from jaxmodels.sharding import weight_sharding
 from jaxmodels.weights.checkpoint import Checkpoint
-from jaxmodels.weights.quantized import Int8Source, ScaleSource
+from jaxmodels.weights.quantized import Int8Source, ScaleSource, check_ranges
 from jaxmodels.weights.variables import FLOAT32, Source
 
 Node = TypeVar("Node")
@@ -38,28 +37,53 @@ def named_variables(module: nnx.Module) -> dict[str, nnx.Variable]:
 
 
 def load_module(
-    checkpoint: Checkpoint, parts: Collection[str], dtype: np.dtype, mesh: Mesh | None, quant: Quant
+    checkpoint: Checkpoint,
+    parts: Collection[str],
+    dtype: np.dtype,
+    mesh: Mesh | None,
+    quant: Quant,
+    overrides: Mapping[str, Source] | None = None,
 ) -> Any:
-    module, sources = plan_module(checkpoint, parts, int8=quant == "int8")
+    module, sources = plan_module(checkpoint, parts, int8=quant == "int8", overrides=overrides)
+    check_ranges(sources, checkpoint.name)
+    set_quant(module, quant, sources)
     variables = named_variables(module)
-    dtypes = {name: _dtype_of(variable, dtype) for name, variable in variables.items()}
-    with progress("Loading", sum(variables[name].size * dtypes[name].itemsize for name in variables), "B") as bar:
-        for name, variable in variables.items():
-            sharding = weight_sharding(variable.get_metadata().get("axes", ()), variable.shape, mesh)
-            variable.set_value(_place(sources[name], dtypes[name], sharding))
-            bar.update(variable.size * dtypes[name].itemsize)
-    set_quant(module, quant)
+    abstract = {
+        name: jax.ShapeDtypeStruct(each.shape, dtype_of(each, dtype), sharding=sharding_of(each, mesh))
+        for name, each in variables.items()
+    }
+    for name, array in place(sources, abstract).items():
+        variables[name].set_value(array)
     return module
 
 
-def plan_module(checkpoint: Checkpoint, parts: Collection[str], *, int8: bool) -> tuple[Any, dict[str, Source]]:
-    """An abstract module with the checkpoint's ranges and int8 weights, and where each of its variables comes from."""
+def place(sources: Mapping[str, Source], abstract: Mapping[str, Any]) -> dict[str, jax.Array]:
+    arrays = {}
+    with progress("Loading", sum(each.size * each.dtype.itemsize for each in abstract.values()), "B") as bar:
+        for name, each in abstract.items():
+            arrays[name] = _place(sources[name], each.dtype, each.sharding)
+            bar.update(arrays[name].nbytes)
+    return arrays
+
+
+def sharding_of(variable: nnx.Variable, mesh: Mesh | None) -> Sharding:
+    return weight_sharding(variable.get_metadata().get("axes", ()), variable.shape, mesh)
+
+
+def plan_module(
+    checkpoint: Checkpoint, parts: Collection[str], *, int8: bool, overrides: Mapping[str, Source] | None = None
+) -> tuple[Any, dict[str, Source]]:
+    """An abstract module with the checkpoint's ranges, adapters and int8 weights, and each variable's source."""
     sources: dict[str, Source] = dict(checkpoint.variables(parts))
+    elsewhere = {link.variable for link in checkpoint.table if link.part not in parts}
+    sources |= {name: source for name, source in (overrides or {}).items() if name not in elsewhere}
     module = abstract_module(checkpoint.family, checkpoint.config(parts))
     for path, einsum in named(module, Einsum).items():
         if f"{path}.clip_input_min" in sources and not einsum.clipped:
             einsum.add_ranges()
-    for path, owner, name in _quantizable_weights(module):
+        if adapter := sources.get(f"{path}.{ADAPTER[0]}"):
+            einsum.expect_adapter(adapter.shape[-1])
+    for path, owner, name in quantizable_weights(module):
         stored_as_int8 = f"{path}_scale" in sources
         if stored_as_int8 or int8:
             owner.expect_int8(name)
@@ -72,12 +96,13 @@ def plan_module(checkpoint: Checkpoint, parts: Collection[str], *, int8: bool) -
     return module, sources
 
 
-def set_quant(module: nnx.Module, quant: Quant) -> None:
+def set_quant(module: nnx.Module, quant: Quant, sources: Mapping[str, Source]) -> None:
     """Only a finite range has levels to round to, so a projection without one keeps float activations."""
-    clipped = [einsum for einsum in named(module, Einsum).values() if einsum.clipped]
-    for einsum in clipped:
-        einsum.quant = quant if quant != "clamp" and is_bounded(einsum) else "clamp"
-    if unbounded := sum(einsum.quant != quant for einsum in clipped):
+    clipped = {path: einsum for path, einsum in named(module, Einsum).items() if einsum.clipped}
+    for path, einsum in clipped.items() if quant != "clamp" else ():
+        if all(np.isfinite(sources[f"{path}.clip_{bound}"].read(FLOAT32)).all() for bound in BOUNDS):
+            einsum.quant = quant
+    if unbounded := sum(einsum.quant != quant for einsum in clipped.values()):
         log.warning("%d projections have infinite ranges, and stay in float. `quantize` calibrates them.", unbounded)
     elif quant == "fake" and not clipped:
         log.warning("This model has no clip ranges, so --quant fake changes nothing. `quantize` calibrates them.")
@@ -87,13 +112,13 @@ def is_bounded(einsum: Einsum) -> bool:
     return einsum.clipped and all(np.isfinite(getattr(einsum, f"clip_{bound}")[...]).all() for bound in BOUNDS)
 
 
-def _quantizable_weights(module: nnx.Module) -> Iterator[tuple[str, Quantizable, str]]:
+def quantizable_weights(module: nnx.Module) -> Iterator[tuple[str, Quantizable, str]]:
     for path, owner in named(module, Quantizable).items():
         yield from ((f"{path}.{name}", owner, name) for name in owner.input_axes())
 
 
-def _dtype_of(variable: nnx.Variable, compute: np.dtype) -> np.dtype:
-    return FLOAT32 if isinstance(variable, ClipRange) else variable.dtype if variable.dtype == np.int8 else compute
+def dtype_of(variable: nnx.Variable, compute: np.dtype) -> np.dtype:
+    return FLOAT32 if isinstance(variable, Constant) else variable.dtype if variable.dtype == np.int8 else compute
 
 
 def _place(source: Source, dtype: np.dtype, sharding: Sharding) -> jax.Array:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 from jaxmodels.errors import InputError
 from jaxmodels.formats import read_tensors
@@ -21,22 +22,26 @@ class Location:
     folder: Path
     """Holds the sidecars, so that a config can be refused before gigabytes are downloaded."""
     tensors: Callable[[], TensorSet]
+    origin: str
+    """A name that finds these very files again, from any folder."""
 
 
 def locate(checkpoint: PathLike, *, weights: bool) -> Location:
     """A local path wins over a short name, and that over a hub id. Without `weights`, headers are enough."""
     name, path = os.fspath(checkpoint), Path(checkpoint).expanduser()
     if name and path.exists():
-        return Location(path if path.is_dir() else path.parent, lambda: read_tensors(path))
+        return Location(path if path.is_dir() else path.parent, lambda: read_tensors(path), str(path.absolute()))
     refuse_unsupported(name)
     # The two modules below are slow to import.
-    if _is_url(name):
+    if is_url(name):
         from jaxmodels.weights.remote import Remote
 
         remote = Remote(name)
         copy = remote.small_files()
-        return Location(copy if copy.is_dir() else copy.parent, remote.tensors)
+        return Location(copy if copy.is_dir() else copy.parent, remote.tensors, name)
     if name in releases():
+        if bundled := releases()[name].folder:
+            return Location(bundled, lambda: read_tensors(bundled), name)
         name = releases()[name].repository
     elif not _could_be_on_hub(checkpoint, path):
         raise InputError(
@@ -46,33 +51,42 @@ def locate(checkpoint: PathLike, *, weights: bool) -> Location:
     from jaxmodels.weights.hub import Repository
 
     repository = Repository(name)
-    return Location(repository.small_files(), lambda: repository.tensors(weights=weights))
+    folder = repository.small_files()
+    return Location(folder, lambda: repository.tensors(weights=weights), f"{repository.id}@{folder.name}")
 
 
 def local_copy(source: PathLike) -> Path:
     """A config, a tokenizer or a folder of them, fetched first if it is behind a URL."""
-    if not _is_url(os.fspath(source)):
+    if not is_url(os.fspath(source)):
         return Path(source).expanduser()
     from jaxmodels.weights.remote import Remote
 
     return Remote(os.fspath(source)).small_files()
 
 
+def sibling_fetcher(source: str) -> Callable[[str], Path]:
+    """Finds the files that a data file names, relative to it."""
+    if not is_url(source):
+        return lambda name: local_copy(name) if is_url(name) else Path(source).expanduser().parent / name
+    folder = source.rpartition("/")[0]
+    return lambda name: local_copy(name if is_url(name) else f"{folder}/{quote(name)}")
+
+
 def tokenizer_of_bucket(checkpoint: PathLike, family: str) -> Path | None:
     """DeepMind keeps `checkpoints/NAME` and `tokenizers/tokenizer_FAMILY.model` side by side, as a mirror may."""
     name = os.fspath(checkpoint)
-    root, *rest = (name if _is_url(name) else Path(name).resolve().as_posix()).rstrip("/").rsplit("/", 2)
+    root, *rest = (name if is_url(name) else Path(name).resolve().as_posix()).rstrip("/").rsplit("/", 2)
     if rest[:-1] != ["checkpoints"]:
         return None
     file = f"{root}/tokenizers/tokenizer_{family}.model"
-    if not _is_url(file):
+    if not is_url(file):
         return Path(file) if Path(file).is_file() else None
     from jaxmodels.weights.remote import Remote
 
     return remote.small_files() if (remote := Remote(file)).exists() else None
 
 
-def _is_url(name: str) -> bool:
+def is_url(name: str) -> bool:
     return name.startswith(("gs://", "file://"))
 
 

@@ -2,14 +2,18 @@
 
 import contextlib
 import hashlib
+import shutil
+import tempfile
+import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from urllib.parse import unquote
 
 import tensorstore as ts
 
 from jaxmodels.errors import InputError
 from jaxmodels.files import cache_folder, written_whole
-from jaxmodels.formats import ORBAX_MARKERS, orbax, read_tensors, safetensors
+from jaxmodels.formats import ORBAX_MARKERS, RUN_FILE, orbax, read_tensors, safetensors
 from jaxmodels.formats.tensor import TensorSet
 from jaxmodels.progress import progress
 from jaxmodels.weights.sidecars import SIDECAR_FILES
@@ -32,6 +36,7 @@ class Remote:
 
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
+        self._uploaded: dict[Path, int] = {}
         parent, self._name = self.url.rsplit("/", 1)
         self._local = cache_folder() / "remote" / hashlib.sha256(self.url.encode()).hexdigest()[:16]
         with self._explained_errors():
@@ -58,12 +63,38 @@ class Remote:
     def tensors(self) -> TensorSet:
         if self._is_file:
             return read_tensors(self._local / self._name)
+        if RUN_FILE in self._keys:
+            return orbax.read_run(self._store, self.url)
         if self._keys & set(ORBAX_MARKERS):
             return orbax.read_tree(self._store, self.url)
         weights = [key for key in self._keys if "/" not in key and key.endswith((".safetensors", ".gguf"))]
         if not weights:
             raise InputError(f"{self.url} holds no Orbax, safetensors or GGUF checkpoint. Check the URL.")
         return read_tensors(self._copy(weights))
+
+    @property
+    def names(self) -> set[str]:
+        return {key.partition("/")[0] for key in self._keys}
+
+    @property
+    def orbax_path(self) -> str:
+        return unquote(self.url.removeprefix("file://")) if self.url.startswith("file://") else self.url
+
+    def mirror(self, *names: str) -> Path:
+        """Starts writing to this folder: gives a local one that holds its sidecars and these files, for `upload`."""
+        self._local = Path(tempfile.mkdtemp(prefix="jaxmodels-"))
+        weakref.finalize(self, shutil.rmtree, self._local, ignore_errors=True)
+        with self._explained_errors():
+            self._store = ts.KvStore.open(f"{self.url}/", context=ts.Context(_CONTEXT)).result()
+        return self._copy(self._keys & {*SIDECAR_FILES, *names})
+
+    def upload(self, first: str | None = None) -> None:
+        """Copies what has changed in the mirror since the last time."""
+        files = [file for file in self._local.rglob("[!.]*") if file.is_file()]
+        for file in sorted(files, key=lambda file: file.name != first):
+            if self._uploaded.get(file) != (changed := file.stat().st_mtime_ns):
+                self._store.write(file.relative_to(self._local).as_posix(), file.read_bytes()).result()
+                self._uploaded[file] = changed
 
     def _copy(self, keys: Iterable[str]) -> Path:
         self._local.mkdir(parents=True, exist_ok=True)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,13 @@ import numpy as np
 
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.files import written_whole
-from jaxmodels.formats import safetensors
+from jaxmodels.formats import RUN_FILE, safetensors
 from jaxmodels.formats.tensor import LazyTensor, is_float
 from jaxmodels.models.extras import with_extras
 from jaxmodels.models.table import Link
 from jaxmodels.progress import log, progress
 from jaxmodels.weights.checkpoint import Checkpoint
+from jaxmodels.weights.quantized import check_ranges
 from jaxmodels.weights.sidecars import FORMAT_FILE, FORMAT_VERSION, SIDECAR_FILES, TOKENIZER_FILES
 from jaxmodels.weights.variables import Source
 
@@ -32,6 +32,8 @@ def convert(checkpoint: Checkpoint, to: str, out: Path, dtype: np.dtype | None =
     """Keeps every tensor's dtype unless `dtype` is given, and the dead tensors for which the target has a name."""
     if checkpoint.is_int8 and to != "orbax":
         raise InputError(f"{checkpoint.name} is int8, which only Orbax holds. Convert the model that it came from.")
+    if checkpoint.has_adapters:
+        raise InputError(f"{checkpoint.name} has LoRA adapters. Use `jaxmodels export`, which can merge them.")
     carried = checkpoint.dead_variables()
     tensors = save(checkpoint, checkpoint.variables(checkpoint.parts) | carried, to, out, dtype)
     named = {link.variable for link in checkpoint.family.schemes[_SCHEME_OF[to]].table(checkpoint.whole_config)}
@@ -51,6 +53,7 @@ def save(
 ) -> dict[str, LazyTensor]:
     """Writes the variables, with the config, tokenizer and processor files of the checkpoint that they came from."""
     require_new_folder(out)
+    check_ranges(sources, origin.name)
     table = origin.family.schemes[_SCHEME_OF[to]].table(origin.whole_config)
     links = with_extras(table, {name: source.shape for name, source in sources.items()})
     links = [link for link in links if link.variable in sources]
@@ -63,10 +66,7 @@ def save(
             write_tree(scratch, tensors)
         else:
             safetensors.write_shards(scratch, tensors)
-        files = _settings_files(origin, max(tensors.values(), key=lambda tensor: tensor.size).dtype)
-        _copy_sidecars(origin, scratch)
-        for name, values in {**files, **(extra_files or {})}.items():
-            (scratch / name).write_text(json.dumps(values, indent=2) + "\n")
+        write_sidecars(origin, scratch, max(tensors.values(), key=lambda tensor: tensor.size).dtype, extra_files)
     return tensors
 
 
@@ -91,28 +91,34 @@ def _stored(link: Link, source: Source, dtype: np.dtype | None, advance: Callabl
     return LazyTensor(shape, dtype, link.name, read_rows)
 
 
-def _settings_files(origin: Checkpoint, dtype: np.dtype) -> dict[str, Any]:
-    config = {key: value for key, value in origin.settings.values.items() if key != "torch_dtype"}
-    if is_float(dtype):
+def write_sidecars(
+    origin: Checkpoint, folder: Path, dtype: np.dtype | None = None, extra_files: Mapping[str, Any] | None = None
+) -> None:
+    config = dict(origin.settings.values)
+    if dtype is not None and is_float(dtype):
+        config.pop("torch_dtype", None)
         config["dtype"] = dtype.name
     generation = dict(origin.sidecars.generation_settings().values)
-    if stop_ids := sorted(origin.sidecars.stop_ids(origin.settings)):
+    if stop_ids := sorted(origin.stop_ids if origin.tokenizer_file else origin.sidecars.stop_ids(origin.settings)):
         generation["eos_token_id"] = stop_ids
-    return {
+    written = {
         "config.json": config,
         "generation_config.json": generation,
         FORMAT_FILE: {"format_version": FORMAT_VERSION},
     }
-
-
-def _copy_sidecars(origin: Checkpoint, folder: Path) -> None:
-    for name in set(SIDECAR_FILES) - set(TOKENIZER_FILES):
-        if file := origin.sidecars.find(name):
-            shutil.copyfile(file, folder / name)
+    copied = set(SIDECAR_FILES) - {*TOKENIZER_FILES, RUN_FILE}
+    files = {name: file.read_bytes() for name in copied if (file := origin.sidecars.find(name))}
+    files |= {
+        name: f"{json.dumps(values, indent=2)}\n".encode()
+        for name, values in {**written, **(extra_files or {})}.items()
+    }
     if origin.tokenizer_file:
         tokenizer = origin.tokenizer
-        shutil.copyfile(tokenizer.file, folder / TOKENIZER_FILES[tokenizer.is_sentencepiece])
+        files[TOKENIZER_FILES[tokenizer.is_sentencepiece]] = tokenizer.file.read_bytes()
         if tokenizer.template:
-            (folder / "chat_template.jinja").write_text(tokenizer.template.text, "utf-8")
+            files["chat_template.jinja"] = tokenizer.template.text.encode()
     elif "decoder" in origin.parts:
         log.warning("%s has no tokenizer, so the new checkpoint has none. --tokenizer adds one.", origin.name)
+    for name, content in files.items():
+        with written_whole(folder / name) as scratch:
+            scratch.write_bytes(content)

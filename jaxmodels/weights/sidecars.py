@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jaxmodels.errors import InputError
+from jaxmodels.formats import RUN_FILE
 from jaxmodels.settings import Settings
 
 FORMAT_FILE = "jaxmodels.json"
@@ -13,6 +14,7 @@ FORMAT_VERSION = 1
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
 SIDECAR_FILES = (
     FORMAT_FILE,
+    RUN_FILE,
     "config.json",
     "generation_config.json",
     *TOKENIZER_FILES,

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 import jaxmodels
 from jaxmodels.formats import orbax_writer, read_tensors, safetensors
 from jaxmodels.weights import save
-from jaxmodels.weights.checkpoint import open_checkpoint
+from jaxmodels.weights.opening import open_checkpoint
 from tests.support import FAMILIES, FIXTURES, TEXT_PROMPT, assert_same_weights, edit_tensors, recorded, tiny
 
 
@@ -107,7 +107,7 @@ def test_a_full_disk_leaves_nothing_behind(tmp_path, monkeypatch, to):
     def fill_disk(*arguments):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(save, "_copy_sidecars", fill_disk)
+    monkeypatch.setattr(save, "write_sidecars", fill_disk)
     with pytest.raises(jaxmodels.InputError, match="No space left"):
         save.convert(open_checkpoint(FIXTURES / "llama"), to, tmp_path / "out")
     assert not list(tmp_path.iterdir())

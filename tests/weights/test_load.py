@@ -12,7 +12,7 @@ from jaxmodels.formats import read_tensors
 from jaxmodels.models.gemma3n import GEMMA3N
 from jaxmodels.models.table import TRANSPOSED, Link
 from jaxmodels.weights import variables
-from jaxmodels.weights.checkpoint import open_checkpoint
+from jaxmodels.weights.opening import open_checkpoint
 from tests.support import (
     CLIP,
     FAMILIES,

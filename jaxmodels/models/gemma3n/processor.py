@@ -13,7 +13,6 @@ from jaxmodels.models.gemma3n.config import Gemma3nConfig, MediaTokens
 from jaxmodels.settings import Settings
 
 _RELEASED_MEL = MelSpectrogram(512, 1024, min_frequency=125, max_frequency=7600, preemphasis=0.97, floor=1e-5)
-_LONGEST_CLIP = 480_000
 _SAMPLE_MULTIPLE = 128
 
 
@@ -22,10 +21,12 @@ class Gemma3nProcessor(Processor):
 
     def __init__(self, config: Gemma3nConfig, settings: Settings) -> None:
         self.config = config
-        self.mel = _RELEASED_MEL.updated(settings.section("feature_extractor"))
+        self.mel = _RELEASED_MEL.updated(settings.section("feature_extractor"), config.audio and config.audio.tower)
         image = settings.section("image_processor")
         self.size = image.section("size").integer("width", 768), image.section("size").integer("height", 768)
         self.pixels = PixelSettings.read(image, Image.Resampling.BILINEAR)
+        if audio := config.audio:
+            self.longest_clip = min(self.longest_clip, audio.tokens.slots * 4 * audio.reduction * self.mel.hop_length)
 
     def image(self, source: ImageSource) -> Media:
         assert self.config.vision
@@ -35,8 +36,7 @@ class Gemma3nProcessor(Processor):
     def audio(self, source: AudioSource) -> Media:
         assert self.config.audio
         tokens, frames_per_token = self.config.audio.tokens, 4 * self.config.audio.reduction
-        longest = min(_LONGEST_CLIP, tokens.slots * frames_per_token * self.mel.hop_length)
-        samples = load_audio(source, self.mel.rate, self.mel.frame_length + 1, longest)
+        samples = load_audio(source, self.mel.rate, self.mel.frame_length + 1, self.longest_clip)
         samples = np.pad(samples, (0, -len(samples) % _SAMPLE_MULTIPLE))
         mel = np.log(np.maximum(self.mel.magnitudes(samples), self.mel.floor))
         return _media("audio", padded_frames(mel), math.ceil(len(mel) / frames_per_token), tokens)

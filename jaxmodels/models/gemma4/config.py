@@ -166,6 +166,7 @@ def _read_audio(audio: Settings, markers: Markers) -> AudioConfig:
     left, eps = audio.integer("attention_context_left", 13, least=2), audio.number("rms_norm_eps", 1e-6)
     if audio.integer("attention_chunk_size", 12) not in (left - 1, left):
         audio.refuse("attention_chunk_size", f"{left - 1}: any other shifts transformers' relative positions")
+    channels = audio.several("subsampling_conv_channels", int, [128, 32], count=2)
     tower = ConformerSpec(
         width=audio.integer("hidden_size", 1024),
         heads=audio.integer("num_attention_heads", 8),
@@ -177,8 +178,8 @@ def _read_audio(audio: Settings, markers: Markers) -> AudioConfig:
         residual_weight=audio.number("residual_weight", 0.5),
         activation_limit=audio.number("gradient_clipping", 1e10),
         conv_norm_eps=eps,
-        mel_bins=128,
-        subsampling_channels=audio.several("subsampling_conv_channels", int, [128, 32], count=2),
+        mel_bins=channels[0],  # transformers sizes the projection by this, and has no setting for it.
+        subsampling_channels=channels,
         key_scale=math.log2(1 + math.e),
         clipped=audio.flag("use_clipped_linears", True),
     )

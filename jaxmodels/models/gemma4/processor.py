@@ -15,7 +15,6 @@ from jaxmodels.models.gemma4.config import Gemma4Config, Markers
 from jaxmodels.settings import Settings
 
 _RELEASED_MEL = MelSpectrogram(320, 512, min_frequency=0, max_frequency=8000, preemphasis=0, floor=1e-3)
-_LONGEST_CLIP = 480_000
 
 
 class Gemma4Processor(Processor):
@@ -23,7 +22,7 @@ class Gemma4Processor(Processor):
 
     def __init__(self, config: Gemma4Config, settings: Settings) -> None:
         self.config = config
-        self.mel = _RELEASED_MEL.updated(settings.section("feature_extractor"))
+        self.mel = _RELEASED_MEL.updated(settings.section("feature_extractor"), config.audio and config.audio.tower)
         image, video = settings.section("image_processor"), settings.section("video_processor")
         self.image_pixels, self.video_pixels = (
             PixelSettings.read(each, Image.Resampling.BICUBIC) for each in (image, video)
@@ -59,7 +58,7 @@ class Gemma4Processor(Processor):
     def audio(self, source: AudioSource) -> Media:
         assert self.config.audio
         lead, markers = self.mel.frame_length // 2, self.config.audio.markers
-        samples = load_audio(source, self.mel.rate, self.mel.frame_length + 1 - lead, _LONGEST_CLIP)
+        samples = load_audio(source, self.mel.rate, self.mel.frame_length + 1 - lead, self.longest_clip)
         mel = np.log(self.mel.magnitudes(np.pad(samples, (lead, 0))) + self.mel.floor)
         rows = math.ceil(len(mel) / 4)
         return Media("audio", padded_frames(mel), rows, rows, markers.slot, _marked(markers, rows))

@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array
 
 from jaxmodels.layers.attention import Attention
+from jaxmodels.layers.cache import Memory
 from jaxmodels.layers.einsum import Einsum
 from jaxmodels.layers.gemma_block import GemmaBlock
 from jaxmodels.layers.rope import rotate
@@ -45,7 +46,7 @@ class VisionBlock(GemmaBlock):
     def __call__(self, x: Array, positions: Array) -> Array:
         normed = self.pre_attention_norm(x)
         keys, values = (each.swapaxes(1, 2) for each in self.attn.keys_and_values(normed, positions))
-        attended = self.attn.read(normed, positions, keys, values, mask=positions[:, None, :, 0] >= 0)
+        attended = self.attn.read(normed, positions, Memory(keys, values, mask=positions[:, None, :, 0] >= 0))
         return self.feed_forward(x + self.post_attention_norm(attended))
 
 

@@ -1,0 +1,137 @@
+"""`finetune` and `plan`, which take the same flags, and `export`."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from jaxmodels.cli.common import COUNT, PATH, Common, table, with_common_flags
+from jaxmodels.errors import InputError
+
+_POSITIVE = click.FloatRange(min=0, min_open=True)
+_RECIPE_FLAGS = (
+    click.option("--train", metavar="PARTS", help="Any of decoder,vision,audio.  [default: decoder]"),
+    click.option("--from-scratch", is_flag=True, help="Start from random weights. --ckpt then needs none."),
+    click.option("--lora-rank", type=click.IntRange(min=0), help="Train adapters of this rank, and not the weights."),
+    click.option("--lora-alpha", type=_POSITIVE, help="Adapters are scaled by alpha / rank.  [default: the rank]"),
+    click.option("--lora-targets", metavar="NAMES", help="Such as attn,gating_einsum.  [default: all projections]"),
+    click.option("--batch-size", type=COUNT, help="Sequences in a step, over all devices.  [default: 8]"),
+    click.option("--accumulate", type=COUNT, help="Split each batch into this many micro-batches."),
+    click.option("--sequence-length", type=COUNT, help="[default: the longest row's, up to 2048]"),
+    click.option("--pack/--no-pack", default=True, help="Whether text rows share a sequence.", show_default=True),
+    click.option("--learning-rate", type=_POSITIVE, help="[default: 2e-5; 2e-4 for LoRA; 1e-3 from scratch]"),
+    click.option("--warmup-steps", type=click.IntRange(min=0), help="[default: 5% of the steps]"),
+    click.option("--weight-decay", type=click.FloatRange(min=0), help="[default: 0]"),
+    click.option("--max-grad-norm", type=_POSITIVE, help="[default: 1]"),
+    click.option("--seed", type=click.IntRange(min=0), help="[default: 0]"),
+    click.option("--validation-data", metavar="FILE", help="Scored at each save."),
+    click.option("--save-every", type=COUNT, help="Steps between checkpoints.  [default: 100]"),
+)
+
+
+def _with_recipe_flags(command: Callable[..., None]) -> Callable[..., None]:
+    return functools.reduce(lambda function, flag: flag(function), reversed(_RECIPE_FLAGS), command)
+
+
+def _given(common: Common, flags: dict[str, Any]) -> dict[str, Any]:
+    flags = flags | {"dtype": common.dtype, "quant": common.quant}
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+@contextlib.contextmanager
+def _native_output_to_stderr() -> Iterator[None]:
+    """Gloo and libtpu print to stdout from native code, which would corrupt --json."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+@click.command()
+@with_common_flags
+@click.option("--data", metavar="FILE", required=True, help="A .txt or JSON Lines file, or its gs:// URL.")
+@click.option("--out", metavar="FOLDER", required=True, help="The run's folder or gs:// URL, itself a valid --ckpt.")
+@click.option("--steps", type=COUNT, required=True)
+@_with_recipe_flags
+@click.option("--distributed", is_flag=True, help="Join the other hosts of this TPU slice or Slurm job.")
+@click.option("--coordinator", metavar="HOST:PORT", help="Join other hosts at this address of the first one.")
+@click.option("--processes", type=COUNT, help="With --coordinator: how many hosts there are.")
+@click.option("--process-id", type=click.IntRange(min=0), help="With --coordinator: which of them this is.")
+def finetune(common: Common, distributed: bool, **flags: Any) -> None:
+    """Fine-tune a model. The same command again resumes."""
+    from jaxmodels.training import api, hosts
+
+    cluster = [flags.pop(name) for name in ("coordinator", "processes", "process_id")]
+    with _native_output_to_stderr():
+        if distributed or cluster != [None] * 3:
+            hosts.join(*cluster)
+        places = {"config": common.config, "tokenizer": common.tokenizer, "mesh": common.mesh, "pmap": common.pmap}
+        run = api.finetune(common.ckpt, **_given(common, flags | places))
+    loss = f", with a loss of {run.losses[-1]:.4f}" if run.losses else ""
+    next_step = f"Use it with --ckpt {run.out}" if run.finished else "Run the same command to resume."
+    common.report(dataclasses.asdict(run), f"{run.out} is at step {run.step}{loss}. {next_step}")
+    if not run.finished:
+        sys.exit(128 + signal.SIGTERM)
+
+
+@click.command()
+@with_common_flags
+@click.option("--topology", required=True, help="Such as v5e-1, v5e-8 or v6e-256.")
+@click.option("--images", type=click.IntRange(min=0), default=1, show_default=True, help="In each example.")
+@click.option("--clips", type=click.IntRange(min=0), default=1, show_default=True, help="Of 30 s, in each example.")
+@click.option("--steps", type=COUNT, default=1000, hidden=True)
+@click.option("--data", hidden=True)
+@click.option("--out", hidden=True)
+@_with_recipe_flags
+def plan(common: Common, topology: str, images: int, clips: int, **flags: Any) -> None:
+    """Compile the step of `finetune` for a TPU, with no TPU and no weights, and say whether it fits."""
+    from jaxmodels.training.topology import Topology
+
+    target = Topology.parse(topology)
+    for unused in ("data", "out", "validation_data", "save_every"):
+        del flags[unused]
+    with _native_output_to_stderr():
+        chips = target.devices()
+        from jaxmodels.training.plan import plan_run
+        from jaxmodels.weights.opening import open_without_weights
+
+        checkpoint = open_without_weights(common.ckpt, common.config, common.tokenizer, blank=flags["from_scratch"])
+        media = {"image": images, "audio": clips}
+        found = plan_run(checkpoint, target, chips, common.mesh, common.pmap, media, **_given(common, flags))
+    rows = [
+        ("needs", f"{found.bytes_per_chip / 1e9:.2f} GB a chip, of {found.chip_bytes / 1e9:.2f}"),
+        ("weights and optimiser", f"{found.resident_bytes / 1e9:.2f} GB of that"),
+        ("fits", "yes" if found.fits else "no: try more chips, --lora-rank, --quant int8 or --accumulate"),
+    ]
+    common.report(dataclasses.asdict(found), table(rows, left=2))
+
+
+@click.command()
+@with_common_flags
+@click.option("--to", type=click.Choice(["safetensors", "peft"]), required=True, help="Merged, or an adapter.")
+@click.option("--out", type=PATH, required=True, help="A new folder.")
+def export(common: Common, to: str, out: Path) -> None:
+    """Write a fine-tuned model for transformers or PEFT."""
+    from jaxmodels.weights.export import export_merged, export_peft
+
+    if common.quant == "int8":
+        raise InputError("transformers cannot load int8 weights of this kind. Use `jaxmodels quantize` for those.")
+    checkpoint = common.open()
+    count = (
+        export_peft(checkpoint, out)
+        if to == "peft"
+        else export_merged(checkpoint, out, common.compute_dtype if common.dtype else None)
+    )
+    common.report({"out": str(out), "format": to, "tensors": count}, f"Wrote {count} tensors to {out}")

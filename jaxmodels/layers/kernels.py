@@ -1,0 +1,81 @@
+"""Fused causal attention for accelerators: JAX's splash kernel on TPU, and cuDNN on GPU.
+
+Queries are [B, T, N, H], keys and values [B, K, T, H], and `examples` [B, T] numbers what each row packs.
+"""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from jaxmodels.sharding import active_mesh, batch_axes
+
+_LANES = 128
+
+
+def fits_splash(queries: Array) -> bool:
+    return queries.shape[1] % _LANES == 0 and queries.shape[-1] % _LANES == 0
+
+
+def splash_attention(
+    queries: Array,
+    keys: Array,
+    values: Array,
+    examples: Array,
+    *,
+    window: int | None,
+    scale: float,
+    interpret: bool = False,
+) -> Array:
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash  # Slow to import.
+
+    tokens, size = queries.shape[1], queries.shape[-1]
+    # Wider heads leave room for only smaller blocks in the chip's fast memory.
+    block = math.gcd(tokens, 512 if size <= 256 else 256)
+    names = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
+    blocks = splash.BlockSizes(**{f"block_{name}": block for name in names})  # type: ignore[arg-type]
+    mask = splash.LocalMask((tokens, tokens), ((window or tokens) - 1, 0), offset=0)
+
+    def on_one_chip(queries: Array, keys: Array, values: Array, examples: Array) -> Array:
+        masks = splash.MultiHeadMask([mask] * queries.shape[2])
+        kernel = splash.make_splash_mha_single_device(masks, block_sizes=blocks, interpret=interpret)
+        segments = splash.SegmentIds(examples, examples)
+        return jax.vmap(kernel)((queries * scale).swapaxes(1, 2), keys, values, segments).swapaxes(1, 2)
+
+    if (mesh := active_mesh()) is None:
+        return on_one_chip(queries, keys, values, examples)
+    # The partitioner cannot split a kernel, so it is told how. One key head serves every share of the query heads.
+    ways, rows = mesh.shape.get("tensor", 1), batch_axes(mesh, len(queries))
+    split_keys = ways > 1 and keys.shape[1] % ways == 0
+    split_queries = split_keys or (ways > 1 and keys.shape[1] == 1 and queries.shape[2] % ways == 0)
+    of_queries = PartitionSpec(rows, None, "tensor" if split_queries else None)
+    of_keys = PartitionSpec(rows, "tensor" if split_keys else None)
+    specs = (of_queries, of_keys, of_keys, PartitionSpec(rows))
+    return jax.shard_map(on_one_chip, in_specs=specs, out_specs=of_queries, check_vma=False)(
+        queries, keys, values, examples
+    )
+
+
+@functools.cache
+def _largest_cudnn_head() -> int:
+    """Unlike the other choices this asks the host, because JAX will not trace cuDNN where there is none."""
+    device = jax.local_devices()[0]
+    if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
+        return 0
+    major = int(device.compute_capability.split(".")[0])
+    return 256 if major == 9 else 128 if major >= 8 else 0
+
+
+def fits_cudnn(queries: Array) -> bool:
+    tokens, size = queries.shape[1], queries.shape[-1]
+    return queries.dtype == jnp.bfloat16 and tokens % 64 == 0 and size % 8 == 0 and size <= _largest_cudnn_head()
+
+
+def cudnn_attention(queries: Array, keys: Array, values: Array, mask: Array, *, scale: float) -> Array:
+    keys, values = keys.swapaxes(1, 2), values.swapaxes(1, 2)
+    return jax.nn.dot_product_attention(
+        queries, keys, values, mask=mask[:, None], scale=scale, is_causal=True, implementation="cudnn"
+    )

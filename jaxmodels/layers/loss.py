@@ -1,0 +1,32 @@
+"""The next-token loss, a few tokens at a time: 8,192 tokens by 262,144 words would be 8.6 GB of logits."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmodels.sharding import constrain
+
+_CHUNK = 128
+
+
+def token_logprobs(logits: Array, tokens: Array) -> Array:
+    # A masked sum, because the gradient of a gather would scatter into a whole array of zeros.
+    chosen = jnp.where(jnp.arange(logits.shape[-1]) == tokens[..., None], logits, 0).sum(axis=-1)
+    return chosen - jax.nn.logsumexp(logits, axis=-1)
+
+
+def summed_cross_entropy(logits: Callable[[Array], Array], hidden: Array, targets: Array) -> Array:
+    """Over hidden states [B, T, D] and the tokens [B, T] that should follow, which are -1 where none is scored."""
+
+    def chunk_loss(hidden: Array, targets: Array) -> Array:
+        return -jnp.where(targets >= 0, token_logprobs(logits(constrain(hidden)), targets), 0).sum()
+
+    batch, length = targets.shape
+    if length <= _CHUNK:
+        return chunk_loss(hidden, targets)
+    spare = ((0, 0), (0, -length % _CHUNK))
+    padded = jnp.pad(hidden, (*spare, (0, 0))), jnp.pad(targets, spare, constant_values=-1)
+    chunks = tuple(x.reshape(batch, -1, _CHUNK, *x.shape[2:]).swapaxes(0, 1) for x in padded)
+    return jax.lax.map(lambda chunk: jax.checkpoint(chunk_loss, prevent_cse=False)(*chunk), chunks).sum()

@@ -1,0 +1,1 @@
+"""Fine-tuning: data, the step, checkpoints, and planning for TPUs."""

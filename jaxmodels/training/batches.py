@@ -1,0 +1,95 @@
+"""Batches as a pure function of the seed and the step, so that resuming needs nothing else."""
+
+import bisect
+import collections
+import concurrent.futures
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from jaxmodels.errors import InputError
+from jaxmodels.models.language_model import Batch
+from jaxmodels.training.corpus import Corpus, MediaShapes, Piece
+
+Item = TypeVar("Item")
+
+
+def empty_batch(rows: int, length: int, media: MediaShapes) -> Batch:
+    def filled(value: int) -> np.ndarray:
+        return np.full((rows, length), value, np.int32)
+
+    arrays = {kind: tuple(np.zeros((rows, *shape), dtype) for shape, dtype in each) for kind, each in media.items()}
+    return Batch(filled(0), filled(-1), filled(-1), arrays, {kind: np.stack([filled(-1)] * 2, -1) for kind in media})
+
+
+class Sequences:
+    """The endless series of a run's sequences: each epoch shuffles the pieces, and packs neighbours that fit."""
+
+    def __init__(self, corpus: Corpus, length: int, pack: bool, seed: int) -> None:
+        self.corpus, self.length, self._seed = corpus, length, seed
+        self._pack = pack and not corpus.media
+        self._pieces = corpus.pieces(length)
+        self._epoch_starts = [0]
+        self._layout: tuple[int, np.ndarray, list[int]] | None = None
+
+    @property
+    def per_epoch(self) -> int:
+        return len(self._epoch(0)[1]) - 1
+
+    def __getitem__(self, number: int) -> list[Piece]:
+        while self._epoch_starts[-1] <= number:
+            self._epoch_starts.append(self._epoch_starts[-1] + len(self._epoch(len(self._epoch_starts) - 1)[1]) - 1)
+        epoch = bisect.bisect_right(self._epoch_starts, number) - 1
+        (pieces, bounds), index = self._epoch(epoch), number - self._epoch_starts[epoch]
+        return [Piece(*piece) for piece in pieces[bounds[index] : bounds[index + 1]].tolist()]
+
+    def _epoch(self, epoch: int) -> tuple[np.ndarray, list[int]]:
+        if self._layout is None or self._layout[0] != epoch:
+            pieces = np.random.default_rng([self._seed, epoch]).permutation(self._pieces)
+            bounds, room = [], 0
+            for index, inputs in enumerate(pieces[:, 2].tolist()):
+                if inputs > room or not self._pack:
+                    bounds.append(index)
+                    room = self.length
+                room -= inputs
+            self._layout = epoch, pieces, [*bounds, len(pieces)]
+        return self._layout[1:]
+
+    def batch(self, numbers: Sequence[int | None]) -> Batch:
+        """None gives a row of padding."""
+        batch = empty_batch(len(numbers), self.length, self.corpus.media)
+        for row, number in enumerate(numbers):
+            column = 0
+            for piece in () if number is None else self[number]:
+                self._place(batch, row, column, piece)
+                column += piece.inputs
+        return batch
+
+    def _place(self, batch: Batch, row: int, column: int, piece: Piece) -> None:
+        example = self.corpus.example(piece.row)
+        if len(example.scored) != self.corpus.lengths[piece.row]:
+            raise InputError(
+                f"{self.corpus.row(piece.row).place}: its media have changed during the run. Restore them."
+            )
+        span, place = slice(piece.start, piece.start + piece.inputs + 1), (row, slice(column, column + piece.inputs))
+        ids = np.array(example.prompt.token_ids[span])
+        batch.tokens[place], batch.positions[place] = ids[:-1], np.arange(piece.inputs)
+        batch.targets[place] = np.where(example.scored[span], ids, -1)[1:]
+        frames: collections.Counter[str] = collections.Counter()
+        for item, slots in example.prompt.placed_media():
+            first, count = frames[item.kind], len(item.arrays[0])
+            for target, values in zip(batch.media[item.kind], item.arrays, strict=True):
+                target[(row, slice(first, first + count), *map(slice, values.shape[1:]))] = values
+            batch.slots[item.kind][row, slots] = np.indices((count, item.slots)).reshape(2, -1).T + np.array([first, 0])
+            frames[item.kind] += count
+
+
+def prefetched(make: Callable[[int], Item], numbers: Iterable[int], ahead: int = 3) -> Iterator[Item]:
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        futures = (pool.submit(make, number) for number in numbers)
+        waiting = collections.deque(itertools.islice(futures, ahead))
+        while waiting:
+            waiting.extend(itertools.islice(futures, 1))
+            yield waiting.popleft().result()

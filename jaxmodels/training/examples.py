@@ -1,0 +1,87 @@
+"""From a row of data to the tokens that a model reads, and which of them it is scored on."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxmodels.errors import InputError
+from jaxmodels.inputs.media import TOWER_OF
+from jaxmodels.inputs.prompt import Message, Prompt, PromptBuilder, shared_length
+from jaxmodels.inputs.rows import Row
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: Prompt
+    scored: np.ndarray
+    """Whether each token is a target."""
+    is_text: bool
+    """Plain text may be split anywhere, and a conversation nowhere."""
+
+
+@dataclass(frozen=True)
+class ExampleMaker:
+    builder: PromptBuilder
+    stop_ids: Collection[int]
+    vocabulary: int
+    require_part: Callable[[str], None]
+
+    def __call__(self, row: Row) -> Example:
+        is_text = "text" in row.fields and "messages" not in row.fields
+        messages = row.text_turn() if is_text else self._conversation(row)
+        with row.blamed():
+            if is_text:
+                prompt = self.builder.raw(messages)
+                scored = np.arange(len(prompt.token_ids)) > 0
+            else:
+                prompt, scored = self._replies([self._prepared(message) for message in messages])
+            if max(prompt.token_ids) >= self.vocabulary:
+                raise InputError(f"the tokenizer gave an id past the model's {self.vocabulary}. Give the model's own.")
+        return Example(prompt, scored, is_text)
+
+    def _conversation(self, row: Row) -> list[Message]:
+        if "messages" in row.fields:
+            return row.messages()
+        if "prompt" not in row.fields:
+            raise InputError(
+                f'{row.place}: give {{"messages": [...]}}, {{"text": "..."}}, or a `prompt` and an `answer`.'
+            )
+        return [
+            *row.messages(),
+            {"role": "assistant", "content": [{"type": "text", "text": row.fields.text("answer")}]},
+        ]
+
+    def _prepared(self, message: Message) -> Message:
+        """Media are decoded once, though the conversation is rendered once for each reply."""
+
+        def prepared(part: Any) -> Any:
+            if (kind := part["type"]) == "text":
+                return part
+            self.require_part(TOWER_OF[kind])
+            return {"type": kind, kind: self.builder.processor.prepare(kind, part[kind])}
+
+        return {**message, "content": [prepared(part) for part in message["content"]]}
+
+    def _replies(self, messages: list[Message]) -> tuple[Prompt, np.ndarray]:
+        whole = self.builder.chat(messages, await_reply=False)
+        ids, scored = whole.token_ids, np.zeros(len(whole.token_ids), bool)
+        for index, message in enumerate(messages):
+            if message["role"] != "assistant" or not index:
+                continue
+            start = shared_length(self.builder.chat(messages[:index]).token_ids, ids)
+            so_far = (
+                ids
+                if index + 1 == len(messages)
+                else self.builder.chat(messages[: index + 1], await_reply=False).token_ids
+            )
+            # The reply runs to its end-of-turn token. What the template puts after that is not the model's to write.
+            end = max((at + 1 for at in range(start, len(so_far)) if so_far[at] in self.stop_ids), default=len(so_far))
+            if so_far[:end] != ids[:end]:
+                raise InputError("the chat template rewrites earlier replies. Give each reply a row of its own.")
+            scored[start:end] = True
+        scored[[0, *whole.slots]] = False
+        if not scored.any():
+            raise InputError("there is no assistant reply to learn from. Add one after a user's turn.")
+        return whole, scored

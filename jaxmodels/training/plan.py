@@ -1,0 +1,96 @@
+"""What a run would need on a TPU, from the real compiler, on a machine with no TPU and no weights."""
+
+import math
+import re
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxmodels.inputs.media import TOWER_OF, TOWERS
+from jaxmodels.layers.einsum import Einsum
+from jaxmodels.layers.specs import BOUNDS
+from jaxmodels.models.language_model import Batch
+from jaxmodels.progress import log, ticking
+from jaxmodels.quantization.calibrate import range_holders
+from jaxmodels.sharding import Devices
+from jaxmodels.training.api import make_recipe
+from jaxmodels.training.batches import empty_batch
+from jaxmodels.training.corpus import media_shapes
+from jaxmodels.training.finetune import DEFAULT_LENGTH
+from jaxmodels.training.program import Program
+from jaxmodels.training.topology import Topology
+from jaxmodels.training.trainee import plan_trainee
+from jaxmodels.weights.checkpoint import Checkpoint
+from jaxmodels.weights.load import named
+from jaxmodels.weights.variables import ArraySource
+
+_UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
+
+
+@dataclass(frozen=True)
+class Plan:
+    bytes_per_chip: int
+    fits: bool
+    resident_bytes: int
+    """Weights and optimiser state, which stay on the chip between steps."""
+    chip_bytes: int
+    compile_seconds: float
+
+
+def plan_run(
+    checkpoint: Checkpoint,
+    topology: Topology,
+    chips: list[Any],
+    mesh: str | None,
+    pmap: bool,
+    media: dict[str, int],
+    accumulate: int = 1,
+    **settings: Any,
+) -> Plan:
+    """Each example holds the given number of each kind of medium, at its largest."""
+    if pmap:
+        # pmap runs only on real devices. Its step is this one on a single chip, with a sum of gradients added.
+        mesh = f"data={len(chips)}"
+    recipe = make_recipe(checkpoint, **{"batch_size": len(chips) * accumulate, **settings})
+    trainee = plan_trainee(checkpoint, recipe, {})
+    if recipe.quant == "fake":
+        lacking = [path for tower in TOWERS for path in range_holders(trainee.module, tower)]
+        einsums = named(trainee.module, Einsum)
+        added = {
+            f"{path}.clip_{bound}": ArraySource(np.zeros(einsums[path].stack_shape))
+            for path in lacking
+            for bound in BOUNDS
+        }
+        trainee = plan_trainee(checkpoint, recipe, added)
+    for einsum in named(trainee.module, Einsum).values():
+        einsum.quant = recipe.quant if einsum.clipped else "clamp"
+    devices = Devices.choose(mesh, False, max(recipe.batch_size // accumulate, 1), chips)
+    processor = checkpoint.processor(checkpoint.parts)
+    kinds = [kind for kind, count in media.items() if TOWER_OF[kind] in checkpoint.parts for _ in range(count)]
+    length = recipe.sequence_length or min(DEFAULT_LENGTH, checkpoint.whole_config.decoder.context)
+    row = empty_batch(1, length, media_shapes([processor.largest(kind) for kind in kinds]))
+    log.info("Compiling for %s, on %s.", trainee.summary(), devices)
+    log.info("A step is %d examples of %d tokens, with %s.", recipe.batch_size, length, ", ".join(kinds) or "no media")
+    with ticking("Compiling"):
+        return _compile(Program(trainee, recipe, devices, accumulate), row, topology)
+
+
+def _compile(program: Program, row: Batch, topology: Topology) -> Plan:
+    arrays = jax.tree.leaves((program.abstract_state, program.abstract_frozen))
+    resident = sum(math.prod(each.sharding.shard_shape(each.shape)) * each.dtype.itemsize for each in arrays)
+    began, refused = time.monotonic(), False
+    try:
+        memory = program.trace(row).lower().compile().memory_analysis()
+        needed = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+        needed += memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) or "hbm" not in str(error).lower():
+            raise
+        figure = re.search(r"(?:Used|temporaries \()\s*([\d.]+)([KMGT])", str(error))
+        needed, refused = int(float(figure[1]) * _UNITS[figure[2]]) if figure else 0, True
+        needed = max(needed + (resident if figure and "temporaries" in figure[0] else 0), resident)
+    fits = not refused and needed <= topology.memory
+    return Plan(needed, fits, resident, topology.memory, round(time.monotonic() - began, 1))

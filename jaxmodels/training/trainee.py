@@ -1,0 +1,106 @@
+"""Which variables a run trains, and where each variable's first value comes from."""
+
+import math
+import zlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxmodels.errors import InputError
+from jaxmodels.layers.einsum import Einsum
+from jaxmodels.layers.specs import ADAPTER
+from jaxmodels.layers.weights import Constant
+from jaxmodels.training.recipe import Recipe
+from jaxmodels.weights.checkpoint import Checkpoint
+from jaxmodels.weights.load import dtype_of, named, named_variables, plan_module
+from jaxmodels.weights.variables import FLOAT32, ArraySource, Source
+
+
+@dataclass(frozen=True)
+class Trainee:
+    module: Any
+    """Abstract. The step fills a copy of it."""
+    sources: dict[str, Source]
+    trained: dict[str, str]
+    """The part that each trained variable belongs to."""
+    dtypes: dict[str, np.dtype]
+
+    @property
+    def constants(self) -> list[str]:
+        """Clip ranges and adapter gains, which are saved with the trained weights."""
+        return list(named(self.module, Constant))
+
+    def summary(self) -> str:
+        variables = named_variables(self.module)
+        sizes = dict.fromkeys(self.trained.values(), 0)
+        for name, part in self.trained.items():
+            sizes[part] += variables[name].size
+        adapters = sum(name.endswith(ADAPTER[0]) for name in self.trained)
+        what = f"adapters on {adapters} projections" if adapters else "all weights"
+        total = sum(variable.size for variable in variables.values())
+        return f"{what} of {', '.join(f'{part} ({size:,})' for part, size in sizes.items())}, out of {total:,} values"
+
+
+def plan_trainee(checkpoint: Checkpoint, recipe: Recipe, ranges: Mapping[str, Source]) -> Trainee:
+    """Reads no weights. `ranges` add to or replace the checkpoint's."""
+    if checkpoint.has_adapters:
+        raise InputError(
+            f"{checkpoint.name} has LoRA adapters. Merge them with `export --to safetensors`, and train that."
+        )
+    if checkpoint.is_int8 and not recipe.lora_rank:
+        raise InputError(
+            f"{checkpoint.name} is int8, which cannot be trained. Add --lora-rank, or give the float model."
+        )
+    for part in recipe.train:
+        checkpoint.require(part)
+    module, sources = plan_module(checkpoint, checkpoint.parts, int8=recipe.quant == "int8", overrides=ranges)
+    parts = {link.variable: link.part for link in checkpoint.table if link.part in recipe.train}
+    if recipe.lora_rank:
+        trained: dict[str, str] = {}
+        for path, einsum in _targets(module, parts, recipe.lora_targets).items():
+            sources |= _new_adapter(path, einsum, recipe)
+            trained |= dict.fromkeys(
+                (f"{path}.{factor}" for factor in ADAPTER[:2]), parts[f"{path}.{einsum.weight_name}"]
+            )
+    else:
+        trained = {name: parts[name] for name in named(module, nnx.Param) if name in parts}
+    compute = np.dtype(recipe.dtype)
+    dtypes = {
+        name: FLOAT32 if name in trained else dtype_of(each, compute) for name, each in named_variables(module).items()
+    }
+    return Trainee(module, sources, trained, dtypes)
+
+
+def random_weights(checkpoint: Checkpoint, seed: int) -> dict[str, Source]:
+    config, make = checkpoint.config(checkpoint.parts), checkpoint.family.module_class()
+    # On the host, so that every kind of accelerator starts from the same values.
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        module = make(config, rngs=nnx.Rngs(seed))
+    return {name: ArraySource(np.asarray(variable[...])) for name, variable in named_variables(module).items()}
+
+
+def _targets(module: Any, parts: Collection[str], wanted: tuple[str, ...]) -> dict[str, Einsum]:
+    einsums = {path: each for path, each in named(module, Einsum).items() if f"{path}.{each.weight_name}" in parts}
+    if not wanted:
+        return {path: einsum for path, einsum in einsums.items() if path != "head"}
+    for target in wanted:
+        if not any(f".{target}." in f".{path}." for path in einsums):
+            names = sorted({name for path in einsums if not (name := path.rpartition(".")[2]).isdigit()})
+            raise InputError(f"No projection in the trained parts matches '{target}'. Choose from {', '.join(names)}.")
+    return {path: einsum for path, einsum in einsums.items() if any(f".{each}." in f".{path}." for each in wanted)}
+
+
+def _new_adapter(path: str, einsum: Einsum, recipe: Recipe) -> dict[str, Source]:
+    einsum.expect_adapter(recipe.lora_rank)
+    down, up, gain = (getattr(einsum, name).shape for name in ADAPTER)
+    limit = math.prod(down[len(gain) : -1]) ** -0.5
+    values = (
+        np.random.default_rng([recipe.seed, zlib.crc32(path.encode())]).uniform(-limit, limit, down).astype(np.float32),
+        np.zeros(up, np.float32),
+        np.full(gain, (recipe.lora_alpha or recipe.lora_rank) / recipe.lora_rank, np.float32),
+    )
+    return {f"{path}.{name}": ArraySource(each) for name, each in zip(ADAPTER, values, strict=True)}

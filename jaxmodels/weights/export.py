@@ -1,0 +1,70 @@
+"""A fine-tuned model for transformers: merged, or as a PEFT adapter."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from jaxmodels.errors import InputError
+from jaxmodels.files import written_whole
+from jaxmodels.formats.tensor import BFLOAT16
+from jaxmodels.layers.specs import ADAPTER
+from jaxmodels.progress import log
+from jaxmodels.weights.adapters import plain_weights
+from jaxmodels.weights.checkpoint import Checkpoint
+from jaxmodels.weights.load import plan_module, quantizable_weights
+from jaxmodels.weights.save import require_new_folder, save
+from jaxmodels.weights.variables import FLOAT32, Source
+
+
+def merged_variables(checkpoint: Checkpoint) -> dict[str, Source]:
+    """Float weights, with any adapters folded in."""
+    module, sources = plan_module(checkpoint, checkpoint.parts, int8=False)
+    axes = {path: owner.input_axes()[name] for path, owner, name in quantizable_weights(module)}
+    return plain_weights(sources, axes, BFLOAT16)
+
+
+def export_merged(checkpoint: Checkpoint, out: Path, dtype: np.dtype | None) -> int:
+    """Float32 unless told otherwise, because bfloat16 would round away much of what a short run has changed."""
+    dtype = dtype or (FLOAT32 if checkpoint.run else None)
+    sources = merged_variables(checkpoint)
+    known = {link.variable for link in checkpoint.family.schemes["transformers"].table(checkpoint.whole_config)}
+    if sources.keys() - known:
+        log.warning("transformers will ignore this model's clip ranges. They are written, and jaxmodels reads them.")
+    return len(save(checkpoint, sources | checkpoint.dead_variables(), "safetensors", out, dtype))
+
+
+def export_peft(checkpoint: Checkpoint, out: Path) -> int:
+    require_new_folder(out)
+    sources, tensors, targets = checkpoint.variables(checkpoint.parts), {}, []
+    for link in checkpoint.family.schemes["transformers"].table(checkpoint.whole_config):
+        module, _, leaf = link.variable.rpartition(".")
+        if leaf not in ("w", "kernel") or f"{module}.{ADAPTER[0]}" not in sources:
+            continue
+        layer, piece = link.index[: link.stacks], link.index[link.stacks :]
+        down, up, gain = (sources[f"{module}.{name}"].read(FLOAT32)[(*layer, ...)] for name in ADAPTER)  # type: ignore[arg-type]
+        rank, spatial = down.shape[-1], link.stored_shape[2:]
+        targets.append(link.name.removesuffix(".weight"))
+        # Fused projections share the first factor, of which each gets a copy.
+        factors = {"A": down.reshape(-1, rank).T, "B": np.moveaxis(up, 0, len(piece))[piece].reshape(rank, -1).T}
+        for letter, factor in factors.items():
+            name = f"base_model.model.{targets[-1]}.lora_{letter}.weight"
+            tensors[name] = np.ascontiguousarray(factor).reshape(*factor.shape, *spatial)
+    if not tensors:
+        raise InputError(f"{checkpoint.name} has no LoRA adapters. Use --to safetensors, or train with --lora-rank.")
+    if checkpoint.run.flag("calibrated", False) or checkpoint.is_int8:
+        log.warning("An adapter holds no clip ranges or int8 weights, so PEFT will run this one without them.")
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": checkpoint.run.values.get("base"),
+        "r": rank,
+        "lora_alpha": round(float(gain) * rank, 4),
+        "target_modules": targets,
+    }
+    with written_whole(out) as scratch:
+        scratch.mkdir()
+        save_file(tensors, scratch / "adapter_model.safetensors", {"format": "pt"})
+        (scratch / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
+    return len(tensors)

@@ -1,0 +1,136 @@
+"""Recognises a checkpoint from its headers, without JAX."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from jaxmodels.errors import InputError, first_few
+from jaxmodels.formats import RUN_FILE
+from jaxmodels.formats.tensor import BFLOAT16, TensorSet, header_only
+from jaxmodels.models import FAMILIES
+from jaxmodels.models.extras import stored_extras, with_extras
+from jaxmodels.models.family import Family
+from jaxmodels.models.table import native
+from jaxmodels.settings import Settings
+from jaxmodels.weights.catalogue import released_configs, releases
+from jaxmodels.weights.checkpoint import Checkpoint
+from jaxmodels.weights.locate import Location, PathLike, local_copy, locate
+from jaxmodels.weights.sidecars import Sidecars
+
+
+def open_checkpoint(
+    checkpoint: PathLike, config: PathLike | None = None, tokenizer: PathLike | None = None, *, weights: bool = True
+) -> Checkpoint:
+    """Finds the family, the size and the naming scheme that account best for the checkpoint's tensors."""
+    location, sidecars, settings = _small_files(checkpoint, config, tokenizer, weights)
+    if described := bool(config) or "model_type" in settings:
+        _family(settings).read_config(settings)
+    stored = location.tensors()
+    if (location.folder / RUN_FILE).is_file():
+        return _open_run(_blank(checkpoint, sidecars, settings, location.origin), stored, weights)
+
+    def readings(settings: Settings) -> Iterator[Checkpoint]:
+        family = _family(settings)
+        for scheme in family.schemes.values():
+            if stored.format not in (scheme.format, "listing"):
+                continue
+            adapted = scheme.adapt(settings)
+            table = scheme.table(family.read_config(adapted))
+            table = with_extras(table, stored_extras(table, stored.tensors))
+            yield Checkpoint(str(checkpoint), stored, sidecars, family, adapted, table, scheme.ignored, location.origin)
+
+    if described:
+        best = max(readings(settings), key=lambda reading: len(reading.present), default=None)
+        if best is None:
+            formats = dict.fromkeys(scheme.format for scheme in _family(settings).schemes.values())
+            raise InputError(f"{checkpoint} is {stored.format}. Give this family as {' or '.join(formats)}.")
+        if not best.parts:
+            raise InputError(
+                f"{checkpoint} holds {first_few(stored.tensors) or 'no tensors'}, but {settings.source} describes "
+                f"a {best.family.name} model, which has no such tensors. Give the right config with --config."
+            )
+        return best
+
+    def errors(reading: Checkpoint) -> int:
+        return len(reading.misshapen) + len(reading.unexpected) + len(reading.missing)
+
+    candidates = []
+    for reading in (each for file in released_configs() for each in readings(Settings.read(file)) if each.parts):
+        if not errors(reading):
+            return reading
+        candidates.append(reading)
+    nearest = min(candidates, key=errors, default=None)
+    # A few wrong tensors mean a damaged copy of a released size, for which `check` has the better message.
+    if nearest and len(nearest.misshapen) + len(nearest.unexpected) <= len(stored.tensors) // 20:
+        return nearest
+    raise InputError(
+        f"{checkpoint} has no config.json, and its tensors ({first_few(stored.tensors, 2)}) match no supported release "
+        f"({', '.join(file.stem for file in released_configs())}). For another size, give its config with --config."
+    )
+
+
+def open_blank(checkpoint: PathLike, config: PathLike | None = None, tokenizer: PathLike | None = None) -> Checkpoint:
+    """The whole model that a config describes, with no values. The folder need hold no weights."""
+    location, sidecars, settings = _small_files(checkpoint, config, tokenizer, weights=False)
+    if "model_type" not in settings:
+        settings = open_checkpoint(checkpoint, config, tokenizer, weights=False).settings
+    return _blank(checkpoint, sidecars, settings, location.origin)
+
+
+def open_without_weights(checkpoint: str, config: str | None, tokenizer: str | None, *, blank: bool) -> Checkpoint:
+    """A short name needs no network, since the catalogue knows its size."""
+    if (release := releases().get(checkpoint)) and not release.folder and not Path(checkpoint).exists():
+        return _blank(checkpoint, Sidecars(release.config.parent), Settings.read(release.config), checkpoint)
+    return (
+        open_blank(checkpoint, config, tokenizer)
+        if blank
+        else open_checkpoint(checkpoint, config, tokenizer, weights=False)
+    )
+
+
+def _small_files(
+    checkpoint: PathLike, config: PathLike | None, tokenizer: PathLike | None, weights: bool
+) -> tuple[Location, Sidecars, Settings]:
+    location = locate(checkpoint, weights=weights)
+    sidecars = Sidecars(location.folder, local_copy(tokenizer) if tokenizer else None)
+    sidecars.check_version()
+    settings = (
+        Settings.read(local_copy(config)) if config else Settings.read_if_present(location.folder / "config.json")
+    )
+    return location, sidecars, settings
+
+
+def _blank(checkpoint: PathLike, sidecars: Sidecars, settings: Settings, origin: str) -> Checkpoint:
+    family = _family(settings)
+    table = [
+        link for link in native(family.schemes["transformers"].table(family.read_config(settings))) if not link.dead
+    ]
+    tensors = {link.name: header_only(link.shape, BFLOAT16, settings.source) for link in table}
+    return Checkpoint(str(checkpoint), TensorSet("blank", tensors), sidecars, family, settings, table, None, origin)
+
+
+def _open_run(blank: Checkpoint, trained: TensorSet, weights: bool) -> Checkpoint:
+    """A run's checkpoints hold what it trained. The rest comes from the model that it began with."""
+    run = Settings.read(blank.sidecars.folder / RUN_FILE)
+    own = with_extras(blank.table, {name: tensor.shape for name, tensor in trained.tensors.items()})
+    links, tensors = own, trained.tensors
+    if "base" in run and any(link.name not in tensors for link in own):
+        try:
+            base = open_checkpoint(run.text("base"), blank.settings.source, weights=weights)
+        except InputError as error:
+            raise InputError(
+                f"{error} The run in {blank.name} needs it: if it has moved, mend `base` in {run.source}."
+            ) from error
+        if weights and base.fingerprint != run.section("settings").text("model"):
+            raise InputError(f"{base.name} is no longer the model that {blank.name} was trained from. Restore it.")
+        # A prefix keeps the base's names apart from the run's, which may be the same.
+        inherited = [replace(link, name=f"base/{link.name}") for link in base.table if link.variable not in tensors]
+        links = [link for link in own if link.name in tensors] + inherited
+        tensors = tensors | {link.name: each for link in inherited if (each := base.tensors.get(link.name[5:]))}
+    return replace(blank, stored=TensorSet("orbax", tensors), table=links, run=run)
+
+
+def _family(settings: Settings) -> Family:
+    families = {model_type: family for family in FAMILIES for model_type in family.model_types}
+    settings.only("model_type", *families)
+    return families[settings.text("model_type")]
