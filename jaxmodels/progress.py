@@ -8,7 +8,16 @@ from collections.abc import Iterator
 
 from tqdm.auto import tqdm
 
+
+class _AboveTheBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record), file=sys.stderr)
+
+
 log = logging.getLogger("jaxmodels")
+log.addHandler(_AboveTheBars())
+log.setLevel(log.level or logging.INFO)
+log.propagate = False
 
 
 def progress(label: str, total: int | None, unit: str, done: int = 0) -> tqdm:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxmodels.errors import InputError
 
@@ -22,7 +22,7 @@ _MESH_AXES_OF = {"embed": ("fsdp",), "heads": ("tensor",), "mlp": ("tensor",), "
 def weight_sharding(axes: Axes, shape: tuple[int, ...], mesh: Mesh | None) -> Sharding:
     """`axes` names the last axes of `shape`, so that it survives stacking. What does not divide is replicated."""
     if mesh is None:
-        return SingleDeviceSharding(jax.local_devices()[0])
+        return jax.sharding.make_single_device_sharding(jax.local_devices()[0])
     free, spec = dict(mesh.shape), []
     for axis, size in zip((None,) * (len(shape) - len(axes)) + axes, shape, strict=True):
         taken = []

@@ -8,6 +8,8 @@ import pytest
 
 # Set before JAX and the hub library are imported. No test reaches a network or looks for a TPU.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# Compiling is nearly all of the tests' time, and tiny models gain nothing from optimised machine code.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["HF_HUB_OFFLINE"] = "1"
 # Workers inherit the folder, and so share what they compile.

@@ -1,13 +1,9 @@
 #!/usr/bin/env bash
-# Run on a TPU VM, in a checkout: installs jaxmodels with libtpu and lists the chips. --dry-run prints the commands.
+# On a TPU VM, in a checkout: installs jaxmodels with libtpu into .venv. It needs Python 3.11 or newer as $PYTHON.
+# Usage: tpu/setup.sh [--dry-run]
 set -euo pipefail
 cd "$(dirname "$0")/.."
-
-run() { "$@"; }
-if [[ "${1:-}" == --dry-run ]]; then
-    run() { echo "$@"; }
-fi
+source tpu/dry_run.sh
 
 run "${PYTHON:-python3}" -m venv .venv
 run .venv/bin/python -m pip install -e '.[tpu]'
-run .venv/bin/python -c 'import jax; print(jax.devices("tpu"))'

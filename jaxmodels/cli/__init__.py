@@ -1,6 +1,5 @@
 """The command line: argument parsing and printing only. JAX is imported when a command needs it."""
 
-import logging
 import sys
 from collections.abc import Sequence
 
@@ -26,9 +25,6 @@ def cli() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    log = logging.getLogger("jaxmodels")
-    log.handlers, log.propagate = [logging.StreamHandler()], False
-    log.setLevel(logging.INFO)
     try:
         cli(arguments, prog_name="jaxmodels")
     except InputError as error:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import os
 import signal
 import sys
@@ -59,6 +60,13 @@ def _native_output_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
+def _hush_failed_saves() -> None:
+    """Orbax's threads print hundreds of tracebacks for one full disk. The run reports the error itself, once."""
+    logging.getLogger("absl").addFilter(lambda record: record.levelno < logging.ERROR)
+    usual = sys.unraisablehook
+    sys.unraisablehook = lambda event: None if "Event loop is closed" in str(event.exc_value) else usual(event)
+
+
 @click.command()
 @with_common_flags
 @click.option("--data", metavar="FILE", required=True, help="A .txt or JSON Lines file, or its gs:// URL.")
@@ -73,6 +81,7 @@ def finetune(common: Common, distributed: bool, **flags: Any) -> None:
     """Fine-tune a model. The same command again resumes."""
     from jaxmodels.training import api, hosts
 
+    _hush_failed_saves()
     cluster = [flags.pop(name) for name in ("coordinator", "processes", "process_id")]
     with _native_output_to_stderr():
         if distributed or cluster != [None] * 3:

@@ -28,8 +28,10 @@ class Embedder(Quantizable):
         return {name: (-1,) for name in ("input_embedding", "per_layer_embeddings") if hasattr(self, name)}
 
     def _rows(self, table: str, ids: Array) -> Array:
-        rows, scales = getattr(self, table)[...][ids], self.scales(table)
-        return rows if scales is None else rows * scales[ids]
+        values, scales = getattr(self, table)[...], self.scales(table)
+        # A TPU stores the per-layer table layer by layer, and would copy all of it to look up whole rows.
+        place = (ids[..., None], jnp.arange(values.shape[1])) if values.ndim == 3 else ids
+        return values[place] if scales is None else values[place] * scales[place]
 
 
 class GemmaEmbedder(Embedder):

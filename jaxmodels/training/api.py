@@ -69,6 +69,8 @@ def make_recipe(
         raise InputError(f"quant is {quant!r}. Give one of {', '.join(get_args(Quant))}.")
     from_scratch = settings.get("from_scratch")
     parts = _names(train or (checkpoint.parts if from_scratch else "decoder"))
+    for part in parts:
+        checkpoint.require(part)
     if from_scratch and set(parts) != set(checkpoint.parts):
         raise InputError(f"--from-scratch must train every part: {','.join(checkpoint.parts)}. Leave out --train.")
     usual_rate = 1e-3 if from_scratch else 2e-4 if settings.get("lora_rank") else 2e-5

@@ -55,8 +55,6 @@ def plan_trainee(checkpoint: Checkpoint, recipe: Recipe, ranges: Mapping[str, So
         raise InputError(
             f"{checkpoint.name} is int8, which cannot be trained. Add --lora-rank, or give the float model."
         )
-    for part in recipe.train:
-        checkpoint.require(part)
     module, sources = plan_module(checkpoint, checkpoint.parts, int8=recipe.quant == "int8", overrides=ranges)
     parts = {link.variable: link.part for link in checkpoint.table if link.part in recipe.train}
     if recipe.lora_rank:

@@ -13,8 +13,9 @@ _PACKAGE = Path(__file__).parents[1]
 # The wheel holds the folder inside the package, and a checkout holds it beside.
 FOLDER = _PACKAGE / "checkpoints" if (_PACKAGE / "checkpoints").is_dir() else _PACKAGE.parent / "checkpoints"
 
-OPEN_MODEL = "smollm2"
-"""What to suggest when a download is refused, since it needs no account."""
+# What to suggest when a download fails.
+BUNDLED_MODEL = "--ckpt gemma3n-nano"
+OPEN_MODELS = f"--ckpt smollm2 or {BUNDLED_MODEL}"
 
 
 @dataclass(frozen=True)

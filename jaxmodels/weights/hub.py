@@ -17,7 +17,7 @@ from jaxmodels.errors import InputError, first_few
 from jaxmodels.formats import read_tensors, safetensors
 from jaxmodels.formats.tensor import TensorSet, header_only
 from jaxmodels.progress import log
-from jaxmodels.weights.catalogue import OPEN_MODEL
+from jaxmodels.weights.catalogue import BUNDLED_MODEL, OPEN_MODELS
 from jaxmodels.weights.sidecars import SIDECAR_FILES
 
 _PATIENCE_SECONDS = 6
@@ -142,10 +142,12 @@ class Repository:
             raise InputError(
                 f"The hub refused {self.id} (HTTP {status}): it is gated, private or misspelt, and no local path has "
                 f"that name.\n  - Accept its terms at https://huggingface.co/{self.id} and log in with `hf auth login`,"
-                f"\n  - or {_LOCAL_COPY},\n  - or try --ckpt {OPEN_MODEL}, which needs neither terms nor a login."
+                f"\n  - or {_LOCAL_COPY},\n  - or try {OPEN_MODELS}, which need neither terms nor a login."
             ) from error
         except (httpx2.TransportError, OfflineModeIsEnabled) as error:
             cause = f"{type(error).__name__}: {error}"
-            raise _UnreachableError(f"Cannot reach the hub for {self.id} ({cause}). {again}") from error
+            raise _UnreachableError(
+                f"Cannot reach the hub for {self.id} ({cause}). {again} {BUNDLED_MODEL} needs no network."
+            ) from error
         except OSError as error:
             raise InputError(f"Cannot download {self.id} into {self.cache}: {error}. {again}") from error

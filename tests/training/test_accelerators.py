@@ -1,0 +1,89 @@
+"""Generation and training, lowered for CUDA and compiled for TPU. None of it runs on one."""
+
+import json
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import jax
+import numpy as np
+import pytest
+
+from jaxmodels.inference import reader
+from jaxmodels.inference.sampling import Sampling
+from jaxmodels.sharding import Devices
+from tests.support import FIXTURES, edit_json, tiny
+from tests.training.rig import Rig
+
+needs_libtpu = pytest.mark.skipif(find_spec("libtpu") is None, reason="`make test-tpu` installs the TPU compiler")
+
+
+def exported_for_cuda(function, *arguments):
+    leaves, structure = jax.tree.flatten(arguments)
+    flat = jax.jit(lambda leaves: jax.tree.leaves(function(*jax.tree.unflatten(structure, leaves))))
+    return jax.export.export(flat, platforms=["cuda"])(leaves)
+
+
+@pytest.mark.parametrize("family", ["gemma4", pytest.param("gemma3n", marks=pytest.mark.slow)])
+def test_generation_and_training_lower_for_cuda(family):
+    module, rows = tiny(family, "bfloat16").module, (np.zeros(2, np.int32),) * 3
+    step = exported_for_cuda(reader._step.jitted, module, module.empty_cache(2, 256), rows, Sampling(1.0))
+    assert [each.shape for each in step.out_avals[:2]] == [(2,), (2,)]
+
+    rig = Rig(family, lora_rank=2, dtype="bfloat16", batch_size=1)
+    program = rig.program(Devices.choose("data=1", False, 1))
+    arguments = (
+        program.abstract_state,
+        program.abstract_frozen,
+        jax.tree.map(lambda x: x[None], rig.batch),
+        np.zeros(1, bool),
+    )
+    shapes = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype), arguments)
+    assert "stablehlo.convolution" in exported_for_cuda(program.step.train, *shapes).mlir_module()
+
+
+def plan(*flags):
+    command = [sys.executable, "-m", "jaxmodels", "plan", "--json", *map(str, flags)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.fixture
+def configured(copy_of):
+    def configured(**sizes):
+        edit_json(
+            (folder := copy_of("llama")) / "config.json", lambda values: values.update(num_hidden_layers=1, **sizes)
+        )
+        return "--ckpt", folder, "--from-scratch", "--sequence-length", 256
+
+    return configured
+
+
+@needs_libtpu
+def test_plan_compiles_splash_attention_for_a_sharded_v5e(configured):
+    report = plan(*configured(head_dim=128), "--topology", "v5e-8", "--mesh", "data=2,fsdp=2,tensor=2")
+    assert report["fits"]
+    assert report["resident_bytes"] < report["bytes_per_chip"] < 1e8
+
+
+@needs_libtpu
+def test_plan_says_when_a_job_does_not_fit(configured):
+    report = plan(*configured(hidden_size=4096, vocab_size=262_144), "--topology", "v5e-1")
+    assert not report["fits"]
+    assert report["bytes_per_chip"] >= report["resident_bytes"] > 2 * 4096 * 262_144 * 12
+
+
+@needs_libtpu
+def test_plan_counts_idle_towers():
+    flags = ("--topology", "v5e-1", "--lora-rank", 2, "--lora-targets", "q_einsum", "--images", 0, "--clips", 0)
+    report = plan("--ckpt", FIXTURES / "gemma3n", "--sequence-length", 128, *flags)
+    assert (
+        report["bytes_per_chip"]
+        > report["resident_bytes"]
+        > 0.9 * (FIXTURES / "gemma3n/model.safetensors").stat().st_size
+    )
+
+
+def test_an_unknown_topology(run):
+    run("plan", "--ckpt", "gemma4", "--topology", "v5e-3").assert_refused("v5e-8")

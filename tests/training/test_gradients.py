@@ -1,0 +1,74 @@
+"""Losses and gradients on 8 simulated devices against one device's."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from jaxmodels.sharding import Devices
+from tests.support import error
+from tests.training.rig import Rig
+
+MESH = "data=2,fsdp=2,tensor=2"
+MODES = {
+    "full": {},
+    "lora": {"lora_rank": 2},
+    "int8 lora": {"lora_rank": 2, "quant": "int8"},
+    "qat": {"quant": "fake"},
+}
+QUICK = {("llama", "full"), ("llama", "int8 lora")}
+CASES = [
+    pytest.param(family, mode, marks=() if (family, mode) in QUICK else pytest.mark.slow)
+    for family in ("llama", "gemma4", "gemma3n")
+    for mode in MODES
+    if (family, mode) != ("llama", "qat")  # A decoder has no ranges.
+]
+
+
+@functools.cache
+def on_one_device(family, mode):
+    return Rig(family, **MODES[mode]).gradients(Devices.choose("data=1", False, 8))
+
+
+def assert_equal(got, want, tolerance):
+    assert got[0] == pytest.approx(want[0], rel=tolerance)
+    # Each tensor is held to the typical size of a gradient, since some are zero but for rounding.
+    typical = np.median([np.linalg.norm(each) for each in want[1].values()])
+    assert typical > 0
+    for name, gradient in want[1].items():
+        assert np.linalg.norm(got[1][name] - gradient) < tolerance * max(np.linalg.norm(gradient), typical), name
+
+
+@pytest.mark.parametrize(("family", "mode"), CASES)
+def test_a_mesh_and_pmap_equal_one_device(family, mode):
+    # Rounding to levels turns the last bit of a sum into a whole level. A wrong partition is 20% off or more.
+    rounds = family != "llama" and (mode == "qat" or (family, mode) == ("gemma4", "int8 lora"))
+    for mesh, pmap in ((MESH, False), (None, True)):
+        got = Rig(family, **MODES[mode]).gradients(Devices.choose(mesh, pmap, 8))
+        assert_equal(got, on_one_device(family, mode), 0.05 if rounds else 1e-3)
+
+
+def test_more_tensor_shards_than_key_heads():
+    assert_equal(Rig("llama").gradients(Devices.choose("tensor=8", False, 8)), on_one_device("llama", "full"), 1e-4)
+
+
+@pytest.mark.parametrize(("mesh", "accumulate"), [("data=1", 4), ("fsdp=4", 1), ("fsdp=2", 2)])
+def test_rows_of_1_5_50_and_0_targets_weigh_each_target_alike(mesh, accumulate):
+    rig = Rig("llama", batch_size=4, sequence_length=64)
+    rng, scored = np.random.default_rng(0), np.arange(64) < np.array([[1], [5], [50], [0]])
+    tokens, targets = rng.integers(300, size=(2, 4, 64), dtype=np.int32)
+    batch = rig.batch._replace(
+        tokens=tokens, positions=np.indices((4, 64), np.int32)[1], targets=np.where(scored, targets, -1)
+    )
+    got = rig.gradients(Devices.choose(mesh, False, 4), accumulate, batch)
+    assert_equal(got, rig.gradients(Devices.choose("data=1", False, 4), 1, batch), 1e-4)
+    logprobs = np.asarray(jax.jit(lambda module: jax.nn.log_softmax(module(tokens)))(rig.module))
+    assert error(got[0], -np.take_along_axis(logprobs, targets[..., None], -1)[scored].mean()) < 1e-5
+
+
+def test_weights_and_moments_are_float32_and_sharded_under_bfloat16_compute():
+    program = Rig("llama", dtype="bfloat16").program(Devices.choose(MESH, False, 8))
+    state = program.first_state()
+    arrays = [leaf for path, leaf in jax.tree.leaves_with_path(state) if "layer_0.mlp.linear.w" in str(path)]
+    assert [(each.dtype, each.size // each.addressable_shards[0].data.size) for each in arrays] == [(np.float32, 4)] * 3
