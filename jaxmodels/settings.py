@@ -1,6 +1,7 @@
 """Typed access to JSON settings, with errors that name the file and the key."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -48,7 +49,8 @@ class Settings:
         return value if value >= least else self.refuse(key, wanted)
 
     def number(self, key: str, default: float | None = None) -> float:
-        return float(self._get(key, default, (int, float), "a number"))
+        value = float(self._get(key, default, (int, float), "a number"))
+        return self.refuse(key, "a number") if math.isnan(value) else value
 
     def flag(self, key: str, default: bool) -> bool:
         return self._get(key, default, (bool,), "true or false")

@@ -23,8 +23,8 @@ def read_file(path: Path) -> TensorSet:
     tensors = {}
     for number, line in rows[1:]:
         try:
-            name, sizes, dtype = (cell.strip() for cell in line.rstrip().split("\t"))
-            shape = tuple(int(size) for size in sizes.strip('"').split(",") if size)
+            name, sizes, dtype = (cell.strip(' "') for cell in line.split("\t")[:3])
+            shape = tuple(int(size) for size in sizes.split(",") if size)
             tensors[name] = header_only(shape, np.dtype(dtype), str(path))
         except (ValueError, TypeError) as error:
             raise InputError(

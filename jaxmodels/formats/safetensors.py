@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
 
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.formats.tensor import BFLOAT16, LazyTensor, TensorSet, mapped_rows
@@ -82,10 +83,16 @@ def read_shards(paths: list[Path]) -> TensorSet:
     return TensorSet("safetensors", tensors)
 
 
+def write_file(path: Path, arrays: dict[str, np.ndarray]) -> None:
+    try:
+        save_file(arrays, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # The library leaves it readable by its owner alone.
+
+
 def write_shards(folder: Path, tensors: Mapping[str, LazyTensor], shard_bytes: int = 2_000_000_000) -> None:
     """Writes as transformers does, holding one shard in memory at a time."""
-    from safetensors.numpy import save_file
-
     shards: list[list[str]] = [[]]
     filled = 0
     for name, tensor in tensors.items():
@@ -98,10 +105,7 @@ def write_shards(folder: Path, tensors: Mapping[str, LazyTensor], shard_bytes: i
     files: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
-        try:
-            save_file({name: tensors[name].read() for name in names}, folder / file, {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(str(error)) from error
+        write_file(folder / file, {name: tensors[name].read() for name in names})
         files |= dict.fromkeys(names, file)
     if len(shards) > 1:
         total = sum(tensor.nbytes for tensor in tensors.values())

@@ -40,11 +40,10 @@ def stored_extras(table: Table, tensors: Mapping[str, LazyTensor]) -> dict[str, 
     """The variables that a checkpoint adds. One bound implies all four, and an int8 weight its scales."""
     stray_bounds = {name for name in tensors if name.endswith(("_min", "_max"))} - {link.name for link in table}
     found: dict[str, Shape] = {}
-    for weight in table:
+    for weight in (link for link in table if link.name in tensors):
         if stray_bounds and any(link.name in stray_bounds for link in range_links(weight)):
             found |= {link.variable: link.shape for link in range_links(weight)}
-        tensor = tensors.get(weight.name)
-        if tensor and tensor.dtype == "int8" and not weight.name.endswith(".weight"):
+        if tensors[weight.name].dtype == "int8" and not weight.name.endswith(".weight"):
             scales = tensors.get(f"{weight.name}_scale")
             found[f"{weight.variable}_scale"] = weight.shape[: len(weight.index)] + (scales.shape if scales else ())
     return found

@@ -7,7 +7,8 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 from jaxmodels.formats.tensor import Shape
 
@@ -64,6 +65,12 @@ class Link:
         piece = self.piece_shape
         return tuple(math.prod(piece[axis] for axis in group) for group in self.layout.groups)
 
+    def but(self, **changes: Any) -> "Link":
+        """As `dataclasses.replace`, but quick enough for `inspect` to try every released size."""
+        other = object.__new__(Link)
+        other.__dict__.update(self.__dict__, **changes)
+        return other
+
     def fits(self, shape: Shape) -> bool:
         """Writers differ in the axes of length 1 that they keep, which changes no value's place."""
         return [size for size in shape if size != 1] == [size for size in self.stored_shape if size != 1]
@@ -89,14 +96,13 @@ def norms(width: int, **names: str) -> Table:
 
 def under(module: str, prefix: str, table: Iterable[Link]) -> Table:
     """Puts the variables under `module` and the stored names under `prefix`. Either may be empty."""
-    return [replace(row, variable=_joined(module, row.variable), name=_joined(prefix, row.name)) for row in table]
+    return [row.but(variable=_joined(module, row.variable), name=_joined(prefix, row.name)) for row in table]
 
 
 def stacked(module: str, layers: Sequence[Table]) -> Table:
     """Puts each layer's tensors in one row of the variables of a `StackedLayers`."""
     return [
-        replace(
-            row,
+        row.but(
             variable=f"{module}.block.{row.variable}",
             shape=(len(layers), *row.shape),
             index=(i, *row.index),
@@ -108,15 +114,15 @@ def stacked(module: str, layers: Sequence[Table]) -> Table:
 
 
 def in_part(part: str, table: Table) -> Table:
-    return [replace(row, part=part) for row in table]
+    return [row.but(part=part) for row in table]
 
 
 def dead(table: Table, when: bool = True) -> Table:
-    return [replace(row, dead=True) for row in table] if when else table
+    return [row.but(dead=True) for row in table] if when else table
 
 
 def renamed(table: Table, rename: Callable[[str], str]) -> Table:
-    return [replace(row, name=rename(row.name)) for row in table]
+    return [row.but(name=rename(row.name)) for row in table]
 
 
 def substituting(rules: Sequence[tuple[str, str]]) -> Callable[[str], str]:
@@ -133,7 +139,7 @@ def substituting(rules: Sequence[tuple[str, str]]) -> Callable[[str], str]:
 
 def native(table: Table) -> Table:
     """Each variable whole, under its own path."""
-    return [replace(row, name=name, layout_text="", index=()) for name, row in {r.variable: r for r in table}.items()]
+    return [row.but(name=name, layout_text="", index=()) for name, row in {r.variable: r for r in table}.items()]
 
 
 def _joined(prefix: str, name: str) -> str:

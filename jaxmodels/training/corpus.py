@@ -54,7 +54,7 @@ class Corpus:
         self.source, self._make_example = source, make_example
         self._fetch = sibling_fetcher(source)
         # A copy in one encoding, with known offsets, makes any file quick to read in any order.
-        self._copy, self._offsets = tempfile.TemporaryFile(), array("q", [0])  # noqa: SIM115
+        self._copy, self._offsets = tempfile.TemporaryFile(buffering=0), array("q", [0])  # noqa: SIM115
         self._digest = hashlib.sha256()
         self.media: MediaShapes = {}
         self.example: Callable[[int], Example] = functools.lru_cache(maxsize=16)(self._example)
@@ -110,7 +110,6 @@ class Corpus:
                     except InputError as error:
                         errors.append((number, str(error)))
                 bar.update()
-        self._copy.flush()
         shares = hosts.gather({"found": found.tolist(), "media": self.media, "errors": errors})
         if errors := sorted(error for share in shares for error in share["errors"]):
             shown = "\n  ".join(message for _, message in errors[:_ERRORS_SHOWN])
@@ -123,6 +122,12 @@ class Corpus:
 
     def _keep(self, row: Row | InputError) -> None:
         if isinstance(row, Row):
-            self._copy.write(json.dumps([row.place, row.fields.values]).encode())
+            try:
+                self._copy.write(json.dumps([row.place, row.fields.values]).encode())
+            except OSError as error:
+                place = tempfile.gettempdir()
+                raise InputError(
+                    f"Cannot copy {self.source} to {place}: {error.strerror}. Set TMPDIR to a roomier disk."
+                ) from error
             self._digest.update(json.dumps(row.fields.values).encode())
         self._offsets.append(self._copy.tell())

@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
 
 from jaxmodels.errors import InputError
 from jaxmodels.files import written_whole
+from jaxmodels.formats import safetensors
 from jaxmodels.formats.tensor import BFLOAT16
 from jaxmodels.layers.specs import ADAPTER
 from jaxmodels.progress import log
@@ -65,6 +65,6 @@ def export_peft(checkpoint: Checkpoint, out: Path) -> int:
     }
     with written_whole(out) as scratch:
         scratch.mkdir()
-        save_file(tensors, scratch / "adapter_model.safetensors", {"format": "pt"})
+        safetensors.write_file(scratch / "adapter_model.safetensors", tensors)
         (scratch / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
     return len(tensors)

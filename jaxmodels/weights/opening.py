@@ -124,7 +124,7 @@ def _open_run(blank: Checkpoint, trained: TensorSet, weights: bool) -> Checkpoin
         if weights and base.fingerprint != run.section("settings").text("model"):
             raise InputError(f"{base.name} is no longer the model that {blank.name} was trained from. Restore it.")
         # A prefix keeps the base's names apart from the run's, which may be the same.
-        inherited = [replace(link, name=f"base/{link.name}") for link in base.table if link.variable not in tensors]
+        inherited = [link.but(name=f"base/{link.name}") for link in base.table if link.variable not in tensors]
         links = [link for link in own if link.name in tensors] + inherited
         tensors = tensors | {link.name: each for link in inherited if (each := base.tensors.get(link.name[5:]))}
     return replace(blank, stored=TensorSet("orbax", tensors), table=links, run=run)

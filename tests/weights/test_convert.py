@@ -35,6 +35,7 @@ def test_through_orbax_and_back_to_the_very_tensors_that_transformers_wrote(conv
     back = convert(native, "safetensors", "back")
     assert contents(back) == contents(FIXTURES / family)
     assert json.loads((back / "config.json").read_text()) == json.loads((FIXTURES / family / "config.json").read_text())
+    assert (back / "model.safetensors").stat().st_mode == (back / "config.json").stat().st_mode
     assert json.loads((native / "jaxmodels.json").read_text()) == {"format_version": 1}
     reply = jaxmodels.load(native, dtype="float32").generate(TEXT_PROMPT, max_new_tokens=20, temperature=0)
     assert reply.token_ids == recorded(family)["text.token_ids"].tolist()

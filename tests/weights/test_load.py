@@ -18,6 +18,7 @@ from tests.support import (
     FAMILIES,
     FIXTURES,
     LISTINGS,
+    MULTIMODAL,
     SQUARE,
     TEXT_PROMPT,
     assert_same_weights,
@@ -60,14 +61,17 @@ def test_the_first_releases_absent_stem_bias_is_zero(copy_of):
     assert not weights(load(folder, parts=["vision"]))["vision_encoder.conv_stem.conv.bias"].any()
 
 
-def test_a_text_only_export(copy_of):
-    folder = copy_of("gemma3n")
+@pytest.mark.parametrize("family", MULTIMODAL)
+def test_a_text_only_export(copy_of, family):
+    folder = copy_of(family)
     tensors = load_file(folder / "model.safetensors")
     text = {name.replace("language_model.", ""): value for name, value in tensors.items() if "language_model" in name}
     save_file(text, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text())["text_config"]))
     model = load(folder)
-    np.testing.assert_equal(weights(model), weights(load(FIXTURES / "gemma3n", parts=["decoder"])))
+    np.testing.assert_equal(weights(model), weights(load(FIXTURES / family, parts=["decoder"])))
+    ids = np.arange(10, 20)[None]
+    assert error(*(jax.jit(lambda module: module(ids))(each.module) for each in (model, tiny(family)))) < 1e-6
     with pytest.raises(jaxmodels.InputError, match="no vision weights"):
         model.generate("Hi", image=SQUARE)
 

@@ -1,7 +1,5 @@
 """The text tree of DeepMind's `gemma` package."""
 
-from dataclasses import replace
-
 from jaxmodels.models.gemma3n.config import Gemma3nConfig
 from jaxmodels.models.gemma3n.tables import transformers_table
 from jaxmodels.models.table import Table, native, renamed, substituting
@@ -38,4 +36,4 @@ def text_settings(settings: Settings) -> Settings:
 def gemma_package_table(config: Gemma3nConfig) -> Table:
     table = renamed(native(transformers_table(config)), substituting(_NAMES))
     # The package limits these when it runs, and transformers when it converts them.
-    return [replace(row, limit=_COEFFICIENT_LIMIT) if row.name.endswith("prediction_coefs") else row for row in table]
+    return [row.but(limit=_COEFFICIENT_LIMIT) if row.name.endswith("prediction_coefs") else row for row in table]

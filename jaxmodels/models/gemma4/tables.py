@@ -1,7 +1,6 @@
 """Gemma 4's weight tables."""
 
 import re
-from dataclasses import replace
 
 from jaxmodels.models.decoder_config import GemmaDecoderConfig
 from jaxmodels.models.extras import range_links
@@ -46,7 +45,7 @@ def orbax_table(config: Gemma4Config) -> Table:
                 row.name.replace(_AUDIO_STACK, f"audio_encoder.conformer/stacked_layers_{i}")
                 for i in range(row.shape[0])
             )
-            table += [replace(row, name=name, index=(layer,)) for layer, name in enumerate(names)]
+            table += [row.but(name=name, index=(layer,)) for layer, name in enumerate(names)]
         else:
             table.append(row)
     # The release holds two tables that neither reference reads.
@@ -74,7 +73,7 @@ def _clippable(block: Table, clipped: bool) -> Table:
     table = []
     for row in block:
         if row.variable.endswith((".w", ".kernel")) and not re.search("pos_proj|depthwise", row.variable):
-            row = replace(row, name=row.name.replace(".weight", ".linear.weight"))
+            row = row.but(name=row.name.replace(".weight", ".linear.weight"))
             table += range_links(row) if clipped else []
         table.append(row)
     return table
