@@ -21,9 +21,9 @@ test-tpu: $(VENV)/.installed
 	$(VENV)/bin/python scripts/install_libtpu.py $(VENV)/libtpu
 	PYTHONPATH=$(VENV)/libtpu JAX_PLATFORMS=cpu $(PYTEST) tests/training/test_accelerators.py -k test_plan
 
-# Loads exports in transformers and PEFT, which get an environment of their own.
+# Loads exports in transformers, PEFT and MLX, which get an environment of their own.
 test-reference: $(VENV)/.installed .venv-reference/.installed
-	REFERENCE_PYTHON=$(CURDIR)/.venv-reference/bin/python $(PYTEST) tests/training/test_export.py -k transformers_and_peft
+	REFERENCE_PYTHON=$(CURDIR)/.venv-reference/bin/python $(PYTEST) -m reference
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/python -m pip install -q -e '.[lint]'

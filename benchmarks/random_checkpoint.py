@@ -53,7 +53,7 @@ def write_checkpoint(name: str, folder: Path) -> None:
     settings = Settings.read(releases()[name].config)
     family = next(each for each in FAMILIES if settings.text("model_type") in each.model_types)
     shards: list[list[Link]] = [[]]
-    for link in family.schemes["transformers"].table(family.read_config(settings)):
+    for link in family.schemes["safetensors"].table(family.read_config(settings)):
         if sum(math.prod(each.stored_shape) for each in shards[-1]) > SHARD_VALUES:
             shards.append([])
         if link.name != "lm_head.weight":

@@ -8,7 +8,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +83,18 @@ def written_whole(path: Path) -> Iterator[Path]:
             shutil.rmtree(leftover, ignore_errors=True)
         with contextlib.suppress(OSError):
             scratch.unlink()
+
+
+def files_in(folder: Path, suffixes: Collection[str], what: str) -> list[Path]:
+    found = (file for file in folder.rglob("*") if file.suffix.lower() in suffixes and not file.is_dir())
+    files = sorted(file for file in found if not any(part[0] == "." for part in file.relative_to(folder).parts))
+    if not files:
+        raise InputError(f"{folder} holds no {what}. Check the path.")
+    return files
+
+
+def folder_of(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
 
 
 def cache_folder() -> Path:

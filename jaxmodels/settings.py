@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -70,6 +70,10 @@ class Settings:
 
     def section(self, key: str) -> Self:
         return type(self)(self._get(key, {}, (dict,), "an object"), self.source, f"{self.prefix}{key}.")
+
+    def updated(self, values: Mapping[str, Any], *, without: Collection[str] = ()) -> Self:
+        kept = {key: value for key, value in self.values.items() if key not in without}
+        return type(self)({**kept, **values}, self.source, self.prefix)
 
     def only(self, key: str, *supported: Any) -> None:
         """Refuses an option that would change the model in a way that is not implemented."""

@@ -25,9 +25,9 @@ def pytest_unconfigure():
 
 @pytest.fixture
 def copy_of(tmp_path):
-    from tests.support import FIXTURES
+    from tests.support import folder_of
 
-    return lambda family: shutil.copytree(FIXTURES / family, tmp_path / family)
+    return lambda family: shutil.copytree(folder_of(family), tmp_path / family)
 
 
 @dataclass

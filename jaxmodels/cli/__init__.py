@@ -10,13 +10,18 @@ from jaxmodels.cli.embed import embed
 from jaxmodels.cli.evaluate import evaluate
 from jaxmodels.cli.generate import generate
 from jaxmodels.cli.inspect import inspect
+from jaxmodels.cli.pictures import classify, decode, encode, segment
 from jaxmodels.cli.quantize import quantize
 from jaxmodels.cli.training import export, finetune, plan
 from jaxmodels.errors import InputError
 
 
 @click.group(
-    commands=[inspect, embed, generate, evaluate, convert, quantize, finetune, export, plan],
+    commands=[
+        *(inspect, convert, quantize),
+        *(embed, generate, segment, encode, decode, classify),
+        *(evaluate, finetune, export, plan),
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="jaxmodels")

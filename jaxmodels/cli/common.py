@@ -57,16 +57,21 @@ class Common:
     def compute_dtype(self) -> np.dtype:
         return compute_dtype(self.dtype or "bfloat16")
 
-    def open(self, *, weights: bool = True) -> "Checkpoint":
+    def open(self, *, weights: bool = True, tower: str | None = None) -> "Checkpoint":
         from jaxmodels.weights.opening import open_checkpoint
 
-        return open_checkpoint(self.ckpt, self.config, self.tokenizer, weights=weights)
+        return open_checkpoint(self.ckpt, self.config, self.tokenizer, weights=weights, tower=tower)
 
     def load(self, checkpoint: "Checkpoint", parts: Collection[str] | None = None) -> "Model":
         from jaxmodels.api import Model
         from jaxmodels.sharding import Devices
 
         return Model(checkpoint, self.compute_dtype, parts, Devices.choose(self.mesh, self.pmap, None), self.quant)
+
+    def load_for(self, *uses: str, tower: str | None = None) -> "Model":
+        """Only the parts that these uses take."""
+        checkpoint = self.open(tower=tower)
+        return self.load(checkpoint, checkpoint.parts_for(*uses))
 
     def report(self, result: dict[str, Any], text: str) -> None:
         click.echo(json.dumps(result) if self.as_json else text)

@@ -3,27 +3,46 @@ from pathlib import Path
 import click
 
 from jaxmodels.cli.common import PATH, Common, check_paths, with_common_flags
+from jaxmodels.cli.folders import Inputs, batch_size_flag
 from jaxmodels.errors import InputError
 from jaxmodels.files import written_whole
+from jaxmodels.inputs.media import TOWER_OF
 
 
 @click.command()
 @with_common_flags
-@click.option("--image", type=PATH, help="A picture.")
+@click.option("--image", type=PATH, help="A picture, or a folder of them.")
 @click.option("--audio", type=PATH, help="A clip.")
 @click.option("--video", type=PATH, help="A video or an animated GIF.")
-@click.option("--out", type=PATH, required=True, help="The .npy file to write.")
-def embed(common: Common, out: Path, **inputs: Path | None) -> None:
-    """Write the float32 soft tokens [tokens, width] of one input."""
+@click.option("--text", help="A text, for UniTok.")
+@click.option("--out", type=PATH, required=True, help="The .npy file to write, or a folder for a folder.")
+@batch_size_flag
+def embed(common: Common, out: Path, text: str | None, batch_size: int | None, **paths: Path | None) -> None:
+    """Write an input's float32 features: tokens [tokens, width], or UniTok's embedding [width]."""
+    given = {kind: path for kind, path in paths.items() if path}
+    if len(given) + (text is not None) != 1:
+        raise InputError(f"Give exactly one of {', '.join(f'--{kind}' for kind in TOWER_OF)}, --text.")
+    if text is not None:
+        return _embed_text(common, text, out)
+    ((kind, source),) = given.items()
+    if kind != "image":
+        check_paths([source])
+    inputs, model = Inputs(source, out), common.load_for(kind, tower=TOWER_OF[kind])
+    batch, shape = model._batch(batch_size), None
+    results = inputs.results(
+        lambda file: model._media(kind, file), lambda media: model._embeddings(media, batch), batch
+    )
+    for file, _, features in results:
+        inputs.write(file, out, ".npy", features)
+        shape = features.shape
+    inputs.report_written(common, out, shape=shape)
+
+
+def _embed_text(common: Common, text: str, out: Path) -> None:
     import numpy as np
 
-    from jaxmodels.inputs.media import TOWER_OF
-
-    given = {kind: path for kind, path in inputs.items() if path}
-    if len(given) != 1:
-        raise InputError(f"Give exactly one of {', '.join(f'--{kind}' for kind in TOWER_OF)}.")
-    check_paths([*given.values()], out)
-    features = common.load(common.open(), [TOWER_OF[kind] for kind in given]).embed(**given)
+    check_paths([], out)
+    features = common.load_for("text").embed(text=text)
     with written_whole(out) as scratch, scratch.open("wb") as file:
         np.save(file, features)
-    common.report({"out": str(out), "shape": features.shape}, f"Wrote {list(features.shape)} to {out}")
+    common.report({"out": str(out), "shape": features.shape}, f"Wrote {out}")

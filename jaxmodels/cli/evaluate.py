@@ -7,7 +7,7 @@ import click
 
 from jaxmodels.cli.common import COUNT, PATH, Common, check_paths, table, with_common_flags
 from jaxmodels.evaluation.metrics import Metric
-from jaxmodels.evaluation.suite import TASKS, bundled_tasks, own_task
+from jaxmodels.evaluation.suite import TASKS, bundled_tasks, own_task, usual_task
 from jaxmodels.evaluation.task import EvalOptions, Result
 from jaxmodels.files import written_whole
 from jaxmodels.progress import log
@@ -16,7 +16,7 @@ from jaxmodels.progress import log
 @click.command("eval")
 @with_common_flags
 @click.option("--task", type=click.Choice(list(TASKS)), help="How to score.  [default: the bundled suite]")
-@click.option("--data", type=PATH, help="Your own .txt or JSON Lines file.")
+@click.option("--data", type=PATH, help="Your own .txt or JSON Lines file, or a folder of pictures.")
 @click.option("--out", type=PATH, help="Write each sample's result to this JSON Lines file.")
 @click.option("--limit", type=COUNT, help="Score only the first rows.")
 @click.option("--batch-size", type=COUNT, default=EvalOptions.batch_size, show_default=True)
@@ -24,20 +24,30 @@ from jaxmodels.progress import log
 @click.option("--window", type=COUNT, help="Tokens seen at once for perplexity.  [default: the context, to 8192]")
 @click.option("--stride", type=COUNT, help="Tokens by which the window advances.  [default: half of it]")
 @click.option("--raw", is_flag=True, help="Prompt without the chat template, as base models need.")
+@click.option("--labels", metavar="NAMES", help="For zero-shot accuracy.  [default: those of the data]")
+@click.option("--template", help=f"The text that a label is put in.  [default: {EvalOptions.template}]")
 def evaluate(
     common: Common, task: str | None, data: Path | None, out: Path | None, limit: int | None, **flags: Any
 ) -> None:
     """Score a model on the bundled suite, or on your own data."""
-    check_paths([data], out)
+    check_paths([None if data and data.is_dir() else data], out)
+    flags["labels"] = tuple(label.strip() for label in flags["labels"].split(",")) if flags["labels"] else None
     options = EvalOptions(**{key: value for key, value in flags.items() if value is not None})
-    tasks = {data.name: own_task(task, data, options, limit)} if data else {}
+    task = task or ("perplexity" if data and data.suffix.lower() == ".txt" else None)
+    # Where the task is known, bad rows are reported before any download.
+    tasks = {data.name: own_task(task, data, options, limit)} if data and task else {}
+    if data and not task:
+        task = usual_task(common.open(weights=False).family.needs, data)
+        tasks = {data.name: own_task(task, data, options, limit)}
     checkpoint = common.open()
-    checkpoint.require("decoder")
     if not data:
-        if not options.raw and checkpoint.tokenizer.template is None and len(checkpoint.parts) > 1:
-            log.warning("%s has no chat template, so the suite's prompts are given raw.", checkpoint.name)
-            options = dataclasses.replace(options, raw=True)
-        tasks = bundled_tasks(task, checkpoint.parts, options, limit, flags["max_new_tokens"])
+        if checkpoint.family.generates:
+            checkpoint.require("decoder")
+            if not options.raw and checkpoint.tokenizer.template is None and len(checkpoint.parts) > 1:
+                log.warning("%s has no chat template, so the suite's prompts are given raw.", checkpoint.name)
+                options = dataclasses.replace(options, raw=True)
+        tasks = bundled_tasks(task, checkpoint.uses, options, limit, flags["max_new_tokens"])
+    checkpoint.parts_for(*(use for each in tasks.values() for use in each.uses))
     model = common.load(checkpoint)
     results = {name: each.run(model) for name, each in tasks.items()}
     _report(common, results)

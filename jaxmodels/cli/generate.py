@@ -28,8 +28,7 @@ def generate(common: Common, prompt: str, raw: bool, **flags: Any) -> None:
     check_paths([path for paths in media.values() for path in paths])
     request: Any = {key: value for key, value in flags.items() if value is not None} | media
     checkpoint = common.open()
-    for part in ("decoder", *(TOWER_OF[kind] for kind in media)):
-        checkpoint.require(part)
+    checkpoint.parts_for("generate", *media)
     checkpoint.tokenizer.encode(prompt)  # A bad tokenizer is reported before minutes go into loading.
     pieces = common.load(checkpoint)._pieces(prompt, raw, request)
     if common.as_json:

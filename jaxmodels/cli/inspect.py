@@ -19,7 +19,7 @@ def inspect(common: Common) -> None:
         "family": checkpoint.family.name,
         "format": checkpoint.stored.format,
         "parts": checkpoint.parts,
-        "tensors": len(checkpoint.tensors),
+        "tensors": len(checkpoint.stored.tensors),
         "parameters": parameters,
     }
     shown = result | {"parts": ", ".join(checkpoint.parts), "parameters": f"{parameters:,}"}

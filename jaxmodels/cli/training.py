@@ -18,12 +18,13 @@ from jaxmodels.errors import InputError
 
 _POSITIVE = click.FloatRange(min=0, min_open=True)
 _RECIPE_FLAGS = (
-    click.option("--train", metavar="PARTS", help="Any of decoder,vision,audio.  [default: decoder]"),
+    click.option("--train", metavar="PARTS", help="Such as decoder,vision,audio.  [default: by the family]"),
+    click.option("--classes", metavar="NAMES", help="For Sapiens2: other classes, such as background,cat,dog."),
     click.option("--from-scratch", is_flag=True, help="Start from random weights. --ckpt then needs none."),
     click.option("--lora-rank", type=click.IntRange(min=0), help="Train adapters of this rank, and not the weights."),
     click.option("--lora-alpha", type=_POSITIVE, help="Adapters are scaled by alpha / rank.  [default: the rank]"),
     click.option("--lora-targets", metavar="NAMES", help="Such as attn,gating_einsum.  [default: all projections]"),
-    click.option("--batch-size", type=COUNT, help="Sequences in a step, over all devices.  [default: 8]"),
+    click.option("--batch-size", type=COUNT, help="Sequences or pictures in a step, over all devices.  [default: 8]"),
     click.option("--accumulate", type=COUNT, help="Split each batch into this many micro-batches."),
     click.option("--sequence-length", type=COUNT, help="[default: the longest row's, up to 2048]"),
     click.option("--pack/--no-pack", default=True, help="Whether text rows share a sequence.", show_default=True),
@@ -69,7 +70,9 @@ def _hush_failed_saves() -> None:
 
 @click.command()
 @with_common_flags
-@click.option("--data", metavar="FILE", required=True, help="A .txt or JSON Lines file, or its gs:// URL.")
+@click.option(
+    "--data", metavar="FILE", required=True, help="A .txt or JSON Lines file, its gs:// URL, or a folder of pictures."
+)
 @click.option("--out", metavar="FOLDER", required=True, help="The run's folder or gs:// URL, itself a valid --ckpt.")
 @click.option("--steps", type=COUNT, required=True)
 @_with_recipe_flags

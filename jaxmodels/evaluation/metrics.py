@@ -14,11 +14,11 @@ _DIGIT_NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "
 class Metric:
     value: float
     stderr: float | None
-    """None if there is only one sample."""
+    """None if there is only one sample, or the metric is no mean over samples."""
     samples: int
 
 
-def ratio(numerators: Sequence[float] | np.ndarray, denominators: Sequence[float] | None = None) -> Metric:
+def ratio(numerators: Sequence[float] | np.ndarray, denominators: Sequence[float] | np.ndarray | None = None) -> Metric:
     """The ratio of two sums over independent samples. Without denominators, the mean."""
     top = np.asarray(numerators, np.float64)
     bottom = np.ones_like(top) if denominators is None else np.asarray(denominators, np.float64)
@@ -33,6 +33,35 @@ def perplexity(losses: np.ndarray) -> Metric:
     loss = ratio(losses)
     value = math.exp(loss.value)
     return Metric(value, None if loss.stderr is None else value * loss.stderr, loss.samples)
+
+
+def mean_iou(hits: np.ndarray, unions: np.ndarray) -> Metric:
+    """From counts [pictures, classes], over the classes that occur. The error is the jackknife's."""
+
+    def score(hits: np.ndarray, unions: np.ndarray) -> np.ndarray:
+        return (hits / np.maximum(unions, 1)).sum(axis=-1) / np.maximum((unions > 0).sum(axis=-1), 1)
+
+    count, without_each = len(hits), score(hits.sum(axis=0) - hits, unions.sum(axis=0) - unions)
+    stderr = float(without_each.std() * math.sqrt(count - 1)) if count > 1 else None
+    return Metric(float(score(hits.sum(axis=0), unions.sum(axis=0))), stderr, count)
+
+
+def psnr(first: np.ndarray, second: np.ndarray) -> float:
+    """In decibels, of two 8-bit pictures. Equal ones score 100, since JSON has no infinity."""
+    return -10 * math.log10(max(np.mean(np.square((first.astype(float) - second) / 255)), 1e-10))
+
+
+def ssim(first: np.ndarray, second: np.ndarray) -> float:
+    """Of two 8-bit pictures, as Wang and others define it: in every whole 11 by 11 Gaussian window of each channel."""
+    from scipy.ndimage import gaussian_filter
+
+    x, y = first / 255, second / 255
+    mean_x, mean_y, xx, yy, xy = (
+        gaussian_filter(each, 1.5, radius=5, axes=(0, 1))[5:-5, 5:-5] for each in (x, y, x * x, y * y, x * y)
+    )
+    product, squares = mean_x * mean_y, mean_x**2 + mean_y**2
+    brightness = (2 * product + 0.01**2) / (squares + 0.01**2)
+    return float(np.mean(brightness * (2 * (xy - product) + 0.03**2) / (xx + yy - squares + 0.03**2)))
 
 
 def words(text: str, *, spell_digits: bool = False) -> list[str]:

@@ -15,7 +15,10 @@ TASKS = {
     "multiple-choice": "jaxmodels.evaluation.likelihood:MultipleChoice",
     "exact-match": "jaxmodels.evaluation.answers:ExactMatch",
     "wer": "jaxmodels.evaluation.answers:WordErrorRate",
+    "segmentation": "jaxmodels.evaluation.pictures:Segmentation",
+    "reconstruction": "jaxmodels.evaluation.pictures:Reconstruction",
 }
+_ONLY_TASK = {"segment": "segmentation", "encode": "reconstruction"}
 
 BUNDLED = Path(__file__).with_name("bundled")
 
@@ -23,31 +26,38 @@ BUNDLED = Path(__file__).with_name("bundled")
 @dataclass(frozen=True)
 class _Entry:
     name: str
-    part: str
+    uses: tuple[str, ...]
     task: str
     file: str
     max_new_tokens: int = 1
 
 
 _SUITE = (
-    _Entry("text", "decoder", "perplexity", "text.txt"),
-    _Entry("digits", "vision", "exact-match", "digits.jsonl", max_new_tokens=8),
-    _Entry("speech", "audio", "wer", "speech.jsonl", max_new_tokens=32),
+    _Entry("text", ("generate",), "perplexity", "text.txt"),
+    _Entry("digits", ("generate", "image"), "exact-match", "digits.jsonl", max_new_tokens=8),
+    _Entry("speech", ("generate", "audio"), "wer", "speech.jsonl", max_new_tokens=32),
+    _Entry("digits", ("encode", "decode"), "reconstruction", "digits.jsonl"),
 )
 
 
-def own_task(name: str | None, data: Path, options: EvalOptions, limit: int | None) -> Task:
-    if name is None and data.suffix.lower() != ".txt":
-        raise InputError(f"Say how to score {data} with --task: {', '.join(TASKS)}.")
-    return pkgutil.resolve_name(TASKS[name or "perplexity"])(read_rows(data)[:limit], options)
+def usual_task(uses: Collection[str], data: Path) -> str:
+    """For a model that can be scored in only one way."""
+    for use, task in _ONLY_TASK.items():
+        if use in uses:
+            return task
+    raise InputError(f"Say how to score {data} with --task: {', '.join(TASKS)}.")
+
+
+def own_task(name: str, data: Path, options: EvalOptions, limit: int | None) -> Task:
+    return pkgutil.resolve_name(TASKS[name])(read_rows(data)[:limit], options)
 
 
 def bundled_tasks(
-    name: str | None, parts: Collection[str], options: EvalOptions, limit: int | None, max_new_tokens: int | None
+    name: str | None, uses: Collection[str], options: EvalOptions, limit: int | None, max_new_tokens: int | None
 ) -> dict[str, Task]:
-    entries = [entry for entry in _SUITE if entry.part in parts and name in (None, entry.task)]
+    entries = [entry for entry in _SUITE if {*entry.uses} <= {*uses} and name in (None, entry.task)]
     if not entries:
-        raise InputError(f"No bundled {name} data suits this model. Give your own with --data.")
+        raise InputError(f"No bundled {name or 'test'} data suits this model. Give your own with --data.")
     # The answers are digits, and "7" is as right as "seven".
     options = replace(options, spell_digits=True)
     return {

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from jaxmodels.evaluation.metrics import Metric
+from jaxmodels.inputs.media import LABEL_TEMPLATE
 from jaxmodels.inputs.rows import Row
 from jaxmodels.progress import progress
 
@@ -23,6 +24,8 @@ class EvalOptions:
     stride: int | None = None
     raw: bool = False
     spell_digits: bool = False
+    labels: tuple[str, ...] = ()
+    template: str = LABEL_TEMPLATE
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,9 @@ class Result:
 
 class Task(abc.ABC):
     """Checks its rows when it is made, so that a bad one is reported before the model is loaded."""
+
+    uses: tuple[str, ...] = ("generate",)
+    """What the model must be able to do."""
 
     def __init__(self, rows: Sequence[Row], options: EvalOptions) -> None:
         self.rows, self.options = rows, options

@@ -4,18 +4,19 @@ from pathlib import Path
 
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.files import PARTIAL_PREFIX
-from jaxmodels.formats import gguf, listing, safetensors
+from jaxmodels.formats import gguf, listing, pytorch, safetensors
 from jaxmodels.formats.tensor import TensorSet
 
 RUN_FILE = "run.json"
 # Any one of these marks an Orbax folder, so that a half-written one is reported as such.
 ORBAX_MARKERS = ("_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt", "ocdbt.process_0")
+WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".pth")
 
 
-def read_tensors(path: Path) -> TensorSet:
-    """Reads the headers of a checkpoint file or folder."""
+def read_tensors(path: Path, only: str = "") -> TensorSet:
+    """Reads the headers of a checkpoint file or folder. Shards in which no name matches `only` stay unopened."""
     try:
-        return _read_folder(path) if path.is_dir() else _read_file(path)
+        return _read_folder(path, only) if path.is_dir() else _read_file(path)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}. Check it.") from error
 
@@ -23,15 +24,17 @@ def read_tensors(path: Path) -> TensorSet:
 def _read_file(path: Path) -> TensorSet:
     with path.open("rb") as file:
         head = file.read(256)
-    for reader in (gguf, listing, safetensors):
+    for reader in (gguf, listing, safetensors, pytorch):
         if reader.recognises(head):
             return reader.read_file(path)
     if head.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its repository.")
-    raise InputError(f"{path} is not a safetensors or GGUF file. Give such a file, or the folder that holds the model.")
+    raise InputError(
+        f"{path} is not a safetensors or GGUF file, nor PyTorch's. Give such a file, or the folder of the model."
+    )
 
 
-def _read_folder(folder: Path) -> TensorSet:
+def _read_folder(folder: Path, only: str) -> TensorSet:
     if folder.name.startswith(PARTIAL_PREFIX):
         raise InputError(f"{folder} was left half-written by an interrupted command. Delete it, and run that again.")
     if any((folder / marker).exists() for marker in (*ORBAX_MARKERS, RUN_FILE)):
@@ -39,12 +42,12 @@ def _read_folder(folder: Path) -> TensorSet:
 
         return orbax.read_folder(folder, run=(folder / RUN_FILE).exists())
     if (index := folder / safetensors.INDEX).is_file():
-        return safetensors.read_shards([folder / name for name in safetensors.shard_names(index)])
+        return safetensors.read_shards([folder / name for name in safetensors.shard_names(index, only)], only)
     files = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     shards = safetensors.whole_series([path for path in files if path.suffix.lower() == ".safetensors"])
     if len(shards) > 1:
         return safetensors.read_shards(shards)
-    candidates = shards or [path for path in files if path.suffix.lower() == ".gguf"]
+    candidates = shards or [path for path in files if path.suffix.lower() in WEIGHT_SUFFIXES]
     if len(candidates) > 1:
         raise InputError(f"{folder} holds {first_few(path.name for path in candidates)}. Give one of these files.")
     if not candidates:

@@ -49,13 +49,14 @@ def read_file(path: Path) -> TensorSet:
     return TensorSet("safetensors", tensors)
 
 
-def shard_names(index: Path) -> list[str]:
+def shard_names(index: Path, only: str = "") -> list[str]:
+    """Those that hold a tensor whose name matches `only`, or all if none does."""
     settings = Settings.read(index)
     shards = settings.section("weight_map")
     names = sorted({shards.text(tensor) for tensor in shards.values})
     if not names or any(Path(name).name != name for name in names):
         settings.refuse("weight_map", "a map from tensors to files in the same folder")
-    return names
+    return sorted({shards.text(tensor) for tensor in shards.values if re.search(only, tensor)}) or names
 
 
 def whole_series(paths: list[Path]) -> list[Path]:
@@ -68,7 +69,7 @@ def whole_series(paths: list[Path]) -> list[Path]:
     return sorted(series)
 
 
-def read_shards(paths: list[Path]) -> TensorSet:
+def read_shards(paths: list[Path], only: str = "") -> TensorSet:
     if absent := [path.name for path in paths if not path.is_file()]:
         raise InputError(f"{paths[0].parent} lacks the shard {first_few(absent)}. Download or copy it there.")
     tensors: dict[str, LazyTensor] = {}
@@ -80,18 +81,20 @@ def read_shards(paths: list[Path]) -> TensorSet:
                 "Remove the file that does not belong, or give one file as the checkpoint."
             )
         tensors |= shard
-    return TensorSet("safetensors", tensors)
+    return TensorSet("safetensors", {name: each for name, each in tensors.items() if re.search(only, name)} or tensors)
 
 
-def write_file(path: Path, arrays: dict[str, np.ndarray]) -> None:
+def write_file(path: Path, arrays: dict[str, np.ndarray], writer: str = "pt") -> None:
     try:
-        save_file(arrays, path, {"format": "pt"})
+        save_file(arrays, path, {"format": writer})
     except SafetensorError as error:
         raise OSError(str(error)) from error
     path.chmod(path.parent.stat().st_mode & 0o666)  # The library leaves it readable by its owner alone.
 
 
-def write_shards(folder: Path, tensors: Mapping[str, LazyTensor], shard_bytes: int = 2_000_000_000) -> None:
+def write_shards(
+    folder: Path, tensors: Mapping[str, LazyTensor], shard_bytes: int = 2_000_000_000, writer: str = "pt"
+) -> None:
     """Writes as transformers does, holding one shard in memory at a time."""
     shards: list[list[str]] = [[]]
     filled = 0
@@ -105,7 +108,7 @@ def write_shards(folder: Path, tensors: Mapping[str, LazyTensor], shard_bytes: i
     files: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
-        write_file(folder / file, {name: tensors[name].read() for name in names})
+        write_file(folder / file, {name: tensors[name].read() for name in names}, writer)
         files |= dict.fromkeys(names, file)
     if len(shards) > 1:
         total = sum(tensor.nbytes for tensor in tensors.values())

@@ -17,7 +17,7 @@ from jaxmodels.errors import InputError
 from jaxmodels.inference.compilation import bucket, on_cpu
 from jaxmodels.inference.programs import RowProgram
 from jaxmodels.inference.sampling import Sampling, sample
-from jaxmodels.inference.towers import require_finite, soft_tokens
+from jaxmodels.inference.towers import require_finite, run_frames
 from jaxmodels.inputs.prompt import Prompt
 from jaxmodels.layers.loss import token_logprobs
 from jaxmodels.models.language_model import Cache, LanguageModel, SoftTokens
@@ -149,7 +149,7 @@ class Reader:
         ]
         rows: list[dict[int, np.ndarray]] = [{} for _ in prompts]
         for (row, _, slots), encoded in zip(
-            due, soft_tokens(self.module, [item for _, item, _ in due], self._devices), strict=True
+            due, run_frames(self.module, [item for _, item, _ in due], self._devices), strict=True
         ):
             rows[row].update(zip(slots, encoded.reshape(len(slots), -1), strict=True))
         return rows

@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jax import Array
@@ -11,38 +12,46 @@ from jaxmodels.errors import InputError
 from jaxmodels.inference.compilation import on_cpu
 from jaxmodels.inference.programs import RowProgram
 from jaxmodels.inputs.media import Media
-from jaxmodels.models.language_model import LanguageModel
+from jaxmodels.progress import progress
 from jaxmodels.sharding import ONE_DEVICE, Devices
 
 
 @functools.partial(RowProgram, static=1, donate=False)
-def _encode(module: LanguageModel, _state: None, arrays: list[Array], _: None, kind: str) -> tuple[Array, None]:
-    return module.encode(kind, *arrays), None
+def _apply(module: Any, _state: None, arrays: list[Array], _: None, method: str) -> tuple[Array, None]:
+    return getattr(module, method)(*arrays), None
 
 
-def soft_tokens(
-    module: LanguageModel, media: Sequence[Media], devices: Devices = ONE_DEVICE, batch: int | None = None
+def frames_at_once(devices: Devices) -> int:
+    """One frame is already work enough for a CPU."""
+    return devices.row_shards * (1 if on_cpu() else 8)
+
+
+def run_frames(
+    module: Any, media: Sequence[Media], devices: Devices = ONE_DEVICE, method: str | None = None, batch: int = 0
 ) -> list[np.ndarray]:
-    """Each input's soft tokens [frames, slots, D].
+    """Each input's results [frames, ...] from a method of the module, by default `encode_image` and its like.
 
-    Each device takes frames of one shape `batch` at a time and the rest singly, so a shape compiles at most twice.
-    One frame is already work enough for a CPU.
+    Frames of one shape go `batch` at a time and the rest one to a device, so a shape compiles at most twice.
     """
     fewest = devices.row_shards
-    most = fewest * (batch or (1 if on_cpu() else 8))
+    most = -(-batch // fewest) * fewest or frames_at_once(devices)
     alike = defaultdict(list)
     for number, item in enumerate(media):
         for frame in zip(*item.arrays, strict=True):
             alike[item.kind, *(array.shape for array in frame)].append((number, frame))
     results: list[list[np.ndarray]] = [[] for _ in media]
-    for (kind, *_), waiting in alike.items():
-        while waiting:
-            size = most if len(waiting) >= most else fewest
-            (numbers, frames), waiting = zip(*waiting[:size], strict=True), waiting[size:]
-            filled = frames + frames[-1:] * (size - len(frames))
-            encoded, _ = _encode(devices, module, None, [*map(np.stack, zip(*filled, strict=True))], None, kind)
-            for number, tokens in zip(numbers, encoded, strict=False):
-                results[number].append(require_finite(tokens[: media[number].slots], f"{kind} features"))
+    # One batch has no progress to show, and its caller may have a bar of its own.
+    count = sum(map(len, alike.values()))
+    with progress("Encoding", count, "frame", hidden=count <= most) as bar:
+        for (kind, *_), waiting in alike.items():
+            while waiting:
+                size = most if len(waiting) >= most else fewest
+                (numbers, frames), waiting = zip(*waiting[:size], strict=True), waiting[size:]
+                arrays = [*map(np.stack, zip(*frames, *frames[-1:] * (size - len(frames)), strict=True))]
+                outputs, _ = _apply(devices, module, None, arrays, None, method or f"encode_{kind}")
+                for number, output in zip(numbers, outputs, strict=False):
+                    results[number].append(require_finite(output[: media[number].slots or None], f"{kind} features"))
+                bar.update(len(frames))
     return [np.stack(frames) for frames in results]
 
 

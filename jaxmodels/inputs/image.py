@@ -2,15 +2,19 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from jaxmodels.errors import InputError
+from jaxmodels.files import files_in
 from jaxmodels.settings import Settings
 
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
+
+_PICTURE_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 
 
 def load_image(source: ImageSource) -> Image.Image:
@@ -26,6 +30,12 @@ def load_image(source: ImageSource) -> Image.Image:
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"Cannot decode the image {source}: {error}. Give a whole PNG, JPEG or WebP file.") from error
     return _upright_rgb(_from_array(np.asarray(source)))
+
+
+def picture_files(folder: Path) -> list[Path]:
+    """Those in the folder and below it, by their extensions, without hidden ones."""
+    suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in _PICTURE_FORMATS}
+    return files_in(folder, suffixes | {".heic"}, "pictures")
 
 
 def _from_array(array: np.ndarray) -> Image.Image:
@@ -66,10 +76,10 @@ class PixelSettings:
     std: tuple[float, ...]
 
     @classmethod
-    def read(cls, settings: Settings, resample: Image.Resampling) -> Self:
+    def read(cls, settings: Settings, resample: Image.Resampling, *, normalized: bool = False) -> Self:
         settings.only("do_resize", True)
         settings.only("resample", *map(int, Image.Resampling))
-        normalized = settings.flag("do_normalize", False)
+        normalized = settings.flag("do_normalize", normalized)
         return cls(
             settings.integer("resample", int(resample), least=0),
             settings.number("rescale_factor", 1 / 255) if settings.flag("do_rescale", True) else 1.0,

@@ -9,6 +9,7 @@ from jaxmodels.errors import InputError
 
 TOWER_OF = {"image": "vision", "audio": "audio", "video": "vision"}
 TOWERS = ("vision", "audio")
+LABEL_TEMPLATE = "a photo of a {}."
 
 
 @dataclass(frozen=True)
@@ -16,14 +17,16 @@ class Media:
     kind: str
     arrays: tuple[np.ndarray, ...]
     """The tower's arguments, padded to one of a few shapes. Their leading axis counts frames, and is 1 for a still."""
-    rows: int
-    """Soft tokens that each frame yields."""
-    slots: int
+    rows: int | None = None
+    """Soft tokens that each frame yields, where the tower pads them."""
+    slots: int = 0
     """Prompt positions that each frame fills, where a family pads its soft tokens to a fixed count."""
-    token: int
+    token: int = 0
     """The id that a chat template writes once for this input, and that then marks each of its slots."""
-    expansion: tuple[str | int, ...]
+    expansion: tuple[str | int, ...] = ()
     """The text and token ids that take the place of the template's one token."""
+    grid_width: int = 0
+    """Tokens in a row of the frame, for a decoder that gives them rows and columns in place of positions."""
 
     @property
     def total_slots(self) -> int:
@@ -43,6 +46,10 @@ class Processor:
     def largest(self, kind: str) -> Media:
         """A blank image or clip that takes as much memory as any."""
         return self.prepare(kind, (np.zeros(self.longest_clip), 16_000) if kind == "audio" else np.zeros((64, 64)))
+
+    def files(self) -> dict[str, Any]:
+        """Settings to write beside a new checkpoint, where copying the old one's would not do."""
+        return {}
 
     def prepare(self, kind: str, source: Any) -> Media:
         if isinstance(source, Media):

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxmodels.errors import InputError
-from jaxmodels.files import parse_json, read_lines
+from jaxmodels.files import folder_of, parse_json, read_lines, read_text
+from jaxmodels.inputs.image import picture_files
 from jaxmodels.inputs.media import TOWER_OF
 from jaxmodels.inputs.prompt import Message, content_parts, user_turn
 from jaxmodels.settings import Settings
@@ -42,22 +43,36 @@ class Row:
         with self.blamed():
             return [{**each, "content": [self._located(part) for part in content_parts(each)]} for each in messages]
 
+    def file(self, key: str) -> Path:
+        name = self.fields.text(key)
+        with self.blamed():
+            return self._existing(key, name)
+
+    def mask(self) -> Path:
+        if "mask" not in self.fields:
+            raise InputError(
+                f"{self.place} has no mask. In a folder, put it under masks/ with the name that the picture has under "
+                "images/. In a file of rows, give its path as `mask`."
+            )
+        return self.file("mask")
+
     def text_turn(self) -> list[Message]:
         return [user_turn(self.fields.text("text"))]
 
     def _located(self, part: Any) -> Any:
         kind = part["type"]
-        if kind == "text":
-            return part
-        path = self.fetch(str(part[kind]))
+        return part if kind == "text" else {**part, kind: self._existing(kind, str(part[kind]))}
+
+    def _existing(self, kind: str, name: str) -> Path:
+        path = self.fetch(name)
         if not path.is_file():
             raise InputError(f"the {kind} {path} does not exist. Paths are relative to the data file.")
-        return {**part, kind: path}
+        return path
 
 
 def read_rows(path: Path) -> list[Row]:
     rows = []
-    for row in stream_rows(path, str(path), path.parent.joinpath):
+    for row in stream_rows(path, str(path), folder_of(path).joinpath):
         if isinstance(row, InputError):
             raise row
         rows.append(row)
@@ -68,9 +83,13 @@ def stream_rows(
     path: Path, name: str, fetch: Callable[[str], Path], text_block: int | None = None
 ) -> Iterator[Row | InputError]:
     """A `.txt` file is a row `{"text": ...}`, or one for each `text_block` characters. Any other holds JSON Lines, or
-    one JSON array. A bad row is yielded as its error, so that a caller can report them all.
+    one JSON array. A folder has a row for each picture. A bad row is yielded as its error, so that a caller can
+    report them all.
     """
-    values = _text_values(path, name, text_block) if path.suffix.lower() == ".txt" else _json_values(path, name)
+    if path.is_dir():
+        values = _folder_values(path)
+    else:
+        values = _text_values(path, name, text_block) if path.suffix.lower() == ".txt" else _json_values(path, name)
     place = None
     for place, value in values:
         if isinstance(value, dict):
@@ -79,6 +98,22 @@ def stream_rows(
             yield value if isinstance(value, InputError) else InputError(f"{place}: each row must be a JSON object.")
     if place is None:
         raise InputError(f"{name} is empty. Give a file with some data.")
+
+
+def _folder_values(folder: Path) -> Iterator[tuple[str, Any]]:
+    """A picture's mask has its name under `masks/`, its caption is a .txt beside it, and its label is its folder."""
+    files = [file.relative_to(folder) for file in picture_files(folder)]
+    masks = {Path(*file.with_suffix("").parts[1:]): file for file in files if file.parts[0] == "masks"}
+    for file in (file for file in files if file.parts[0] != "masks"):
+        inner = Path(*file.with_suffix("").parts[file.parts[0] == "images" :])
+        row = {"image": file.as_posix()}
+        if inner in masks:
+            row["mask"] = masks[inner].as_posix()
+        if inner.parent.name:
+            row["label"] = inner.parent.name.replace("_", " ")
+        if (caption := folder / file.with_suffix(".txt")).is_file():
+            row["caption"] = read_text(caption).strip()
+        yield str(folder / file), row
 
 
 def _text_values(path: Path, name: str, block: int | None) -> Iterator[tuple[str, Any]]:

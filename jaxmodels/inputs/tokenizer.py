@@ -38,6 +38,11 @@ class Tokenizer:
         repeats = next((i for i, token in enumerate(ids) if token != self.bos_id), len(ids))
         return [self.bos_id, *ids[repeats:]]
 
+    def encode_marked(self, text: str) -> list[int]:
+        """With whatever tokens the file itself puts around a text."""
+        self.encode(text)
+        return list(self._backend.encode(text, add_special_tokens=True).ids)
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=True)
 

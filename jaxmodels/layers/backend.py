@@ -19,6 +19,8 @@ Padding = Sequence[tuple[int, int]]
 MASKED = -1e30
 # Past this many scores per head, a CPU is quicker with one head at a time, which stays in its cache.
 _LARGE_SCORES = 1 << 19
+# Past this many, the scores of a block of queries are made at a time.
+_MOST_SCORES, _QUERY_BLOCK = 1 << 24, 512
 
 
 def contract(equation: str, a: Array, b: Array) -> Array:
@@ -97,6 +99,16 @@ def convolve(x: Array, kernel: Array, stride: int, padding: Padding, groups: int
     )
 
 
+def convolve_doubled(x: Array, kernel: Array) -> Array:
+    """Doubles the height and width: a 4 by 4 kernel slides over x with zeros put between its pixels.
+
+    Each of an output square's four pixels meets only four of the taps, so no product with a zero is made.
+    """
+    phases = [[convolve(x, kernel[p::2, q::2], 1, ((1 - p, p), (1 - q, q))) for q in range(2)] for p in range(2)]
+    y = jnp.stack([jnp.stack(row, axis=3) for row in phases], axis=2)
+    return y.reshape(len(x), 2 * x.shape[1], 2 * x.shape[2], -1)
+
+
 def convolve_depthwise(x: Array, kernel: Array, stride: int, padding: Padding) -> Array:
     """As `convolve`, with a kernel [height, width, 1, channels] that keeps the channels apart."""
 
@@ -124,6 +136,8 @@ def attend(queries: Array, keys: Array, values: Array, mask: Array | None, scale
     """
     batch, tokens, heads, _ = queries.shape
     kv_heads, slots = keys.shape[1:3]
+    if tokens * slots > _MOST_SCORES and tokens > _QUERY_BLOCK:
+        return _by_query_blocks(queries, mask, lambda some, mask: attend(some, keys, values, mask, scale))
 
     def all_heads(queries: Array, keys: Array, values: Array) -> Array:
         grouped = queries.reshape(batch, tokens, keys.shape[1], -1, queries.shape[-1])
@@ -143,6 +157,20 @@ def attend(queries: Array, keys: Array, values: Array, mask: Array | None, scale
     if math.prod((batch, tokens, slots)) < _LARGE_SCORES:
         return all_heads(queries, keys, values)
     return lax.platform_dependent(queries, keys, values, cpu=head_by_head, default=all_heads)
+
+
+def _by_query_blocks(queries: Array, mask: Array | None, function: Callable[[Array, Array | None], Array]) -> Array:
+    """Keeps memory linear in the length."""
+    batch, tokens = queries.shape[:2]
+
+    def blocks(x: Array) -> Array:
+        padded = jnp.pad(x, ((0, 0), (0, -tokens % _QUERY_BLOCK), *[(0, 0)] * (x.ndim - 2)))
+        return padded.reshape(batch, -1, _QUERY_BLOCK, *x.shape[2:]).swapaxes(0, 1)
+
+    masks = blocks(mask) if mask is not None and mask.shape[1] > 1 else None
+    one = jax.checkpoint(lambda each: function(each[0], mask if masks is None else each[1]))
+    mixed = lax.map(one, (blocks(queries), masks)).swapaxes(0, 1)
+    return mixed.reshape(batch, -1, *mixed.shape[3:])[:, :tokens]
 
 
 def attend_causally(

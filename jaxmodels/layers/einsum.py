@@ -23,6 +23,8 @@ class Einsum(Quantizable):
     """
 
     weight_name: ClassVar[str] = "w"
+    usual_target = True
+    """Whether LoRA adapts it without being asked to by name."""
 
     def __init__(
         self,
@@ -121,3 +123,7 @@ class Dense(Einsum):
     """The same, for towers whose checkpoints call the weight `kernel`."""
 
     weight_name = "kernel"
+
+
+def linear(inputs: int, outputs: int, axes: Axes = ("embed", None), *, bias: bool = True, rngs: nnx.Rngs) -> Einsum:
+    return Einsum("I,IO", (inputs, outputs), axes, bias=bias, rngs=rngs)

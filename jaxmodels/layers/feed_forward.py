@@ -1,5 +1,6 @@
 """The gated MLP. Axes: D width, F hidden, G gate or value."""
 
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -11,12 +12,20 @@ from jaxmodels.layers.einsum import Einsum
 
 class FeedForward(nnx.Module):
     def __init__(
-        self, width: int, hidden: int, activation: Callable[[Array], Array], *, clipped: bool = False, rngs: nnx.Rngs
+        self,
+        width: int,
+        hidden: int,
+        activation: Callable[[Array], Array],
+        *,
+        clipped: bool = False,
+        bias: bool = False,
+        rngs: nnx.Rngs,
     ) -> None:
         self.activation = activation
+        einsum = functools.partial(Einsum, axes=("mlp", "embed"), clipped=clipped, bias=bias, rngs=rngs)
         # Gate and value share one clip range in Gemma 4's checkpoint, so they stay one tensor.
-        self.gating_einsum = Einsum("D,GFD", (2, hidden, width), ("mlp", "embed"), clipped=clipped, rngs=rngs)
-        self.linear = Einsum("F,FD", (hidden, width), ("mlp", "embed"), clipped=clipped, rngs=rngs)
+        self.gating_einsum = einsum("D,GFD", (2, hidden, width))
+        self.linear = einsum("F,FD", (hidden, width))
 
     def __call__(self, x: Array) -> Array:
         gate, value = jnp.unstack(self.gating_einsum(x), axis=-2)

@@ -16,21 +16,31 @@ def rms_normalize(x: Array, eps: float) -> Array:
 
 
 class RMSNorm(nnx.Module):
-    """Multiplies by its scale, not by one plus its scale."""
+    """Multiplies by its scale plus `offset`."""
 
-    def __init__(self, width: int, eps: float = 1e-6) -> None:
-        self.eps = eps
-        self.scale = nnx.Param(jnp.ones(width))
+    def __init__(self, width: int, eps: float = 1e-6, offset: float = 0.0) -> None:
+        self.eps, self.offset = eps, offset
+        self.scale = nnx.Param(jnp.full(width, 1.0 - offset, jnp.float32))
 
     def __call__(self, x: Array) -> Array:
-        return (_unit_rms(x, self.eps) * self.scale[...]).astype(x.dtype)
+        scale = self.scale[...].astype(jnp.float32) + self.offset if self.offset else self.scale[...]
+        return (_unit_rms(x, self.eps) * scale).astype(x.dtype)
 
 
 class LayerNorm(RMSNorm):
-    """Without a bias."""
+    def __init__(self, width: int, eps: float = 1e-6, *, bias: bool = False) -> None:
+        super().__init__(width, eps)
+        self.bias = nnx.Param(jnp.zeros(width)) if bias else None
 
     def __call__(self, x: Array) -> Array:
-        return super().__call__(x - x.mean(axis=-1, keepdims=True, dtype=jnp.float32)).astype(x.dtype)
+        y = super().__call__(x - x.mean(axis=-1, keepdims=True, dtype=jnp.float32))
+        return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
+
+
+def instance_normalize(x: Array, eps: float = 1e-5) -> Array:
+    """Over the pixels of each channel of [batch, height, width, channels]."""
+    centred = x - x.mean(axis=(1, 2), keepdims=True, dtype=jnp.float32)
+    return (centred * lax.rsqrt(jnp.mean(jnp.square(centred), axis=(1, 2), keepdims=True) + eps)).astype(x.dtype)
 
 
 def soft_cap(logits: Array, cap: float | None) -> Array:

@@ -5,12 +5,19 @@ import numpy as np
 from jax import Array
 
 
-def rotate(x: Array, positions: Array, theta: float, fraction: float = 1.0) -> Array:
-    """Turns each pair (i, i + H/2) of x [B, T, N, H] by its position [B, T]. Only `fraction` of the pairs turn."""
-    pairs = x.shape[-1] // 2
-    frequencies = 1 / np.float32(theta) ** (np.arange(pairs, dtype=np.float32) / np.float32(pairs))
-    frequencies[int(fraction * pairs) :] = 0
-    angles = positions[:, :, None, None].astype(jnp.float32) * frequencies
-    sin, cos = jnp.sin(angles), jnp.cos(angles)
+def frequencies(theta: float, pairs: int) -> np.ndarray:
+    return 1 / np.float32(theta) ** (np.arange(pairs, dtype=np.float32) / np.float32(pairs))
+
+
+def turn(x: Array, angles: Array) -> Array:
+    """Turns each pair (i, i + H/2) of x [..., N, H] by its angle [..., H/2]."""
+    sin, cos = jnp.sin(angles[..., None, :]), jnp.cos(angles[..., None, :])
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+
+
+def rotate(x: Array, positions: Array, theta: float, fraction: float = 1.0) -> Array:
+    """Turns x [B, T, N, H] by its position [B, T]. Only `fraction` of the pairs turn."""
+    speeds = frequencies(theta, x.shape[-1] // 2)
+    speeds[int(fraction * len(speeds)) :] = 0
+    return turn(x, positions[..., None].astype(jnp.float32) * speeds)

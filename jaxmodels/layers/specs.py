@@ -21,7 +21,13 @@ class AttentionSpec:
     kv_source: int | None = None
     """The earlier layer whose keys and values this one reads, having none of its own."""
     norm_eps: float | None = None
-    """If set, queries, keys and values are normed, as in Gemma, and the logits are not scaled."""
+    """If set, queries and keys are normed."""
+    norm_offset: float = 0.0
+    unit_values: bool = False
+    """As in Gemma: the values are normed too, and the logits are not scaled."""
+    gated: bool = False
+    """Each query head comes with a gate for its output."""
+    bias: bool = False
     clipped: bool = False
 
 

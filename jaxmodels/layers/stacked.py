@@ -9,12 +9,17 @@ from jax import Array
 from jaxmodels.sharding import constrain
 
 
+def stack_of(make: Callable[..., nnx.Module], count: int, rngs: nnx.Rngs) -> nnx.Module:
+    """One module whose variables all have a leading axis of `count`."""
+    return jax.vmap(lambda key: make(rngs=nnx.Rngs(key)))(jax.random.split(rngs.params(), count))
+
+
 class StackedLayers(nnx.Module):
     """The traced program holds one block, whatever the depth, and the backward pass recomputes each block."""
 
     def __init__(self, make_block: Callable[..., nnx.Module], depth: int, *, rngs: nnx.Rngs) -> None:
-        self.block = jax.vmap(lambda key: make_block(rngs=nnx.Rngs(key)))(jax.random.split(rngs.params(), depth))
+        self.block = stack_of(make_block, depth, rngs)
 
-    def __call__(self, x: Array, *shared: Array) -> Array:
+    def __call__(self, x: Array, *shared: Array | None) -> Array:
         step = jax.checkpoint(lambda x, block: (constrain(block(x, *shared)), None), prevent_cse=False)
         return jax.lax.scan(step, constrain(x), self.block)[0]

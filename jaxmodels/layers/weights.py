@@ -12,6 +12,13 @@ def random_weight(shape: tuple[int, ...], axes: Axes, fan_in: int, rngs: nnx.Rng
     return nnx.Param(rngs.params.normal(shape) * fan_in**-0.5, axes=axes)
 
 
+def keep_float32(*modules: nnx.Module) -> None:
+    """Spares their weights the cast to the compute dtype."""
+    for _, node in nnx.iter_graph(modules):
+        if isinstance(node, nnx.Param):
+            node.set_metadata(float32=True)
+
+
 class Constant(nnx.Variable):
     """A number that stays float32 and is never trained."""
 

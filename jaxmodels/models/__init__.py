@@ -3,5 +3,7 @@
 from jaxmodels.models.gemma3n import GEMMA3N
 from jaxmodels.models.gemma4 import GEMMA4
 from jaxmodels.models.llama import LLAMA
+from jaxmodels.models.sapiens2 import SAPIENS2
+from jaxmodels.models.unitok import UNITOK
 
-FAMILIES = (GEMMA3N, GEMMA4, LLAMA)
+FAMILIES = (GEMMA3N, GEMMA4, LLAMA, SAPIENS2, UNITOK)

@@ -15,10 +15,8 @@ def range_links(weight: Link) -> Table:
     stored, _, stored_leaf = weight.name.rpartition(".")
     prefix = f"{stored.removesuffix('.linear')}." if stored_leaf == "weight" else f"{stored}.clip_"
     shape, index = weight.shape[: weight.stacks], weight.index[: weight.stacks]
-    return [
-        Link(f"{module}.clip_{bound}", shape, prefix + bound, index=index, stacks=weight.stacks, part=weight.part)
-        for bound in BOUNDS
-    ]
+    shared = Link("", shape, "", index=index, stacks=weight.stacks, part=weight.part, exact=True)
+    return [shared.but(variable=f"{module}.clip_{bound}", name=prefix + bound) for bound in BOUNDS]
 
 
 def with_extras(table: Table, variables: Mapping[str, Shape]) -> Table:

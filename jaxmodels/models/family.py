@@ -1,15 +1,20 @@
 """What a family tells the shared code. Nothing outside a family's folder asks which family it has."""
 
 import pkgutil
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from jaxmodels.inputs.media import Processor
+from jaxmodels.formats.tensor import TensorSet
+from jaxmodels.inputs.media import TOWER_OF, Processor
 from jaxmodels.models.table import Table, native
 from jaxmodels.settings import Settings
 
-PARTS = ("decoder", "vision", "audio")
+LANGUAGE_NEEDS = {
+    "generate": ("decoder",),
+    **{kind: (tower,) for kind, tower in TOWER_OF.items()},
+    "finetune": ("decoder",),
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,8 @@ class Scheme:
     """Changes config.json, where such checkpoints hold another model than it describes."""
     ignored: str | None = None
     """A pattern for the names of dead tensors that are too many to list."""
+    sizes: Mapping[str, Any] = field(default_factory=dict)
+    """What the tensors' shapes say of the config, for a checkpoint that has none."""
 
 
 def native_scheme(table: Callable[[Any], Table]) -> Scheme:
@@ -36,13 +43,40 @@ class Family:
     read_config: Callable[[Settings], Any]
     """Gives a frozen dataclass with a field for each of the family's parts, which is None for an absent one."""
     schemes: Mapping[str, Scheme]
-    """Every family has "transformers" and "orbax", which can be written as well as read."""
+    """Those named after a format can be written as well as read. Every family has "safetensors" and "orbax"."""
     module: str
     """Where the NNX module is, as "package:class". Only loading imports it, and JAX with it."""
     make_processor: Callable[[Any, Settings], Processor] = lambda config, settings: Processor()
     starts_with_bos: bool = False
     sentencepiece_template: str | None = None
     """The chat template for a bare SentencePiece model, which cannot carry one."""
+    needs: Mapping[str, tuple[str, ...]] = field(default_factory=LANGUAGE_NEEDS.copy)
+    """What the family can do, and the parts that each use takes. A kind of input stands for embedding it."""
+    recognise: Callable[[TensorSet], list[Scheme]] | None = None
+    """Makes the schemes that suit some tensors, for a family with too many variants to try them all."""
+    tower_names: Mapping[str, str] = field(default_factory=dict)
+    """A pattern for a tower's stored names, which spares opening or downloading the other shards."""
+    default_tokenizer: str | None = None
+    """The hub id to take it from, for a family whose checkpoints carry none."""
+    with_classes: Callable[[Settings, Sequence[str]], Settings] | None = None
+    """The config for other classes. The module's `head.classifier` then starts afresh."""
+    peft_table: Callable[[Any], Table] | None = None
+    """The names of transformers' modules, where its files use others."""
+
+    @property
+    def parts(self) -> list[str]:
+        return list(dict.fromkeys(part for parts in self.needs.values() for part in parts))
+
+    @property
+    def generates(self) -> bool:
+        return "generate" in self.needs
+
+    def schemes_for(self, stored: TensorSet) -> list[Scheme]:
+        schemes = self.recognise(stored) if self.recognise else self.schemes.values()
+        # PyTorch and MLX name their tensors as safetensors files do, so only the layouts tell them apart.
+        alike = ("safetensors", "pytorch", "mlx")
+        formats = alike if stored.format in alike else (stored.format,)
+        return [scheme for scheme in schemes if scheme.format in formats or stored.format == "listing"]
 
     def module_class(self) -> Any:
         return pkgutil.resolve_name(self.module)

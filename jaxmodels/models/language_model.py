@@ -62,8 +62,8 @@ class LanguageModel(nnx.Module):
         chex.assert_equal_shape([tokens, positions])
         return self.logits(self.decode(tokens, jnp.asarray(positions), soft, None)[0])
 
-    def summed_loss(self, batch: Batch) -> Array:
-        """The family's training loss, summed over the batch's targets."""
+    def summed_loss(self, batch: Batch, axis: str | None = None) -> Array:
+        """The family's training loss, summed over the batch's targets. `axis` is pmap's, for a loss that needs it."""
         soft = None
         for kind, arrays in batch.media.items():
             encoded = self.encode(kind, *(constrain(each.reshape(-1, *each.shape[2:])) for each in arrays))
@@ -100,8 +100,7 @@ class LanguageModel(nnx.Module):
             setattr(self, f"layer_{index}", layer)
 
     def empty_cache(self, batch: int, length: int) -> Cache:
-        specs = self.config.decoder.attention
-        return tuple(KVCache.empty(s, batch, length, self.dtype) if s.kv_source is None else None for s in specs)
+        return tuple(layer.attn.empty_cache(batch, length, self.dtype) for layer in self.layers)
 
     def run_layers(self, x: Array, positions: Array, cache: Cache | None, *per_layer: Array) -> tuple[Array, Cache]:
         """A loop and not a scan, which on a CPU would copy each layer's weights for every token.

@@ -1,10 +1,22 @@
 """Weight tables of the shared layers, with the names that transformers gives them in every family."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from jaxmodels.layers.specs import AttentionSpec, ConformerSpec
 from jaxmodels.models.decoder_config import GemmaDecoderConfig
-from jaxmodels.models.table import CONVOLUTION, TRANSPOSED, Table, dead, in_part, link, norms, under
+from jaxmodels.models.table import (
+    CONVOLUTION,
+    TRANSPOSED,
+    Table,
+    dead,
+    in_part,
+    layer_norms,
+    linear,
+    link,
+    norms,
+    under,
+    with_bias,
+)
 
 _INTO_HEADS = "NDH -> (NH)D"
 _OUT_OF_HEADS = "NHD -> D(NH)"
@@ -12,24 +24,46 @@ _OUT_OF_HEADS = "NHD -> D(NH)"
 
 def attention_table(spec: AttentionSpec) -> Table:
     width, size = spec.width, spec.head_size
-    own = link("q_einsum.w", (spec.heads, width, size), "q_proj.weight", _INTO_HEADS)
-    own += link("attn_vec_einsum.w", (spec.heads, size, width), "o_proj.weight", _OUT_OF_HEADS)
+    own = link("q_einsum.w", (spec.heads, width, size * (1 + spec.gated)), "q_proj.weight", _INTO_HEADS)
+    out = link("attn_vec_einsum.w", (spec.heads, size, width), "o_proj.weight", _OUT_OF_HEADS)
     shared = link("kv_einsum.w", (2, spec.kv_heads, width, size), ["k_proj.weight", "v_proj.weight"], _INTO_HEADS)
+    if spec.bias:
+        own, out = with_bias(own, (spec.heads, size), "NH -> (NH)"), with_bias(out, (width,))
+        shared = with_bias(shared, (2, spec.kv_heads, size), "NH -> (NH)")
+    own += out
     if spec.norm_eps is not None:
         own += norms(size, query_norm="q_norm")
         shared += norms(size, key_norm="k_norm")
     return under("attn", "self_attn", own + dead(shared, when=spec.kv_source is not None))
 
 
-def feed_forward_table(width: int, hidden: int) -> Table:
-    table = link("gating_einsum.w", (2, hidden, width), ["gate_proj.weight", "up_proj.weight"])
-    return under("mlp", "mlp", table + link("linear.w", (hidden, width), "down_proj.weight", TRANSPOSED))
+def feed_forward_table(
+    width: int, hidden: int, names: Sequence[str] = ("gate_proj", "up_proj", "down_proj"), *, bias: bool = False
+) -> Table:
+    *first, last = (f"{name}.weight" for name in names)
+    gating, down = (
+        link("gating_einsum.w", (2, hidden, width), first),
+        link("linear.w", (hidden, width), last, TRANSPOSED),
+    )
+    return with_bias(gating, (2, hidden)) + with_bias(down, (width,)) if bias else gating + down
+
+
+def transformer_block_table(
+    width: int, heads: int, mlp: Table, names: Sequence[str] = ("norm1", "attn.qkv.weight", "attn.proj", "norm2")
+) -> Table:
+    fused = (3, heads, width // heads)
+    return [
+        *layer_norms(width, norm1=names[0], norm2=names[3]),
+        *with_bias(link("attn.qkv.w", (*fused, width), names[1], "CNHD -> (CNH)D"), fused, "CNH -> (CNH)"),
+        *linear("attn_out", names[2], width, width),
+        *under("mlp", "mlp", mlp),
+    ]
 
 
 def gemma_block_table(spec: AttentionSpec, hidden: int) -> Table:
     return [
         *attention_table(spec),
-        *feed_forward_table(spec.width, hidden),
+        *under("mlp", "mlp", feed_forward_table(spec.width, hidden)),
         *norms(
             spec.width,
             pre_attention_norm="input_layernorm",

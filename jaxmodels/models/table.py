@@ -4,6 +4,7 @@ A table is data and runs both ways, so loading, `inspect` and `convert` cannot d
 """
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -47,10 +48,18 @@ class Link:
     part: str = ""
     dead: bool = False
     """Some checkpoints carry it, but nothing reads it."""
-    optional: bool = False
-    """A bias that some releases lack, which is to say that it is zero."""
+    default: tuple[float, ...] | None = None
+    """The values, for a tensor that some releases lack."""
+    exact: bool = False
+    """Whether a conversion to another dtype leaves it alone."""
     limit: float | None = None
     """A magnitude to which the values are clipped on reading."""
+    shift: float = 0.0
+    """What is added to the values on reading."""
+    within: Shape = ()
+    """The stored tensor's shape, if several links share it."""
+    offset: int = 0
+    """How many of that tensor's values come before this link's."""
 
     @property
     def piece_shape(self) -> Shape:
@@ -61,9 +70,13 @@ class Link:
         return parse_layout(self.layout_text, len(self.piece_shape))
 
     @property
-    def stored_shape(self) -> Shape:
+    def own_shape(self) -> Shape:
         piece = self.piece_shape
         return tuple(math.prod(piece[axis] for axis in group) for group in self.layout.groups)
+
+    @property
+    def stored_shape(self) -> Shape:
+        return self.within or self.own_shape
 
     def but(self, **changes: Any) -> "Link":
         """As `dataclasses.replace`, but quick enough for `inspect` to try every released size."""
@@ -92,6 +105,35 @@ def link(variable: str, shape: Shape, names: str | Sequence[str], layout: str = 
 def norms(width: int, **names: str) -> Table:
     """Links each norm of a module to the stored module that holds its `weight`."""
     return [Link(f"{module}.scale", (width,), f"{name}.weight") for module, name in names.items()]
+
+
+def with_bias(weight: Table, shape: Shape, layout: str = "") -> Table:
+    """Adds the bias of a projection, a convolution or a norm, named and split as its weight is."""
+    module = weight[0].variable.rpartition(".")[0]
+    names = [row.name.removesuffix("weight") + "bias" for row in weight]
+    return weight + link(f"{module}.bias", shape, names if weight[0].index else names[0], layout)
+
+
+def layer_norms(width: int, **names: str) -> Table:
+    return [row for norm in norms(width, **names) for row in with_bias([norm], (width,))]
+
+
+def convolution(module: str, name: str, shape: Shape, layout: str = CONVOLUTION) -> Table:
+    """A kernel [height, width, inputs, outputs] with a bias."""
+    return with_bias(link(f"{module}.kernel", shape, f"{name}.weight", layout), shape[-1:])
+
+
+def linear(module: str, name: str, inputs: int, outputs: int, layout: str = TRANSPOSED) -> Table:
+    """A plain projection [inputs, outputs] with a bias."""
+    return with_bias(link(f"{module}.w", (inputs, outputs), f"{name}.weight", layout), (outputs,))
+
+
+def joined(name: str, table: Table, *, new_axis: bool = False) -> Table:
+    """Stores the links one after another in one tensor, along its first axis or along a new one."""
+    first = table[0].own_shape
+    whole = (len(table), *first) if new_axis else (sum(row.own_shape[0] for row in table), *first[1:])
+    offsets = itertools.accumulate((math.prod(row.own_shape) for row in table), initial=0)
+    return [row.but(name=name, within=whole, offset=offset) for row, offset in zip(table, offsets, strict=False)]
 
 
 def under(module: str, prefix: str, table: Iterable[Link]) -> Table:
@@ -139,7 +181,8 @@ def substituting(rules: Sequence[tuple[str, str]]) -> Callable[[str], str]:
 
 def native(table: Table) -> Table:
     """Each variable whole, under its own path."""
-    return [row.but(name=name, layout_text="", index=()) for name, row in {r.variable: r for r in table}.items()]
+    whole = {"layout_text": "", "index": (), "within": (), "offset": 0, "shift": 0.0}
+    return [row.but(name=name, **whole) for name, row in {r.variable: r for r in table}.items()]
 
 
 def _joined(prefix: str, name: str) -> str:

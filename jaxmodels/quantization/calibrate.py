@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmodels.inference.towers import soft_tokens
+from jaxmodels.inference.towers import run_frames
 from jaxmodels.inputs.media import TOWER_OF, TOWERS, Media
 from jaxmodels.layers.einsum import Einsum
 from jaxmodels.layers.specs import BOUNDS
@@ -41,7 +41,7 @@ def calibrate(module: Any, media: Iterable[Media]) -> list[str]:
     observer = Observer(module, [path for paths in lacking.values() for path in paths], _extremes, np.maximum)
     for item in media if any(lacking.values()) else ():
         if lacking[TOWER_OF[item.kind]]:
-            soft_tokens(observer.module, [item])
+            run_frames(observer.module, [item])
     einsums, calibrated = named(module, Einsum), {}
     for path, layer, extremes in observer.results():
         calibrated[path] = einsum = einsums[path]

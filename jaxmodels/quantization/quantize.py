@@ -12,7 +12,7 @@ from jax import Array
 from jaxmodels.api import Model
 from jaxmodels.errors import InputError
 from jaxmodels.inference.reader import Reader
-from jaxmodels.inference.towers import soft_tokens
+from jaxmodels.inference.towers import run_frames
 from jaxmodels.inputs.media import TOWER_OF, Media
 from jaxmodels.inputs.prompt import Message, Prompt
 from jaxmodels.inputs.rows import Row
@@ -22,7 +22,7 @@ from jaxmodels.progress import progress
 from jaxmodels.quantization.calibrate import calibrate, range_sources
 from jaxmodels.quantization.observe import Observer
 from jaxmodels.weights.checkpoint import Checkpoint
-from jaxmodels.weights.load import is_bounded, named, plan_module
+from jaxmodels.weights.load import is_bounded, named, plan_module, stays_float32
 from jaxmodels.weights.save import save
 from jaxmodels.weights.variables import Source
 
@@ -66,10 +66,13 @@ def _study(model: Model, examples: Sequence[Example]) -> tuple[dict[str, Source]
     bounded = {path for path, einsum in einsums.items() if is_bounded(einsum)}
     for path in bounded:
         einsums[path].quant = "int8"
-    observer = Observer(model.module, list(einsums), _cost, np.add)
+    observer = Observer(
+        model.module, [path for path, each in einsums.items() if not stays_float32(each.weight)], _cost, np.add
+    )
+    uses = model._checkpoint.uses
     for row, messages in _counted(examples, "Measuring"):
-        if "decoder" not in model.parts:
-            soft_tokens(observer.module, _media(model, row, messages))
+        if "generate" not in uses:
+            run_frames(observer.module, _media(model, row, messages), method="__call__" if "finetune" in uses else None)
             continue
         with row.blamed():
             raw = "text" in row.fields or model.tokenizer.template is None

@@ -15,7 +15,7 @@ from jaxmodels.training.finetune import Run, run_recipe
 from jaxmodels.training.recipe import Recipe
 from jaxmodels.weights.checkpoint import Checkpoint
 from jaxmodels.weights.locate import PathLike
-from jaxmodels.weights.opening import open_blank, open_checkpoint
+from jaxmodels.weights.opening import open_blank, open_checkpoint, with_new_classes
 
 
 def finetune(
@@ -37,7 +37,7 @@ def finetune(
     if min(save_every, accumulate) < 1:
         raise InputError("save_every and accumulate must be at least 1.")
     opened = (open_blank if settings.get("from_scratch") else open_checkpoint)(checkpoint, config, tokenizer)
-    recipe = make_recipe(opened, steps=steps, **settings)
+    opened, recipe = make_recipe(opened, steps=steps, **settings)
     return run_recipe(
         opened,
         recipe,
@@ -60,21 +60,26 @@ def make_recipe(
     learning_rate: float | None = None,
     warmup_steps: int | None = None,
     lora_targets: str | Sequence[str] = (),
+    classes: str | Sequence[str] = (),
     **settings: Any,
-) -> Recipe:
-    """Fills in the defaults that depend on the model or on other settings."""
-    checkpoint.require("decoder")
+) -> tuple[Checkpoint, Recipe]:
+    """Gives the model any new classes, and fills in the defaults that depend on it or on other settings."""
+    classes = tuple(name.strip() for name in (classes.split(",") if isinstance(classes, str) else classes))
+    checkpoint = with_new_classes(checkpoint, classes) if classes else checkpoint
+    if checkpoint.family.with_classes and "finetune" not in checkpoint.uses:
+        raise InputError(f"{checkpoint.name} is a backbone with no head. Name the classes of a new one with --classes.")
+    usual_parts = checkpoint.parts_for("finetune")
     quant = quant or checkpoint.default_quant
     if quant not in get_args(Quant):
         raise InputError(f"quant is {quant!r}. Give one of {', '.join(get_args(Quant))}.")
     from_scratch = settings.get("from_scratch")
-    parts = _names(train or (checkpoint.parts if from_scratch else "decoder"))
+    parts = _names(train or (checkpoint.parts if from_scratch else usual_parts))
     for part in parts:
         checkpoint.require(part)
     if from_scratch and set(parts) != set(checkpoint.parts):
         raise InputError(f"--from-scratch must train every part: {','.join(checkpoint.parts)}. Leave out --train.")
     usual_rate = 1e-3 if from_scratch else 2e-4 if settings.get("lora_rank") else 2e-5
-    return Recipe(
+    return checkpoint, Recipe(
         steps=steps,
         train=parts,
         dtype=compute_dtype(dtype).name,
@@ -82,6 +87,7 @@ def make_recipe(
         learning_rate=usual_rate if learning_rate is None else learning_rate,
         warmup_steps=steps // 20 if warmup_steps is None else warmup_steps,
         lora_targets=_names(lora_targets),
+        classes=classes,
         **settings,
     )
 

@@ -5,15 +5,25 @@ import collections
 import concurrent.futures
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxmodels.errors import InputError
+from jaxmodels.errors import InputError, first_few
+from jaxmodels.inputs.media import TOWER_OF, TOWERS
 from jaxmodels.models.language_model import Batch
-from jaxmodels.training.corpus import Corpus, MediaShapes, Piece
+from jaxmodels.progress import log
+from jaxmodels.training.corpus import Corpus, MediaShapes
 
 Item = TypeVar("Item")
+
+
+class Piece(NamedTuple):
+    """Some tokens of a row, of which all but the last are inputs."""
+
+    row: int
+    start: int
+    inputs: int
 
 
 def empty_batch(rows: int, length: int, media: MediaShapes) -> Batch:
@@ -27,12 +37,21 @@ def empty_batch(rows: int, length: int, media: MediaShapes) -> Batch:
 class Sequences:
     """The endless series of a run's sequences: each epoch shuffles the pieces, and packs neighbours that fit."""
 
+    unit = "tokens"
+
     def __init__(self, corpus: Corpus, length: int, pack: bool, seed: int) -> None:
         self.corpus, self.length, self._seed = corpus, length, seed
         self._pack = pack and not corpus.media
-        self._pieces = corpus.pieces(length)
+        self._pieces = _pieces(corpus, length)
         self._epoch_starts = [0]
         self._layout: tuple[int, np.ndarray, list[int]] | None = None
+
+    def __str__(self) -> str:
+        return f"{self.per_epoch} sequences of {self.length} tokens"
+
+    @property
+    def idle_parts(self) -> set[str]:
+        return set(TOWERS) - {TOWER_OF[kind] for kind in self.corpus.media}
 
     @property
     def per_epoch(self) -> int:
@@ -69,7 +88,7 @@ class Sequences:
 
     def _place(self, batch: Batch, row: int, column: int, piece: Piece) -> None:
         example = self.corpus.example(piece.row)
-        if len(example.scored) != self.corpus.lengths[piece.row]:
+        if example.length != self.corpus.lengths[piece.row]:
             raise InputError(
                 f"{self.corpus.row(piece.row).place}: its media have changed during the run. Restore them."
             )
@@ -84,6 +103,24 @@ class Sequences:
                 target[(row, slice(first, first + count), *map(slice, values.shape[1:]))] = values
             batch.slots[item.kind][row, slots] = np.indices((count, item.slots)).reshape(2, -1).T + np.array([first, 0])
             frames[item.kind] += count
+
+
+def _pieces(corpus: Corpus, length: int) -> np.ndarray:
+    """Rows of `Piece`. Text is split; a conversation that does not fit is left out, and said to be."""
+    inputs = corpus.lengths - 1
+    too_long = np.flatnonzero(~corpus.has_text & (inputs > length))
+    counts = np.where(corpus.has_text, -(-inputs // length), inputs <= length)
+    if not counts.any():
+        raise InputError(
+            f"{corpus.source} has no row to learn from within {length} tokens; its longest has {corpus.lengths.max()}. "
+            "Raise --sequence-length, or give rows of at least two tokens."
+        )
+    if len(too_long):
+        places = first_few((corpus.row(number).place for number in too_long.tolist()), 2)
+        log.warning("Left out %d of %d rows, longer than %d tokens: %s.", len(too_long), len(inputs), length, places)
+    rows = np.repeat(np.arange(len(inputs)), counts)
+    starts = (np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)) * length
+    return np.stack([rows, starts, np.minimum(inputs[rows] - starts, length)], axis=1)
 
 
 def prefetched(make: Callable[[int], Item], numbers: Iterable[int], ahead: int = 3) -> Iterator[Item]:

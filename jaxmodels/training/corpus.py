@@ -6,17 +6,17 @@ import json
 import os
 import tempfile
 from array import array
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
-from jaxmodels.errors import InputError, first_few
+from jaxmodels.errors import InputError
+from jaxmodels.inputs.media import Media
 from jaxmodels.inputs.rows import Row, stream_rows
-from jaxmodels.progress import log, progress
+from jaxmodels.progress import progress
 from jaxmodels.settings import Settings
 from jaxmodels.training import hosts
-from jaxmodels.training.examples import Example, ExampleMaker
 from jaxmodels.weights.locate import local_copy, sibling_fetcher
 
 _TEXT_BLOCK_CHARACTERS = 1 << 16
@@ -26,12 +26,18 @@ MediaShapes = dict[str, list[tuple[tuple[int, ...], str]]]
 """For each kind of medium, the shape and dtype of each of its arrays, at the largest that any row needs."""
 
 
-class Piece(NamedTuple):
-    """Some tokens of a row, of which all but the last are inputs."""
+class Example(Protocol):
+    """What is noted of each row when the file is checked."""
 
-    row: int
-    start: int
-    inputs: int
+    @property
+    def length(self) -> int: ...
+
+    @property
+    def has_text(self) -> bool:
+        """Whether it is plain text, or a picture with a caption."""
+
+    @property
+    def media(self) -> Sequence[Media]: ...
 
 
 def widen(shapes: MediaShapes, others: MediaShapes) -> None:
@@ -40,7 +46,7 @@ def widen(shapes: MediaShapes, others: MediaShapes) -> None:
         shapes[kind] = [(tuple(map(max, first, second)), dtype) for (first, _), (second, dtype) in pairs]
 
 
-def media_shapes(media: Any) -> MediaShapes:
+def media_shapes(media: Sequence[Media]) -> MediaShapes:
     """The first axis counts all the frames of a kind."""
     shapes: MediaShapes = {}
     for item in media:
@@ -50,39 +56,20 @@ def media_shapes(media: Any) -> MediaShapes:
 
 
 class Corpus:
-    def __init__(self, source: str, make_example: ExampleMaker) -> None:
+    def __init__(self, source: str, make_example: Callable[[Row], Example]) -> None:
         self.source, self._make_example = source, make_example
         self._fetch = sibling_fetcher(source)
         # A copy in one encoding, with known offsets, makes any file quick to read in any order.
         self._copy, self._offsets = tempfile.TemporaryFile(buffering=0), array("q", [0])  # noqa: SIM115
         self._digest = hashlib.sha256()
         self.media: MediaShapes = {}
-        self.example: Callable[[int], Example] = functools.lru_cache(maxsize=16)(self._example)
-        self.lengths, self._is_text = self._check()
+        self.example: Callable[[int], Any] = functools.lru_cache(maxsize=16)(self._example)
+        self.lengths, self.has_text = self._check()
 
     @property
     def fingerprint(self) -> str:
         """Of the rows and their token counts, and not of where the file is."""
         return hashlib.sha256(self._digest.digest() + self.lengths.tobytes()).hexdigest()[:16]
-
-    def pieces(self, length: int) -> np.ndarray:
-        """Rows of `Piece`. Text is split; a conversation that does not fit is left out, and said to be."""
-        inputs = self.lengths - 1
-        too_long = np.flatnonzero(~self._is_text & (inputs > length))
-        counts = np.where(self._is_text, -(-inputs // length), inputs <= length)
-        if not counts.any():
-            raise InputError(
-                f"{self.source} has no row to learn from within {length} tokens; its longest has {self.lengths.max()}. "
-                "Raise --sequence-length, or give rows of at least two tokens."
-            )
-        if len(too_long):
-            places = first_few((self.row(number).place for number in too_long.tolist()), 2)
-            log.warning(
-                "Left out %d of %d rows, longer than %d tokens: %s.", len(too_long), len(inputs), length, places
-            )
-        rows = np.repeat(np.arange(len(inputs)), counts)
-        starts = (np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)) * length
-        return np.stack([rows, starts, np.minimum(inputs[rows] - starts, length)], axis=1)
 
     def row(self, number: int) -> Row:
         start, end = self._offsets[number : number + 2]
@@ -105,8 +92,8 @@ class Corpus:
                         if isinstance(row, InputError):
                             raise row
                         example = self._make_example(row)
-                        found.extend((number, len(example.scored), example.is_text))
-                        widen(self.media, media_shapes(example.prompt.media))
+                        found.extend((number, example.length, example.has_text))
+                        widen(self.media, media_shapes(example.media))
                     except InputError as error:
                         errors.append((number, str(error)))
                 bar.update()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxmodels.errors import InputError
-from jaxmodels.inputs.media import TOWER_OF
+from jaxmodels.inputs.media import TOWER_OF, Media
 from jaxmodels.inputs.prompt import Message, Prompt, PromptBuilder, shared_length
 from jaxmodels.inputs.rows import Row
 
@@ -17,8 +17,16 @@ class Example:
     prompt: Prompt
     scored: np.ndarray
     """Whether each token is a target."""
-    is_text: bool
+    has_text: bool
     """Plain text may be split anywhere, and a conversation nowhere."""
+
+    @property
+    def length(self) -> int:
+        return len(self.scored)
+
+    @property
+    def media(self) -> tuple[Media, ...]:
+        return self.prompt.media
 
 
 @dataclass(frozen=True)

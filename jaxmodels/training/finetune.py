@@ -14,14 +14,12 @@ import numpy as np
 
 from jaxmodels.errors import InputError
 from jaxmodels.inference.compilation import use_persistent_cache
-from jaxmodels.inputs.media import TOWER_OF
-from jaxmodels.inputs.prompt import PromptBuilder
 from jaxmodels.progress import log, progress
 from jaxmodels.quantization.calibrate import calibrate, range_sources
 from jaxmodels.sharding import Devices
-from jaxmodels.training.batches import Sequences, prefetched
+from jaxmodels.training.batches import prefetched
 from jaxmodels.training.corpus import Corpus
-from jaxmodels.training.examples import ExampleMaker
+from jaxmodels.training.feeds import Feed, check_parts_have_data, make_feed, open_corpus
 from jaxmodels.training.program import Program, check_batch
 from jaxmodels.training.recipe import Recipe
 from jaxmodels.training.run_folder import RunFolder
@@ -32,7 +30,6 @@ from jaxmodels.weights.load import load_module, set_quant
 from jaxmodels.weights.quantized import check_ranges
 from jaxmodels.weights.variables import FLOAT32, Source
 
-DEFAULT_LENGTH = 2048
 _CALIBRATION_INPUTS = 32
 
 
@@ -64,22 +61,19 @@ def run_recipe(
     use_persistent_cache()
     folder, settings = RunFolder(out), dataclasses.asdict(recipe) | {"model": checkpoint.fingerprint}
     folder.check_settings(settings)
-    builder = PromptBuilder(checkpoint.tokenizer, checkpoint.processor(checkpoint.parts))
-    decoder = checkpoint.whole_config.decoder
-    make_example = ExampleMaker(builder, checkpoint.stop_ids, decoder.vocabulary, checkpoint.require)
-    corpus, held_out = Corpus(data, make_example), validation_data and Corpus(validation_data, make_example)
-    _check_towers_have_data(recipe, corpus)
-    sequences = Sequences(corpus, _length(recipe, corpus, decoder.context), recipe.pack, recipe.seed)
-    validation = Sequences(held_out, _length(recipe, held_out, decoder.context), recipe.pack, 0) if held_out else None
+    corpus = open_corpus(checkpoint, data)
+    feed = make_feed(checkpoint, recipe, corpus, recipe.seed)
+    check_parts_have_data(recipe, feed)
+    validation = make_feed(checkpoint, recipe, open_corpus(checkpoint, validation_data), 0) if validation_data else None
 
-    start = random_weights(checkpoint, recipe.seed) if recipe.from_scratch else {}
+    start = random_weights(checkpoint, recipe)
     ranges = _calibrated_ranges(checkpoint, corpus, start) if recipe.quant == "fake" else {}
     trainee = plan_trainee(checkpoint, recipe, start | ranges)
     check_ranges(trainee.sources, checkpoint.name)
     set_quant(trainee.module, recipe.quant, trainee.sources)
     program = Program(trainee, recipe, devices, accumulate)
     log.info("Training %s, on %s.", trainee.summary(), devices)
-    log.info("An epoch is %d sequences of %d tokens.", sequences.per_epoch, sequences.length)
+    log.info("An epoch is %s.", feed)
 
     record = {
         "base": None if recipe.from_scratch else checkpoint.origin,
@@ -91,17 +85,17 @@ def run_recipe(
         if run.step:
             log.info("%s has done %d of %d steps.", out, run.step, recipe.steps)
         if run.step < recipe.steps:
-            _Loop(program, folder, sequences, validation, save_every).run(run)
+            _Loop(program, folder, feed, validation, save_every).run(run)
     run.finished = run.step == recipe.steps
     return run
 
 
 class _Loop:
     def __init__(
-        self, program: Program, folder: RunFolder, sequences: Sequences, validation: Sequences | None, save_every: int
+        self, program: Program, folder: RunFolder, feed: Feed, validation: Feed | None, save_every: int
     ) -> None:
         self._program, self._folder, self._recipe = program, folder, program.step.recipe
-        self._sequences, self._validation, self._save_every = sequences, validation, save_every
+        self._feed, self._validation, self._save_every = feed, validation, save_every
         # Under pmap each host holds whole copies, which Orbax takes only as host arrays.
         self._via_host = program.devices.pmap
         self._frozen: Arrays = program.load(program.abstract_frozen)
@@ -109,7 +103,7 @@ class _Loop:
 
     def run(self, run: Run) -> None:
         steps, size, rows = self._recipe.steps, self._recipe.batch_size, self._program.own_rows.ravel()
-        batches = prefetched(lambda step: self._sequences.batch((step * size + rows).tolist()), range(run.step, steps))
+        batches = prefetched(lambda step: self._feed.batch((step * size + rows).tolist()), range(run.step, steps))
         with _stop_requests() as stop, progress("Training", steps, "step", run.step) as bar:
             for batch in batches:
                 began = time.monotonic()
@@ -119,11 +113,12 @@ class _Loop:
                         f"Step {run.step + 1} gave a loss of {metrics.loss} and a gradient of {metrics.gradient_norm}. "
                         f"The checkpoints in {run.out} are whole. Start a new run with a lower --learning-rate."
                     )
+                pace = int(metrics.tokens) / (time.monotonic() - began)
                 values = {
                     "loss": float(metrics.loss),
                     "gradient_norm": float(metrics.gradient_norm),
                     "learning_rate": float(metrics.learning_rate),
-                    "tokens_per_second": int(metrics.tokens) / (time.monotonic() - began),
+                    f"{self._feed.unit}_per_second": pace,
                 }
                 run.step += 1
                 run.losses.append(values["loss"])
@@ -134,17 +129,15 @@ class _Loop:
                 self._folder.log(run.step, values)
                 if due or metrics.stop:
                     self._save(run.step)
-                bar.set_postfix_str(f"loss {values['loss']:.4f}, {values['tokens_per_second']:,.0f} tokens/s", False)
+                bar.set_postfix_str(f"loss {values['loss']:.4f}, {pace:,.1f} {self._feed.unit}/s", False)
                 bar.update()
                 if metrics.stop:
                     break
 
-    def _validate(self, sequences: Sequences) -> float:
-        count, rows = sequences.per_epoch, self._program.own_rows.ravel()
+    def _validate(self, feed: Feed) -> float:
+        count, rows = feed.per_epoch, self._program.own_rows.ravel()
         starts, totals = range(0, count, self._recipe.batch_size), np.zeros(2)
-        batches = prefetched(
-            lambda start: sequences.batch([row if row < count else None for row in start + rows]), starts
-        )
+        batches = prefetched(lambda start: feed.batch([row if row < count else None for row in start + rows]), starts)
         with progress("Validating", len(starts), "batch") as bar:
             for batch in batches:
                 totals += self._program.validate(self._state, self._frozen, batch)
@@ -180,32 +173,14 @@ def _stop_requests() -> Iterator[threading.Event]:
             signal.signal(number, handler)
 
 
-def _length(recipe: Recipe, corpus: Corpus, context: int) -> int:
-    if recipe.sequence_length and recipe.sequence_length > context:
-        raise InputError(f"--sequence-length is {recipe.sequence_length}. Give at most the model's context, {context}.")
-    needed = max(int(corpus.lengths.max()) - 1, 1)
-    multiple = 128 if needed > 128 else 16
-    return recipe.sequence_length or min(needed + -needed % multiple, DEFAULT_LENGTH, context)
-
-
-def _check_towers_have_data(recipe: Recipe, corpus: Corpus) -> None:
-    idle = [part for part in recipe.train if part not in ("decoder", *(TOWER_OF[kind] for kind in corpus.media))]
-    if len(idle) == len(recipe.train):
-        raise InputError(
-            f"{corpus.source} has no input for the {' or '.join(idle)} tower. Add some, or train the decoder."
-        )
-    if idle:
-        log.warning("%s has no input for the %s tower, which will learn nothing.", corpus.source, " or ".join(idle))
-
-
 def _calibrated_ranges(checkpoint: Checkpoint, corpus: Corpus, start: dict[str, Source]) -> dict[str, Source]:
     """From the first inputs of each kind, on one device, so that every host and every resumption finds the same."""
     if not corpus.media:
         return {}
-    module = load_module(checkpoint, {TOWER_OF[kind] for kind in corpus.media}, FLOAT32, None, "clamp", start)
+    module = load_module(checkpoint, checkpoint.parts_for(*corpus.media), FLOAT32, None, "clamp", start)
 
     def first_inputs(kind: str) -> Iterator:
-        media = (item for row in range(len(corpus.lengths)) for item in corpus.example(row).prompt.media)
+        media = (item for row in range(len(corpus.lengths)) for item in corpus.example(row).media)
         return itertools.islice((item for item in media if item.kind == kind), _CALIBRATION_INPUTS)
 
     paths = calibrate(module, itertools.chain.from_iterable(map(first_inputs, corpus.media)))

@@ -9,17 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmodels.inputs.media import TOWER_OF, TOWERS
+from jaxmodels.inputs.media import TOWERS
 from jaxmodels.layers.einsum import Einsum
 from jaxmodels.layers.specs import BOUNDS
-from jaxmodels.models.language_model import Batch
 from jaxmodels.progress import log, ticking
 from jaxmodels.quantization.calibrate import range_holders
 from jaxmodels.sharding import Devices
 from jaxmodels.training.api import make_recipe
-from jaxmodels.training.batches import empty_batch
-from jaxmodels.training.corpus import media_shapes
-from jaxmodels.training.finetune import DEFAULT_LENGTH
+from jaxmodels.training.feeds import largest_row
 from jaxmodels.training.program import Program
 from jaxmodels.training.topology import Topology
 from jaxmodels.training.trainee import plan_trainee
@@ -54,7 +51,7 @@ def plan_run(
     if pmap:
         # pmap runs only on real devices. Its step is this one on a single chip, with a sum of gradients added.
         mesh = f"data={len(chips)}"
-    recipe = make_recipe(checkpoint, **{"batch_size": len(chips) * accumulate, **settings})
+    checkpoint, recipe = make_recipe(checkpoint, **{"batch_size": len(chips) * accumulate, **settings})
     trainee = plan_trainee(checkpoint, recipe, {})
     if recipe.quant == "fake":
         lacking = [path for tower in TOWERS for path in range_holders(trainee.module, tower)]
@@ -68,17 +65,14 @@ def plan_run(
     for einsum in named(trainee.module, Einsum).values():
         einsum.quant = recipe.quant if einsum.clipped else "clamp"
     devices = Devices.choose(mesh, False, max(recipe.batch_size // accumulate, 1), chips)
-    processor = checkpoint.processor(checkpoint.parts)
-    kinds = [kind for kind, count in media.items() if TOWER_OF[kind] in checkpoint.parts for _ in range(count)]
-    length = recipe.sequence_length or min(DEFAULT_LENGTH, checkpoint.whole_config.decoder.context)
-    row = empty_batch(1, length, media_shapes([processor.largest(kind) for kind in kinds]))
+    row, content = largest_row(checkpoint, recipe, media)
     log.info("Compiling for %s, on %s.", trainee.summary(), devices)
-    log.info("A step is %d examples of %d tokens, with %s.", recipe.batch_size, length, ", ".join(kinds) or "no media")
+    log.info("A step is %d examples of %s.", recipe.batch_size, content)
     with ticking("Compiling"):
         return _compile(Program(trainee, recipe, devices, accumulate), row, topology)
 
 
-def _compile(program: Program, row: Batch, topology: Topology) -> Plan:
+def _compile(program: Program, row: Any, topology: Topology) -> Plan:
     arrays = jax.tree.leaves((program.abstract_state, program.abstract_frozen))
     resident = sum(math.prod(each.sharding.shard_shape(each.shape)) * each.dtype.itemsize for each in arrays)
     began, refused = time.monotonic(), False

@@ -8,10 +8,9 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxmodels.errors import InputError
-from jaxmodels.models.language_model import Batch
 from jaxmodels.sharding import Devices, batch_axes
 from jaxmodels.training.recipe import Recipe
-from jaxmodels.training.step import Arrays, Metrics, State, Step
+from jaxmodels.training.step import Arrays, Batch, Metrics, State, Step
 from jaxmodels.training.trainee import Trainee
 from jaxmodels.weights.load import named_variables, place, sharding_of
 

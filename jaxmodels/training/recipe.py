@@ -25,6 +25,7 @@ class Recipe:
     lora_targets: tuple[str, ...] = ()
     from_scratch: bool = False
     seed: int = 0
+    classes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         counts = (self.steps, self.batch_size, self.sequence_length or 1, self.lora_rank + 1, self.seed + 1)

@@ -11,11 +11,13 @@ import optax
 from flax import nnx
 from jax import Array
 
-from jaxmodels.models.language_model import Batch
+from jaxmodels.models import language_model
+from jaxmodels.models.picture_batch import PictureBatch
 from jaxmodels.training.recipe import Recipe
-from jaxmodels.weights.load import named_variables
+from jaxmodels.weights.load import dtype_of, named_variables
 
 Arrays = dict[str, Any]
+Batch = language_model.Batch | PictureBatch
 
 _DECAYED = ("w", "kernel", "lora_a", "lora_b")
 _FINAL_SHARE_OF_RATE = 0.1
@@ -78,10 +80,10 @@ class Step:
         return self._total((loss, batch.target_count))
 
     def _summed_loss(self, weights: Arrays, frozen: Arrays, batch: Batch) -> Array:
-        module = nnx.clone(self.module)
+        module, compute = nnx.clone(self.module), jnp.dtype(self.recipe.dtype)
         for name, variable in named_variables(module).items():
-            variable.set_value(weights[name].astype(self.recipe.dtype) if name in weights else frozen[name])
-        return module.summed_loss(batch)
+            variable.set_value(weights[name].astype(dtype_of(variable, compute)) if name in weights else frozen[name])
+        return module.summed_loss(batch, self.axis)
 
     def _total(self, values: Any) -> Any:
         return jax.lax.psum(values, self.axis) if self.axis else values

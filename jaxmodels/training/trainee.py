@@ -14,6 +14,7 @@ from jaxmodels.errors import InputError
 from jaxmodels.layers.einsum import Einsum
 from jaxmodels.layers.specs import ADAPTER
 from jaxmodels.layers.weights import Constant
+from jaxmodels.progress import log
 from jaxmodels.training.recipe import Recipe
 from jaxmodels.weights.checkpoint import Checkpoint
 from jaxmodels.weights.load import dtype_of, named, named_variables, plan_module
@@ -40,7 +41,7 @@ class Trainee:
         for name, part in self.trained.items():
             sizes[part] += variables[name].size
         adapters = sum(name.endswith(ADAPTER[0]) for name in self.trained)
-        what = f"adapters on {adapters} projections" if adapters else "all weights"
+        what = f"adapters on {adapters} projections" if adapters else "weights"
         total = sum(variable.size for variable in variables.values())
         return f"{what} of {', '.join(f'{part} ({size:,})' for part, size in sizes.items())}, out of {total:,} values"
 
@@ -66,6 +67,11 @@ def plan_trainee(checkpoint: Checkpoint, recipe: Recipe, ranges: Mapping[str, So
             )
     else:
         trained = {name: parts[name] for name in named(module, nnx.Param) if name in parts}
+    trained |= {link.variable: link.part for link in checkpoint.table if link.variable in checkpoint.fresh}
+    if not trained:
+        raise InputError(f"The {' and '.join(recipe.train)} part has no projection to adapt. Leave out --lora-rank.")
+    if recipe.lora_rank and (idle := set(recipe.train) - set(trained.values())) and not recipe.lora_targets:
+        log.warning("The %s has no projection to adapt, so it stays as it is.", " and ".join(sorted(idle)))
     compute = np.dtype(recipe.dtype)
     dtypes = {
         name: FLOAT32 if name in trained else dtype_of(each, compute) for name, each in named_variables(module).items()
@@ -73,18 +79,23 @@ def plan_trainee(checkpoint: Checkpoint, recipe: Recipe, ranges: Mapping[str, So
     return Trainee(module, sources, trained, dtypes)
 
 
-def random_weights(checkpoint: Checkpoint, seed: int) -> dict[str, Source]:
-    config, make = checkpoint.config(checkpoint.parts), checkpoint.family.module_class()
+def random_weights(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Source]:
+    """For the variables that have no values: all of them from scratch, or those that new classes bring."""
+    links = [link for link in checkpoint.table if recipe.from_scratch or link.variable in checkpoint.fresh]
+    if not links:
+        return {}
+    config, make = checkpoint.config({link.part for link in links}), checkpoint.family.module_class()
     # On the host, so that every kind of accelerator starts from the same values.
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        module = make(config, rngs=nnx.Rngs(seed))
-    return {name: ArraySource(np.asarray(variable[...])) for name, variable in named_variables(module).items()}
+        module = make(config, rngs=nnx.Rngs(recipe.seed))
+    variables = named_variables(module)
+    return {link.variable: ArraySource(np.asarray(variables[link.variable][...])) for link in links}
 
 
 def _targets(module: Any, parts: Collection[str], wanted: tuple[str, ...]) -> dict[str, Einsum]:
     einsums = {path: each for path, each in named(module, Einsum).items() if f"{path}.{each.weight_name}" in parts}
     if not wanted:
-        return {path: einsum for path, einsum in einsums.items() if path != "head"}
+        return {path: einsum for path, einsum in einsums.items() if einsum.usual_target}
     for target in wanted:
         if not any(f".{target}." in f".{path}." for path in einsums):
             names = sorted({name for path in einsums if not (name := path.rpartition(".")[2]).isdigit()})

@@ -48,3 +48,8 @@ def refuse_unsupported(name: str) -> None:
     for entry in _catalogue()["unsupported"]:
         if re.search(entry["pattern"], name.rstrip("/").rpartition("/")[2], re.IGNORECASE):
             raise InputError(f"{entry['name']} is not supported. Use {entry['instead']}.")
+
+
+def terms(repository: str) -> str | None:
+    """What to tell a user who downloads weights with limits on their use."""
+    return next((entry["text"] for entry in _catalogue()["terms"] if re.search(entry["pattern"], repository)), None)

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from jaxmodels.errors import InputError, first_few
-from jaxmodels.formats.tensor import LazyTensor, TensorSet
-from jaxmodels.inputs.media import Processor
+from jaxmodels.formats import mlx
+from jaxmodels.formats.tensor import LazyTensor, TensorSet, is_float
+from jaxmodels.inputs.media import TOWER_OF, Processor
 from jaxmodels.inputs.tokenizer import Tokenizer
 from jaxmodels.layers.specs import ADAPTER
-from jaxmodels.models.family import PARTS, Family
+from jaxmodels.models.family import Family
 from jaxmodels.models.table import Link, Table
 from jaxmodels.settings import Settings
-from jaxmodels.weights.locate import tokenizer_of_bucket
+from jaxmodels.weights.locate import tokenizer_of_bucket, tokenizer_of_hub
 from jaxmodels.weights.sidecars import Sidecars
 from jaxmodels.weights.variables import StoredVariable, stored_variables
 
@@ -35,10 +36,27 @@ class Checkpoint:
     """A name that finds these very files again, from any folder."""
     run: Settings = field(default_factory=Settings)
     """The record of the fine-tuning run, if this is one."""
+    base: "Checkpoint | None" = None
+    """The model that this one gives other classes."""
+    fresh: frozenset[str] = frozenset()
+    """The variables that then have no values yet."""
 
-    @property
+    @cached_property
     def tensors(self) -> dict[str, LazyTensor]:
-        return self.stored.tensors
+        """As stored, but with MLX's packed weights as plain ones."""
+        tensors = dict(self.stored.tensors)
+        for name, inputs in self._packed.items():
+            scales, biases = (tensors.pop(each, None) for each in mlx.companions(name))
+            if scales and not is_float(scales.dtype):
+                raise InputError(f"{scales.file}: {name} has {scales.dtype} scales. {mlx.NOT_AFFINE}")
+            if scales and biases:
+                tensors[name] = mlx.unpacked(name, tensors[name], scales, biases, inputs)
+        return tensors
+
+    @cached_property
+    def _packed(self) -> dict[str, int]:
+        words = {name for name, tensor in self.stored.tensors.items() if tensor.dtype == "uint32"}
+        return {link.name: link.stored_shape[-1] for link in self.table if link.name in words}
 
     @cached_property
     def present(self) -> list[Link]:
@@ -47,12 +65,17 @@ class Checkpoint:
     @cached_property
     def parts(self) -> list[str]:
         found = {link.part for link in self.present if not link.dead}
-        return [part for part in PARTS if part in found]
+        return [part for part in self.family.parts if part in found]
+
+    @property
+    def uses(self) -> list[str]:
+        return [use for use, parts in self.family.needs.items() if {*parts} <= {*self.parts}]
 
     @cached_property
     def missing(self) -> list[str]:
-        needed = (link for link in self.table if link.part in self.parts and not (link.dead or link.optional))
-        return [link.name for link in needed if link.name not in self.tensors]
+        needed = (link for link in self.table if link.part in self.parts and not (link.dead or link.default))
+        names = [*(link.name for link in needed), *(each for name in self._packed for each in mlx.companions(name))]
+        return [name for name in dict.fromkeys(names) if name not in self.stored.tensors]
 
     @cached_property
     def unexpected(self) -> list[str]:
@@ -78,6 +101,8 @@ class Checkpoint:
     @cached_property
     def fingerprint(self) -> str:
         """Of the tensors' shapes and the first values of a few, which tells one model from another in no time."""
+        if self.base:
+            return self.base.fingerprint
         names = sorted(self.tensors)
         digest = hashlib.sha256(repr([(name, self.tensors[name].shape) for name in names]).encode())
         for name in () if self.stored.format == "blank" else names[:: max(len(names) // 16, 1)]:
@@ -98,13 +123,16 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        if self.tokenizer_file is None:
+        file = self.tokenizer_file
+        if file is None and self.family.default_tokenizer and not self.sidecars.tokenizer:
+            file = tokenizer_of_hub(self.family.default_tokenizer)
+        if file is None:
             raise InputError(
                 f"{self.sidecars.tokenizer or self.name} has no tokenizer.json or tokenizer.model. "
                 "Give the model's tokenizer, or its folder, with --tokenizer."
             )
         return Tokenizer(
-            self.tokenizer_file,
+            file,
             starts_with_bos=self.family.starts_with_bos,
             sentencepiece_template=self.family.sentencepiece_template,
         )
@@ -115,7 +143,7 @@ class Checkpoint:
 
     def config(self, parts: Collection[str]) -> Any:
         """The family's config, without the other parts."""
-        absent = [part for part in PARTS if part not in parts and hasattr(self.whole_config, part)]
+        absent = [part for part in self.family.parts if part not in parts and hasattr(self.whole_config, part)]
         return replace(self.whole_config, **dict.fromkeys(absent))
 
     def variables(self, parts: Collection[str]) -> dict[str, StoredVariable]:
@@ -132,6 +160,18 @@ class Checkpoint:
         variables = stored_variables((link for link in self.table if link.dead), self.tensors)
         return {name: variable for name, variable in variables.items() if all(map(held, variable.links))}
 
+    def parts_for(self, *uses: str) -> list[str]:
+        """Refuses a use that the family or this checkpoint is not up to."""
+        needs = self.family.needs
+        for use in uses:
+            if use not in needs:
+                can = ", ".join(dict.fromkeys(map(_command, needs)))
+                raise InputError(f"{self.name} is a {self.family.name} model: it cannot {_command(use)}. It can {can}.")
+        parts = list(dict.fromkeys(part for use in uses for part in needs[use]))
+        for part in parts:
+            self.require(part)
+        return parts
+
     def require(self, part: str) -> None:
         if part not in self.parts:
             held = " and ".join(self.parts)
@@ -140,7 +180,7 @@ class Checkpoint:
     def check(self) -> None:
         """Refuses a checkpoint that does not match its config exactly."""
         cure = f"Check that the files are whole and that {self.settings.source} is this model's config."
-        if self.misshapen:
+        if self.misshapen and not (self._packed and self.missing):
             link, others = self.misshapen[0], len(self.misshapen) - 1
             tensor = self.tensors[link.name]
             raise InputError(
@@ -151,3 +191,7 @@ class Checkpoint:
             raise InputError(f"{self.name} lacks the tensor {first_few(self.missing)}. {cure}")
         if self.unexpected:
             raise InputError(f"{self.name} holds {first_few(self.unexpected)}, which the model cannot use. {cure}")
+
+
+def _command(use: str) -> str:
+    return f"embed {use}" if use in (*TOWER_OF, "text") else use

@@ -1,6 +1,7 @@
 """A fine-tuned model for transformers: merged, or as a PEFT adapter."""
 
 import json
+import math
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,7 @@ def export_merged(checkpoint: Checkpoint, out: Path, dtype: np.dtype | None) -> 
     """Float32 unless told otherwise, because bfloat16 would round away much of what a short run has changed."""
     dtype = dtype or (FLOAT32 if checkpoint.run else None)
     sources = merged_variables(checkpoint)
-    known = {link.variable for link in checkpoint.family.schemes["transformers"].table(checkpoint.whole_config)}
+    known = {link.variable for link in checkpoint.family.schemes["safetensors"].table(checkpoint.whole_config)}
     if sources.keys() - known:
         log.warning("transformers will ignore this model's clip ranges. They are written, and jaxmodels reads them.")
     return len(save(checkpoint, sources | checkpoint.dead_variables(), "safetensors", out, dtype))
@@ -38,10 +39,17 @@ def export_merged(checkpoint: Checkpoint, out: Path, dtype: np.dtype | None) -> 
 def export_peft(checkpoint: Checkpoint, out: Path) -> int:
     require_new_folder(out)
     sources, tensors, targets = checkpoint.variables(checkpoint.parts), {}, []
-    for link in checkpoint.family.schemes["transformers"].table(checkpoint.whole_config):
+    family = checkpoint.family
+    if not (family.generates or family.peft_table):
+        raise InputError(f"transformers has no {family.name} model for PEFT to adapt. Use --to safetensors.")
+    for link in (family.peft_table or family.schemes["safetensors"].table)(checkpoint.whole_config):
         module, _, leaf = link.variable.rpartition(".")
         if leaf not in ("w", "kernel") or f"{module}.{ADAPTER[0]}" not in sources:
             continue
+        if len(link.index) < link.stacks:
+            raise InputError(f"PEFT cannot hold the adapters on {module}. Use --to safetensors.")
+        if math.prod(link.stored_shape[2:]) > 1 or link.within:
+            raise InputError(f"PEFT has no module for the adapter on {module}. Use --to safetensors.")
         layer, piece = link.index[: link.stacks], link.index[link.stacks :]
         down, up, gain = (sources[f"{module}.{name}"].read(FLOAT32)[(*layer, ...)] for name in ADAPTER)  # type: ignore[arg-type]
         rank, spatial = down.shape[-1], link.stored_shape[2:]
@@ -53,11 +61,13 @@ def export_peft(checkpoint: Checkpoint, out: Path) -> int:
             tensors[name] = np.ascontiguousarray(factor).reshape(*factor.shape, *spatial)
     if not tensors:
         raise InputError(f"{checkpoint.name} has no LoRA adapters. Use --to safetensors, or train with --lora-rank.")
+    if checkpoint.run.section("settings").values.get("classes"):
+        raise InputError(f"{checkpoint.name} has new classes, which an adapter cannot hold. Use --to safetensors.")
     if checkpoint.run.flag("calibrated", False) or checkpoint.is_int8:
         log.warning("An adapter holds no clip ranges or int8 weights, so PEFT will run this one without them.")
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "CAUSAL_LM" if family.generates else None,
         "base_model_name_or_path": checkpoint.run.values.get("base"),
         "r": rank,
         "lora_alpha": round(float(gain) * rank, 4),

@@ -14,10 +14,10 @@ from huggingface_hub.file_download import http_get, repo_folder_name
 from huggingface_hub.utils import WeakFileLock, build_hf_headers
 
 from jaxmodels.errors import InputError, first_few
-from jaxmodels.formats import read_tensors, safetensors
+from jaxmodels.formats import WEIGHT_SUFFIXES, read_tensors, safetensors
 from jaxmodels.formats.tensor import TensorSet, header_only
 from jaxmodels.progress import log
-from jaxmodels.weights.catalogue import BUNDLED_MODEL, OPEN_MODELS
+from jaxmodels.weights.catalogue import BUNDLED_MODEL, OPEN_MODELS, terms
 from jaxmodels.weights.sidecars import SIDECAR_FILES
 
 _PATIENCE_SECONDS = 6
@@ -35,6 +35,7 @@ class Repository:
         self.id, _, revision = name.partition("@")
         self.revision = revision or "main"
         self.cache = Path(hub.constants.HF_HUB_CACHE) / repo_folder_name(repo_id=self.id, repo_type="model")
+        self._reference = self.cache / "refs" / self.revision
         self._commit: str | None = None
         self._files: list[str] = []
 
@@ -44,11 +45,12 @@ class Repository:
             with self._explained_errors():
                 info = hub.model_info(self.id, revision=self.revision, timeout=_PATIENCE_SECONDS)
         except _UnreachableError:
-            cached = hub.try_to_load_from_cache(self.id, "config.json", revision=self.revision)
-            if not isinstance(cached, str) or not any(Path(cached).parent.glob("*.safetensors")):
+            # The reference is written only once the files that a command needs have arrived.
+            commit = self._reference.read_text() if self._reference.is_file() else self.revision
+            if not (cached := self.cache / "snapshots" / commit).is_dir():
                 raise
             log.warning("The hub cannot be reached, so the cached copy of %s is used.", self.id)
-            return Path(cached).parent
+            return cached
         self._commit, self._files = str(info.sha), [sibling.rfilename for sibling in info.siblings or ()]
         with self._explained_errors():
             for name in (*SIDECAR_FILES, safetensors.INDEX):
@@ -60,31 +62,44 @@ class Repository:
         """The local folder, with the sidecars in it."""
         return self._folder
 
-    def tensors(self, *, weights: bool) -> TensorSet:
+    def file(self, name: str) -> Path:
+        """One of the sidecars."""
+        if not (file := self._folder / name).is_file():
+            raise InputError(f"{self.id} has no {name}.")
+        self._remember()
+        return file
+
+    def tensors(self, only: str = "", *, weights: bool) -> TensorSet:
         """Without `weights`, safetensors files that are not yet here give only their headers."""
         folder, commit = self._folder, self._commit
         if commit is None:
-            return read_tensors(folder)
-        shards = self._weight_files(folder, self._files)
+            return read_tensors(folder, only)
+        shards = self._weight_files(folder, self._files, only)
         absent = [name for name in shards if not (folder / name).exists()]
         with self._explained_errors():
             if absent and not weights and shards[0].endswith(".safetensors"):
                 return self._headers(shards, commit)
+            if absent and (notice := terms(self.id)):
+                log.warning(notice)
             for name in absent:
                 self._fetch(name, commit)
-        if self.revision != commit:  # Lets a later run find these files without the hub.
-            reference = self.cache / "refs" / self.revision
-            with contextlib.suppress(OSError):  # A shared cache may be read-only.
-                reference.parent.mkdir(parents=True, exist_ok=True)
-                reference.write_text(commit)
-        return read_tensors(folder)
+        self._remember()
+        return read_tensors(folder if safetensors.INDEX in self._files else folder / shards[0], only)
 
-    def _weight_files(self, folder: Path, files: list[str]) -> list[str]:
+    def _remember(self) -> None:
+        """Lets a later run find these files without the hub."""
+        if self._commit not in (None, self.revision):
+            with contextlib.suppress(OSError):  # A shared cache may be read-only.
+                self._reference.parent.mkdir(parents=True, exist_ok=True)
+                self._reference.write_text(str(self._commit))
+
+    def _weight_files(self, folder: Path, files: list[str], only: str) -> list[str]:
         if safetensors.INDEX in files:
-            return safetensors.shard_names(folder / safetensors.INDEX)
+            return safetensors.shard_names(folder / safetensors.INDEX, only)
         if "model.safetensors" in files:
             return ["model.safetensors"]
-        candidates = [name for name in files if "/" not in name and name.endswith((".safetensors", ".gguf"))]
+        by_suffix = ([name for name in files if "/" not in name and name.endswith(each)] for each in WEIGHT_SUFFIXES)
+        candidates: list[str] = next(filter(None, by_suffix), [])
         if len(candidates) != 1:
             found = first_few(candidates) or "no safetensors or GGUF file"
             raise InputError(f"{self.id} holds {found}. Download the file you want, and give its path to --ckpt.")

@@ -84,10 +84,10 @@ def plan_module(
         if adapter := sources.get(f"{path}.{ADAPTER[0]}"):
             einsum.expect_adapter(adapter.shape[-1])
     for path, owner, name in quantizable_weights(module):
-        stored_as_int8 = f"{path}_scale" in sources
-        if stored_as_int8 or int8:
+        if f"{path}_scale" in sources:
             owner.expect_int8(name)
-        if int8 and not stored_as_int8:
+        elif int8 and not stays_float32(getattr(owner, name)):
+            owner.expect_int8(name)
             sources[path] = rounded = Int8Source(path, sources[path], owner.input_axes()[name])
             sources[f"{path}_scale"] = ScaleSource(rounded, getattr(owner, f"{name}_scale").shape)
     wanted = {(name, variable.shape) for name, variable in named_variables(module).items()}
@@ -117,8 +117,14 @@ def quantizable_weights(module: nnx.Module) -> Iterator[tuple[str, Quantizable, 
         yield from ((f"{path}.{name}", owner, name) for name in owner.input_axes())
 
 
+def stays_float32(variable: nnx.Variable) -> bool:
+    return isinstance(variable, Constant) or bool(variable.get_metadata().get("float32"))
+
+
 def dtype_of(variable: nnx.Variable, compute: np.dtype) -> np.dtype:
-    return FLOAT32 if isinstance(variable, Constant) else variable.dtype if variable.dtype == np.int8 else compute
+    if variable.dtype == np.int8:
+        return variable.dtype
+    return FLOAT32 if stays_float32(variable) else compute
 
 
 def _place(source: Source, dtype: np.dtype, sharding: Sharding) -> jax.Array:

@@ -4,11 +4,13 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
 from jaxmodels.errors import InputError
-from jaxmodels.formats import read_tensors
+from jaxmodels.files import folder_of
+from jaxmodels.formats import WEIGHT_SUFFIXES, read_tensors
 from jaxmodels.formats.tensor import TensorSet
 from jaxmodels.weights.catalogue import refuse_unsupported, releases
 
@@ -21,7 +23,8 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?")
 class Location:
     folder: Path
     """Holds the sidecars, so that a config can be refused before gigabytes are downloaded."""
-    tensors: Callable[[], TensorSet]
+    tensors: Callable[[str], TensorSet]
+    """Takes the `only` of `read_tensors`."""
     origin: str
     """A name that finds these very files again, from any folder."""
 
@@ -30,7 +33,7 @@ def locate(checkpoint: PathLike, *, weights: bool) -> Location:
     """A local path wins over a short name, and that over a hub id. Without `weights`, headers are enough."""
     name, path = os.fspath(checkpoint), Path(checkpoint).expanduser()
     if name and path.exists():
-        return Location(path if path.is_dir() else path.parent, lambda: read_tensors(path), str(path.absolute()))
+        return Location(folder_of(path), partial(read_tensors, path), str(path.absolute()))
     refuse_unsupported(name)
     # The two modules below are slow to import.
     if is_url(name):
@@ -38,10 +41,10 @@ def locate(checkpoint: PathLike, *, weights: bool) -> Location:
 
         remote = Remote(name)
         copy = remote.small_files()
-        return Location(copy if copy.is_dir() else copy.parent, remote.tensors, name)
+        return Location(folder_of(copy), remote.tensors, name)
     if name in releases():
         if bundled := releases()[name].folder:
-            return Location(bundled, lambda: read_tensors(bundled), name)
+            return Location(bundled, partial(read_tensors, bundled), name)
         name = releases()[name].repository
     elif not _could_be_on_hub(checkpoint, path):
         raise InputError(
@@ -52,7 +55,7 @@ def locate(checkpoint: PathLike, *, weights: bool) -> Location:
 
     repository = Repository(name)
     folder = repository.small_files()
-    return Location(folder, lambda: repository.tensors(weights=weights), f"{repository.id}@{folder.name}")
+    return Location(folder, partial(repository.tensors, weights=weights), f"{repository.id}@{folder.name}")
 
 
 def local_copy(source: PathLike) -> Path:
@@ -67,7 +70,8 @@ def local_copy(source: PathLike) -> Path:
 def sibling_fetcher(source: str) -> Callable[[str], Path]:
     """Finds the files that a data file names, relative to it."""
     if not is_url(source):
-        return lambda name: local_copy(name) if is_url(name) else Path(source).expanduser().parent / name
+        root = folder_of(Path(source).expanduser())
+        return lambda name: local_copy(name) if is_url(name) else root / name
     folder = source.rpartition("/")[0]
     return lambda name: local_copy(name if is_url(name) else f"{folder}/{quote(name)}")
 
@@ -86,10 +90,22 @@ def tokenizer_of_bucket(checkpoint: PathLike, family: str) -> Path | None:
     return remote.small_files() if (remote := Remote(file)).exists() else None
 
 
+def tokenizer_of_hub(repository: str) -> Path:
+    from jaxmodels.weights.hub import Repository
+
+    try:
+        return Repository(repository).file("tokenizer.json")
+    except InputError as error:
+        raise InputError(
+            f"This model's tokenizer comes from {repository}, which cannot be fetched. "
+            "Try again with a connection, or give a copy of its tokenizer.json with --tokenizer."
+        ) from error
+
+
 def is_url(name: str) -> bool:
     return name.startswith(("gs://", "file://"))
 
 
 def _could_be_on_hub(checkpoint: PathLike, path: Path) -> bool:
-    is_file_name = path.suffix.lower() in (".safetensors", ".gguf", ".tsv")
+    is_file_name = path.suffix.lower() in (*WEIGHT_SUFFIXES, ".tsv")
     return isinstance(checkpoint, str) and bool(_HUB_ID.fullmatch(checkpoint)) and not is_file_name

@@ -1,11 +1,11 @@
 """Recognises a checkpoint from its headers, without JAX."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from jaxmodels.errors import InputError, first_few
-from jaxmodels.formats import RUN_FILE
+from jaxmodels.formats import RUN_FILE, mlx
 from jaxmodels.formats.tensor import BFLOAT16, TensorSet, header_only
 from jaxmodels.models import FAMILIES
 from jaxmodels.models.extras import stored_extras, with_extras
@@ -19,35 +19,46 @@ from jaxmodels.weights.sidecars import Sidecars
 
 
 def open_checkpoint(
-    checkpoint: PathLike, config: PathLike | None = None, tokenizer: PathLike | None = None, *, weights: bool = True
+    checkpoint: PathLike,
+    config: PathLike | None = None,
+    tokenizer: PathLike | None = None,
+    *,
+    weights: bool = True,
+    tower: str | None = None,
 ) -> Checkpoint:
-    """Finds the family, the size and the naming scheme that account best for the checkpoint's tensors."""
+    """Finds the family, the size and the naming scheme that account best for the checkpoint's tensors.
+
+    With a `tower`, the other parts' shards may be left out.
+    """
     location, sidecars, settings = _small_files(checkpoint, config, tokenizer, weights)
+    only = ""
     if described := bool(config) or "model_type" in settings:
+        if settings.section("quantization").text("mode", "affine") != "affine":
+            settings.section("quantization").refuse("mode", f'"affine". {mlx.NOT_AFFINE[:-1]}')
         _family(settings).read_config(settings)
-    stored = location.tensors()
+        only = _family(settings).tower_names.get(tower or "", "")
+    stored = location.tensors(only)
     if (location.folder / RUN_FILE).is_file():
         return _open_run(_blank(checkpoint, sidecars, settings, location.origin), stored, weights)
 
     def readings(settings: Settings) -> Iterator[Checkpoint]:
         family = _family(settings)
-        for scheme in family.schemes.values():
-            if stored.format not in (scheme.format, "listing"):
-                continue
-            adapted = scheme.adapt(settings)
+        for scheme in family.schemes_for(stored):
+            adapted = scheme.adapt(settings if described else settings.updated(scheme.sizes))
             table = scheme.table(family.read_config(adapted))
             table = with_extras(table, stored_extras(table, stored.tensors))
-            yield Checkpoint(str(checkpoint), stored, sidecars, family, adapted, table, scheme.ignored, location.origin)
+            found = replace(stored, format="mlx") if scheme.format == "mlx" else stored
+            yield Checkpoint(str(checkpoint), found, sidecars, family, adapted, table, scheme.ignored, location.origin)
 
     if described:
         best = max(readings(settings), key=lambda reading: len(reading.present), default=None)
-        if best is None:
-            formats = dict.fromkeys(scheme.format for scheme in _family(settings).schemes.values())
+        formats = dict.fromkeys(scheme.format for scheme in _family(settings).schemes.values())
+        if best is None and stored.format not in formats:
             raise InputError(f"{checkpoint} is {stored.format}. Give this family as {' or '.join(formats)}.")
-        if not best.parts:
+        if best is None or not best.parts:
             raise InputError(
                 f"{checkpoint} holds {first_few(stored.tensors) or 'no tensors'}, but {settings.source} describes "
-                f"a {best.family.name} model, which has no such tensors. Give the right config with --config."
+                f"a {_family(settings).name} model, which has no such tensors. Give the right config with --config."
             )
         return best
 
@@ -88,6 +99,21 @@ def open_without_weights(checkpoint: str, config: str | None, tokenizer: str | N
     )
 
 
+def with_new_classes(checkpoint: Checkpoint, classes: Sequence[str]) -> Checkpoint:
+    if checkpoint.family.with_classes is None:
+        raise InputError(f"A {checkpoint.family.name} model has no classes. Leave out --classes.")
+    checkpoint.check()
+    settings = checkpoint.family.with_classes(checkpoint.settings, classes)
+    blank = _blank(checkpoint.name, checkpoint.sidecars, settings, checkpoint.origin)
+    kept = [row for row in checkpoint.table if row.part in checkpoint.parts and "head.classifier." not in row.variable]
+    held = {link.variable for link in kept}
+    fresh = [link for link in blank.table if link.variable not in held]
+    tensors = {link.name: each for link in kept if (each := checkpoint.tensors.get(link.name))}
+    tensors |= {link.name: blank.tensors[link.name] for link in fresh}
+    stored, names = replace(checkpoint.stored, tensors=tensors), frozenset(link.variable for link in fresh)
+    return replace(checkpoint, stored=stored, settings=settings, table=kept + fresh, base=checkpoint, fresh=names)
+
+
 def _small_files(
     checkpoint: PathLike, config: PathLike | None, tokenizer: PathLike | None, weights: bool
 ) -> tuple[Location, Sidecars, Settings]:
@@ -103,7 +129,7 @@ def _small_files(
 def _blank(checkpoint: PathLike, sidecars: Sidecars, settings: Settings, origin: str) -> Checkpoint:
     family = _family(settings)
     table = [
-        link for link in native(family.schemes["transformers"].table(family.read_config(settings))) if not link.dead
+        link for link in native(family.schemes["safetensors"].table(family.read_config(settings))) if not link.dead
     ]
     tensors = {link.name: header_only(link.shape, BFLOAT16, settings.source) for link in table}
     return Checkpoint(str(checkpoint), TensorSet("blank", tensors), sidecars, family, settings, table, None, origin)

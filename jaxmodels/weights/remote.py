@@ -13,7 +13,7 @@ import tensorstore as ts
 
 from jaxmodels.errors import InputError
 from jaxmodels.files import cache_folder, written_whole
-from jaxmodels.formats import ORBAX_MARKERS, RUN_FILE, orbax, read_tensors, safetensors
+from jaxmodels.formats import ORBAX_MARKERS, RUN_FILE, WEIGHT_SUFFIXES, orbax, read_tensors, safetensors
 from jaxmodels.formats.tensor import TensorSet
 from jaxmodels.progress import progress
 from jaxmodels.weights.sidecars import SIDECAR_FILES
@@ -60,17 +60,19 @@ class Remote:
             (self._local / stale).unlink(missing_ok=True)
         return self._copy(self._keys & {*SIDECAR_FILES, safetensors.INDEX})
 
-    def tensors(self) -> TensorSet:
+    def tensors(self, only: str = "") -> TensorSet:
         if self._is_file:
             return read_tensors(self._local / self._name)
         if RUN_FILE in self._keys:
             return orbax.read_run(self._store, self.url)
         if self._keys & set(ORBAX_MARKERS):
             return orbax.read_tree(self._store, self.url)
-        weights = [key for key in self._keys if "/" not in key and key.endswith((".safetensors", ".gguf"))]
+        weights = [key for key in self._keys if "/" not in key and key.endswith(WEIGHT_SUFFIXES)]
         if not weights:
             raise InputError(f"{self.url} holds no Orbax, safetensors or GGUF checkpoint. Check the URL.")
-        return read_tensors(self._copy(weights))
+        if safetensors.INDEX in self._keys:
+            weights = sorted({*weights} & {*safetensors.shard_names(self._local / safetensors.INDEX, only)})
+        return read_tensors(self._copy(weights), only)
 
     @property
     def names(self) -> set[str]:

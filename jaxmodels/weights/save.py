@@ -2,25 +2,33 @@
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.files import written_whole
-from jaxmodels.formats import RUN_FILE, safetensors
+from jaxmodels.formats import RUN_FILE, mlx, safetensors
 from jaxmodels.formats.tensor import LazyTensor, is_float
 from jaxmodels.models.extras import with_extras
-from jaxmodels.models.table import Link
+from jaxmodels.models.table import Link, Table
 from jaxmodels.progress import log, progress
 from jaxmodels.weights.checkpoint import Checkpoint
 from jaxmodels.weights.quantized import check_ranges
 from jaxmodels.weights.sidecars import FORMAT_FILE, FORMAT_VERSION, SIDECAR_FILES, TOKENIZER_FILES
 from jaxmodels.weights.variables import Source
 
-_SCHEME_OF = {"orbax": "orbax", "safetensors": "transformers"}
+WRITABLE = ("orbax", "safetensors", "mlx")
+
+
+class Packing(NamedTuple):
+    """MLX's affine quantisation, of the stacked blocks' projections."""
+
+    bits: int
+    group_size: int
 
 
 def require_new_folder(out: Path) -> None:
@@ -28,15 +36,20 @@ def require_new_folder(out: Path) -> None:
         raise InputError(f"{out} already exists, and nothing is ever overwritten. Give --out a new folder.")
 
 
-def convert(checkpoint: Checkpoint, to: str, out: Path, dtype: np.dtype | None = None) -> dict[str, LazyTensor]:
+def convert(
+    checkpoint: Checkpoint, to: str, out: Path, dtype: np.dtype | None = None, packing: Packing | None = None
+) -> dict[str, LazyTensor]:
     """Keeps every tensor's dtype unless `dtype` is given, and the dead tensors for which the target has a name."""
+    named = {link.variable for link in _table(checkpoint, to)}
     if checkpoint.is_int8 and to != "orbax":
         raise InputError(f"{checkpoint.name} is int8, which only Orbax holds. Convert the model that it came from.")
     if checkpoint.has_adapters:
         raise InputError(f"{checkpoint.name} has LoRA adapters. Use `jaxmodels export`, which can merge them.")
-    carried = checkpoint.dead_variables()
-    tensors = save(checkpoint, checkpoint.variables(checkpoint.parts) | carried, to, out, dtype)
-    named = {link.variable for link in checkpoint.family.schemes[_SCHEME_OF[to]].table(checkpoint.whole_config)}
+    carried, live = checkpoint.dead_variables(), checkpoint.variables(checkpoint.parts)
+    if to == "mlx" and live.keys() - named:
+        log.warning("MLX has no place for this model's clip ranges, so they are left out.")
+        live = {name: source for name, source in live.items() if name in named}
+    tensors = save(checkpoint, live | carried, to, out, dtype, packing=packing)
     kept = {link.name for name in carried.keys() & named for link in carried[name].links}
     if left := sorted(checkpoint.tensors.keys() - kept - {link.name for link in checkpoint.present if not link.dead}):
         log.warning("Left out, since nothing reads them and %s has no place for them: %s.", to, first_few(left))
@@ -50,30 +63,58 @@ def save(
     out: Path,
     dtype: np.dtype | None = None,
     extra_files: Mapping[str, Any] | None = None,
+    packing: Packing | None = None,
 ) -> dict[str, LazyTensor]:
     """Writes the variables, with the config, tokenizer and processor files of the checkpoint that they came from."""
     require_new_folder(out)
     check_ranges(sources, origin.name)
-    table = origin.family.schemes[_SCHEME_OF[to]].table(origin.whole_config)
-    links = with_extras(table, {name: source.shape for name, source in sources.items()})
+    links = with_extras(_table(origin, to), {name: source.shape for name, source in sources.items()})
     links = [link for link in links if link.variable in sources]
     with progress("Writing", 0, "B") as bar, written_whole(out) as scratch:
-        tensors = {link.name: _stored(link, sources[link.variable], dtype, bar.update) for link in links}
+        tensors = stored_tensors(links, sources, dtype, bar.update)
         bar.total = sum(tensor.nbytes for tensor in tensors.values())
+        main_dtype = max(tensors.values(), key=lambda tensor: tensor.size).dtype
+        if packing:
+            for name in dict.fromkeys(link.name for link in links if link.stacks and link.variable.endswith(".w")):
+                tensors |= mlx.packed(name, tensors.pop(name), *packing)
         if to == "orbax":
             from jaxmodels.formats.orbax_writer import write_tree
 
             write_tree(scratch, tensors)
         else:
-            safetensors.write_shards(scratch, tensors)
-        write_sidecars(origin, scratch, max(tensors.values(), key=lambda tensor: tensor.size).dtype, extra_files)
+            safetensors.write_shards(scratch, tensors, writer="mlx" if to == "mlx" else "pt")
+        write_sidecars(origin, scratch, main_dtype, extra_files, packing)
     return tensors
 
 
+def _table(checkpoint: Checkpoint, to: str) -> Table:
+    family = checkpoint.family
+    if to not in family.schemes:
+        formats = " or ".join(each for each in WRITABLE if each in family.schemes)
+        raise InputError(f"A {family.name} model cannot be written as {to}. Choose {formats}.")
+    return family.schemes[to].table(checkpoint.whole_config)
+
+
+def stored_tensors(
+    links: Table, sources: Mapping[str, Source], dtype: np.dtype | None, advance: Callable[[int], Any]
+) -> dict[str, LazyTensor]:
+    pieces = defaultdict(list)
+    for link in links:
+        pieces[link.name].append(_stored(link, sources[link.variable], dtype, advance))
+    return {link.name: _joined(link, pieces[link.name]) if link.within else pieces[link.name][0] for link in links}
+
+
+def _joined(link: Link, pieces: list[LazyTensor]) -> LazyTensor:
+    def read_rows(start: int, stop: int) -> np.ndarray:
+        return np.concatenate([piece.read().ravel() for piece in pieces]).reshape(link.within)[start:stop]
+
+    return LazyTensor(link.within, pieces[0].dtype, link.name, read_rows)
+
+
 def _stored(link: Link, source: Source, dtype: np.dtype | None, advance: Callable[[int], Any]) -> LazyTensor:
-    if dtype is None or not is_float(source.dtype) or ".clip_" in link.variable:
+    if dtype is None or not is_float(source.dtype) or link.exact:
         dtype = source.dtype
-    order, piece, shape = link.layout.order, link.piece_shape, link.stored_shape
+    order, piece, shape = link.layout.order, link.piece_shape, link.own_shape
 
     def read_rows(start: int, stop: int) -> np.ndarray:
         region = [slice(row, row + 1) for row in link.index] + [slice(None)] * len(piece)
@@ -92,20 +133,25 @@ def _stored(link: Link, source: Source, dtype: np.dtype | None, advance: Callabl
 
 
 def write_sidecars(
-    origin: Checkpoint, folder: Path, dtype: np.dtype | None = None, extra_files: Mapping[str, Any] | None = None
+    origin: Checkpoint,
+    folder: Path,
+    dtype: np.dtype | None = None,
+    extra_files: Mapping[str, Any] | None = None,
+    packing: Packing | None = None,
 ) -> None:
-    config = dict(origin.settings.values)
+    # An MLX checkpoint's packed weights have been read as plain ones.
+    config = dict(origin.settings.updated({}, without=("quantization", "quantization_config")).values)
+    if packing:
+        config["quantization"] = config["quantization_config"] = {**packing._asdict(), "mode": "affine"}
     if dtype is not None and is_float(dtype):
         config.pop("torch_dtype", None)
         config["dtype"] = dtype.name
-    generation = dict(origin.sidecars.generation_settings().values)
-    if stop_ids := sorted(origin.stop_ids if origin.tokenizer_file else origin.sidecars.stop_ids(origin.settings)):
-        generation["eos_token_id"] = stop_ids
-    written = {
-        "config.json": config,
-        "generation_config.json": generation,
-        FORMAT_FILE: {"format_version": FORMAT_VERSION},
-    }
+    written = {"config.json": config, FORMAT_FILE: {"format_version": FORMAT_VERSION}}
+    written |= origin.processor(origin.parts).files()
+    if origin.family.generates:
+        written["generation_config.json"] = generation = dict(origin.sidecars.generation_settings().values)
+        if stop_ids := sorted(origin.stop_ids if origin.tokenizer_file else origin.sidecars.stop_ids(origin.settings)):
+            generation["eos_token_id"] = stop_ids
     copied = set(SIDECAR_FILES) - {*TOKENIZER_FILES, RUN_FILE}
     files = {name: file.read_bytes() for name in copied if (file := origin.sidecars.find(name))}
     files |= {
@@ -117,7 +163,7 @@ def write_sidecars(
         files[TOKENIZER_FILES[tokenizer.is_sentencepiece]] = tokenizer.file.read_bytes()
         if tokenizer.template:
             files["chat_template.jinja"] = tokenizer.template.text.encode()
-    elif "decoder" in origin.parts:
+    elif origin.family.generates and "decoder" in origin.parts:
         log.warning("%s has no tokenizer, so the new checkpoint has none. --tokenizer adds one.", origin.name)
     for name, content in files.items():
         with written_whole(folder / name) as scratch:

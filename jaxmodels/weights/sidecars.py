@@ -24,6 +24,7 @@ SIDECAR_FILES = (
     "chat_template.json",
     "processor_config.json",
     "preprocessor_config.json",
+    "video_preprocessor_config.json",
 )
 
 
@@ -58,11 +59,11 @@ class Sidecars:
     def processor_settings(self) -> Settings:
         """In the nested form. Before transformers 5, one flat file served the image and the audio processor."""
         nested, flat = self._settings("processor_config.json"), self._settings("preprocessor_config.json")
-        if not flat:
+        video = self._settings("video_preprocessor_config.json")
+        if not (flat or video):
             return nested
-        return Settings(
-            {"image_processor": flat.values, "feature_extractor": flat.values, **nested.values}, flat.source
-        )
+        sections = {"image_processor": flat.values, "feature_extractor": flat.values, "video_processor": video.values}
+        return Settings({**sections, **nested.values}, (flat or video).source)
 
     def generation_settings(self) -> Settings:
         return self._settings("generation_config.json")

@@ -59,6 +59,8 @@ class StoredVariable:
     def read(self, dtype: np.dtype, region: Region = ()) -> np.ndarray:
         spans = spans_of(self.shape, region)
         result = aligned_zeros(tuple(map(len, spans)), dtype)
+        if self.links[0].default:
+            result[...] = np.broadcast_to(self.links[0].default, self.shape)[region]
         filled: dict[Shape, Link] = {}
         for link in self.links:
             leading = list(zip(link.index, spans, strict=False))
@@ -92,7 +94,7 @@ def _fill(target: np.ndarray, link: Link, tensor: LazyTensor, spans: list[range]
             f"{tensor.file}: tensor {link.name} is {tensor.dtype}, not {target.dtype}. Use a plain export."
         )
     if not spans:
-        target[...] = tensor.read_flat(0, 1)[0]
+        target[...] = tensor.read_flat(link.offset, link.offset + 1)[0]
         return
     # With the target's axes in the stored order, a range of its first axis is a contiguous range of the file.
     order = link.layout.order
@@ -102,7 +104,8 @@ def _fill(target: np.ndarray, link: Link, tensor: LazyTensor, spans: list[range]
     step = max(VALUES_PER_READ // row_size, 1)
     for start in range(0, len(rows), step):
         block = rows[start : start + step]
-        values = tensor.read_flat(block.start * row_size, block.stop * row_size).reshape(-1, *row_shape)
+        values = tensor.read_flat(link.offset + block.start * row_size, link.offset + block.stop * row_size)
+        values = (values.astype(FLOAT32) + link.shift if link.shift else values).reshape(-1, *row_shape)
         target[start : start + step] = values[(slice(None), *(slice(span.start, span.stop) for span in others))]
     if link.limit:
         target[...] = target.clip(-link.limit, link.limit)

@@ -7,7 +7,7 @@ import pytest
 import jaxmodels
 from jaxmodels.inference.reader import Reader
 from jaxmodels.inference.sampling import Sampling
-from jaxmodels.inference.towers import soft_tokens
+from jaxmodels.inference.towers import run_frames
 from jaxmodels.inputs.prompt import Prompt, user_turn
 from tests.support import CLIP, FAMILIES, MULTIMODAL, SQUARE, TEXT_PROMPT, WIDE, edit_json, edit_tensors, error, tiny
 
@@ -159,7 +159,7 @@ def test_batched_towers_equal_single_inputs(family):
     model, rng = tiny(family), np.random.default_rng(0)
     clips = [(rng.normal(0, 0.1, samples), 16_000) for samples in (600, 480_000, 16_000, 9000)]
     media = [model._processor.prepare("audio", clip) for clip in clips]
-    for item, clip, batched in zip(media, clips, soft_tokens(model.module, media, batch=2), strict=True):
+    for item, clip, batched in zip(media, clips, run_frames(model.module, media, batch=2), strict=True):
         assert error(batched[0, : item.rows], model.embed(audio=clip)) < 1e-5
 
 

@@ -34,7 +34,7 @@ def released(name):
 )
 def test_module_and_table_have_the_references_parameters(name, parameters):
     family, config = released(name)
-    links = [link for link in family.schemes["transformers"].table(config) if not link.dead]
+    links = [link for link in family.schemes["safetensors"].table(config) if not link.dead]
     variables = named_variables(abstract_module(family, config))
     assert {path: variable.shape for path, variable in variables.items()} == {
         link.variable: link.shape for link in links

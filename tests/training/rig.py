@@ -6,18 +6,18 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxmodels.inputs.prompt import PromptBuilder, user_turn
+from jaxmodels.files import cache_folder
+from jaxmodels.inputs.prompt import user_turn
 from jaxmodels.training.api import make_recipe
 from jaxmodels.training.batches import Sequences
-from jaxmodels.training.corpus import Corpus
-from jaxmodels.training.examples import ExampleMaker
+from jaxmodels.training.feeds import make_feed, open_corpus
 from jaxmodels.training.finetune import _calibrated_ranges
 from jaxmodels.training.program import Program
 from jaxmodels.training.trainee import plan_trainee
 from jaxmodels.weights.load import set_quant
 from jaxmodels.weights.opening import open_checkpoint
 from jaxmodels.weights.variables import ArraySource
-from tests.support import CLIP, FIXTURES, MULTIMODAL, SQUARE, WIDE, tiny, write_rows
+from tests.support import CLIP, SQUARE, WIDE, folder_of, tiny, write_rows, write_shapes
 
 
 def chat(question, answer, **media):
@@ -29,20 +29,28 @@ MEDIA_ROWS = [chat("Both?", "Yes.", image=[SQUARE], audio=[CLIP]), chat("This?",
 
 
 def corpus(family, rows):
-    checkpoint = open_checkpoint(FIXTURES / family)
-    builder = PromptBuilder(checkpoint.tokenizer, checkpoint.processor(checkpoint.parts))
-    maker = ExampleMaker(builder, checkpoint.stop_ids, checkpoint.whole_config.decoder.vocabulary, checkpoint.require)
     with tempfile.TemporaryDirectory() as folder:
-        return Corpus(str(write_rows(Path(folder, "data.jsonl"), rows)), maker)
+        return open_corpus(open_checkpoint(folder_of(family)), str(write_rows(Path(folder, "data.jsonl"), rows)))
 
 
 class Rig:
     def __init__(self, family, rows=None, **settings):
-        self.family, checkpoint = family, open_checkpoint(FIXTURES / family)
-        recipe = make_recipe(checkpoint, **{"steps": 1, "dtype": "float32", "train": checkpoint.parts, **settings})
-        data = corpus(family, rows or (MEDIA_ROWS if family in MULTIMODAL else TEXT_ROWS))
-        sequences = Sequences(data, recipe.sequence_length or int(data.lengths.max()), True, 0)
-        self.recipe, self.batch = recipe, sequences.batch(range(recipe.batch_size))
+        self.family, checkpoint = family, open_checkpoint(folder_of(family))
+        _, recipe = make_recipe(checkpoint, **{"steps": 1, "dtype": "float32", "train": checkpoint.parts, **settings})
+        if checkpoint.family.generates:
+            usual = (
+                MEDIA_ROWS
+                if "audio" in checkpoint.parts
+                else MEDIA_ROWS[1:]
+                if "vision" in checkpoint.parts
+                else TEXT_ROWS
+            )
+            data = corpus(family, rows or usual)
+            feed = Sequences(data, recipe.sequence_length or int(data.lengths.max()), True, 0)
+        else:
+            data = open_corpus(checkpoint, str(write_shapes(Path(tempfile.mkdtemp(dir=cache_folder())), 8, 0)))
+            feed = make_feed(checkpoint, recipe, data, 0)
+        self.recipe, self.batch = recipe, feed.batch(range(recipe.batch_size))
         ranges = _calibrated_ranges(checkpoint, data, {}) if recipe.quant == "fake" else {}
         self.trainee = plan_trainee(checkpoint, recipe, ranges)
         set_quant(self.trainee.module, recipe.quant, self.trainee.sources)

@@ -1,14 +1,11 @@
 import json
-import os
-import subprocess
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
 import jaxmodels
-from jaxmodels.inference.towers import soft_tokens
+from jaxmodels.inference.towers import run_frames
 from jaxmodels.models.language_model import SoftTokens
 from jaxmodels.training.program import Program
 from jaxmodels.training.step import Metrics
@@ -22,13 +19,14 @@ from tests.support import (
     WIDE,
     edit_json,
     error,
+    needs_references,
+    run_reference,
     tiny,
     weights,
     write_rows,
 )
 from tests.training.rig import MEDIA_ROWS, TEXT_ROWS
 
-REFERENCE_PYTHON = os.environ.get("REFERENCE_PYTHON")
 forward = jax.jit(lambda module, ids, soft: module(ids, soft=soft))
 
 
@@ -64,12 +62,12 @@ def export(run, tmp_path):
 
 
 def logits(model):
-    """On the prompt that reference_logits.py uses."""
+    """On the prompt that references/logits.py uses."""
     media = {"image": [SQUARE, WIDE], "audio": CLIP} if "vision" in model.parts else {}
     prompt = model._prompt("What do they share?" if media else TEXT_PROMPT, request=media)
     ids, width = np.array([prompt.token_ids]), model.module.config.decoder.width
     soft = SoftTokens(np.zeros((*ids.shape, width), "f"), np.isin(np.arange(ids.size), prompt.slots)[None])
-    for (_, slots), tokens in zip(prompt.placed_media(), soft_tokens(model.module, prompt.media), strict=True):
+    for (_, slots), tokens in zip(prompt.placed_media(), run_frames(model.module, prompt.media), strict=True):
         soft.values[0, slots] = tokens[0]
     return np.asarray(forward(model.module, ids, soft)[0])
 
@@ -127,7 +125,7 @@ def test_peft_needs_adapters(run, tmp_path):
     )
 
 
-@pytest.mark.skipif(not REFERENCE_PYTHON, reason="`make test-reference` installs transformers and PEFT")
+@needs_references
 @pytest.mark.parametrize("family", FAMILIES)
 def test_transformers_and_peft_give_our_logits(adapted, export, tmp_path, family):
     folder = adapted(FIXTURES / family, family)
@@ -135,9 +133,7 @@ def test_transformers_and_peft_give_our_logits(adapted, export, tmp_path, family
         {"model": export(folder, "safetensors")[0], "out": tmp_path / "merged.npz"},
         {"model": FIXTURES / family, "adapter": export(folder, "peft")[0], "out": tmp_path / "adapted.npz"},
     ]
-    subprocess.run(
-        [REFERENCE_PYTHON, Path(__file__).with_name("reference_logits.py"), json.dumps(jobs, default=str)], check=True
-    )
+    run_reference("logits.py", jobs)
     ours = logits(load(folder))
     for job in jobs:
         assert error(np.load(job["out"])["logits"], ours) < 1e-4

@@ -23,6 +23,10 @@ CASES = [
     for family in ("llama", "gemma4", "gemma3n")
     for mode in MODES
     if (family, mode) != ("llama", "qat")  # A decoder has no ranges.
+] + [
+    pytest.param(family, mode, marks=pytest.mark.slow)
+    for family in ("sapiens2", "unitok")
+    for mode in ("full", "int8 lora")
 ]
 
 

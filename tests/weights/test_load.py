@@ -90,7 +90,7 @@ def test_the_older_flat_preprocessor_file(copy_of):
 def mmproj(tmp_path):
     """The tiny towers under GGUF's names, which the released listing vouches for, with its two reshapes."""
     config, tensors = tiny("gemma3n").module.config, load_file(FIXTURES / "gemma3n/model.safetensors")
-    towers = [link for link in GEMMA3N.schemes["transformers"].table(config) if link.part != "decoder"]
+    towers = [link for link in GEMMA3N.schemes["safetensors"].table(config) if link.part != "decoder"]
     writer = gguf.GGUFWriter(path := tmp_path / "towers.bin", "clip")
     for source, target in zip(towers, GEMMA3N.schemes["mmproj"].table(config), strict=True):
         values = tensors[source.name].astype(np.float32)

@@ -12,7 +12,7 @@ GEMMA3N = Family(
     model_types=("gemma3n", "gemma3n_text"),
     read_config=read_config,
     schemes={
-        "transformers": Scheme("safetensors", transformers_table),
+        "safetensors": Scheme("safetensors", transformers_table),
         "orbax": native_scheme(transformers_table),
         "mmproj": Scheme("gguf", mmproj_table),
         "gemma package": Scheme("orbax", gemma_package_table, text_settings, ignored=STAND_IN_TOWER),

@@ -85,7 +85,7 @@ def _read_text(text: Settings) -> TextConfig:
     windows = {SLIDING: text.integer("sliding_window", 512), FULL: None}
     size = text.integer("head_dim", 256)
     attention = tuple(
-        AttentionSpec(width, heads, kv_heads, size, thetas[kind], window=windows[kind], kv_source=source, norm_eps=eps)
+        AttentionSpec(width, heads, kv_heads, size, thetas[kind], 1.0, windows[kind], source, eps, unit_values=True)
         for kind, source in zip(types, kv_sources(text, types, 15), strict=True)
     )
     usual_sparsity = [0.95 if index < 10 < depth else 0.0 for index in range(depth)]

@@ -9,7 +9,7 @@ from jaxmodels.models.table import CONVOLUTION, Link, Table, link, norms, stacke
 
 def mobilenet_table(spec: MobileNetSpec) -> Table:
     table = _conv_norm("conv_stem", 3, 3, spec.stem)
-    table.append(Link("conv_stem.conv.bias", (spec.stem,), "conv_stem.conv.bias", optional=True))
+    table.append(Link("conv_stem.conv.bias", (spec.stem,), "conv_stem.conv.bias", default=(0.0,)))
     for stage, runs in enumerate(spec.stages):
         names = (f"blocks.{stage}.{number}" for number in itertools.count())
         for number, run in enumerate(runs):

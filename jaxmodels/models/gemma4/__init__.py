@@ -11,7 +11,7 @@ GEMMA4 = Family(
     model_types=("gemma4", "gemma4_text", "gemma4_unified"),
     read_config=read_config,
     schemes={
-        "transformers": Scheme("safetensors", transformers_table),
+        "safetensors": Scheme("safetensors", transformers_table),
         "orbax": Scheme("orbax", orbax_table),
         "gemma package": Scheme("orbax", gemma_package_table),
     },

@@ -131,7 +131,7 @@ def _read_attention(text: Settings, index: int, kind: str, source: int | None) -
         theta, fraction = plain_rope_theta(text, rope, "rope_theta", 1e4), 1.0
     window = text.integer("sliding_window", 512) if kind == SLIDING else None
     width, eps = text.integer("hidden_size", 2304), text.number("rms_norm_eps", 1e-6)
-    return AttentionSpec(width, heads, kv_heads, size, theta, fraction, window, source, eps)
+    return AttentionSpec(width, heads, kv_heads, size, theta, fraction, window, source, eps, unit_values=True)
 
 
 def _read_vision(vision: Settings, image: Markers, video: Markers) -> VisionConfig:
@@ -145,6 +145,7 @@ def _read_vision(vision: Settings, image: Markers, video: Markers) -> VisionConf
         head_size=vision.integer("head_dim", 64),
         rope_theta=vision.section("rope_parameters").number("rope_theta", 100),
         norm_eps=eps,
+        unit_values=True,
         clipped=vision.flag("use_clipped_linears", False),
     )
     return VisionConfig(

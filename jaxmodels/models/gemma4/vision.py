@@ -11,7 +11,6 @@ from flax import nnx
 from jax import Array
 
 from jaxmodels.layers.attention import Attention
-from jaxmodels.layers.cache import Memory
 from jaxmodels.layers.einsum import Einsum
 from jaxmodels.layers.gemma_block import GemmaBlock
 from jaxmodels.layers.rope import rotate
@@ -33,10 +32,10 @@ class Entry(nnx.Module):
 
 
 class PatchAttention(Attention):
-    def rotate(self, x: Array, positions: Array) -> Array:
+    def rotate(self, x: Array, places: Array) -> Array:
         """The first half of a head turns by x, the second by y."""
         halves = enumerate(jnp.split(x, 2, axis=-1))
-        return jnp.concatenate([rotate(half, positions[..., i], self.spec.rope_theta) for i, half in halves], axis=-1)
+        return jnp.concatenate([rotate(half, places[..., i], self.spec.rope_theta) for i, half in halves], axis=-1)
 
 
 class VisionBlock(GemmaBlock):
@@ -44,9 +43,7 @@ class VisionBlock(GemmaBlock):
         super().__init__(PatchAttention(config.attention, rngs=rngs), config.hidden, rngs=rngs)
 
     def __call__(self, x: Array, positions: Array) -> Array:
-        normed = self.pre_attention_norm(x)
-        keys, values = (each.swapaxes(1, 2) for each in self.attn.keys_and_values(normed, positions))
-        attended = self.attn.read(normed, positions, Memory(keys, values, mask=positions[:, None, :, 0] >= 0))
+        attended = self.attn.both_ways(self.pre_attention_norm(x), positions, mask=positions[:, None, :, 0] >= 0)
         return self.feed_forward(x + self.post_attention_norm(attended))
 
 

@@ -8,6 +8,6 @@ LLAMA = Family(
     name="llama",
     model_types=("llama",),
     read_config=read_config,
-    schemes={"transformers": Scheme("safetensors", transformers_table), "orbax": native_scheme(transformers_table)},
+    schemes={"safetensors": Scheme("safetensors", transformers_table), "orbax": native_scheme(transformers_table)},
     module="jaxmodels.models.llama.model:Llama",
 )

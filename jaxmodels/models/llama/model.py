@@ -36,6 +36,7 @@ class Llama(LanguageModel):
         self.final_norm = RMSNorm(decoder.width, decoder.norm_eps)
         if not config.tied_head:
             self.head = Einsum("D,VD", (decoder.vocabulary, decoder.width), ("vocab", "embed"), rngs=rngs)
+            self.head.usual_target = False
 
     def decode(
         self, tokens: Array, positions: Array, soft: SoftTokens | None, cache: Cache | None

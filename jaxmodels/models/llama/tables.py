@@ -7,7 +7,7 @@ def transformers_table(config: LlamaConfig) -> Table:
     decoder, width = config.decoder, config.decoder.width
     body = link("embedder.input_embedding", (decoder.vocabulary, width), "embed_tokens.weight")
     for index, (spec, hidden) in enumerate(zip(decoder.attention, decoder.hidden, strict=True)):
-        layer = attention_table(spec) + feed_forward_table(width, hidden)
+        layer = attention_table(spec) + under("mlp", "mlp", feed_forward_table(width, hidden))
         layer += norms(width, pre_attention_norm="input_layernorm", pre_ffw_norm="post_attention_layernorm")
         body += under(f"layer_{index}", f"layers.{index}", layer)
     body += norms(width, final_norm="norm")

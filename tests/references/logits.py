@@ -1,4 +1,4 @@
-"""Run by test_export.py in the references' environment: saves the logits of folders in transformers or PEFT."""
+"""Run in the references' environment: saves the logits of folders in transformers or PEFT."""
 
 import json
 import sys

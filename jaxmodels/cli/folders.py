@@ -1,0 +1,105 @@
+"""Running a command on one file, or on each file of a folder."""
+
+import collections
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+import numpy as np
+from PIL import Image
+
+from jaxmodels.cli.common import COUNT, Common, check_paths
+from jaxmodels.errors import InputError
+from jaxmodels.files import written_whole
+from jaxmodels.inputs.image import picture_files
+from jaxmodels.progress import log, progress
+
+Item = TypeVar("Item")
+batch_size_flag = click.option("--batch-size", type=COUNT, help="For a folder.  [default: 1 a CPU, 8 an accelerator]")
+
+
+class Inputs:
+    """A file, whose outputs are files, or a folder, whose outputs are folders with the same layout."""
+
+    def __init__(
+        self, source: Path, *outputs: Path | None, files_in: Callable[[Path], list[Path]] = picture_files
+    ) -> None:
+        self._folder, given = source if source.is_dir() else None, [out for out in outputs if out]
+        self.failed: dict[str, str] = {}
+        if len({out.resolve() for out in given}) < len(given):
+            raise InputError("Two outputs have the same path, so one would be lost. Give each its own.")
+        if self._folder is None:
+            for out in outputs or [None]:
+                check_paths([source], out)
+            self.files = [source]
+            return
+        for out in given:
+            if out.is_file() or _within(source, out):
+                raise InputError(f"{out} is a file, or holds the inputs. For a folder, give a folder of its own.")
+        found = files_in(source)
+        self.files = [file for file in found if not any(_within(file, out) for out in given)]
+        self._stems = collections.Counter(file.with_suffix("") for file in self.files)
+        # What an earlier run wrote inside the folder is no input. Anything else there is the user's own.
+        results = {self._place(file, out, "").resolve() for file in self.files for out in given}
+        for file in sorted({*found} - {*self.files}):
+            if file.suffix not in (".png", ".npy") or file.with_suffix("").resolve() not in results:
+                raise InputError(
+                    f"{file.parent} holds pictures of its own, such as {file.name}. Give --out a new folder."
+                )
+
+    def results(
+        self, read: Callable[[Path], Item], compute: Callable[[list[Item]], Sequence[Any]], batch: int
+    ) -> Iterator[tuple[Path, Item, Any]]:
+        """In a folder, a file that cannot be read is reported, and the others go on."""
+        with progress("Working", len(self.files), "file", hidden=self._folder is None) as bar:
+            readable = self._readable(read)
+            while some := dict(itertools.islice(readable, batch)):
+                yield from zip(some, some.values(), compute(list(some.values())), strict=True)
+                bar.update(len(some))
+
+    def write(self, file: Path, out: Path, suffix: str, content: np.ndarray | Image.Image) -> None:
+        out = self._place(file, out, suffix)
+        with written_whole(out) as scratch, scratch.open("wb") as stream:
+            if isinstance(content, np.ndarray):
+                np.save(stream, content)
+            else:
+                content.save(stream, Image.registered_extensions()[out.suffix.lower()])
+
+    def require_suffix(self, out: Path | None, *suffixes: str) -> None:
+        if out and not self._folder and out.suffix.lower() not in suffixes:
+            raise InputError(f"Cannot tell how to write {out}. Give a name that ends in {' or '.join(suffixes)}.")
+
+    def report(self, common: Common, result: dict[str, Any], text: str) -> None:
+        done = len(self.files) - len(self.failed)
+        common.report(result | {"files": done, "failed": self.failed}, text)
+        if self.failed:
+            log.warning("%d of %d files could not be read, and have no result.", len(self.failed), len(self.files))
+            sys.exit(2)
+
+    def report_written(self, common: Common, out: Path, **result: Any) -> None:
+        what = f"{len(self.files) - len(self.failed)} results to {out}" if self._folder else out
+        self.report(common, {"out": str(out), **result}, f"Wrote {what}")
+
+    def _place(self, file: Path, out: Path, suffix: str) -> Path:
+        if self._folder is None:
+            return out
+        # Where a.jpg and a.png stand side by side, each result keeps its whole name.
+        name = file.stem if self._stems[file.with_suffix("")] == 1 else file.name
+        return out / file.relative_to(self._folder).with_name(name + suffix)
+
+    def _readable(self, read: Callable[[Path], Item]) -> Iterator[tuple[Path, Item]]:
+        for file in self.files:
+            try:
+                yield file, read(file)
+            except InputError as error:
+                if self._folder is None:
+                    raise
+                log.warning("%s", error)
+                self.failed[str(file)] = str(error)
+
+
+def _within(path: Path, folder: Path) -> bool:
+    return path.resolve().is_relative_to(folder.resolve())

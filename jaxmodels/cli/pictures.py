@@ -1,0 +1,120 @@
+"""The commands of Sapiens2 and UniTok. Each takes one file or a folder."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+from PIL import Image
+
+from jaxmodels import drawing
+from jaxmodels.cli.common import PATH, Common, table, with_common_flags
+from jaxmodels.cli.folders import Inputs, batch_size_flag
+from jaxmodels.errors import InputError
+from jaxmodels.files import files_in
+from jaxmodels.inputs.image import load_image
+from jaxmodels.inputs.masks import mask_from_logits
+from jaxmodels.inputs.media import LABEL_TEMPLATE
+
+_PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
+_image_flag = click.option("--image", type=PATH, required=True, help="A picture, or a folder of them.")
+
+
+@click.command()
+@with_common_flags
+@_image_flag
+@click.option("--out", type=PATH, required=True, help="The PNG of class numbers to write, or a folder for a folder.")
+@click.option("--overlay", type=PATH, help="Also write the picture with its classes in colour, and a legend.")
+@click.option("--logits", type=PATH, help="Also write the float32 logits [height, width, classes] as .npy.")
+@batch_size_flag
+def segment(
+    common: Common, image: Path, out: Path, overlay: Path | None, logits: Path | None, batch_size: int | None
+) -> None:
+    """Give each pixel its class, such as a body part."""
+    inputs = Inputs(image, out, overlay, logits)
+    inputs.require_suffix(out, ".png")
+    inputs.require_suffix(overlay, *_PICTURE_SUFFIXES)
+    model = common.load_for("segment")
+    batch = model._batch(batch_size)
+
+    def compute(pictures: list[Image.Image]) -> list[np.ndarray]:
+        return model._logits([model._media("image", picture) for picture in pictures], batch)
+
+    for file, picture, scores in inputs.results(load_image, compute, batch):
+        mask = mask_from_logits(scores, picture.size)
+        inputs.write(file, out, ".png", Image.fromarray(mask))
+        if overlay:
+            inputs.write(file, overlay, ".png", drawing.overlay(picture, mask, model.classes))
+        if logits:
+            inputs.write(file, logits, ".npy", scores)
+    inputs.report_written(common, out, classes=model.classes)
+
+
+@click.command()
+@with_common_flags
+@_image_flag
+@click.option("--out", type=PATH, required=True, help="The .npy file to write, or a folder for a folder.")
+@click.option("--reconstruction", type=PATH, help="Also write the picture beside what its codes decode to.")
+@batch_size_flag
+def encode(common: Common, image: Path, out: Path, reconstruction: Path | None, batch_size: int | None) -> None:
+    """Turn a picture into codes [codebooks, tokens]."""
+    inputs = Inputs(image, out, reconstruction)
+    inputs.require_suffix(reconstruction, *_PICTURE_SUFFIXES)
+    model = common.load_for("encode", *["decode"] * bool(reconstruction))
+    batch = model._batch(batch_size)
+
+    def compute(media: list[Any]) -> list[tuple[np.ndarray, Any]]:
+        codes = model._codes(media, batch)
+        return list(zip(codes, model._pictures(codes, batch) if reconstruction else codes, strict=True))
+
+    for file, seen, (codes, rebuilt) in inputs.results(functools.partial(model._media, "image"), compute, batch):
+        inputs.write(file, out, ".npy", codes)
+        if reconstruction:
+            inputs.write(file, reconstruction, ".png", drawing.side_by_side(seen.arrays[0][0], rebuilt))
+    inputs.report_written(common, out)
+
+
+@click.command()
+@with_common_flags
+@click.option("--codes", type=PATH, required=True, help="A .npy file from `encode`, or a folder of them.")
+@click.option("--out", type=PATH, required=True, help="A picture, a .npy of floats in -1..1, or a folder for a folder.")
+@batch_size_flag
+def decode(common: Common, codes: Path, out: Path, batch_size: int | None) -> None:
+    """Turn codes back into a picture."""
+    inputs = Inputs(codes, out, files_in=lambda folder: files_in(folder, [".npy"], ".npy files"))
+    inputs.require_suffix(out, *_PICTURE_SUFFIXES, ".npy")
+    model = common.load_for("decode")
+    batch, as_array = model._batch(batch_size), out.suffix.lower() == ".npy" and not codes.is_dir()
+
+    def read(file: Path) -> np.ndarray:
+        try:
+            return model._checked_codes(np.lib.format.open_memmap(file, "r"))
+        except InputError as error:
+            raise InputError(f"{file}: {error}") from error
+        except (OSError, ValueError, EOFError, SyntaxError) as error:
+            raise InputError(f"{file} is not a whole .npy array ({error}). Give what `encode` wrote.") from error
+
+    for file, _, picture in inputs.results(read, lambda codes: model._pictures(codes, batch), batch):
+        inputs.write(file, out, ".png", picture if as_array else drawing.side_by_side(picture))
+    inputs.report_written(common, out)
+
+
+@click.command()
+@with_common_flags
+@_image_flag
+@click.option("--labels", metavar="NAMES", required=True, help="Such as cat,dog,car.")
+@click.option("--template", default=LABEL_TEMPLATE, show_default=True, help="The text that a label is put in.")
+@batch_size_flag
+def classify(common: Common, image: Path, labels: str, template: str, batch_size: int | None) -> None:
+    """Say which of some labels suits a picture best."""
+    inputs, names = Inputs(image), [name.strip() for name in labels.split(",")]
+    model = common.load_for("classify")
+    batch, texts = model._batch(batch_size), model._label_embeddings(names, template)
+    results = inputs.results(
+        functools.partial(model._media, "image"), lambda some: model._embeddings(some, batch), batch
+    )
+    ranked = {str(file): model._ranked(embedding, names, texts) for file, _, embedding in results}
+    shown = 1 if image.is_dir() else len(names)
+    rows = [(file, label, f"{each[label]:.1%}") for file, each in ranked.items() for label in list(each)[:shown]]
+    inputs.report(common, {"probabilities": ranked}, table([("picture", "label", "probability"), *rows], left=2))

@@ -1,0 +1,118 @@
+"""Tasks for Sapiens2 and UniTok."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxmodels.api import Model
+from jaxmodels.drawing import as_bytes
+from jaxmodels.errors import InputError
+from jaxmodels.evaluation.metrics import Metric, mean_iou, psnr, ratio, ssim
+from jaxmodels.evaluation.task import EvalOptions, Result, Task, batches
+from jaxmodels.inputs.image import load_image
+from jaxmodels.inputs.masks import UNLABELLED, load_mask, mask_from_logits
+from jaxmodels.inputs.rows import Row
+from jaxmodels.progress import log
+
+# As in UniTok's training logs: a code is in use if it gets over a hundredth of an even share.
+_LEAST_SHARE = 0.01
+
+
+class _PictureTask(Task):
+    def readable(self, model: Model) -> list[tuple[Row, Path, Any]]:
+        """Looks at every row before the long work starts. A damaged picture is left out, and said to be."""
+        found, rows = [], list(zip(self.rows, self.examples, strict=True))
+        for ((row, (file, answer)),) in batches(rows, 1, "Checking data", "row"):
+            try:
+                size = load_image(file).size
+            except InputError as error:
+                log.warning("%s", error)
+                continue
+            self.check(model, answer, size)
+            found.append((row, file, answer))
+        if not found:
+            raise InputError("No picture could be read. Give whole PNG, JPEG or WebP files.")
+        if len(found) < len(rows):
+            log.warning("%d of %d pictures could not be read, and are not scored.", len(rows) - len(found), len(rows))
+        return found
+
+    def check(self, model: Model, answer: Any, size: tuple[int, int]) -> None:
+        """Refuses an answer that does not suit the model or the picture."""
+
+
+class Segmentation(_PictureTask):
+    uses = ("segment",)
+
+    def parse(self, row: Row) -> tuple[Path, Path]:
+        return row.file("image"), row.mask()
+
+    def check(self, model: Model, answer: Path, size: tuple[int, int]) -> None:
+        load_mask(answer, size, len(model.classes))
+
+    def run(self, model: Model) -> Result:
+        classes, counts, samples = model.classes, [], []
+        for batch in batches(self.readable(model), model._batch(None), "Segmenting", "picture"):
+            pictures = [load_image(file) for _, file, _ in batch]
+            all_logits = model._logits([model._media("image", picture) for picture in pictures])
+            for (row, _, answer), picture, logits in zip(batch, pictures, all_logits, strict=True):
+                truth, guess = load_mask(answer, picture.size, len(classes)), mask_from_logits(logits, picture.size)
+                truth, guess = truth[truth != UNLABELLED], guess[truth != UNLABELLED]
+                counts.append(
+                    [np.bincount(each, minlength=len(classes)) for each in (truth[truth == guess], truth, guess)]
+                )
+                samples.append({"row": row.place, "pixels": truth.size, "correct": int(counts[-1][0].sum())})
+        hits, actual, guessed = np.array(counts).swapaxes(0, 1)
+        if not actual.any():
+            raise InputError(f"Every pixel of the masks is {UNLABELLED}, which means unlabelled. Give class numbers.")
+        unions = actual + guessed - hits
+        metrics = {"mean_iou": mean_iou(hits, unions), "pixel_accuracy": ratio(hits.sum(axis=1), actual.sum(axis=1))}
+        for number in np.flatnonzero(unions.any(axis=0)):
+            metrics[f"iou_{classes[number]}"] = ratio(hits[:, number], unions[:, number])
+        return Result(metrics, samples)
+
+
+class Reconstruction(_PictureTask):
+    """Also scores zero-shot classification, if rows have labels."""
+
+    def __init__(self, rows: Sequence[Row], options: EvalOptions) -> None:
+        super().__init__(rows, options)
+        present = sorted({label for _, label in self.examples if label})
+        self._labels = list(options.labels or present) if present else []
+        if len(self._labels) < 2 and (present or options.labels):
+            log.warning(
+                "Zero-shot accuracy needs pictures in folders named after two or more labels, so it is left out."
+            )
+            self._labels = []
+        self.uses = ("encode", "decode", *["classify"] * bool(self._labels))
+
+    def parse(self, row: Row) -> tuple[Path, str]:
+        label = row.fields.text("label", "")
+        if label and self.options.labels and label not in self.options.labels:
+            row.fields.refuse("label", "one of --labels")
+        return row.file("image"), label
+
+    def run(self, model: Model) -> Result:
+        sizes, samples = model.module.config.quantizer, []
+        texts = model._label_embeddings(self._labels, self.options.template) if self._labels else None
+        counts = np.zeros((sizes.codebooks, sizes.codebook_size), int)
+        for batch in batches(self.readable(model), model._batch(None), "Rebuilding", "picture"):
+            media = [model._media("image", file) for _, file, _ in batch]
+            codes = model._codes(media)
+            np.add.at(counts, (np.arange(sizes.codebooks)[:, None], np.hstack(codes)), 1)
+            embeddings = codes if texts is None else model._from_codes("embed_codes", codes, 0)
+            for (row, _, label), seen, rebuilt, embedding in zip(
+                batch, media, model._pictures(codes), embeddings, strict=True
+            ):
+                pair = as_bytes(seen.arrays[0][0]), as_bytes(rebuilt)
+                sample: dict[str, Any] = {"row": row.place, "psnr": psnr(*pair), "ssim": ssim(*pair)}
+                if label and texts is not None:
+                    sample |= {"label": label, "guess": next(iter(model._ranked(embedding, self._labels, texts)))}
+                samples.append(sample)
+        metrics = {name: ratio([sample[name] for sample in samples]) for name in ("psnr", "ssim")}
+        used = counts > _LEAST_SHARE * counts.mean()
+        metrics["codebook_usage"] = Metric(float(used.mean()), None, len(samples))
+        if correct := [sample["guess"] == sample["label"] for sample in samples if "guess" in sample]:
+            metrics["zero_shot_accuracy"] = ratio(correct)
+        return Result(metrics, samples)

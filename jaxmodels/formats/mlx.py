@@ -1,0 +1,84 @@
+"""MLX's affine quantisation. Its files are safetensors in which a weight is packed, beside its scales and biases.
+
+A row is one little-endian stream of `bits`-wide levels, and each run of `group` levels has a scale and a bias.
+"""
+
+import functools
+
+import numpy as np
+
+from jaxmodels.errors import InputError
+from jaxmodels.formats.tensor import LazyTensor
+
+BITS, GROUPS = (2, 3, 4, 5, 6, 8), (32, 64, 128)
+NOT_AFFINE = "Only MLX's affine mode is supported: use a -bf16, -8bit or -4bit export."
+
+
+def companions(name: str) -> tuple[str, str]:
+    """The names of a packed weight's scales and biases."""
+    module = name.removesuffix(".weight")
+    return f"{module}.scales", f"{module}.biases"
+
+
+def unpack_bits(words: np.ndarray, bits: int) -> np.ndarray:
+    """Flat levels. Eight of them fill `bits` bytes, which fit one 64-bit integer."""
+    octets = np.ascontiguousarray(words).view(np.uint8).reshape(-1, bits)
+    if bits == 8:
+        return octets.ravel()
+    wide = np.pad(octets, ((0, 0), (0, 8 - bits))).view("<u8")
+    return ((wide >> np.arange(0, 8 * bits, bits, dtype=np.uint64)) & (2**bits - 1)).astype(np.uint8).ravel()
+
+
+def pack_bits(levels: np.ndarray, bits: int) -> np.ndarray:
+    wide = (levels.reshape(-1, 8).astype(np.uint64) << np.arange(0, 8 * bits, bits, dtype=np.uint64)).sum(axis=1)
+    return wide.astype("<u8").view(np.uint8).reshape(-1, 8)[:, :bits].flatten().view("<u4")
+
+
+def unpacked(name: str, words: LazyTensor, scales: LazyTensor, biases: LazyTensor, inputs: int) -> LazyTensor:
+    """The float32 weight. Its count of `inputs` gives the bits and the group."""
+    shapes_agree = len(scales.shape) > 1 and scales.shape == biases.shape and scales.shape[:-1] == words.shape[:-1]
+    if not shapes_agree or 32 * words.shape[-1] / inputs not in BITS or inputs / scales.shape[-1] not in GROUPS:
+        raise InputError(
+            f"{words.file}: {name} is packed as {list(words.shape)} with scales {list(scales.shape)}, which cannot be "
+            f"{inputs} inputs at 2 to 8 bits. Check that the files are whole and the config is this model's."
+        )
+
+    def read_rows(start: int, stop: int) -> np.ndarray:
+        scale, bias = (each.read_rows(start, stop).reshape(-1, 1).astype(np.float32) for each in (scales, biases))
+        levels = unpack_bits(words.read_rows(start, stop), 32 * words.shape[-1] // inputs)
+        return (levels.reshape(len(scale), -1) * scale + bias).reshape(stop - start, -1)
+
+    return LazyTensor((*words.shape[:-1], inputs), np.dtype(np.float32), words.file, read_rows)
+
+
+def packed(name: str, weight: LazyTensor, bits: int, group: int) -> dict[str, LazyTensor]:
+    """The three tensors that stand for a weight."""
+    *rows, inputs = weight.shape
+    if inputs % group:
+        raise InputError(f"{name} has {inputs} inputs, which do not divide into groups of {group}. Give a smaller one.")
+    kept: list[dict[int, np.ndarray]] = []
+
+    def read_rows(piece: int, start: int, stop: int) -> np.ndarray:
+        # The pieces are made together, and each is let go once it has been read.
+        if not kept or piece not in kept[0]:
+            kept[:] = [dict(enumerate(_quantize(weight.read().reshape(-1, group), bits)))]
+        return kept[0].pop(piece).reshape(rows[0], -1)[start:stop]
+
+    shapes = [(*rows, inputs * bits // 32), *[(*rows, inputs // group)] * 2]
+    dtypes = [np.dtype(np.uint32), weight.dtype, weight.dtype]
+    return {
+        each: LazyTensor(shapes[piece], dtypes[piece], weight.file, functools.partial(read_rows, piece))
+        for piece, each in enumerate((name, *companions(name)))
+    }
+
+
+def _quantize(groups: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """As MLX does: level 0 is the extreme of larger magnitude, and the step is adjusted so that zero is a level."""
+    values, top = groups.astype(np.float32), 2**bits - 1
+    low, high = values.min(axis=1, keepdims=True), values.max(axis=1, keepdims=True)
+    edge, sign = np.where(abs(low) > abs(high), low, high), np.where(abs(low) > abs(high), 1, -1)
+    step = (sign * np.maximum((high - low) / top, 1e-7)).astype(np.float32)
+    zero = np.rint(edge / step)
+    step, edge = np.divide(edge, zero, out=step, where=zero != 0), np.where(zero != 0, edge, 0)
+    levels = np.rint((values - edge) / step).clip(0, top)
+    return pack_bits(levels, bits), step.astype(groups.dtype), edge.astype(groups.dtype)

@@ -1,0 +1,54 @@
+"""Class masks: reading and checking the user's, and making one from logits."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from jaxmodels.errors import InputError
+
+UNLABELLED = 255
+_BAND_VALUES = 1 << 22
+
+
+def load_mask(path: Path, size: tuple[int, int], classes: int) -> np.ndarray:
+    """The class of each pixel, from a grey or palette picture that must be of `size`."""
+    try:
+        with Image.open(path) as image:
+            mask = np.asarray(ImageOps.exif_transpose(image))
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise InputError(f"Cannot read the mask {path}: {error}. Give a PNG of class numbers.") from error
+    if mask.ndim == 3 and (mask[..., : 1 if mask.shape[-1] == 2 else 3] == mask[..., :1]).all():
+        mask = mask[..., 0]
+    if mask.ndim == 3 or mask.dtype.kind == "f":
+        raise InputError(f"The mask {path} is in colour. Give a grey or palette PNG whose values are class numbers.")
+    if mask.shape[::-1] != size:
+        found, wanted = ("{} by {}".format(*each) for each in (mask.shape[::-1], size))
+        raise InputError(f"The mask {path} is {found}, and its picture is {wanted}. Give one of the picture's size.")
+    mask = (mask != 0 if mask.dtype == bool else mask).astype(np.int32)
+    if len(stray := mask[(mask != UNLABELLED) & ((mask < 0) | (mask >= classes))]):
+        raise InputError(
+            f"The mask {path} holds the label {stray.max()}, and the model has {classes} classes. "
+            f"Use 0 to {classes - 1}, and {UNLABELLED} for pixels to ignore; `finetune --classes` trains other classes."
+        )
+    return mask
+
+
+def mask_from_logits(logits: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Resizes logits [height, width, classes] bilinearly, without antialiasing, and takes each pixel's best class."""
+    width, height = size
+    rows, columns = _centres(len(logits), height), _centres(logits.shape[1], width)
+    # A band of rows at a time, since all the logits of a 24-megapixel photo would take 2.8 GB.
+    bands = np.array_split(rows, min(max(height * width * logits.shape[-1] // _BAND_VALUES, 1), height))
+    best = [_sampled(_sampled(logits, band, 0), columns, 1).argmax(axis=-1).astype(np.uint8) for band in bands]
+    return np.concatenate(best)
+
+
+def _centres(old: int, new: int) -> np.ndarray:
+    return ((np.arange(new) + 0.5) * old / new - 0.5).clip(0, old - 1)
+
+
+def _sampled(values: np.ndarray, places: np.ndarray, axis: int) -> np.ndarray:
+    before = places.astype(int)
+    share = (places - before).astype(np.float32).reshape(-1, *[1] * (2 - axis))
+    return values.take(before, axis) * (1 - share) + values.take(before + 1, axis, mode="clip") * share

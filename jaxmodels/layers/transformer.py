@@ -1,0 +1,59 @@
+"""The plain transformer block, with LayerNorms and biases.
+
+Axes: D width, C query, key or value, N heads, H head size.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jaxmodels.layers.backend import attend
+from jaxmodels.layers.einsum import Einsum, linear
+from jaxmodels.layers.norms import LayerNorm
+from jaxmodels.layers.rope import turn
+
+exact_gelu = functools.partial(jax.nn.gelu, approximate=False)
+
+
+class FusedAttention(nnx.Module):
+    """One projection gives queries, keys and values. The heads' results come back side by side, [B, T, N * H]."""
+
+    def __init__(self, width: int, heads: int, size: int, *, rngs: nnx.Rngs) -> None:
+        self.qkv = Einsum("D,CNHD", (3, heads, size, width), ("heads", None, "embed"), bias=True, rngs=rngs)
+
+    def __call__(self, x: Array, mask: Array | None = None, angles: Array | None = None) -> Array:
+        queries, keys, values = jnp.unstack(self.qkv(x), axis=2)
+        if angles is not None:
+            queries, keys = turn(queries, angles), turn(keys, angles)
+        mixed = attend(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), mask, queries.shape[-1] ** -0.5)
+        return mixed.reshape(*x.shape[:2], -1)
+
+
+class MLP(nnx.Module):
+    def __init__(
+        self, width: int, hidden: int, outputs: int, activation: Callable[[Array], Array], *, rngs: nnx.Rngs
+    ) -> None:
+        self.activation = activation
+        self.up = linear(width, hidden, ("embed", "mlp"), rngs=rngs)
+        self.down = linear(hidden, outputs, ("mlp", "embed"), rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        return self.down(self.activation(self.up(x)))
+
+
+class TransformerBlock(nnx.Module):
+    def __init__(
+        self, width: int, heads: int, make_mlp: Callable[..., nnx.Module], eps: float, *, rngs: nnx.Rngs
+    ) -> None:
+        self.norm1, self.norm2 = LayerNorm(width, eps, bias=True), LayerNorm(width, eps, bias=True)
+        self.attn = FusedAttention(width, heads, width // heads, rngs=rngs)
+        self.attn_out = linear(width, width, ("heads", "embed"), rngs=rngs)
+        self.mlp = make_mlp(rngs=rngs)
+
+    def __call__(self, x: Array, mask: Array | None = None, angles: Array | None = None) -> Array:
+        x += self.attn_out(self.attn(self.norm1(x), mask, angles))
+        return x + self.mlp(self.norm2(x))

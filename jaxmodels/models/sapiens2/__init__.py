@@ -1,0 +1,24 @@
+"""Sapiens2: Meta's vision transformer for pictures of people, and its body-part head."""
+
+from jaxmodels.models.family import Family, Scheme, native_scheme
+from jaxmodels.models.sapiens2.config import read_config, with_classes
+from jaxmodels.models.sapiens2.processor import Sapiens2Processor
+from jaxmodels.models.sapiens2.recognition import recognise
+from jaxmodels.models.sapiens2.tables import mlx_table, original_table, transformers_table
+
+SAPIENS2 = Family(
+    name="sapiens2",
+    model_types=("sapiens2",),
+    read_config=read_config,
+    schemes={
+        "safetensors": Scheme("safetensors", original_table),
+        "mlx": Scheme("mlx", mlx_table),
+        "orbax": native_scheme(original_table),
+    },
+    module="jaxmodels.models.sapiens2.model:Sapiens2",
+    make_processor=Sapiens2Processor,
+    needs={"image": ("vision",), "segment": ("vision", "head"), "finetune": ("vision", "head")},
+    recognise=recognise,
+    with_classes=with_classes,
+    peft_table=transformers_table,
+)

@@ -1,0 +1,120 @@
+"""Sapiens2. Axes: B batch, T tokens, D width, C classes."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from jaxmodels.inputs.masks import UNLABELLED
+from jaxmodels.layers.attention import Attention
+from jaxmodels.layers.backend import convolve_doubled
+from jaxmodels.layers.convolution import Conv
+from jaxmodels.layers.feed_forward import FeedForward
+from jaxmodels.layers.loss import token_logprobs
+from jaxmodels.layers.norms import RMSNorm, instance_normalize
+from jaxmodels.layers.rope import turn
+from jaxmodels.layers.specs import AttentionSpec
+from jaxmodels.layers.stacked import StackedLayers
+from jaxmodels.layers.weights import Constant, random_weight
+from jaxmodels.models.picture_batch import PictureBatch
+from jaxmodels.models.sapiens2.config import BackboneConfig, HeadConfig, Sapiens2Config
+from jaxmodels.sharding import constrain
+
+
+class GridAttention(Attention):
+    def rotate(self, x: Array, places: Array) -> Array:
+        return turn(x, places)
+
+
+class Block(nnx.Module):
+    def __init__(self, config: BackboneConfig, spec: AttentionSpec, *, rngs: nnx.Rngs) -> None:
+        self.norm1, self.norm2 = RMSNorm(config.width, config.norm_eps), RMSNorm(config.width, config.norm_eps)
+        self.attn = GridAttention(spec, rngs=rngs)
+        self.attention_scale = nnx.Param(jnp.ones(config.width))
+        self.mlp = FeedForward(config.width, config.hidden, jax.nn.silu, bias=True, rngs=rngs)
+
+    def __call__(self, x: Array, angles: Array) -> Array:
+        x += self.attention_scale[...] * self.attn.both_ways(self.norm1(x), angles)
+        return x + self.mlp(self.norm2(x))
+
+
+class Backbone(nnx.Module):
+    def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs) -> None:
+        self.config, width = config, config.width
+        self.patch_embedding = Conv(3, width, config.patch, config.patch, bias=True, rngs=rngs)
+        self.class_token = random_weight((1, 1, width), (), width, rngs)
+        self.register_tokens = random_weight((1, config.registers, width), (), width, rngs)
+        self.periods = Constant(jnp.array(config.periods, jnp.float32))
+        for run, (spec, depth) in enumerate(config.runs):
+            setattr(
+                self, f"stacked_layers_{run}", StackedLayers(functools.partial(Block, config, spec), depth, rngs=rngs)
+            )
+        self.final_norm = RMSNorm(width, config.norm_eps)
+
+    def __call__(self, pixels: Array) -> Array:
+        """[B, T, D]: the class token, the registers, and the patches row by row."""
+        patches = self.patch_embedding(pixels.astype(self.class_token.dtype))
+        batch, rows, columns, width = patches.shape
+        prefix = jnp.concatenate([self.class_token[...], self.register_tokens[...]], axis=1)
+        x = jnp.concatenate([jnp.repeat(prefix, batch, axis=0), patches.reshape(batch, -1, width)], axis=1)
+        angles = self._angles(rows, columns)
+        for run in range(len(self.config.runs)):
+            x = getattr(self, f"stacked_layers_{run}")(x, angles)
+        return self.final_norm(x)
+
+    def _angles(self, rows: int, columns: int) -> Array:
+        """From each patch's centre, on axes that run from -1 to 1. The prefix is at 0, so it does not turn."""
+        centres = (2 * np.indices((rows, columns)).reshape(2, -1).T + 1) / (rows, columns) - 1
+        places = np.pad(centres, ((1 + self.config.registers, 0), (0, 0))).astype(np.float32)
+        return (2 * np.pi * places[..., None] / self.periods[...]).reshape(len(places), -1)
+
+
+class TransposedConv(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, *, rngs: nnx.Rngs) -> None:
+        self.kernel = random_weight((4, 4, inputs, outputs), (), 4 * inputs, rngs)
+
+    def __call__(self, x: Array) -> Array:
+        return convolve_doubled(x, self.kernel[...][::-1, ::-1].astype(x.dtype))
+
+
+class Head(nnx.Module):
+    def __init__(self, config: HeadConfig, *, rngs: nnx.Rngs) -> None:
+        self.depth, pointwise = len(config.widths) - 1, functools.partial(Conv, size=1, bias=True)
+        for index, widths in enumerate(itertools.pairwise(config.widths)):
+            make = TransposedConv if index < config.doublings else pointwise
+            setattr(self, f"layer_{index}", make(*widths, rngs=rngs))
+        self.classifier = pointwise(config.widths[-1], len(config.classes), rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        step = jax.checkpoint(lambda layer, x: constrain(jax.nn.silu(instance_normalize(layer(x)))))
+        for index in range(self.depth):
+            x = step(getattr(self, f"layer_{index}"), x)
+        return self.classifier(x.astype(jnp.float32))
+
+
+class Sapiens2(nnx.Module):
+    def __init__(self, config: Sapiens2Config, *, rngs: nnx.Rngs) -> None:
+        self.config = config
+        if config.vision:
+            self.vision_encoder = Backbone(config.vision, rngs=rngs)
+        if config.head:
+            self.head = Head(config.head, rngs=rngs)
+
+    def __call__(self, pixels: Array) -> Array:
+        """Float32 logits [B, height, width, C] for normalised pixels. A backbone alone gives its tokens."""
+        tokens, backbone = self.encode_image(pixels), self.vision_encoder.config
+        if not self.config.head:
+            return tokens
+        patches = tokens[:, 1 + backbone.registers :]
+        return self.head(patches.reshape(len(pixels), pixels.shape[1] // backbone.patch, -1, backbone.width))
+
+    def encode_image(self, pixels: Array) -> Array:
+        return self.vision_encoder(pixels)
+
+    def summed_loss(self, batch: PictureBatch, axis: str | None = None) -> Array:
+        logprobs = token_logprobs(self(batch.pixels), batch.labels.astype(jnp.int32))
+        return -jnp.where(batch.labels != UNLABELLED, logprobs, 0).sum()

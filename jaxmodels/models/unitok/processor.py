@@ -1,0 +1,45 @@
+"""UniTok's preprocessing: the transform with which its authors validate, and CLIP's cleaning of text."""
+
+import html
+
+import numpy as np
+from PIL import Image
+
+from jaxmodels.errors import InputError
+from jaxmodels.inputs.image import ImageSource, load_image
+from jaxmodels.inputs.media import Media, Processor
+from jaxmodels.inputs.tokenizer import Tokenizer
+from jaxmodels.models.unitok.config import UniTokConfig
+from jaxmodels.progress import log
+from jaxmodels.settings import Settings
+
+
+class UniTokProcessor(Processor):
+    kinds = ("image",)
+
+    def __init__(self, config: UniTokConfig, settings: Settings) -> None:
+        self.config, self._has_warned = config, False
+
+    def image(self, source: ImageSource) -> Media:
+        """The central square, in -1..1."""
+        image, side = load_image(source), self.config.image_size
+        width, height = (side * length // min(image.size) for length in image.size)
+        left, top = (round((length - side) / 2) for length in (width, height))
+        square = image.resize((width, height), Image.Resampling.BICUBIC).crop((left, top, left + side, top + side))
+        return Media("image", (np.asarray(square, np.float32)[None] / 127.5 - 1,))
+
+    def text(self, text: str, tokenizer: Tokenizer) -> Media:
+        import ftfy  # Slow to import.
+
+        assert self.config.text
+        context, vocabulary = self.config.text.context, self.config.text.vocabulary
+        ids = tokenizer.encode_marked(" ".join(html.unescape(html.unescape(ftfy.fix_text(text))).split()).lower())
+        if len(ids) < 2 or not max(ids) == ids[-1] < vocabulary:
+            raise InputError(f"{tokenizer.file} is not this model's kind of tokenizer. Give CLIP's tokenizer.json.")
+        if len(ids) > context and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "The model reads only the first %d tokens of a text, and '%.40s...' has %d.", context, text, len(ids)
+            )
+        ids = [*ids[:-1][: context - 1], ids[-1]]
+        return Media("text", (np.pad(np.array(ids, np.int32), (0, context - len(ids)))[None],))

@@ -1,0 +1,78 @@
+"""Between the encoder's features and codes. All of it stays float32, because a small error changes a code.
+
+Axes: B batch, T tokens, K codebooks, N rows of a codebook, P a codebook's piece of the latent.
+"""
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+
+from jaxmodels.layers.backend import contract
+from jaxmodels.layers.einsum import linear
+from jaxmodels.layers.norms import LayerNorm
+from jaxmodels.layers.transformer import FusedAttention
+from jaxmodels.layers.weights import keep_float32, random_weight
+from jaxmodels.models.unitok.config import QuantizerConfig
+from jaxmodels.models.unitok.towers import GeGLU
+from jaxmodels.sharding import constrain
+
+_COMMITMENT = 0.25
+
+
+def unit_length(x: Array) -> Array:
+    x = x.astype(jnp.float32)
+    return x * lax.rsqrt(jnp.maximum(jnp.square(x).sum(axis=-1, keepdims=True), 1e-24))
+
+
+class AttentionProjection(nnx.Module):
+    """Changes the width. On the way down to the latent's, the heads are averaged instead of joined."""
+
+    def __init__(self, config: QuantizerConfig, inputs: int, outputs: int, *, rngs: nnx.Rngs) -> None:
+        self.norm1, self.shortcut_norm, self.norm2 = (
+            LayerNorm(size, 1e-5, bias=True) for size in (inputs, inputs, outputs)
+        )
+        self.shortcut = linear(inputs, outputs, (), rngs=rngs)
+        self.attn = FusedAttention(inputs, config.width // config.latent, config.latent, rngs=rngs)
+        self.attn_out = linear(outputs, outputs, (), rngs=rngs)
+        self.mlp = GeGLU(outputs, 2 * outputs, rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        shortcut = self.shortcut(self.shortcut_norm(x))
+        heads = self.attn(self.norm1(x)).reshape(*x.shape[:2], -1, shortcut.shape[-1])
+        x = constrain(shortcut + self.attn_out(heads.mean(axis=2)))
+        return constrain(x + self.mlp(self.norm2(x)))
+
+
+class Quantizer(nnx.Module):
+    def __init__(self, config: QuantizerConfig, *, rngs: nnx.Rngs) -> None:
+        piece = config.latent // config.codebooks
+        self.to_latents = AttentionProjection(config, config.width, config.latent, rngs=rngs)
+        self.codebooks = random_weight((config.codebooks, config.codebook_size, piece), (), piece, rngs)
+        self.from_latents = AttentionProjection(config, config.latent, config.width, rngs=rngs)
+        self.embedding_norm = LayerNorm(config.width, bias=True)
+        self.embedding_projection = linear(config.width, config.embedding, rngs=rngs)
+        keep_float32(self)
+
+    def pieces(self, features: Array) -> Array:
+        """[B, T, K, P], each of unit length."""
+        latents = self.to_latents(features.astype(jnp.float32))
+        return unit_length(latents.reshape(*latents.shape[:2], self.codebooks.shape[0], -1))
+
+    def nearest(self, pieces: Array) -> Array:
+        """Codes [B, K, T]."""
+        return contract("BTKP,KNP->BKTN", pieces, unit_length(self.codebooks[...])).argmax(axis=-1)
+
+    def look_up(self, codes: Array) -> Array:
+        return unit_length(self.codebooks[...])[jnp.arange(codes.shape[1]), codes.swapaxes(1, 2)]
+
+    def features(self, pieces: Array) -> Array:
+        return self.from_latents(pieces.reshape(*pieces.shape[:2], -1))
+
+    def embedding(self, features: Array) -> Array:
+        return unit_length(self.embedding_projection(self.embedding_norm(features.mean(axis=1))))
+
+    def straight_through(self, pieces: Array) -> tuple[Array, Array]:
+        """The nearest rows with the gradient of the pieces, and each picture's loss, which draws the two together."""
+        rows, fixed = constrain(self.look_up(self.nearest(pieces))), lax.stop_gradient
+        errors = _COMMITMENT * jnp.square(pieces - fixed(rows)) + jnp.square(rows - fixed(pieces))
+        return pieces + fixed(rows - pieces), errors.mean(axis=(1, 2, 3))

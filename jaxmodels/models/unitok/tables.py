@@ -1,0 +1,134 @@
+"""UniTok's weight table."""
+
+from jaxmodels.models.layer_tables import feed_forward_table, transformer_block_table
+from jaxmodels.models.table import (
+    Table,
+    convolution,
+    dead,
+    in_part,
+    layer_norms,
+    linear,
+    link,
+    stacked,
+    under,
+)
+from jaxmodels.models.unitok.config import STEM, QuantizerConfig, TextConfig, TowerConfig, UniTokConfig
+
+_POINTWISE = "IO -> OI11"
+
+
+def release_table(config: UniTokConfig) -> Table:
+    assert config.vision and config.quantizer and config.decoder and config.text
+    return [
+        *in_part("vision", under("vision_encoder", "", _encoder(config.vision))),
+        *in_part("quantizer", under("quantizer", "", _quantizer(config.quantizer))),
+        *in_part("decoder", under("decoder", "decoder", _decoder(config.decoder))),
+        *in_part(
+            "text", under("text_encoder", "text_encoder", _text(config.text)) + link("logit_scale", (), "logit_scale")
+        ),
+    ]
+
+
+def _conv(module: str, name: str, inputs: int, outputs: int) -> Table:
+    return convolution(module, name, (3, 3, inputs, outputs))
+
+
+def _geglu(width: int, hidden: int) -> Table:
+    return feed_forward_table(width, hidden, ("w0", "w1", "w2"), bias=True) + layer_norms(width, norm="norm")
+
+
+def _vit(config: TowerConfig) -> Table:
+    vit = config.transformer
+    block = transformer_block_table(vit.width, vit.heads, _geglu(vit.width, vit.hidden))
+    blocks = [under("", f"blocks.{index}", block) for index in range(vit.depth)]
+    return stacked("stacked_layers", blocks) + layer_norms(vit.width, final_norm="norm")
+
+
+def _stage(inputs: int, outputs: int, depth: int, resampling: Table) -> Table:
+    def block(inputs: int) -> Table:
+        return [
+            *layer_norms(inputs, pre_norm="pre_norm"),
+            *linear("expand", "conv1_1x1", inputs, 4 * outputs, _POINTWISE),
+            *_conv("depthwise", "conv2_kxk", 1, 4 * outputs),
+            *linear("reduce", "conv3_1x1", 4 * outputs, outputs, _POINTWISE),
+        ]
+
+    rest = [under("", str(index), block(outputs)) for index in range(1, depth)]
+    return under("first", "0", block(inputs) + resampling) + stacked("stacked_layers", rest)
+
+
+def _encoder(config: TowerConfig) -> Table:
+    outer, inner, width = config.outer, config.inner, config.transformer.width
+    widening = linear("shortcut", "shortcut.expand", outer, inner, _POINTWISE) if inner != outer else []
+    convolutions = [
+        *_conv("stem_in", "stem.conv1", 3, outer),
+        *layer_norms(outer, stem_norm="stem.norm1"),
+        *_conv("stem_out", "stem.conv2", outer, outer),
+        *under("outer", "stages.0", _stage(outer, outer, config.outer_depth, [])),
+        *under("inner", "stages.1", _stage(outer, inner, config.inner_depth, widening)),
+        *layer_norms(inner, pool_norm="pool.norm"),
+        *_conv("pool", "pool.proj", inner, width),
+    ]
+    transformer = link("offset", (1, 1, width), "pos_embed") + under("transformer", "", _vit(config))
+    return under("", STEM, convolutions) + under("", "encoder", transformer)
+
+
+def _decoder(config: TowerConfig) -> Table:
+    def stage(inputs: int, outputs: int, depth: int) -> Table:
+        doubling = _conv("up", "up.conv", 4 * outputs, 4 * outputs) + _conv(
+            "shortcut", "shortcut.conv", inputs, outputs
+        )
+        return _stage(inputs, outputs, depth, doubling)
+
+    outer, inner = config.outer, config.inner
+    return [
+        *under("transformer", "", _vit(config)),
+        *_conv("unpool", "up_conv1.conv", config.transformer.width, inner),
+        *under("inner", "up_conv2", stage(inner, inner, config.inner_depth)),
+        *under("outer", "up_conv3", stage(inner, outer, config.outer_depth)),
+        *_conv("exit_in", "up_conv4.conv1.conv", outer, outer),
+        *layer_norms(outer, exit_norm="up_conv4.norm1"),
+        *_conv("exit_out", "up_conv4.conv2", outer, 3),
+    ]
+
+
+def _quantizer(config: QuantizerConfig) -> Table:
+    width, latent = config.width, config.latent
+    fused = (3, width // latent, latent)
+
+    def projection(inputs: int, outputs: int) -> Table:
+        return [
+            *layer_norms(inputs, norm1="norm1", shortcut_norm="norm3"),
+            *linear("shortcut", "proj", inputs, outputs),
+            *link("attn.qkv.w", (*fused, inputs), "attn.qkv.weight", "CNHD -> (CNH)D"),
+            *link("attn.qkv.bias", fused, ["attn.q_bias", "attn.zero_k_bias", "attn.v_bias"], "NH -> (NH)"),
+            *linear("attn_out", "attn.proj", outputs, outputs),
+            *layer_norms(outputs, norm2="norm2"),
+            *under("mlp", "mlp", _geglu(outputs, 2 * outputs)),
+        ]
+
+    books, shape = (
+        [f"quantizer.codebooks.{k}" for k in range(config.codebooks)],
+        (config.codebooks, config.codebook_size),
+    )
+    return [
+        *under("to_latents", "quant_proj", projection(width, latent)),
+        *link("codebooks", (*shape, latent // config.codebooks), [f"{book}.codebook.weight" for book in books]),
+        *dead(link("usage", shape, [f"{book}.vocab_usage" for book in books])),
+        *under("from_latents", "post_quant_proj", projection(latent, width)),
+        *layer_norms(width, embedding_norm="fc_norm"),
+        *linear("embedding_projection", "projection", width, config.embedding),
+    ]
+
+
+def _text(config: TextConfig) -> Table:
+    text, width = config.transformer, config.transformer.width
+    mlp = linear("up", "c_fc", width, text.hidden) + linear("down", "c_proj", text.hidden, width)
+    block = transformer_block_table(width, text.heads, mlp, ("ln_1", "attn.in_proj_weight", "attn.out_proj", "ln_2"))
+    return [
+        *link("embedder.input_embedding", (config.vocabulary, width), "token_embedding.weight"),
+        *link("positions", (config.context, width), "positional_embedding"),
+        *stacked("stacked_layers", [under("", f"transformer.resblocks.{index}", block) for index in range(text.depth)]),
+        *layer_norms(width, final_norm="ln_final"),
+        *link("projection.w", (width, config.embedding), "text_projection"),
+    ]

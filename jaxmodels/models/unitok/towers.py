@@ -1,0 +1,162 @@
+"""UniTok's encoder, decoder and text tower. Pictures are [batch, height, width, channels]."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from jaxmodels.layers.backend import convolve_depthwise, convolve_doubled
+from jaxmodels.layers.convolution import Conv
+from jaxmodels.layers.einsum import linear
+from jaxmodels.layers.embedder import Embedder
+from jaxmodels.layers.feed_forward import FeedForward
+from jaxmodels.layers.norms import LayerNorm
+from jaxmodels.layers.stacked import StackedLayers
+from jaxmodels.layers.transformer import MLP, TransformerBlock, exact_gelu
+from jaxmodels.layers.weights import Constant, random_weight
+from jaxmodels.models.unitok.config import TextConfig, TowerConfig, TransformerConfig
+from jaxmodels.sharding import constrain
+
+_ALL_SIDES = ((1, 1), (1, 1))
+_conv = functools.partial(Conv, size=3, padding=_ALL_SIDES, bias=True)
+_norm = functools.partial(LayerNorm, bias=True)
+
+
+class GeGLU(FeedForward):
+    """Has a norm of its own, and unlike the rest of the model takes the tanh form of GELU."""
+
+    def __init__(self, width: int, hidden: int, *, rngs: nnx.Rngs) -> None:
+        super().__init__(width, hidden, jax.nn.gelu, bias=True, rngs=rngs)
+        self.norm = _norm(width)
+
+    def __call__(self, x: Array) -> Array:
+        return super().__call__(self.norm(x))
+
+
+class Up(Conv):
+    """Repeats each pixel four times, then convolves. Summing the taps that meet one pixel saves 5/9 of the work."""
+
+    def __init__(self, inputs: int, outputs: int, *, rngs: nnx.Rngs) -> None:
+        super().__init__(inputs, outputs, 3, bias=True, rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        assert self.bias is not None
+        taps = jnp.pad(self.kernel[...].astype(jnp.float32), (*_ALL_SIDES, (0, 0), (0, 0)))
+        kernel = taps[1:, 1:] + taps[1:, :-1] + taps[:-1, 1:] + taps[:-1, :-1]
+        return convolve_doubled(x, kernel.astype(x.dtype)) + self.bias[...].astype(x.dtype)
+
+
+class InvertedBlock(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int = 1, *, rngs: nnx.Rngs) -> None:
+        self.pre_norm = _norm(inputs)
+        self.expand = linear(inputs, 4 * outputs, (), rngs=rngs)
+        self.depthwise = _conv(4 * outputs, None, stride=stride, rngs=rngs)
+        self.reduce = linear(4 * outputs, outputs, (), rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        return x + self.branch(x)
+
+    def branch(self, x: Array, between: Callable[[Array], Array] = jnp.asarray) -> Array:
+        return self.reduce(exact_gelu(self.depthwise(between(exact_gelu(self.expand(self.pre_norm(x)))))))
+
+
+class HalvingBlock(InvertedBlock):
+    def __init__(self, inputs: int, outputs: int, *, rngs: nnx.Rngs) -> None:
+        super().__init__(inputs, outputs, stride=2, rngs=rngs)
+        self.shortcut = linear(inputs, outputs, (), rngs=rngs) if inputs != outputs else None
+
+    def __call__(self, x: Array) -> Array:
+        # The mean of the real pixels in each 3 by 3 window. Only the first row and column reach past the edge.
+        rows, columns = (np.where(np.arange(length // 2), 3, 2) for length in x.shape[1:3])
+        sums = convolve_depthwise(x, jnp.ones((3, 3, 1, x.shape[-1]), x.dtype), 2, _ALL_SIDES)
+        pooled = sums / jnp.asarray(np.outer(rows, columns)[..., None], x.dtype)
+        return (self.shortcut(pooled) if self.shortcut else pooled) + self.branch(x)
+
+
+class DoublingBlock(InvertedBlock):
+    def __init__(self, inputs: int, outputs: int, *, rngs: nnx.Rngs) -> None:
+        super().__init__(inputs, outputs, rngs=rngs)
+        self.up, self.shortcut = Up(4 * outputs, 4 * outputs, rngs=rngs), Up(inputs, outputs, rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        return self.shortcut(x) + self.branch(x, self.up)
+
+
+class Stage(nnx.Module):
+    def __init__(self, first: type[InvertedBlock], inputs: int, outputs: int, depth: int, *, rngs: nnx.Rngs) -> None:
+        self.first = first(inputs, outputs, rngs=rngs)
+        block = functools.partial(InvertedBlock, outputs, outputs)
+        self.stacked_layers = StackedLayers(block, depth - 1, rngs=rngs) if depth > 1 else None
+
+    def __call__(self, x: Array) -> Array:
+        x = constrain(jax.checkpoint(lambda block, x: block(x))(self.first, constrain(x)))
+        return self.stacked_layers(x) if self.stacked_layers else x
+
+
+class VisionTransformer(nnx.Module):
+    def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
+        mlp = functools.partial(GeGLU, config.width, config.hidden)
+        block = functools.partial(TransformerBlock, config.width, config.heads, mlp, 1e-6)
+        self.stacked_layers = StackedLayers(block, config.depth, rngs=rngs)
+        self.final_norm = _norm(config.width)
+
+    def __call__(self, x: Array) -> Array:
+        return self.final_norm(self.stacked_layers(x.astype(self.final_norm.scale.dtype)))
+
+
+class Encoder(nnx.Module):
+    def __init__(self, config: TowerConfig, *, rngs: nnx.Rngs) -> None:
+        outer, inner, width = config.outer, config.inner, config.transformer.width
+        self.stem_in, self.stem_norm = _conv(3, outer, stride=2, rngs=rngs), _norm(outer)
+        self.stem_out = _conv(outer, outer, rngs=rngs)
+        self.outer = Stage(HalvingBlock, outer, outer, config.outer_depth, rngs=rngs)
+        self.inner = Stage(HalvingBlock, outer, inner, config.inner_depth, rngs=rngs)
+        self.pool_norm, self.pool = _norm(inner), _conv(inner, width, stride=2, rngs=rngs)
+        self.offset = Constant(jnp.zeros((1, 1, width)))
+        self.transformer = VisionTransformer(config.transformer, rngs=rngs)
+
+    def __call__(self, pixels: Array) -> Array:
+        x = self.stem_out(exact_gelu(self.stem_norm(self.stem_in(pixels.astype(self.stem_in.kernel.dtype)))))
+        x = self.pool(self.pool_norm(self.inner(self.outer(x))))
+        return self.transformer(x.reshape(len(x), -1, x.shape[-1]) + self.offset[...])
+
+
+class Decoder(nnx.Module):
+    def __init__(self, config: TowerConfig, *, rngs: nnx.Rngs) -> None:
+        outer, inner = config.outer, config.inner
+        self.transformer = VisionTransformer(config.transformer, rngs=rngs)
+        self.unpool = Up(config.transformer.width, inner, rngs=rngs)
+        self.inner = Stage(DoublingBlock, inner, inner, config.inner_depth, rngs=rngs)
+        self.outer = Stage(DoublingBlock, inner, outer, config.outer_depth, rngs=rngs)
+        self.exit_in, self.exit_norm = Up(outer, outer, rngs=rngs), _norm(outer)
+        self.exit_out = _conv(outer, 3, rngs=rngs)
+
+    def __call__(self, features: Array) -> Array:
+        """The float32 picture, not yet clamped."""
+        side = math.isqrt(features.shape[1])
+        x = self.outer(self.inner(self.unpool(self.transformer(features).reshape(len(features), side, side, -1))))
+        return constrain(self.exit_out(exact_gelu(self.exit_norm(self.exit_in(x))).astype(jnp.float32)))
+
+
+class TextEncoder(nnx.Module):
+    def __init__(self, config: TextConfig, *, rngs: nnx.Rngs) -> None:
+        text, width = config.transformer, config.transformer.width
+        self.embedder = Embedder()
+        self.embedder.add_token_table(config.vocabulary, width, rngs=rngs)
+        self.positions = random_weight((config.context, width), (), width, rngs)
+        mlp = functools.partial(MLP, width, text.hidden, width, exact_gelu)
+        block = functools.partial(TransformerBlock, width, text.heads, mlp, 1e-5)
+        self.stacked_layers = StackedLayers(block, text.depth, rngs=rngs)
+        self.final_norm = _norm(width, 1e-5)
+        self.projection = linear(width, config.embedding, bias=False, rngs=rngs)
+
+    def __call__(self, ids: Array) -> Array:
+        causal = jnp.tri(ids.shape[1], dtype=bool)[None]
+        x = self.final_norm(self.stacked_layers(self.embedder.encode(ids) + self.positions[...], causal))
+        # The end token has the largest id.
+        return self.projection(jnp.take_along_axis(x, ids.argmax(axis=1)[:, None, None], axis=1)[:, 0])
