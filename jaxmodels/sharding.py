@@ -16,22 +16,34 @@ Axes = tuple[str | None, ...]
 MESH_AXES = ("data", "fsdp", "tensor")
 _BATCH_AXES = ("data", "fsdp")
 # Tables are cut by rows alone, so that a lookup moves the rows it finds and never the table.
-_MESH_AXES_OF = {"embed": ("fsdp",), "heads": ("tensor",), "mlp": ("tensor",), "vocab": ("fsdp", "tensor")}
+_MESH_AXES_OF = {
+    "embed": ("fsdp",),
+    "heads": ("tensor",),
+    "mlp": ("tensor",),
+    "vocab": ("fsdp", "tensor"),
+    "experts": ("fsdp", "tensor"),
+}
 
 
 def weight_sharding(axes: Axes, shape: tuple[int, ...], mesh: Mesh | None) -> Sharding:
     """`axes` names the last axes of `shape`, so that it survives stacking. What does not divide is replicated."""
     if mesh is None:
         return jax.sharding.make_single_device_sharding(jax.local_devices()[0])
-    free, spec = dict(mesh.shape), []
-    for axis, size in zip((None,) * (len(shape) - len(axes)) + axes, shape, strict=True):
-        taken = []
-        for name in _MESH_AXES_OF.get(axis or "", ()):
-            if name in free and size % free[name] == 0:
-                size //= free.pop(name)
-                taken.append(name)
-        spec.append(tuple(taken) or None)
-    return NamedSharding(mesh, PartitionSpec(*spec))
+    free, named = dict(mesh.shape), zip((None,) * (len(shape) - len(axes)) + axes, shape, strict=True)
+    return NamedSharding(mesh, PartitionSpec(*(_take(free, axis, size) or None for axis, size in named)))
+
+
+def expert_axes(mesh: Any, count: int) -> tuple[str, ...]:
+    return _take(dict(mesh.shape), "experts", count)
+
+
+def _take(free: dict[str, int], axis: str | None, size: int) -> tuple[str, ...]:
+    taken = []
+    for name in _MESH_AXES_OF.get(axis or "", ()):
+        if name in free and size % free[name] == 0:
+            size //= free.pop(name)
+            taken.append(name)
+    return tuple(taken)
 
 
 def active_mesh() -> Any:

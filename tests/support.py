@@ -21,7 +21,8 @@ LISTINGS = Path(__file__).parents[1] / "checkpoints" / "listings"
 SQUARE, WIDE, CLIP = (FIXTURES / "media" / name for name in ("square.png", "wide.png", "clip.flac"))
 TALL, VIDEO = FIXTURES / "media/tall.png", FIXTURES / "media/moving.gif"
 MULTIMODAL = ["gemma3n", "gemma4"]
-FAMILIES = [*MULTIMODAL, "llama"]
+QWENS = ["qwen3_5", "qwen3_5_moe"]
+FAMILIES = [*MULTIMODAL, "llama", *QWENS]
 TEXT_PROMPT = "Where does the café's river rise?"
 
 
@@ -93,6 +94,21 @@ def edit_tensors(folder, change):
     tensors = load_file(folder / "model.safetensors")
     change(tensors)
     save_file(tensors, folder / "model.safetensors")
+
+
+def text_only(folder, prefix="model.language_model."):
+    """Strips a model of its towers, and of all that the config and the other files say of them."""
+    tensors, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+    kept = {name: each for name, each in tensors.items() if name.startswith(("model.language_model.", "lm_head."))}
+    save_file(
+        {name.replace("model.language_model.", prefix): each for name, each in kept.items()},
+        folder / "model.safetensors",
+        {"format": "pt"},
+    )
+    (folder / "config.json").write_text(json.dumps(config["text_config"]))
+    (folder / "chat_template.jinja").write_text("{% for turn in messages %}{{ turn.content }}{% endfor %}")
+    (folder / "processor_config.json").unlink()
+    return folder
 
 
 def shard(folder, count=3):

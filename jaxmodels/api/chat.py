@@ -31,7 +31,11 @@ class Chat:
 
     def _turn(self, text: str, request: Request) -> Iterator[tuple[str, Reply]]:
         turn = messages_of(text, request)
-        generator, prompt = self._model._generator(request), self._model._prompt([*self.messages, *turn])
+        switches = Request(thinking=request["thinking"]) if "thinking" in request else None
+        generator, prompt = (
+            self._model._generator(request),
+            self._model._prompt([*self.messages, *turn], False, switches),
+        )
         reader = self._reader_for(prompt)
         self._read = None  # An interrupted turn leaves the cache in no known state.
         for piece, reply in generator.stream(reader, prompt):

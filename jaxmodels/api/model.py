@@ -65,7 +65,9 @@ class Model(PictureMethods):
         generator, replies = self._generator(options), []
         with progress("Generating", len(prompts), "prompt") as bar:
             for start in range(0, len(prompts), batch_size):
-                batch = [self._prompt(prompt, raw) for prompt in prompts[start : start + batch_size]]
+                batch = [
+                    self._prompt(prompt, raw, Request(**options)) for prompt in prompts[start : start + batch_size]
+                ]
                 *_, finished = generator.steps(self._reader(len(batch)), batch, first_row=start)
                 replies += finished
                 bar.update(len(batch))
@@ -85,7 +87,11 @@ class Model(PictureMethods):
         kinds = {part["type"] for message in messages for part in content_parts(message)} - {"text"}
         self._require("generate", *kinds)
         builder = PromptBuilder(self.tokenizer, self._processor)
-        return builder.raw(messages) if raw else builder.chat(messages, await_reply=await_reply)
+        if (thinking := (request or {}).get("thinking")) is not None and raw:
+            raise InputError(
+                "Thinking is a switch of the chat template, which a raw prompt skips. Give one of the two."
+            )
+        return builder.raw(messages) if raw else builder.chat(messages, await_reply=await_reply, thinking=thinking)
 
     def _generator(self, options: Options) -> Generator:
         if unknown := options.keys() - Request.__annotations__.keys():

@@ -22,6 +22,8 @@ class Options(TypedDict, total=False):
     top_k: int
     top_p: float
     seed: int
+    thinking: bool
+    """The default is the chat template's."""
 
 
 class Request(Options, total=False):

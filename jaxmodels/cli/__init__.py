@@ -9,6 +9,7 @@ from jaxmodels.cli.convert import convert
 from jaxmodels.cli.embed import embed
 from jaxmodels.cli.evaluate import evaluate
 from jaxmodels.cli.generate import generate
+from jaxmodels.cli.graft import graft
 from jaxmodels.cli.inspect import inspect
 from jaxmodels.cli.pictures import classify, decode, encode, segment
 from jaxmodels.cli.quantize import quantize
@@ -18,7 +19,7 @@ from jaxmodels.errors import InputError
 
 @click.group(
     commands=[
-        *(inspect, convert, quantize),
+        *(inspect, convert, graft, quantize),
         *(embed, generate, segment, encode, decode, classify),
         *(evaluate, finetune, export, plan),
     ],

@@ -14,6 +14,7 @@ from jaxmodels.cli.common import COUNT, PATH, Common, check_paths, with_common_f
 @click.option("--audio", type=PATH, multiple=True, help="A clip; repeat for more.")
 @click.option("--video", type=PATH, multiple=True, help="A video or an animated GIF; repeat for more.")
 @click.option("--raw", is_flag=True, help="Continue the text without the chat template.")
+@click.option("--thinking/--no-thinking", default=None, help="Reason before answering.  [default: the template's]")
 @click.option("--max-new-tokens", type=COUNT, default=256, show_default=True)
 @click.option("--temperature", type=click.FloatRange(min=0), help="0 is greedy.  [default: the checkpoint's]")
 @click.option("--top-k", type=click.IntRange(min=0), help="0 is no limit.  [default: the checkpoint's]")

@@ -63,7 +63,8 @@ def _native_output_to_stderr() -> Iterator[None]:
 
 def _hush_failed_saves() -> None:
     """Orbax's threads print hundreds of tracebacks for one full disk. The run reports the error itself, once."""
-    logging.getLogger("absl").addFilter(lambda record: record.levelno < logging.ERROR)
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno < logging.ERROR)
     usual = sys.unraisablehook
     sys.unraisablehook = lambda event: None if "Event loop is closed" in str(event.exc_value) else usual(event)
 

@@ -52,7 +52,7 @@ class _ReplyTask(Task):
 
     def _prompt(self, model: Model, row: Row, example: Example) -> Prompt:
         with row.blamed():
-            prompt = model._prompt(example.messages, self.options.raw)
+            prompt = self.question(model, example.messages)
             check_prompt(model.module, prompt, room=1)
         return prompt
 

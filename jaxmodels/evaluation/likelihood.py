@@ -134,7 +134,7 @@ class MultipleChoice(Task):
                 joined = [text + (choice if choice[0].isspace() else gap + choice) for choice in question.choices]
                 prompts = [model._prompt(each, raw=True) for each in joined]
             else:
-                context = model._prompt(question.context, self.options.raw)
+                context = self.question(model, question.context)
                 replies = [tuple(model.tokenizer.encode(choice, start=False)) for choice in question.choices]
                 prompts = [replace(context, token_ids=context.token_ids + reply) for reply in replies]
             for prompt in prompts:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from jaxmodels.evaluation.metrics import Metric
 from jaxmodels.inputs.media import LABEL_TEMPLATE
+from jaxmodels.inputs.prompt import Prompt
 from jaxmodels.inputs.rows import Row
 from jaxmodels.progress import progress
 
@@ -43,6 +44,13 @@ class Task(abc.ABC):
     def __init__(self, rows: Sequence[Row], options: EvalOptions) -> None:
         self.rows, self.options = rows, options
         self.examples = [self.parse(row) for row in rows]
+
+    def question(self, model: "Model", conversation: Any) -> Prompt:
+        """With any thinking switched off, since the whole reply is compared with the answer."""
+        template = None if self.options.raw else model.tokenizer.template
+        return model._prompt(
+            conversation, self.options.raw, {"thinking": False} if template and template.can_think else None
+        )
 
     @abc.abstractmethod
     def parse(self, row: Row) -> Any: ...

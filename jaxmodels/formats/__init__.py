@@ -42,7 +42,7 @@ def _read_folder(folder: Path, only: str) -> TensorSet:
 
         return orbax.read_folder(folder, run=(folder / RUN_FILE).exists())
     if (index := folder / safetensors.INDEX).is_file():
-        return safetensors.read_shards([folder / name for name in safetensors.shard_names(index, only)], only)
+        return safetensors.read_shards([folder / name for name in safetensors.shard_names(index, only)])
     files = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     shards = safetensors.whole_series([path for path in files if path.suffix.lower() == ".safetensors"])
     if len(shards) > 1:

@@ -3,7 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+import shutil
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +16,21 @@ from jaxmodels.formats.tensor import BFLOAT16, LazyTensor, TensorSet, mapped_row
 from jaxmodels.settings import Settings
 
 INDEX = "model.safetensors.index.json"
-
-_DTYPES = {"BF16": BFLOAT16, "BOOL": np.dtype(bool)} | {
-    f"{kind.upper()}{bits}": np.dtype(f"<{kind}{bits // 8}")
-    for kind, widths in {"f": (16, 32, 64), "i": (8, 16, 32, 64), "u": (8, 16, 32, 64)}.items()
-    for bits in widths
+# No model loads from these, but a quantised export that holds them can be inspected and grafted onto.
+_EIGHT_BIT_FLOATS = {
+    f"F8_{code}": np.dtype(f"float8_{name}")
+    for code, name in {"E4M3": "e4m3fn", "E5M2": "e5m2", "E8M0": "e8m0fnu"}.items()
 }
+
+_DTYPES = (
+    {"BF16": BFLOAT16, "BOOL": np.dtype(bool)}
+    | _EIGHT_BIT_FLOATS
+    | {
+        f"{kind.upper()}{bits}": np.dtype(f"<{kind}{bits // 8}")
+        for kind, widths in {"f": (16, 32, 64), "i": (8, 16, 32, 64), "u": (8, 16, 32, 64)}.items()
+        for bits in widths
+    }
+)
 
 
 def recognises(head: bytes) -> bool:
@@ -69,7 +79,7 @@ def whole_series(paths: list[Path]) -> list[Path]:
     return sorted(series)
 
 
-def read_shards(paths: list[Path], only: str = "") -> TensorSet:
+def read_shards(paths: list[Path]) -> TensorSet:
     if absent := [path.name for path in paths if not path.is_file()]:
         raise InputError(f"{paths[0].parent} lacks the shard {first_few(absent)}. Download or copy it there.")
     tensors: dict[str, LazyTensor] = {}
@@ -81,7 +91,7 @@ def read_shards(paths: list[Path], only: str = "") -> TensorSet:
                 "Remove the file that does not belong, or give one file as the checkpoint."
             )
         tensors |= shard
-    return TensorSet("safetensors", {name: each for name, each in tensors.items() if re.search(only, name)} or tensors)
+    return TensorSet("safetensors", tensors)
 
 
 def write_file(path: Path, arrays: dict[str, np.ndarray], writer: str = "pt") -> None:
@@ -90,6 +100,20 @@ def write_file(path: Path, arrays: dict[str, np.ndarray], writer: str = "pt") ->
     except SafetensorError as error:
         raise OSError(str(error)) from error
     path.chmod(path.parent.stat().st_mode & 0o666)  # The library leaves it readable by its owner alone.
+
+
+def copy_renamed(source: Path, target: Path, rename: Callable[[str], str]) -> None:
+    """Rewrites the header alone. The tensors' bytes, whatever their dtypes, stay as they are."""
+    with source.open("rb") as old, target.open("wb") as new:
+        entries = json.loads(old.read(int.from_bytes(old.read(8), "little")))
+        header = json.dumps({rename(name): entry for name, entry in entries.items()}).encode()
+        header += b" " * (-len(header) % 8)
+        new.write(len(header).to_bytes(8, "little") + header)
+        shutil.copyfileobj(old, new, 1 << 24)
+
+
+def shard_name(number: int, count: int) -> str:
+    return f"model-{number:05}-of-{count:05}.safetensors"
 
 
 def write_shards(
@@ -107,7 +131,7 @@ def write_shards(
     folder.mkdir()
     files: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
+        file = shard_name(number, len(shards)) if len(shards) > 1 else "model.safetensors"
         write_file(folder / file, {name: tensors[name].read() for name in names}, writer)
         files |= dict.fromkeys(names, file)
     if len(shards) > 1:

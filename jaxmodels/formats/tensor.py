@@ -18,7 +18,7 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
 def is_float(dtype: np.dtype) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return (dtype.kind == "f" and dtype.itemsize > 1) or dtype == BFLOAT16
 
 
 def compute_dtype(dtype: Any) -> np.dtype:

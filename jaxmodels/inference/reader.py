@@ -56,8 +56,9 @@ def _score(module: LanguageModel, cache: Cache, chunk: Any, _: None) -> tuple[Ar
 
 @RowProgram
 def _step(module: LanguageModel, cache: Cache, rows: Any, sampling: Sampling) -> tuple[tuple[Array, Array], Cache]:
-    tokens, positions, numbers = rows
-    hidden, cache = module.decode(tokens[:, None], positions[:, None], None, cache)
+    tokens, positions, numbers, shifts = rows
+    soft = SoftTokens(jnp.zeros(1), jnp.zeros(1, bool), shifts[:, None]) if module.reads_shifts else None
+    hidden, cache = module.decode(tokens[:, None], positions[:, None], soft, cache)
     logits = module.logits(hidden[:, 0])
     chosen = sample(logits, sampling, numbers, positions)
     return (chosen, token_logprobs(logits, chosen)), cache
@@ -69,6 +70,7 @@ class Reader:
         self.batch = bucket(-(-rows // devices.row_shards)) * devices.row_shards
         self.history: list[list[int]] = [[] for _ in range(rows)]
         """The tokens that the cache holds for each row."""
+        self._shifts = [np.zeros((1, 3), np.int32)] * rows
         self._cache: Cache = ()
         self._capacity = 0
 
@@ -105,12 +107,14 @@ class Reader:
     def step(self, tokens: dict[int, int], sampling: Sampling, first_row: int) -> dict[int, tuple[int, float]]:
         """Reads one token in each of the given rows, and gives their next tokens and log-probabilities."""
         ids, positions = np.zeros(self.batch, np.int32), np.full(self.batch, -1, np.int32)
+        shifts = np.zeros((self.batch, 3), np.int32)
         for row, token in tokens.items():
             ids[row], positions[row] = token, len(self.history[row])
+            shifts[row] = self._shifts[row].take(positions[row], axis=0, mode="clip")
             self.history[row].append(token)
         self.reserve(int(positions.max()) + 1)
         numbers = np.arange(first_row, first_row + self.batch, dtype=np.int32)
-        chosen, logprobs = self._run(_step, (ids, positions, numbers), sampling)
+        chosen, logprobs = self._run(_step, (ids, positions, numbers, shifts), sampling)
         require_finite(logprobs[list(tokens)], "logits")
         return {row: (int(chosen[row]), float(logprobs[row])) for row in tokens}
 
@@ -121,7 +125,7 @@ class Reader:
         for prompt in prompts:
             check_prompt(self.module, prompt)
         self.reserve(max(stops))
-        soft_at = self._soft_rows(prompts, stops)
+        soft_at, self._shifts = self._soft_rows(prompts, stops), [prompt.shifts() for prompt in prompts]
         remaining = max(stop - len(past) for stop, past in zip(stops, self.history, strict=True))
         size = _SMALL_CHUNK if remaining <= _SMALL_CHUNK else 128 if on_cpu() else 512
         shape, width = (self.batch, size), self.module.config.decoder.width
@@ -129,14 +133,15 @@ class Reader:
             for done in range(0, remaining, size):
                 tokens, targets, positions = np.zeros(shape, np.int32), np.zeros(shape, np.int32), np.full(shape, -1)
                 values, mask = np.zeros((*shape, width), self.module.dtype), np.zeros(shape, bool)
+                shifts = np.zeros((*shape, 3), np.int32)
                 for row, (prompt, stop, past) in enumerate(zip(prompts, stops, self.history, strict=True)):
                     for column, position in enumerate(range(len(past), stop)[:size]):
                         tokens[row, column], targets[row, column] = prompt.token_ids[position : position + 2]
-                        positions[row, column] = position
+                        positions[row, column], shifts[row, column] = position, self._shifts[row][position]
                         if position in soft_at[row]:
                             values[row, column], mask[row, column] = soft_at[row][position], True
                         past.append(prompt.token_ids[position])
-                yield tokens, positions.astype(np.int32), SoftTokens(values, mask), targets
+                yield tokens, positions.astype(np.int32), SoftTokens(values, mask, shifts), targets
                 bar.update(min(size, remaining - done))
 
     def _soft_rows(self, prompts: Sequence[Prompt], stops: Sequence[int]) -> list[dict[int, np.ndarray]]:

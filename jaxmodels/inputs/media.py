@@ -28,6 +28,9 @@ class Media:
     grid_width: int = 0
     """Tokens in a row of the frame, for a decoder that gives them rows and columns in place of positions."""
 
+    enclosure: tuple[int, ...] = ()
+    """Two tokens that a template may write around `token`, and whose place the expansion then takes too."""
+
     @property
     def total_slots(self) -> int:
         return self.slots * len(self.arrays[0])

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from jaxmodels.errors import InputError
 from jaxmodels.inputs.media import TOWER_OF, Media, Processor
 from jaxmodels.inputs.tokenizer import Tokenizer
@@ -24,8 +26,22 @@ class Prompt:
         slots = iter(self.slots)
         return ((item, tuple(itertools.islice(slots, item.total_slots))) for item in self.media)
 
+    def shifts(self) -> np.ndarray:
+        """What to add to each position for its time, row and column, [length + 1, 3]. The last holds from there on.
 
-def shared_length(*sequences: Sequence[int]) -> int:
+        A frame with a grid starts where the text has got to, and the text goes on from the end of its longer side.
+        """
+        within, jumps = np.zeros((2, len(self.token_ids) + 1, 3), np.int32)
+        for item, slots in self.placed_media():
+            for first in slots[:: item.slots] if item.grid_width else ():
+                count = np.arange(item.slots)
+                grid = np.stack([0 * count, *np.divmod(count, item.grid_width)], axis=1)
+                within[first : first + item.slots] = grid - count[:, None]
+                jumps[first + item.slots] = grid.max() + 1 - item.slots
+        return within + np.cumsum(jumps, axis=0, dtype=np.int32)
+
+
+def shared_length(*sequences: Sequence[Any]) -> int:
     """How many tokens they all begin with."""
     return len(list(itertools.takewhile(lambda column: len(set(column)) == 1, zip(*sequences, strict=False))))
 
@@ -58,7 +74,7 @@ class PromptBuilder:
     tokenizer: Tokenizer
     processor: Processor
 
-    def chat(self, messages: Sequence[Message], *, await_reply: bool = True) -> Prompt:
+    def chat(self, messages: Sequence[Message], *, await_reply: bool = True, thinking: bool | None = None) -> Prompt:
         """The conversation through the chat template."""
         if self.tokenizer.template is None:
             raise InputError(
@@ -68,7 +84,12 @@ class PromptBuilder:
         if not messages:
             raise InputError("The conversation is empty. Give at least one message.")
         turns = [{**message, "content": _for_template(content_parts(message))} for message in messages]
-        text = self.tokenizer.template.render(turns, add_generation_prompt=await_reply, **self.tokenizer.special_tokens)
+        if thinking is not None and not self.tokenizer.template.can_think:
+            raise InputError(
+                f"The chat template in {self.tokenizer.template.source} has no switch for thinking. Leave it out."
+            )
+        switches = {"add_generation_prompt": await_reply} | ({} if thinking is None else {"enable_thinking": thinking})
+        text = self.tokenizer.template.render(turns, **switches, **self.tokenizer.special_tokens)
         return self._expand(text, self._media(messages))
 
     def raw(self, messages: Sequence[Message]) -> Prompt:
@@ -94,6 +115,8 @@ class PromptBuilder:
                     f"The prompt holds {marker} {text.count(marker)} times for {len(items)} {items[0].kind} inputs. "
                     f"Keep that token out of the text, and use a chat template that writes it for each {items[0].kind}."
                 )
+        for item in (items[0] for items in waiting.values() if items[0].enclosure):
+            text = text.replace(spell(item.token).join(map(spell, item.enclosure)), spell(item.token))
         placed: list[Media] = []
 
         def expansion(marker: re.Match[str]) -> str:

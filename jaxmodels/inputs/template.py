@@ -35,6 +35,10 @@ class ChatTemplate:
                 return cls(settings.text("chat_template"), settings.source)
         return None
 
+    @property
+    def can_think(self) -> bool:
+        return "enable_thinking" in self.text
+
     def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
         try:
             return _compiled(self.text).render(messages=messages, **variables)

@@ -4,7 +4,7 @@ Positions [B, T] count each row's tokens from 0, and are -1 on padding. Axes: B 
 K key heads, H head size.
 """
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -72,8 +72,16 @@ class KVCache(NamedTuple):
         )
 
 
+class DeltaCache(NamedTuple):
+    """A recurrent layer's, which does not grow with the length."""
+
+    memory: Array  # [B, heads, key size, value size], in float32
+    recent: Array  # [B, kernel - 1, channels], the convolution's last inputs
+
+
 class AttentionState(NamedTuple):
     """What passes in and out of a decoder layer besides its activations."""
 
-    cache: KVCache | None
+    cache: Any
+    """Of the layer's own kind, or None."""
     memory: Memory | None

@@ -1,7 +1,7 @@
 """Sizes of the shared layers. They import no JAX, so that configs and weight tables can use them."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 Quant = Literal["clamp", "fake", "int8"]
 BOUNDS = ("input_min", "input_max", "output_min", "output_max")
@@ -29,6 +29,30 @@ class AttentionSpec:
     """Each query head comes with a gate for its output."""
     bias: bool = False
     clipped: bool = False
+
+
+@dataclass(frozen=True)
+class DeltaSpec:
+    width: int
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    kernel: int
+    norm_eps: float
+    kv_source: ClassVar[None] = None
+
+    @property
+    def channels(self) -> int:
+        """All queries, then all keys, then all values."""
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    count: int
+    chosen: int
+    hidden: int
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 from jaxmodels.models.gemma3n import GEMMA3N
 from jaxmodels.models.gemma4 import GEMMA4
 from jaxmodels.models.llama import LLAMA
+from jaxmodels.models.qwen3_5 import QWEN3_5
 from jaxmodels.models.sapiens2 import SAPIENS2
 from jaxmodels.models.unitok import UNITOK
 
-FAMILIES = (GEMMA3N, GEMMA4, LLAMA, SAPIENS2, UNITOK)
+FAMILIES = (GEMMA3N, GEMMA4, LLAMA, QWEN3_5, SAPIENS2, UNITOK)

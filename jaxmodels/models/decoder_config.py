@@ -1,8 +1,8 @@
 """The parts of a transformers text config that the decoders share."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from jaxmodels.layers.specs import AttentionSpec
 from jaxmodels.settings import Settings
 
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -14,7 +14,8 @@ class DecoderConfig:
     width: int
     context: int
     norm_eps: float
-    attention: tuple[AttentionSpec, ...]
+    attention: tuple[Any, ...]
+    """Each layer's `AttentionSpec` or `DeltaSpec`."""
     hidden: tuple[int, ...]
     """Each layer's MLP width."""
 
@@ -34,11 +35,11 @@ def head_counts(settings: Settings, heads: int | None, kv_heads: int | None) -> 
     return heads, kv_heads
 
 
-def layer_types(settings: Settings, depth: int, period: int) -> tuple[str, ...]:
-    default = [SLIDING if (index + 1) % period else FULL for index in range(depth)]
+def layer_types(settings: Settings, depth: int, period: int, usual: str = SLIDING) -> tuple[str, ...]:
+    default = [usual if (index + 1) % period else FULL for index in range(depth)]
     types = settings.several("layer_types", str, default, count=depth)
-    if not set(types) <= {SLIDING, FULL}:
-        settings.refuse("layer_types", f"a list of {SLIDING} and {FULL}")
+    if not set(types) <= {usual, FULL}:
+        settings.refuse("layer_types", f"a list of {usual} and {FULL}")
     return types
 
 

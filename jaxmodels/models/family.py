@@ -48,8 +48,8 @@ class Family:
     """Where the NNX module is, as "package:class". Only loading imports it, and JAX with it."""
     make_processor: Callable[[Any, Settings], Processor] = lambda config, settings: Processor()
     starts_with_bos: bool = False
-    sentencepiece_template: str | None = None
-    """The chat template for a bare SentencePiece model, which cannot carry one."""
+    usual_template: str | None = None
+    """The chat template for a bare SentencePiece model, which cannot carry one, and for a graft that lacks one."""
     needs: Mapping[str, tuple[str, ...]] = field(default_factory=LANGUAGE_NEEDS.copy)
     """What the family can do, and the parts that each use takes. A kind of input stands for embedding it."""
     recognise: Callable[[TensorSet], list[Scheme]] | None = None
@@ -62,6 +62,9 @@ class Family:
     """The config for other classes. The module's `head.classifier` then starts afresh."""
     peft_table: Callable[[Any], Table] | None = None
     """The names of transformers' modules, where its files use others."""
+
+    architectures: Mapping[str, str] = field(default_factory=dict)
+    """transformers' class for each `model_type` that has towers, where they can be grafted on."""
 
     @property
     def parts(self) -> list[str]:

@@ -11,12 +11,15 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from jaxmodels.layers.cache import AttentionState, KVCache, Memory
+from jaxmodels.layers.cache import AttentionState, DeltaCache, KVCache, Memory
+from jaxmodels.layers.einsum import Einsum
+from jaxmodels.layers.embedder import Embedder
 from jaxmodels.layers.loss import summed_cross_entropy
 from jaxmodels.layers.norms import RMSNorm
+from jaxmodels.models.decoder_config import DecoderConfig
 from jaxmodels.sharding import constrain
 
-Cache = tuple[KVCache | None, ...]
+Cache = tuple[KVCache | DeltaCache | None, ...]
 
 
 class SoftTokens(NamedTuple):
@@ -24,6 +27,7 @@ class SoftTokens(NamedTuple):
 
     values: Array | np.ndarray  # [B, T, D]
     mask: Array | np.ndarray  # [B, T], true where they do
+    shifts: Any = None  # [B, T, 3], as `Prompt.shifts` gives them
 
 
 class Batch(NamedTuple):
@@ -34,6 +38,7 @@ class Batch(NamedTuple):
     targets: Any  # [B, T], the next token, or -1 where it is not scored
     media: dict[str, tuple[Any, ...]]  # the towers' arguments, [B, M, ...]
     slots: dict[str, Any]  # [B, T, 2], the frame and the soft token that fill a position, or -1
+    shifts: Any = None  # [B, T, 3], if there are media
 
     @property
     def size(self) -> Array:
@@ -49,6 +54,8 @@ class LanguageModel(nnx.Module):
 
     final_norm: RMSNorm
     config: Any
+    reads_shifts = False
+    """Whether a picture's tokens have rows and columns, which moves the places of the text after them."""
 
     def __call__(self, tokens: Array, positions: Array | None = None, soft: SoftTokens | None = None) -> Array:
         """Float32 logits [B, T, V] for tokens [B, T].
@@ -71,7 +78,7 @@ class LanguageModel(nnx.Module):
             frames, tokens = jnp.unstack(batch.slots[kind], axis=-1)
             here = SoftTokens(jax.vmap(lambda row, *place: row[place])(encoded, frames, tokens), frames >= 0)
             soft = here if soft is None else SoftTokens(with_soft_tokens(soft.values, here), soft.mask | here.mask)
-        hidden, _ = self.decode(batch.tokens, batch.positions, soft, None)
+        hidden, _ = self.decode(batch.tokens, batch.positions, soft and soft._replace(shifts=batch.shifts), None)
         return summed_cross_entropy(self.logits, hidden, batch.targets)
 
     @abc.abstractmethod
@@ -102,10 +109,12 @@ class LanguageModel(nnx.Module):
     def empty_cache(self, batch: int, length: int) -> Cache:
         return tuple(layer.attn.empty_cache(batch, length, self.dtype) for layer in self.layers)
 
-    def run_layers(self, x: Array, positions: Array, cache: Cache | None, *per_layer: Array) -> tuple[Array, Cache]:
+    def run_layers(
+        self, x: Array, positions: Array, cache: Cache | None, *per_layer: Array, shared: tuple[Array, ...] = ()
+    ) -> tuple[Array, Cache]:
         """A loop and not a scan, which on a CPU would copy each layer's weights for every token.
 
-        Layer i is also handed row i of each `per_layer` array [B, T, L, ...].
+        Layer i is also handed the `shared` arrays, and row i of each `per_layer` array [B, T, L, ...].
         """
         # A pass without a cache may be differentiated, and then recomputing each layer saves its activations.
         call = jax.checkpoint(_call) if cache is None else _call
@@ -113,10 +122,24 @@ class LanguageModel(nnx.Module):
         updated = []
         for index, layer in enumerate(self.layers):
             state = AttentionState(cache[index] if cache else None, memories.get(layer.attn.spec.kv_source))
-            x, state = call(layer, x, positions, state, *(each[:, :, index] for each in per_layer))
+            x, state = call(layer, x, positions, state, *shared, *(each[:, :, index] for each in per_layer))
             memories[index] = state.memory
             updated.append(state.cache)
         return x, tuple(updated)
+
+
+class PlainDecoder(LanguageModel):
+    """One whose token table is not scaled, and which may have a head of its own."""
+
+    def add_token_table(self, config: DecoderConfig, *, tied_head: bool, rngs: nnx.Rngs) -> None:
+        self.embedder = Embedder()
+        self.embedder.add_token_table(config.vocabulary, config.width, rngs=rngs)
+        if not tied_head:
+            self.head = Einsum("D,VD", (config.vocabulary, config.width), ("vocab", None), rngs=rngs)
+            self.head.usual_target = False
+
+    def logits(self, hidden: Array) -> Array:
+        return self.head(hidden).astype(jnp.float32) if hasattr(self, "head") else self.embedder.decode(hidden)
 
 
 def _call(layer: Any, *arguments: Any) -> Any:

@@ -31,7 +31,8 @@ def empty_batch(rows: int, length: int, media: MediaShapes) -> Batch:
         return np.full((rows, length), value, np.int32)
 
     arrays = {kind: tuple(np.zeros((rows, *shape), dtype) for shape, dtype in each) for kind, each in media.items()}
-    return Batch(filled(0), filled(-1), filled(-1), arrays, {kind: np.stack([filled(-1)] * 2, -1) for kind in media})
+    slots = {kind: np.stack([filled(-1)] * 2, -1) for kind in media}
+    return Batch(filled(0), filled(-1), filled(-1), arrays, slots, np.stack([filled(0)] * 3, -1) if media else None)
 
 
 class Sequences:
@@ -96,6 +97,8 @@ class Sequences:
         ids = np.array(example.prompt.token_ids[span])
         batch.tokens[place], batch.positions[place] = ids[:-1], np.arange(piece.inputs)
         batch.targets[place] = np.where(example.scored[span], ids, -1)[1:]
+        if example.media:
+            batch.shifts[place] = example.prompt.shifts()[: piece.inputs]
         frames: collections.Counter[str] = collections.Counter()
         for item, slots in example.prompt.placed_media():
             first, count = frames[item.kind], len(item.arrays[0])

@@ -78,18 +78,22 @@ class ExampleMaker:
         for index, message in enumerate(messages):
             if message["role"] != "assistant" or not index:
                 continue
-            start = shared_length(self.builder.chat(messages[:index]).token_ids, ids)
-            so_far = (
-                ids
-                if index + 1 == len(messages)
-                else self.builder.chat(messages[: index + 1], await_reply=False).token_ids
-            )
-            # The reply runs to its end-of-turn token. What the template puts after that is not the model's to write.
-            end = max((at + 1 for at in range(start, len(so_far)) if so_far[at] in self.stop_ids), default=len(so_far))
-            if so_far[:end] != ids[:end]:
-                raise InputError("the chat template rewrites earlier replies. Give each reply a row of its own.")
+            start, end = self._reply_span(messages[: index + 1], ids, is_last=index + 1 == len(messages))
             scored[start:end] = True
         scored[[0, *whole.slots]] = False
         if not scored.any():
             raise InputError("there is no assistant reply to learn from. Add one after a user's turn.")
         return whole, scored
+
+    def _reply_span(self, messages: list[Message], ids: tuple[int, ...], *, is_last: bool) -> tuple[int, int]:
+        """Where the last message's reply lies in the whole conversation's ids. It runs to its end-of-turn token."""
+        start = shared_length(self.builder.chat(messages[:-1]).token_ids, ids)
+        so_far = ids if is_last else self.builder.chat(messages, await_reply=False).token_ids
+        end = max((at + 1 for at in range(start, len(so_far)) if so_far[at] in self.stop_ids), default=len(so_far))
+        if so_far[:end] == ids[:end]:
+            return start, end
+        # Qwen3.5's template gives only the last reply a block for thinking. The earlier ones are scored without.
+        stop = next((at for at in range(start, len(ids)) if ids[at] in self.stop_ids), None)
+        if stop is None or start < len(self.builder.chat(messages[:-1], await_reply=False).token_ids):
+            raise InputError("the chat template rewrites earlier turns. Give each reply a row of its own.")
+        return start, stop + 1

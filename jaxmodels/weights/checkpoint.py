@@ -134,7 +134,7 @@ class Checkpoint:
         return Tokenizer(
             file,
             starts_with_bos=self.family.starts_with_bos,
-            sentencepiece_template=self.family.sentencepiece_template,
+            sentencepiece_template=self.family.usual_template,
         )
 
     @cached_property

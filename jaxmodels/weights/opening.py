@@ -1,5 +1,6 @@
 """Recognises a checkpoint from its headers, without JAX."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -31,18 +32,20 @@ def open_checkpoint(
     With a `tower`, the other parts' shards may be left out.
     """
     location, sidecars, settings = _small_files(checkpoint, config, tokenizer, weights)
-    only = ""
+    only = "|".join(family.tower_names[tower] for family in FAMILIES if tower in family.tower_names)
     if described := bool(config) or "model_type" in settings:
         if settings.section("quantization").text("mode", "affine") != "affine":
             settings.section("quantization").refuse("mode", f'"affine". {mlx.NOT_AFFINE[:-1]}')
-        _family(settings).read_config(settings)
-        only = _family(settings).tower_names.get(tower or "", "")
+        family_of(settings).read_config(settings)
+        only = family_of(settings).tower_names.get(tower or "", "")
     stored = location.tensors(only)
+    if only and (wanted := {name: each for name, each in stored.tensors.items() if re.search(only, name)}):
+        stored = replace(stored, tensors=wanted)
     if (location.folder / RUN_FILE).is_file():
         return _open_run(_blank(checkpoint, sidecars, settings, location.origin), stored, weights)
 
     def readings(settings: Settings) -> Iterator[Checkpoint]:
-        family = _family(settings)
+        family = family_of(settings)
         for scheme in family.schemes_for(stored):
             adapted = scheme.adapt(settings if described else settings.updated(scheme.sizes))
             table = scheme.table(family.read_config(adapted))
@@ -52,13 +55,13 @@ def open_checkpoint(
 
     if described:
         best = max(readings(settings), key=lambda reading: len(reading.present), default=None)
-        formats = dict.fromkeys(scheme.format for scheme in _family(settings).schemes.values())
+        formats = dict.fromkeys(scheme.format for scheme in family_of(settings).schemes.values())
         if best is None and stored.format not in formats:
             raise InputError(f"{checkpoint} is {stored.format}. Give this family as {' or '.join(formats)}.")
         if best is None or not best.parts:
             raise InputError(
                 f"{checkpoint} holds {first_few(stored.tensors) or 'no tensors'}, but {settings.source} describes "
-                f"a {_family(settings).name} model, which has no such tensors. Give the right config with --config."
+                f"a {family_of(settings).name} model, which has no such tensors. Give the right config with --config."
             )
         return best
 
@@ -89,8 +92,9 @@ def open_blank(checkpoint: PathLike, config: PathLike | None = None, tokenizer: 
 
 
 def open_without_weights(checkpoint: str, config: str | None, tokenizer: str | None, *, blank: bool) -> Checkpoint:
-    """A short name needs no network, since the catalogue knows its size."""
-    if (release := releases().get(checkpoint)) and not release.folder and not Path(checkpoint).exists():
+    """A short name or its hub id needs no network, since the catalogue knows its size."""
+    known = releases() | {release.repository: release for release in releases().values()}
+    if (release := known.get(checkpoint)) and not release.folder and not Path(checkpoint).exists():
         return _blank(checkpoint, Sidecars(release.config.parent), Settings.read(release.config), checkpoint)
     return (
         open_blank(checkpoint, config, tokenizer)
@@ -127,7 +131,7 @@ def _small_files(
 
 
 def _blank(checkpoint: PathLike, sidecars: Sidecars, settings: Settings, origin: str) -> Checkpoint:
-    family = _family(settings)
+    family = family_of(settings)
     table = [
         link for link in native(family.schemes["safetensors"].table(family.read_config(settings))) if not link.dead
     ]
@@ -156,7 +160,7 @@ def _open_run(blank: Checkpoint, trained: TensorSet, weights: bool) -> Checkpoin
     return replace(blank, stored=TensorSet("orbax", tensors), table=links, run=run)
 
 
-def _family(settings: Settings) -> Family:
+def family_of(settings: Settings) -> Family:
     families = {model_type: family for family in FAMILIES for model_type in family.model_types}
     settings.only("model_type", *families)
     return families[settings.text("model_type")]

@@ -12,6 +12,7 @@ FORMAT_FILE = "jaxmodels.json"
 FORMAT_VERSION = 1
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 SIDECAR_FILES = (
     FORMAT_FILE,
     RUN_FILE,
@@ -22,9 +23,7 @@ SIDECAR_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
-    "processor_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
+    *PROCESSOR_FILES,
 )
 
 

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -58,8 +60,13 @@ def test_true_int8_equals_fake_quantisation_on_the_same_rounded_weights(equation
 def test_true_int8_multiplies_in_int8_and_adds_in_int32(platform):
     einsum = projection(*EQUATIONS[0], LOPSIDED, "int8", "int8")
     program = jax.jit(lambda x: einsum(x)).trace(inputs("D")).lower(lowering_platforms=(platform,)).as_text()
-    (product,) = (line for line in program.splitlines() if "dot_general" in line)
-    assert product.endswith("(tensor<50x24xi8>, tensor<24x10xi8>) -> tensor<50x10xi32>")
+    assert "(tensor<50x24xi8>, tensor<24x10xi8>) -> tensor<50x10xi32>" in program
+
+
+def test_true_int8_compiles_to_no_float_product():
+    einsum = projection(*EQUATIONS[0], LOPSIDED, "int8", "int8")
+    program = jax.jit(lambda einsum, x: einsum(x)).lower(einsum, inputs("D")).compile().as_text()
+    assert re.findall(r"= (\w+)\[\S+ dot\(", program) == ["s32"]
 
 
 @pytest.mark.parametrize(("equation", "shape"), EQUATIONS)

@@ -34,7 +34,7 @@ def test_padding_and_packing_do_not_move_an_example(family):
         assert error(logits, want) < 5e-5
 
 
-@pytest.mark.parametrize("family", MULTIMODAL)
+@pytest.mark.parametrize("family", [*MULTIMODAL, "qwen3_5_moe"])
 def test_gradients_ignore_padding_and_reach_the_owner_of_shared_keys(family):
     module, ids, count, pad = tiny(family).module, np.arange(20, 36), np.arange(12), np.full(4, -1)
     left, right = (
@@ -45,6 +45,8 @@ def test_gradients_ignore_padding_and_reach_the_owner_of_shared_keys(family):
     flat_left, flat_right = (np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(each)]) for each in (left, right))
     assert error(flat_left, flat_right) < 1e-4
 
+    if family not in MULTIMODAL:
+        return
     # With the owner's own attention silenced, only the sharing layer leads from its keys to the loss.
     silenced = nnx.clone(module)
     output = silenced.layer_1.attn.attn_vec_einsum.w

@@ -28,6 +28,10 @@ TEXT_ROWS = [chat(f"What follows {number}?", f"{number + 1}{'!' * number}") for 
 MEDIA_ROWS = [chat("Both?", "Yes.", image=[SQUARE], audio=[CLIP]), chat("This?", "Wide.", image=[WIDE]), *TEXT_ROWS[:2]]
 
 
+def usual_rows(parts):
+    return MEDIA_ROWS if "audio" in parts else MEDIA_ROWS[1:] if "vision" in parts else TEXT_ROWS
+
+
 def corpus(family, rows):
     with tempfile.TemporaryDirectory() as folder:
         return open_corpus(open_checkpoint(folder_of(family)), str(write_rows(Path(folder, "data.jsonl"), rows)))
@@ -38,14 +42,7 @@ class Rig:
         self.family, checkpoint = family, open_checkpoint(folder_of(family))
         _, recipe = make_recipe(checkpoint, **{"steps": 1, "dtype": "float32", "train": checkpoint.parts, **settings})
         if checkpoint.family.generates:
-            usual = (
-                MEDIA_ROWS
-                if "audio" in checkpoint.parts
-                else MEDIA_ROWS[1:]
-                if "vision" in checkpoint.parts
-                else TEXT_ROWS
-            )
-            data = corpus(family, rows or usual)
+            data = corpus(family, rows or usual_rows(checkpoint.parts))
             feed = Sequences(data, recipe.sequence_length or int(data.lengths.max()), True, 0)
         else:
             data = open_corpus(checkpoint, str(write_shapes(Path(tempfile.mkdtemp(dir=cache_folder())), 8, 0)))

@@ -26,7 +26,7 @@ def exported_for_cuda(function, *arguments):
 
 @pytest.mark.parametrize("family", ["gemma4", pytest.param("gemma3n", marks=pytest.mark.slow)])
 def test_generation_and_training_lower_for_cuda(family):
-    module, rows = tiny(family, "bfloat16").module, (np.zeros(2, np.int32),) * 3
+    module, rows = tiny(family, "bfloat16").module, (*[np.zeros(2, np.int32)] * 3, np.zeros((2, 3), np.int32))
     step = exported_for_cuda(reader._step.jitted, module, module.empty_cache(2, 256), rows, Sampling(1.0))
     assert [each.shape for each in step.out_avals[:2]] == [(2,), (2,)]
 

@@ -13,7 +13,6 @@ from tests.support import (
     CLIP,
     FAMILIES,
     FIXTURES,
-    MULTIMODAL,
     SQUARE,
     TEXT_PROMPT,
     WIDE,
@@ -25,7 +24,7 @@ from tests.support import (
     weights,
     write_rows,
 )
-from tests.training.rig import MEDIA_ROWS, TEXT_ROWS
+from tests.training.rig import TEXT_ROWS, usual_rows
 
 forward = jax.jit(lambda module, ids, soft: module(ids, soft=soft))
 
@@ -44,7 +43,7 @@ def adapted(tmp_path, monkeypatch):
 
     def adapted(base, family, **settings):
         monkeypatch.setattr(Program, "run", shake)
-        data = write_rows(tmp_path / "rows.jsonl", MEDIA_ROWS if family in MULTIMODAL else TEXT_ROWS)
+        data = write_rows(tmp_path / "rows.jsonl", usual_rows(tiny(family).parts))
         options = {"train": tiny(family).parts, "lora_rank": 3, "lora_alpha": 5, "mesh": "data=1", **settings}
         return jaxmodels.finetune(base, data=data, out=tmp_path / "run", steps=1, **options).out
 
@@ -63,10 +62,14 @@ def export(run, tmp_path):
 
 def logits(model):
     """On the prompt that references/logits.py uses."""
-    media = {"image": [SQUARE, WIDE], "audio": CLIP} if "vision" in model.parts else {}
+    media = {
+        kind: each for kind, each in {"image": [SQUARE, WIDE], "audio": CLIP}.items() if kind in model._checkpoint.uses
+    }
     prompt = model._prompt("What do they share?" if media else TEXT_PROMPT, request=media)
     ids, width = np.array([prompt.token_ids]), model.module.config.decoder.width
-    soft = SoftTokens(np.zeros((*ids.shape, width), "f"), np.isin(np.arange(ids.size), prompt.slots)[None])
+    soft = SoftTokens(
+        np.zeros((*ids.shape, width), "f"), np.isin(np.arange(ids.size), prompt.slots)[None], prompt.shifts()[None, :-1]
+    )
     for (_, slots), tokens in zip(prompt.placed_media(), run_frames(model.module, prompt.media), strict=True):
         soft.values[0, slots] = tokens[0]
     return np.asarray(forward(model.module, ids, soft)[0])

@@ -195,7 +195,7 @@ def test_quantisation_aware_training_of_one_tower_moves_it_alone_and_keeps_range
     flags = ("--train", "vision", "--quant", "fake", "--weight-decay", 1, "--batch-size", 3, "--mesh", "data=1")
     outcome = run("finetune", "--ckpt", base, "--data", data, "--out", out, "--steps", 2, *flags, "--json")
     assert len(outcome.json["losses"]) == 2
-    assert "Training all weights of vision" in outcome.err
+    assert "Training weights of vision" in outcome.err
     assert run("export", "--ckpt", out, "--to", "safetensors", "--out", tmp_path / "merged").status == 0
     assert run("convert", "--ckpt", out, "--to", "orbax", "--out", tmp_path / "native").status == 0
     before = weights(tiny("gemma4"))

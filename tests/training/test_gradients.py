@@ -25,7 +25,7 @@ CASES = [
     if (family, mode) != ("llama", "qat")  # A decoder has no ranges.
 ] + [
     pytest.param(family, mode, marks=pytest.mark.slow)
-    for family in ("sapiens2", "unitok")
+    for family in ("qwen3_5", "qwen3_5_moe", "sapiens2", "unitok")
     for mode in ("full", "int8 lora")
 ]
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -9,8 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
-from tests.support import edit_tensors, shard
+from tests.support import FIXTURES, WIDE, edit_tensors, seeded_unitok, shard
 from tests.weights.stand_in_hub import serving
 
 EVAL = [sys.executable, Path(__file__).parents[2] / "eval.py"]
@@ -85,3 +87,26 @@ def test_inspect_reads_only_headers_from_the_hub(copy_of, tmp_path):
         report = json.loads(call([*COMMAND, "inspect", "--ckpt", "a/b", "--json"], environment(hub, tmp_path)).stdout)
     assert (report["family"], report["tensors"], report["missing"]) == ("llama", 21, [])
     assert not list(tmp_path.glob("hf/**/model.safetensors"))
+
+
+def test_a_tower_downloads_only_its_own_shards(copy_of, tmp_path):
+    tensors = load_file((folder := copy_of("qwen3_5")) / "model.safetensors")
+    files = {name: f"{'tower' if 'visual' in name else 'text'}.safetensors" for name in tensors}
+    for file in set(files.values()):
+        save_file({name: each for name, each in tensors.items() if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    with serving(folder) as hub:
+        flags = ("--ckpt", "qwen3.5-122b-a10b", "--image", WIDE, "--out", tmp_path / "x.npy")
+        assert call([*COMMAND, "embed", *flags], environment(hub, tmp_path)).returncode == 0
+        assert {Path(path).name for _, path, _ in hub.requests if path.endswith(".safetensors")} == {
+            "tower.safetensors"
+        }
+
+
+def test_sapiens2s_download_states_its_licence_and_unitok_finds_clips_tokenizer(copy_of, tmp_path):
+    shutil.copy(FIXTURES / "unitok/tokenizer.json", folder := copy_of("sapiens2"))
+    with serving(folder) as hub:
+        command, env = [*COMMAND, "embed", "--out", tmp_path / "x.npy", "--ckpt"], environment(hub, tmp_path)
+        assert "bars surveillance" in call([*command, "sapiens2", "--image", WIDE], env).stderr
+        assert call([*command, seeded_unitok(), "--text", "a cat"], env).returncode == 0
+        assert any("openai/clip-vit-base-patch32" in path for _, path, _ in hub.requests)

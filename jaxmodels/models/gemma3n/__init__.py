@@ -20,5 +20,6 @@ GEMMA3N = Family(
     module="jaxmodels.models.gemma3n.model:Gemma3n",
     make_processor=Gemma3nProcessor,
     starts_with_bos=True,
-    sentencepiece_template=gemma_template("<start_of_turn>", "<end_of_turn>", "<{}_soft_token>", system_turn=False),
+    architectures={"gemma3n": "Gemma3nForConditionalGeneration"},
+    usual_template=gemma_template("<start_of_turn>", "<end_of_turn>", "<{}_soft_token>", system_turn=False),
 )

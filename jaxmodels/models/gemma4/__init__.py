@@ -18,5 +18,6 @@ GEMMA4 = Family(
     module="jaxmodels.models.gemma4.model:Gemma4",
     make_processor=Gemma4Processor,
     starts_with_bos=True,
-    sentencepiece_template=gemma_template("<|turn>", "<turn|>", "<|{}|>", system_turn=True),
+    architectures={"gemma4": "Gemma4ForConditionalGeneration"},
+    usual_template=gemma_template("<|turn>", "<turn|>", "<|{}|>", system_turn=True),
 )

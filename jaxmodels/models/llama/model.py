@@ -1,16 +1,13 @@
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from jaxmodels.layers.attention import Attention
 from jaxmodels.layers.cache import AttentionState
-from jaxmodels.layers.einsum import Einsum
-from jaxmodels.layers.embedder import Embedder
 from jaxmodels.layers.feed_forward import FeedForward
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.models.decoder_config import DecoderConfig
-from jaxmodels.models.language_model import Cache, LanguageModel, SoftTokens
+from jaxmodels.models.language_model import Cache, PlainDecoder, SoftTokens
 from jaxmodels.models.llama.config import LlamaConfig
 
 
@@ -27,22 +24,15 @@ class LlamaLayer(nnx.Module):
         return x + self.mlp(self.pre_ffw_norm(x)), state
 
 
-class Llama(LanguageModel):
+class Llama(PlainDecoder):
     def __init__(self, config: LlamaConfig, *, rngs: nnx.Rngs) -> None:
         self.config, decoder = config, config.decoder
-        self.embedder = Embedder()
-        self.embedder.add_token_table(decoder.vocabulary, decoder.width, rngs=rngs)
+        self.add_token_table(decoder, tied_head=config.tied_head, rngs=rngs)
         self.set_layers([LlamaLayer(decoder, index, rngs=rngs) for index in range(len(decoder.attention))])
         self.final_norm = RMSNorm(decoder.width, decoder.norm_eps)
-        if not config.tied_head:
-            self.head = Einsum("D,VD", (decoder.vocabulary, decoder.width), ("vocab", "embed"), rngs=rngs)
-            self.head.usual_target = False
 
     def decode(
         self, tokens: Array, positions: Array, soft: SoftTokens | None, cache: Cache | None
     ) -> tuple[Array, Cache]:
         x, cache = self.run_layers(self.embedder.encode(tokens), positions, cache)
         return self.final_norm(x), cache
-
-    def logits(self, hidden: Array) -> Array:
-        return self.embedder.decode(hidden) if self.config.tied_head else self.head(hidden).astype(jnp.float32)

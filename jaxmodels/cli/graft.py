@@ -1,0 +1,22 @@
+from pathlib import Path
+
+import click
+
+from jaxmodels.cli.common import PATH, Common, with_common_flags
+
+
+@click.command()
+@with_common_flags
+@click.option("--tower", required=True, help="A checkpoint that has the tower, named as --ckpt is.")
+@click.option("--tower-config", metavar="FILE", help="Its config.json, if it has none and is not a released size.")
+@click.option("--out", type=PATH, required=True, help="A new folder.")
+def graft(common: Common, tower: str, tower_config: str | None, out: Path) -> None:
+    """Attach a tower to a text-only export, which may be quantised in any way."""
+    from jaxmodels.weights import graft
+    from jaxmodels.weights.opening import open_checkpoint
+    from jaxmodels.weights.save import require_new_folder
+
+    require_new_folder(out)
+    record = graft.graft(common.ckpt, open_checkpoint(tower, tower_config, tower="vision"), out, common.config)
+    text = f"Wrote {out}, with {record['visual_tensor_count']} new tensors in {record['visual_output_shard']}"
+    common.report({"out": str(out), **record}, text)

@@ -1,0 +1,124 @@
+import math
+from dataclasses import dataclass
+
+from jaxmodels.layers.specs import AttentionSpec, DeltaSpec, ExpertsSpec
+from jaxmodels.models.decoder_config import FULL, DecoderConfig, head_counts, layer_types, plain_rope_theta
+from jaxmodels.settings import Settings
+
+
+@dataclass(frozen=True)
+class TextConfig(DecoderConfig):
+    """With experts, `hidden` is the shared expert's."""
+
+    experts: ExpertsSpec | None
+    rotary_axes: tuple[int, ...]
+    """For each rotary frequency, whether it follows time (0), the row (1) or the column (2)."""
+    tied_head: bool
+
+
+@dataclass(frozen=True)
+class VisionConfig:
+    width: int
+    hidden: int
+    heads: int
+    depth: int
+    patch: int
+    frames: int
+    """How many make up a patch."""
+    merge: int
+    """Patches along the side of a token."""
+    table_side: int
+    rope_theta: float
+    slot_ids: tuple[int, int]
+    """Of an image, and of a video."""
+    enclosure: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class QwenConfig:
+    width: int
+    decoder: TextConfig | None
+    vision: VisionConfig | None
+    text_only: bool = False
+
+
+def read_config(settings: Settings) -> QwenConfig:
+    text_only = settings.text("model_type").endswith("_text")
+    decoder = _read_text(settings if text_only else settings.section("text_config"), settings)
+    has_tower = "vision_config" in settings and not text_only
+    return QwenConfig(decoder.width, decoder, _read_vision(settings, decoder.width) if has_tower else None, text_only)
+
+
+def _read_text(text: Settings, whole: Settings) -> TextConfig:
+    text.only("hidden_act", "silu")
+    text.only("attention_bias", False)
+    text.only("attn_output_gate", True)
+    text.only("mlp_only_layers", [])
+    width, depth, eps = (
+        text.integer("hidden_size"),
+        text.integer("num_hidden_layers"),
+        text.number("rms_norm_eps", 1e-6),
+    )
+    rope = text.section("rope_parameters") or text.section("rope_scaling")
+    rope.only("mrope_interleaved", True)
+    size, theta = text.integer("head_dim", 256), plain_rope_theta(text, rope, "rope_theta", 1e7)
+    fraction = rope.number("partial_rotary_factor", text.number("partial_rotary_factor", 0.25))
+    sections = rope.several("mrope_section", int, [11, 11, 10], count=3)
+    attention = AttentionSpec(
+        width, *head_counts(text, None, None), size, theta, norm_eps=eps, norm_offset=1, gated=True
+    )
+    keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+    key_heads, value_heads, key_size, value_size, kernel = (text.integer(f"linear_{key}") for key in keys)
+    if value_heads % key_heads:
+        text.refuse("linear_num_value_heads", f"a multiple of the {key_heads} key heads")
+    delta = DeltaSpec(width, key_heads, value_heads, key_size, value_size, kernel, eps)
+    types = layer_types(text, depth, text.integer("full_attention_interval", 4), "linear_attention")
+    experts = _read_experts(text) if "moe" in whole.text("model_type") else None
+    return TextConfig(
+        vocabulary=text.integer("vocab_size"),
+        width=width,
+        context=text.integer("max_position_embeddings", 32_768),
+        norm_eps=eps,
+        attention=tuple(attention if kind == FULL else delta for kind in types),
+        hidden=(text.integer("shared_expert_intermediate_size" if experts else "intermediate_size"),) * depth,
+        experts=experts,
+        rotary_axes=tuple(j % 3 if j < 3 * sections[j % 3] else 0 for j in range(int(size * fraction) // 2)),
+        tied_head=whole.flag("tie_word_embeddings", text.flag("tie_word_embeddings", False)),
+    )
+
+
+def _read_experts(text: Settings) -> ExpertsSpec:
+    text.only("norm_topk_prob", True)
+    spec = ExpertsSpec(*map(text.integer, ("num_experts", "num_experts_per_tok", "moe_intermediate_size")))
+    return (
+        spec if spec.chosen <= spec.count else text.refuse("num_experts_per_tok", f"at most the {spec.count} experts")
+    )
+
+
+def _read_vision(settings: Settings, text_width: int) -> VisionConfig:
+    vision = settings.section("vision_config")
+    vision.only("hidden_act", "gelu_pytorch_tanh")
+    vision.only("deepstack_visual_indexes", [])
+    if vision.integer("out_hidden_size") != text_width:
+        vision.refuse("out_hidden_size", f"the decoder's width, {text_width}")
+    width, heads = vision.integer("hidden_size", 1152), vision.integer("num_heads", 16)
+    if width % (4 * heads):
+        vision.refuse("num_heads", f"a divisor of a quarter of the width, {width}")
+    if (side := math.isqrt(positions := vision.integer("num_position_embeddings", 2304))) ** 2 != positions:
+        vision.refuse("num_position_embeddings", "a square number")
+    return VisionConfig(
+        width=width,
+        hidden=vision.integer("intermediate_size", 4304),
+        heads=heads,
+        depth=vision.integer("depth", 27),
+        patch=vision.integer("patch_size", 16),
+        frames=vision.integer("temporal_patch_size", 2),
+        merge=vision.integer("spatial_merge_size", 2),
+        table_side=side,
+        rope_theta=vision.section("rope_parameters").number("rope_theta", 1e4),
+        slot_ids=(settings.integer("image_token_id", 248_056), settings.integer("video_token_id", 248_057)),
+        enclosure=(
+            settings.integer("vision_start_token_id", 248_053),
+            settings.integer("vision_end_token_id", 248_054),
+        ),
+    )

@@ -1,0 +1,85 @@
+"""Qwen3.5, whole. Places [B, T, 3] are each token's time, row and column, which for plain text are its position."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from jaxmodels.layers.attention import Attention
+from jaxmodels.layers.cache import AttentionState
+from jaxmodels.layers.delta_net import DeltaNet
+from jaxmodels.layers.experts import MixtureOfExperts
+from jaxmodels.layers.feed_forward import FeedForward
+from jaxmodels.layers.norms import RMSNorm
+from jaxmodels.layers.rope import frequencies, turn
+from jaxmodels.layers.specs import AttentionSpec, DeltaSpec
+from jaxmodels.models.language_model import Cache, PlainDecoder, SoftTokens, with_soft_tokens
+from jaxmodels.models.qwen3_5.config import QwenConfig, TextConfig
+from jaxmodels.models.qwen3_5.vision import VisionEncoder
+
+_norm = functools.partial(RMSNorm, offset=1.0)
+
+
+class GridAttention(Attention):
+    def __init__(self, spec: AttentionSpec, rotary_axes: tuple[int, ...], *, rngs: nnx.Rngs) -> None:
+        super().__init__(spec, rngs=rngs)
+        self.rotary_axes = rotary_axes
+
+    def rotate(self, x: Array, places: Array) -> Array:
+        """Only the start of a head turns."""
+        pairs = len(self.rotary_axes)
+        angles = places[..., np.array(self.rotary_axes)] * frequencies(self.spec.rope_theta, pairs)
+        return jnp.concatenate([turn(x[..., : 2 * pairs], angles), x[..., 2 * pairs :]], axis=-1)
+
+
+class DecoderLayer(nnx.Module):
+    def __init__(self, config: TextConfig, index: int, *, rngs: nnx.Rngs) -> None:
+        spec, width, hidden = config.attention[index], config.width, config.hidden[index]
+        self.pre_attention_norm, self.pre_ffw_norm = _norm(width, config.norm_eps), _norm(width, config.norm_eps)
+        self.attn = (
+            DeltaNet(spec, rngs=rngs)
+            if isinstance(spec, DeltaSpec)
+            else GridAttention(spec, config.rotary_axes, rngs=rngs)
+        )
+        self.mlp = (
+            MixtureOfExperts(width, config.experts, hidden, rngs=rngs)
+            if config.experts
+            else FeedForward(width, hidden, jax.nn.silu, rngs=rngs)
+        )
+
+    def __call__(
+        self, x: Array, positions: Array, state: AttentionState, places: Array
+    ) -> tuple[Array, AttentionState]:
+        attended, state = self.attn(self.pre_attention_norm(x), positions, state, places)
+        x += attended
+        normed = self.pre_ffw_norm(x)
+        return x + (self.mlp(normed) if isinstance(self.mlp, FeedForward) else self.mlp(normed, positions >= 0)), state
+
+
+class Qwen(PlainDecoder):
+    reads_shifts = True
+
+    def __init__(self, config: QwenConfig, *, rngs: nnx.Rngs) -> None:
+        self.config = config
+        if text := config.decoder:
+            self.add_token_table(text, tied_head=text.tied_head, rngs=rngs)
+            self.set_layers([DecoderLayer(text, index, rngs=rngs) for index in range(len(text.attention))])
+            self.final_norm = _norm(text.width, text.norm_eps)
+        if config.vision:
+            self.vision_encoder = VisionEncoder(config.vision, config.width, rngs=rngs)
+
+    def encode_image(self, patches: Array, grids: Array) -> Array:
+        return self.vision_encoder(patches, grids)
+
+    encode_video = encode_image
+
+    def decode(
+        self, tokens: Array, positions: Array, soft: SoftTokens | None, cache: Cache | None
+    ) -> tuple[Array, Cache]:
+        places = positions[..., None] + (np.zeros(3, np.int32) if soft is None or soft.shifts is None else soft.shifts)
+        x = with_soft_tokens(self.embedder.encode(tokens), soft)
+        x, cache = self.run_layers(x, positions, cache, shared=(places,))
+        return self.final_norm(x), cache

@@ -1,0 +1,135 @@
+"""Qwen3.5's preprocessing. A picture keeps its own resolution, within limits on its area."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from PIL import Image
+
+from jaxmodels.errors import InputError
+from jaxmodels.inputs.image import ImageSource, PixelSettings, load_image, resize_width_first
+from jaxmodels.inputs.media import Media, Processor
+from jaxmodels.inputs.video import VideoSource, load_video
+from jaxmodels.models.qwen3_5.config import QwenConfig, VisionConfig
+from jaxmodels.settings import Settings
+
+_RELEASED_AREAS = {"image": (65_536, 16_777_216), "video": (4096, 25_165_824)}
+_LONGEST_ASPECT = 200
+_FEWEST_PADDED_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Resizing:
+    pixels: PixelSettings
+    smallest: int
+    largest: int
+
+    @classmethod
+    def read(cls, settings: Settings, kind: str) -> Self:
+        size, (smallest, largest) = settings.section("size"), _RELEASED_AREAS[kind]
+        return cls(
+            PixelSettings.read(settings, Image.Resampling.BICUBIC, normalized=True),
+            settings.integer("min_pixels", size.integer("shortest_edge", smallest)),
+            settings.integer("max_pixels", size.integer("longest_edge", largest)),
+        )
+
+    def size(self, sides: tuple[int, ...], unit: int, frames: int = 1) -> tuple[int, ...]:
+        """Multiples of `unit`, whose area over all the frames is within the limits."""
+        if max(sides) > _LONGEST_ASPECT * min(sides):
+            raise InputError(f"The picture is {sides[0]} by {sides[1]}, over {_LONGEST_ASPECT} to 1. Crop it.")
+        rounded, area = tuple(round(side / unit) * unit for side in sides), frames * math.prod(sides)
+        if frames * math.prod(rounded) > self.largest:
+            return tuple(max(math.floor(side / math.sqrt(area / self.largest) / unit), 1) * unit for side in sides)
+        if frames * math.prod(rounded) < self.smallest:
+            return tuple(math.ceil(side * math.sqrt(self.smallest / area) / unit) * unit for side in sides)
+        return rounded
+
+    def values(self, image: Image.Image, size: tuple[int, ...]) -> np.ndarray:
+        return self.pixels.values(resize_width_first(image, size[0], size[1], self.pixels.resample))
+
+
+class QwenProcessor(Processor):
+    kinds = ("image", "video")
+
+    def __init__(self, config: QwenConfig, settings: Settings) -> None:
+        self._config = config
+        self._settings = {kind: settings.section(f"{kind}_processor") for kind in self.kinds}
+        self._resizing = {kind: Resizing.read(each, kind) for kind, each in self._settings.items()}
+        self._settings["video"].only("cap_pixels_per_frame", False)
+
+    @property
+    def _tower(self) -> VisionConfig:
+        assert self._config.vision
+        return self._config.vision
+
+    def largest(self, kind: str) -> Media:
+        """1,024 tokens. The released limit of 16,384 would not fit in a sequence."""
+        return self.image(np.zeros((1024, 1024)))
+
+    def image(self, source: ImageSource) -> Media:
+        image, resizing, tower = load_image(source), self._resizing["image"], self._tower
+        pixels = resizing.values(image, resizing.size(image.size, tower.patch * tower.merge))
+        return self._media("image", np.broadcast_to(pixels, (1, tower.frames, *pixels.shape)), [""])
+
+    def video(self, source: VideoSource) -> Media:
+        """Two frames a second, evenly spaced. Each pair of them is a picture that follows its time."""
+        resizing, tower, chosen = self._resizing["video"], self._tower, set[int]()
+
+        def choose(times: list[float]) -> set[int]:
+            chosen.update(np.linspace(0, len(times) - 1, self._frame_count(times)).round().astype(int).tolist())
+            return chosen
+
+        times, frames, unit = [], list[np.ndarray](), tower.patch * tower.merge
+        for time, image in load_video(source, choose):
+            if not frames:
+                sides = tuple(int(side * max(unit / min(image.size), 1)) for side in image.size)
+                size = resizing.size(sides, unit, len(chosen) + -len(chosen) % tower.frames)
+            times.append(time)
+            frames.append(resizing.values(image, size))
+        filled = (
+            np.arange(len(frames) + -len(frames) % tower.frames).clip(max=len(frames) - 1).reshape(-1, tower.frames)
+        )
+        stamps = [f"<{(times[group[0]] + times[group[-1]]) / 2:.1f} seconds>" for group in filled]
+        return self._media("video", np.stack(frames)[filled], stamps)
+
+    def files(self) -> dict[str, Any]:
+        """transformers' defaults are another model's, so a checkpoint with no settings gets the released ones."""
+        if self._config.vision is None:
+            return {}
+        tower, files = self._tower, {}
+        shared = {"patch_size": tower.patch, "temporal_patch_size": tower.frames, "merge_size": tower.merge}
+        usual = {**shared, "image_mean": [0.5] * 3, "image_std": [0.5] * 3, "processor_class": "Qwen3VLProcessor"}
+        for kind, prefix, name in (
+            ("image", "", "Qwen2VLImageProcessor"),
+            ("video", "video_", "Qwen3VLVideoProcessor"),
+        ):
+            if not self._settings[kind]:
+                size = dict(zip(("shortest_edge", "longest_edge"), _RELEASED_AREAS[kind], strict=True))
+                files[f"{prefix}preprocessor_config.json"] = {**usual, "size": size, f"{kind}_processor_type": name}
+        return files
+
+    def _frame_count(self, times: list[float]) -> int:
+        settings = self._settings["video"]
+        # The margin is for containers, which round their frames' times.
+        wanted = int(times[-1] * len(times) / max(len(times) - 1, 1) * settings.number("fps", 2) + 0.005)
+        return min(max(wanted, settings.integer("min_frames", 4)), settings.integer("max_frames", 768), len(times))
+
+    def _media(self, kind: str, pixels: np.ndarray, stamps: list[str]) -> Media:
+        """From pixels [pictures, frames, height, width, 3] to patches, with those of one token side by side."""
+        tower, patch, merge = self._tower, self._tower.patch, self._tower.merge
+        down, across = (length // (patch * merge) for length in pixels.shape[2:4])
+        blocks = pixels.reshape(len(pixels), tower.frames, down, merge, patch, across, merge, patch, 3)
+        tokens = down * across
+        patches = blocks.transpose(0, 2, 5, 3, 6, 1, 4, 7, 8).reshape(len(pixels), tokens * merge**2, -1)
+        padded = np.pad(patches, ((0, 0), (0, (_padded_count(tokens) - tokens) * merge**2), (0, 0)))
+        grids = np.tile(np.array([down, across], np.int32) * merge, (len(pixels), 1))
+        slot, (begin, end) = tower.slot_ids[kind == "video"], tower.enclosure
+        expansion = tuple(piece for stamp in stamps for piece in (stamp, begin, *[slot] * tokens, end))
+        return Media(kind, (padded, grids), tokens, tokens, slot, expansion, across, tower.enclosure)
+
+
+def _padded_count(tokens: int) -> int:
+    """A power of two, or three quarters of one: 21 sizes up to the released limit."""
+    power = max(1 << (tokens - 1).bit_length(), _FEWEST_PADDED_TOKENS)
+    return power * 3 // 4 if power > _FEWEST_PADDED_TOKENS and tokens <= power * 3 // 4 else power

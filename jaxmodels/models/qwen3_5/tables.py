@@ -1,0 +1,160 @@
+"""Qwen3.5's weight table, in each of the ways that its writers lay it out."""
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from jaxmodels.formats.tensor import TensorSet
+from jaxmodels.layers.specs import DeltaSpec, ExpertsSpec
+from jaxmodels.models.family import Scheme, native_scheme
+from jaxmodels.models.layer_tables import attention_table, feed_forward_table, transformer_block_table
+from jaxmodels.models.qwen3_5.config import QwenConfig, TextConfig, VisionConfig
+from jaxmodels.models.table import (
+    TRANSPOSED,
+    Table,
+    convolution,
+    dead,
+    in_part,
+    joined,
+    layer_norms,
+    linear,
+    link,
+    norms,
+    stacked,
+    under,
+)
+
+TOWER_NAMES = r"^((model\.)?(language_model\.)?visual|vision_tower)\."
+_DECODER_NAMES = r"^(model\.language_model|language_model\.model|model)\.(layers|norm|embed_tokens)\."
+_DRAFT_HEAD = r"(.*\.)?mtp\."
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The defaults are the release's."""
+
+    decoder: str | None = None
+    tower: str = "model.visual"
+    experts: Literal["fused", "apart", "stacked"] = "fused"
+    ones_added: bool = False
+    """MLX stores 1 + w for the norms that scale by that."""
+    channels_last: bool = False
+
+
+_RELEASE = Layout()
+
+
+def recognise(stored: TensorSet) -> list[Scheme]:
+    if stored.format == "orbax":
+        return [native_scheme(release_table)]
+
+    def first(pattern: str) -> re.Match[str] | None:
+        return next(filter(None, (re.search(pattern, name) for name in stored.tensors if "mtp." not in name)), None)
+
+    def ends_in(pattern: str, size: int) -> bool | None:
+        return (found := first(pattern)) and stored.tensors[found.string].shape[-1:] == (size,)
+
+    decoder, tower = first(_DECODER_NAMES), first(TOWER_NAMES)
+    if not (decoder or tower):
+        return []
+    is_mlx = bool(ends_in(r"linear_attn\.conv1d\.weight", 1))
+    channels_last = ends_in(r"patch_embed\.proj\.weight", 3)
+    layout = Layout(
+        decoder=decoder[1] if decoder else None,
+        tower=tower[1] if tower else "vision_tower" if is_mlx else Layout.tower,
+        experts="stacked" if first(r"\.switch_mlp\.") else "apart" if first(r"\.experts\.\d") else "fused",
+        ones_added=is_mlx,
+        channels_last=is_mlx if channels_last is None else channels_last,
+    )
+    format = "mlx" if is_mlx or channels_last else "safetensors"
+    return [Scheme(format, functools.partial(release_table, layout=layout), ignored=_DRAFT_HEAD)]
+
+
+def release_table(config: QwenConfig, layout: Layout = _RELEASE) -> Table:
+    assert config.decoder
+    prefix = layout.decoder or ("model" if config.text_only else "model.language_model")
+    head = link("head.w", (config.decoder.vocabulary, config.width), "lm_head.weight")
+    head = under("", "language_model" if prefix == "language_model.model" else "", dead(head, config.decoder.tied_head))
+    table = in_part("decoder", under("", prefix, _decoder(config.decoder, layout)) + head)
+    if config.vision:
+        table += in_part("vision", under("vision_encoder", layout.tower, _tower(config.vision, config.width, layout)))
+    return table
+
+
+def _decoder(text: TextConfig, layout: Layout) -> Table:
+    width = text.width
+    table = link("embedder.input_embedding", (text.vocabulary, width), "embed_tokens.weight")
+    mlp = (
+        _mixture(width, text.experts, text.hidden[0], layout)
+        if text.experts
+        else feed_forward_table(width, text.hidden[0])
+    )
+    rest = under("mlp", "mlp", mlp) + norms(
+        width, pre_attention_norm="input_layernorm", pre_ffw_norm="post_attention_layernorm"
+    )
+    for index, spec in enumerate(text.attention):
+        mixer = _delta_net(spec) if isinstance(spec, DeltaSpec) else attention_table(spec)
+        table += under(f"layer_{index}", f"layers.{index}", mixer + rest)
+    table += norms(width, final_norm="norm")
+    if not layout.ones_added:
+        return table
+    return [row.but(shift=-1.0) if re.search(r"(?<!output)_norm\.scale$", row.variable) else row for row in table]
+
+
+def _projection(module: str, name: str, inputs: int, outputs: int) -> Table:
+    return link(f"{module}.w", (inputs, outputs), f"{name}.weight", TRANSPOSED)
+
+
+def _delta_net(spec: DeltaSpec) -> Table:
+    width, heads, values = spec.width, spec.value_heads, spec.value_heads * spec.value_size
+    table = [
+        *_projection("qkv", "in_proj_qkv", width, spec.channels),
+        *link("taps", (spec.kernel, spec.channels), "conv1d.weight", "KF -> F1K"),
+        *_projection("rate", "in_proj_b", width, heads),
+        *_projection("decay", "in_proj_a", width, heads),
+        *link("decay_bias", (heads,), "dt_bias"),
+        *(row.but(exact=True) for row in link("log_decay_scale", (heads,), "A_log")),
+        *_projection("gate", "in_proj_z", width, values),
+        *norms(spec.value_size, output_norm="norm"),
+        *_projection("output", "out_proj", values, width),
+    ]
+    return under("attn", "linear_attn", table)
+
+
+def _mixture(width: int, spec: ExpertsSpec, shared_hidden: int, layout: Layout) -> Table:
+    return [
+        *_projection("router", "gate", width, spec.count),
+        *under("experts", "switch_mlp" if layout.experts == "stacked" else "experts", _experts(width, spec, layout)),
+        *under("shared", "shared_expert", feed_forward_table(width, shared_hidden)),
+        *_projection("shared_gate", "shared_expert_gate", width, 1),
+    ]
+
+
+def _experts(width: int, spec: ExpertsSpec, layout: Layout) -> Table:
+    if layout.experts == "fused":
+        gating = link("gating_einsum.w", (spec.count, 2, spec.hidden, width), "gate_up_proj", "EGFD -> E(GF)D")
+        down = link("linear.w", (spec.count, spec.hidden, width), "down_proj", "EFD -> EDF")
+        return [row.but(stacks=1) for row in gating + down]
+    table = []
+    for row in feed_forward_table(width, spec.hidden):
+        whole = row.but(shape=(spec.count, *row.shape), stacks=1)
+        each = [whole.but(name=f"{number}.{row.name}", index=(number, *row.index)) for number in range(spec.count)]
+        table += each if layout.experts == "apart" else joined(row.name, each, new_axis=True)
+    return table
+
+
+def _tower(vision: VisionConfig, text_width: int, layout: Layout) -> Table:
+    def mlp(inputs: int, hidden: int, outputs: int) -> Table:
+        return linear("up", "linear_fc1", inputs, hidden) + linear("down", "linear_fc2", hidden, outputs)
+
+    width, merged = vision.width, vision.width * vision.merge**2
+    block = transformer_block_table(width, vision.heads, mlp(width, vision.hidden, width))
+    kernel, axes = (vision.frames, vision.patch, vision.patch, 3, width), "OTHWI" if layout.channels_last else "OITHW"
+    return [
+        *convolution("patch_embedding", "patch_embed.proj", kernel, f"THWIO -> {axes}"),
+        *link("positions", (vision.table_side**2, width), "pos_embed.weight"),
+        *stacked("stacked_layers", [under("", f"blocks.{index}", block) for index in range(vision.depth)]),
+        *layer_norms(width, merger_norm="merger.norm"),
+        *under("merger", "merger", mlp(merged, merged, text_width)),
+    ]

@@ -1,0 +1,71 @@
+"""Qwen3.5's vision tower. Axes: B pictures, T patches, I a patch's values, D width.
+
+Each picture comes with its grid [B, 2], in rows and columns of patches. Patches past the grid are padding.
+"""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jaxmodels.layers.backend import project
+from jaxmodels.layers.norms import LayerNorm
+from jaxmodels.layers.rope import frequencies
+from jaxmodels.layers.stacked import StackedLayers
+from jaxmodels.layers.transformer import MLP, TransformerBlock, exact_gelu
+from jaxmodels.layers.weights import random_weight
+from jaxmodels.models.qwen3_5.config import VisionConfig
+
+
+class PatchEmbedding(nnx.Module):
+    def __init__(self, config: VisionConfig, *, rngs: nnx.Rngs) -> None:
+        shape = (config.frames, config.patch, config.patch, 3, config.width)
+        self.kernel = random_weight(shape, (), 3 * config.frames * config.patch**2, rngs)
+        self.bias = nnx.Param(jnp.zeros(config.width))
+
+    def __call__(self, patches: Array) -> Array:
+        kernel = self.kernel[...].reshape(patches.shape[-1], -1)
+        return project(patches.astype(kernel.dtype), kernel, "I", "ID") + self.bias[...]
+
+
+class VisionEncoder(nnx.Module):
+    def __init__(self, config: VisionConfig, text_width: int, *, rngs: nnx.Rngs) -> None:
+        self.config, width, merged = config, config.width, config.width * config.merge**2
+        self.patch_embedding = PatchEmbedding(config, rngs=rngs)
+        self.positions = random_weight((config.table_side**2, width), (), width, rngs)
+        mlp = functools.partial(MLP, width, config.hidden, width, jax.nn.gelu)
+        block = functools.partial(TransformerBlock, width, config.heads, mlp, 1e-6)
+        self.stacked_layers = StackedLayers(block, config.depth, rngs=rngs)
+        self.merger_norm = LayerNorm(width, bias=True)
+        self.merger = MLP(merged, merged, text_width, exact_gelu, rngs=rngs)
+
+    def __call__(self, patches: Array, grids: Array) -> Array:
+        """From patches [B, T, I] to soft tokens [B, T / merge squared, text width]."""
+        config, (batch, count, _) = self.config, patches.shape
+        real = jnp.arange(count) < grids.prod(axis=1, keepdims=True)
+        places = jnp.where(real[..., None], self._places(count, grids), 0)
+        x = (self.patch_embedding(patches) + self._resampled_positions(places, grids)).astype(self.positions.dtype)
+        angles = places[..., None] * frequencies(config.rope_theta, config.width // config.heads // 4)
+        x = self.stacked_layers(x, real[:, None], angles.reshape(batch, count, -1))
+        return self.merger(self.merger_norm(x).reshape(batch, count // config.merge**2, -1))
+
+    def _places(self, count: int, grids: Array) -> Array:
+        """Each patch's row and column, [B, T, 2]."""
+        merge = self.config.merge
+        token, within = jnp.divmod(jnp.arange(count), merge**2)
+        corners = jnp.stack(jnp.divmod(token, jnp.maximum(grids[:, 1:] // merge, 1)), axis=-1) * merge
+        return corners + jnp.stack(jnp.divmod(within, merge), axis=-1)
+
+    def _resampled_positions(self, places: Array, grids: Array) -> Array:
+        """The table, stretched bilinearly so that its corners meet the grid's."""
+        side, steps = self.config.table_side, jnp.maximum(grids[:, None] - 1, 1)
+        before, remainder = jnp.divmod(places * (side - 1), steps)
+        total = jnp.zeros(())
+        for corner in map(jnp.array, itertools.product(range(2), repeat=2)):
+            row, column = jnp.unstack(jnp.minimum(before + corner, side - 1), axis=-1)
+            weights = jnp.where(corner, remainder, steps - remainder) / steps
+            total += self.positions[...][row * side + column] * weights[..., :1] * weights[..., 1:]
+        return total

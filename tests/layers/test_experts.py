@@ -1,0 +1,58 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from jaxmodels.layers.experts import MixtureOfExperts
+from jaxmodels.layers.specs import ExpertsSpec
+from jaxmodels.sharding import Devices, weight_sharding
+from tests.support import error
+
+LAYER = MixtureOfExperts(12, ExpertsSpec(count=8, chosen=2, hidden=10), 6, rngs=nnx.Rngs(0))
+# The offset sends most tokens to the same experts, which then take several blocks.
+X = np.random.default_rng(0).normal(1.5, 1, (4, 25, 12)).astype("f")
+REAL = np.arange(25) < np.array([[25], [3], [0], [20]])
+
+
+def by_every_expert(layer, x, real):
+    odds = jax.nn.softmax(layer.router(x))
+    shares = jnp.where(odds >= jnp.sort(odds)[..., -2:-1], odds, 0)
+    results = jax.vmap(lambda expert: expert(x), out_axes=2)(layer.experts)
+    routed = (results * (real[..., None] * shares / shares.sum(axis=-1, keepdims=True))[..., None]).sum(axis=2)
+    return routed + layer.shared(x) * jax.nn.sigmoid(layer.shared_gate(x))
+
+
+def with_gradients(function):
+    def run(layer, x):
+        y, pull_back = jax.vjp(lambda layer, x: function(layer, x, REAL), layer, x)
+        return jax.tree.leaves((y, pull_back(y)))
+
+    return jax.jit(run)(LAYER, X)
+
+
+@pytest.mark.parametrize("mesh", [None, "data=2,fsdp=2,tensor=2", "data=4"])
+def test_values_and_gradients_equal_those_of_running_every_expert(mesh):
+    want = with_gradients(by_every_expert)
+    with Devices.choose(mesh, False, None).scope():
+        got = with_gradients(MixtureOfExperts.__call__)
+    assert max(map(error, got, want)) < 1e-5
+
+
+def test_an_expert_that_no_token_chooses_is_never_run():
+    token, poisoned = X[:1, :1], nnx.clone(LAYER)
+    unchosen = np.argsort(LAYER.router(token)[0, 0])[:-2]
+    poisoned.experts.linear.w.set_value(LAYER.experts.linear.w[...].at[unchosen].set(np.nan))
+    np.testing.assert_array_equal(
+        *(jax.jit(MixtureOfExperts.__call__)(each, token, REAL[:1, :1]) for each in (poisoned, LAYER))
+    )
+
+
+def test_each_device_holds_whole_experts():
+    mesh, weight = Devices.choose("data=2,fsdp=2,tensor=2", False, 8).mesh, LAYER.experts.gating_einsum.w
+    assert weight_sharding(weight.get_metadata()["axes"], weight.shape, mesh).shard_shape(weight.shape) == (
+        2,
+        2,
+        10,
+        12,
+    )
