@@ -30,7 +30,7 @@ class MixtureOfExperts(nnx.Module):
     def __init__(self, width: int, spec: ExpertsSpec, shared_hidden: int, *, rngs: nnx.Rngs) -> None:
         self.spec = spec
         self.router = linear(width, spec.count, (), bias=False, rngs=rngs)
-        self.experts: Any = stack_of(functools.partial(FeedForward, width, spec.hidden, jax.nn.silu), spec.count, rngs)
+        self.experts = stack_of(functools.partial(FeedForward, width, spec.hidden, jax.nn.silu), spec.count, rngs)
         self.shared = FeedForward(width, shared_hidden, jax.nn.silu, rngs=rngs)
         self.shared_gate = linear(width, 1, (), bias=False, rngs=rngs)
         keep_float32(self.router)

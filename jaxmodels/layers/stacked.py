@@ -1,6 +1,7 @@
 """Like blocks, stored along a leading axis and run by one scan."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 from flax import nnx
@@ -9,7 +10,7 @@ from jax import Array
 from jaxmodels.sharding import constrain
 
 
-def stack_of(make: Callable[..., nnx.Module], count: int, rngs: nnx.Rngs) -> nnx.Module:
+def stack_of(make: Callable[..., nnx.Module], count: int, rngs: nnx.Rngs) -> Any:
     """One module whose variables all have a leading axis of `count`."""
     return jax.vmap(lambda key: make(rngs=nnx.Rngs(key)))(jax.random.split(rngs.params(), count))
 

@@ -32,7 +32,7 @@ def open_checkpoint(
     With a `tower`, the other parts' shards may be left out.
     """
     location, sidecars, settings = _small_files(checkpoint, config, tokenizer, weights)
-    only = "|".join(family.tower_names[tower] for family in FAMILIES if tower in family.tower_names)
+    only = "|".join(names for family in FAMILIES if (names := family.tower_names.get(tower or "")))
     if described := bool(config) or "model_type" in settings:
         if settings.section("quantization").text("mode", "affine") != "affine":
             settings.section("quantization").refuse("mode", f'"affine". {mlx.NOT_AFFINE[:-1]}')

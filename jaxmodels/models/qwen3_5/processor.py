@@ -125,8 +125,10 @@ class QwenProcessor(Processor):
         padded = np.pad(patches, ((0, 0), (0, (_padded_count(tokens) - tokens) * merge**2), (0, 0)))
         grids = np.tile(np.array([down, across], np.int32) * merge, (len(pixels), 1))
         slot, (begin, end) = tower.slot_ids[kind == "video"], tower.enclosure
-        expansion = tuple(piece for stamp in stamps for piece in (stamp, begin, *[slot] * tokens, end))
-        return Media(kind, (padded, grids), tokens, tokens, slot, expansion, across, tower.enclosure)
+        expansion: list[str | int] = []
+        for stamp in stamps:
+            expansion += [stamp, begin, *[slot] * tokens, end]
+        return Media(kind, (padded, grids), tokens, tokens, slot, tuple(expansion), across, tower.enclosure)
 
 
 def _padded_count(tokens: int) -> int:
