@@ -19,7 +19,7 @@ from jaxmodels.progress import log
 @click.option("--data", type=PATH, help="Your own .txt or JSON Lines file, or a folder of pictures.")
 @click.option("--out", type=PATH, help="Write each sample's result to this JSON Lines file.")
 @click.option("--limit", type=COUNT, help="Score only the first rows.")
-@click.option("--batch-size", type=COUNT, default=EvalOptions.batch_size, show_default=True)
+@click.option("--batch-size", type=COUNT, help="[default: 8; for pictures alone, 1 a CPU and 8 an accelerator]")
 @click.option("--max-new-tokens", type=COUNT, help=f"For replies.  [default: {EvalOptions.max_new_tokens}]")
 @click.option("--window", type=COUNT, help="Tokens seen at once for perplexity.  [default: the context, to 8192]")
 @click.option("--stride", type=COUNT, help="Tokens by which the window advances.  [default: half of it]")

@@ -17,6 +17,8 @@ def graft(common: Common, tower: str, tower_config: str | None, out: Path) -> No
     from jaxmodels.weights.save import require_new_folder
 
     require_new_folder(out)
-    record = graft.graft(common.ckpt, open_checkpoint(tower, tower_config, tower="vision"), out, common.config)
+    record = graft.graft(
+        common.ckpt, open_checkpoint(tower, tower_config, common.tokenizer, tower="vision"), out, common.config
+    )
     text = f"Wrote {out}, with {record['visual_tensor_count']} new tensors in {record['visual_output_shard']}"
     common.report({"out": str(out), **record}, text)

@@ -40,7 +40,7 @@ class _ReplyTask(Task):
     def replies(self, model: Model) -> Iterator[tuple[Example, dict[str, Any]]]:
         generator = model._generator({"max_new_tokens": self.options.max_new_tokens, "temperature": 0})
         pairs, unfinished = list(zip(self.rows, self.examples, strict=True)), 0
-        for batch in batches(pairs, self.options.batch_size, "Answering", "row"):
+        for batch in batches(pairs, self.batch_size, "Answering", "row"):
             prompts = [self._prompt(model, *pair) for pair in batch]
             *_, replies = generator.steps(model._reader(len(batch)), prompts)
             for (row, example), reply in zip(batch, replies, strict=True):

@@ -59,7 +59,7 @@ class Perplexity(Task):
             raise InputError(f"{self.rows[0].place}: perplexity needs at least two tokens. Give a longer text.")
         pieces.sort(key=lambda piece: -piece.length)
         losses: list[list[float]] = [[] for _ in self.rows]
-        size = min(self.options.batch_size, max(_TOKENS_PER_BATCH // pieces[0].length, 1))
+        size = min(self.batch_size, max(_TOKENS_PER_BATCH // pieces[0].length, 1))
         for batch in batches(pieces, size, "Perplexity", "window"):
             prompts = [prompt or self._prompt(model, number) for _, number, _, prompt in batch]
             reader = model._reader(len(batch))
@@ -115,7 +115,7 @@ class MultipleChoice(Task):
     def run(self, model: Model) -> Result:
         samples: list[dict[str, Any]] = []
         pairs = list(zip(self.rows, self.examples, strict=True))
-        for batch in batches(pairs, self.options.batch_size, "Multiple choice", "row"):
+        for batch in batches(pairs, self.batch_size, "Multiple choice", "row"):
             scores = _choice_scores(model, [self._continuations(model, *pair) for pair in batch])
             for (row, question), logprobs in zip(batch, scores, strict=True):
                 per_character = np.divide(logprobs, [len(choice) for choice in question.choices])

@@ -52,10 +52,10 @@ class Segmentation(_PictureTask):
         load_mask(answer, size, len(model.classes))
 
     def run(self, model: Model) -> Result:
-        classes, counts, samples = model.classes, [], []
-        for batch in batches(self.readable(model), model._batch(None), "Segmenting", "picture"):
+        classes, size, counts, samples = model.classes, model._batch(self.options.batch_size), [], []
+        for batch in batches(self.readable(model), size, "Segmenting", "picture"):
             pictures = [load_image(file) for _, file, _ in batch]
-            all_logits = model._logits([model._media("image", picture) for picture in pictures])
+            all_logits = model._logits([model._media("image", picture) for picture in pictures], size)
             for (row, _, answer), picture, logits in zip(batch, pictures, all_logits, strict=True):
                 truth, guess = load_mask(answer, picture.size, len(classes)), mask_from_logits(logits, picture.size)
                 truth, guess = truth[truth != UNLABELLED], guess[truth != UNLABELLED]
@@ -94,16 +94,16 @@ class Reconstruction(_PictureTask):
         return row.file("image"), label
 
     def run(self, model: Model) -> Result:
-        sizes, samples = model.module.config.quantizer, []
+        books, size, samples = model.module.config.quantizer, model._batch(self.options.batch_size), []
         texts = model._label_embeddings(self._labels, self.options.template) if self._labels else None
-        counts = np.zeros((sizes.codebooks, sizes.codebook_size), int)
-        for batch in batches(self.readable(model), model._batch(None), "Rebuilding", "picture"):
+        counts = np.zeros((books.codebooks, books.codebook_size), int)
+        for batch in batches(self.readable(model), size, "Rebuilding", "picture"):
             media = [model._media("image", file) for _, file, _ in batch]
-            codes = model._codes(media)
-            np.add.at(counts, (np.arange(sizes.codebooks)[:, None], np.hstack(codes)), 1)
-            embeddings = codes if texts is None else model._from_codes("embed_codes", codes, 0)
+            codes = model._codes(media, size)
+            np.add.at(counts, (np.arange(books.codebooks)[:, None], np.hstack(codes)), 1)
+            embeddings = codes if texts is None else model._from_codes("embed_codes", codes, size)
             for (row, _, label), seen, rebuilt, embedding in zip(
-                batch, media, model._pictures(codes), embeddings, strict=True
+                batch, media, model._pictures(codes, size), embeddings, strict=True
             ):
                 pair = as_bytes(seen.arrays[0][0]), as_bytes(rebuilt)
                 sample: dict[str, Any] = {"row": row.place, "psnr": psnr(*pair), "ssim": ssim(*pair)}

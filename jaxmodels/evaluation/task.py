@@ -19,7 +19,7 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class EvalOptions:
-    batch_size: int = 8
+    batch_size: int | None = None
     max_new_tokens: int = 128
     window: int | None = None
     stride: int | None = None
@@ -44,6 +44,10 @@ class Task(abc.ABC):
     def __init__(self, rows: Sequence[Row], options: EvalOptions) -> None:
         self.rows, self.options = rows, options
         self.examples = [self.parse(row) for row in rows]
+
+    @property
+    def batch_size(self) -> int:
+        return self.options.batch_size or 8
 
     def question(self, model: "Model", conversation: Any) -> Prompt:
         """With any thinking switched off, since the whole reply is compared with the answer."""

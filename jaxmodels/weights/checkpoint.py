@@ -180,6 +180,10 @@ class Checkpoint:
     def check(self) -> None:
         """Refuses a checkpoint that does not match its config exactly."""
         cure = f"Check that the files are whole and that {self.settings.source} is this model's config."
+        if method := self.settings.section("quantization_config").values.get("quant_method"):
+            cure = (
+                f"It is quantised by {method}, and only float and MLX weights load. Give the model that it came from."
+            )
         if self.misshapen and not (self._packed and self.missing):
             link, others = self.misshapen[0], len(self.misshapen) - 1
             tensor = self.tensors[link.name]

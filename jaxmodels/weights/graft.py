@@ -25,7 +25,7 @@ from jaxmodels.weights.graft_config import grafted_config, with_exclusions
 from jaxmodels.weights.locate import PathLike, local_copy, locate
 from jaxmodels.weights.opening import family_of
 from jaxmodels.weights.save import require_new_folder, stored_tensors
-from jaxmodels.weights.sidecars import PROCESSOR_FILES, Sidecars
+from jaxmodels.weights.sidecars import PROCESSOR_FILES, TOKENIZER_FILES, Sidecars
 
 _MODELOPT_FILE = "hf_quant_config.json"
 
@@ -150,8 +150,12 @@ def _small_files(
     settings = (tower.sidecars if brought else Sidecars(folder)).processor_settings()
     files |= tower.family.make_processor(tower.family.read_config(whole), settings).files()
 
+    if not files.keys() & TOKENIZER_FILES and (tokenizer := tower.sidecars.tokenizer_file()):
+        files[TOKENIZER_FILES[tower.tokenizer.is_sentencepiece]] = tokenizer
+        files |= {file.name: file for file in tokenizer.parent.glob("tokenizer_config.json")}
+        log.warning("The export had no tokenizer, so it has been given %s.", tokenizer)
     if not _shows_pictures(_template_in(folder)):
-        template = _template_in(tower.sidecars.folder)
+        template = _template_in((tower.sidecars.tokenizer_file() or tower.sidecars.folder / "config.json").parent)
         files["chat_template.jinja"] = (
             template.text if template and _shows_pictures(template) else tower.family.usual_template
         )

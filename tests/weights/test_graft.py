@@ -76,7 +76,7 @@ def test_shards_are_linked_renumbered_indexed_and_recorded(graft, copy_of, tmp_p
         ({"quant_method": "fp8"}, "modules_to_not_convert", []),
     ],
 )
-def test_a_quantised_export_keeps_its_bytes_and_excludes_the_tower(graft, copy_of, tmp_path, settings, key, kept):
+def test_a_quantised_export_keeps_its_bytes_and_excludes_the_tower(run, graft, copy_of, tmp_path, settings, key, kept):
     text, packed = text_only(copy_of(MOE), "model."), np.arange(8, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn)
     edit_tensors(text, lambda tensors: tensors.update({"model.layers.1.self_attn.q_proj.weight_scale": packed}))
     edit_json(text / "config.json", lambda values: values.update(quantization_config=settings))
@@ -91,6 +91,8 @@ def test_a_quantised_export_keeps_its_bytes_and_excludes_the_tower(graft, copy_o
     assert "quantization_config" not in config["text_config"]
     assert (excluded[: len(kept)], "model.visual.blocks.1.attn.qkv" in excluded) == (kept, True)
     assert read(tmp_path / "out/hf_quant_config.json")["quantization"]["exclude_modules"] == excluded[len(kept) :]
+    assert run("embed", "--ckpt", tmp_path / "out", "--image", WIDE, "--out", tmp_path / "x.npy").status == 0
+    run("generate", "--ckpt", tmp_path / "out", "--prompt", "Hi").assert_refused(f"by {settings['quant_method']}")
 
 
 def test_what_does_not_fit_is_refused_before_anything_is_written(graft, copy_of, tmp_path):
