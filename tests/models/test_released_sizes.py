@@ -30,6 +30,11 @@ def released(name):
         ("gemma4", {"decoder": 4_628_569_379, "vision": 168_544_704, "audio": 307_184_384}),
         ("gemma4-e4b", {"decoder": 7_463_013_418, "vision": 169_331_136, "audio": 308_757_248}),
         ("smollm2", {"decoder": 134_515_008}),
+        ("qwen3.5-0.8b", {"decoder": 752_393_024, "vision": 100_592_896}),
+        ("qwen3.5-27b", {"decoder": 26_895_998_464, "vision": 460_730_096}),
+        ("qwen3.5-122b-a10b", {"decoder": 122_111_526_912, "vision": 451_290_864}),
+        ("sapiens2-pretrain-0.1b", {"vision": 113_993_472, "head": 9_054_173}),
+        ("sapiens2-5b", {"vision": 5_066_902_976, "head": 22_685_661}),
     ],
 )
 def test_module_and_table_have_the_references_parameters(name, parameters):
@@ -41,7 +46,7 @@ def test_module_and_table_have_the_references_parameters(name, parameters):
     }
     counts = Counter()
     for link in links:
-        counts[link.part] += math.prod(link.stored_shape)
+        counts[link.part] += 0 if link.variable.endswith("periods") else math.prod(link.own_shape)
     assert counts == parameters
 
 
