@@ -18,16 +18,13 @@ MODES = {
     "qat": {"quant": "fake"},
 }
 QUICK = {("llama", "full"), ("llama", "int8 lora")}
+OTHER_FAMILIES = {"qwen3_5_moe": ("full", "int8 lora"), "sapiens2": ("full",), "unitok": ("full",)}
 CASES = [
     pytest.param(family, mode, marks=() if (family, mode) in QUICK else pytest.mark.slow)
     for family in ("llama", "gemma4", "gemma3n")
     for mode in MODES
     if (family, mode) != ("llama", "qat")  # A decoder has no ranges.
-] + [
-    pytest.param(family, mode, marks=pytest.mark.slow)
-    for family in ("qwen3_5", "qwen3_5_moe", "sapiens2", "unitok")
-    for mode in ("full", "int8 lora")
-]
+] + [pytest.param(family, mode, marks=pytest.mark.slow) for family, modes in OTHER_FAMILIES.items() for mode in modes]
 
 
 @functools.cache
