@@ -15,7 +15,9 @@ import click
 
 from jaxmodels.cli.common import COUNT, PATH, Common, table, with_common_flags
 from jaxmodels.errors import InputError
+from jaxmodels.progress import log
 
+_CLOSE_CALL = 0.1
 _POSITIVE = click.FloatRange(min=0, min_open=True)
 _RECIPE_FLAGS = (
     click.option("--train", metavar="PARTS", help="Such as decoder,vision,audio.  [default: by the family]"),
@@ -104,11 +106,12 @@ def finetune(common: Common, distributed: bool, **flags: Any) -> None:
 @click.option("--topology", required=True, help="Such as v5e-1, v5e-8 or v6e-256.")
 @click.option("--images", type=click.IntRange(min=0), default=1, show_default=True, help="In each example.")
 @click.option("--clips", type=click.IntRange(min=0), default=1, show_default=True, help="Of 30 s, in each example.")
+@click.option("--exact", is_flag=True, help="Optimise as fully as `finetune` does, which takes several times as long.")
 @click.option("--steps", type=COUNT, default=1000, hidden=True)
 @click.option("--data", hidden=True)
 @click.option("--out", hidden=True)
 @_with_recipe_flags
-def plan(common: Common, topology: str, images: int, clips: int, **flags: Any) -> None:
+def plan(common: Common, topology: str, images: int, clips: int, exact: bool, **flags: Any) -> None:
     """Compile the step of `finetune` for a TPU, with no TPU and no weights, and say whether it fits."""
     from jaxmodels.training.topology import Topology
 
@@ -122,12 +125,16 @@ def plan(common: Common, topology: str, images: int, clips: int, **flags: Any) -
 
         checkpoint = open_without_weights(common.ckpt, common.config, common.tokenizer, blank=flags["from_scratch"])
         media = {"image": images, "audio": clips}
-        found = plan_run(checkpoint, target, chips, common.mesh, common.pmap, media, **_given(common, flags))
+        found = plan_run(
+            checkpoint, target, chips, common.mesh, common.pmap, media, exact=exact, **_given(common, flags)
+        )
     rows = [
         ("needs", f"{found.bytes_per_chip / 1e9:.2f} GB a chip, of {found.chip_bytes / 1e9:.2f}"),
         ("weights and optimiser", f"{found.resident_bytes / 1e9:.2f} GB of that"),
         ("fits", "yes" if found.fits else "no: try more chips, --lora-rank, --quant int8 or --accumulate"),
     ]
+    if not exact and abs(found.bytes_per_chip / found.chip_bytes - 1) < _CLOSE_CALL:
+        log.warning("This is a close call, and a run's figure differs a little. Add --exact to be sure.")
     common.report(dataclasses.asdict(found), table(rows, left=2))
 
 

@@ -45,9 +45,15 @@ def plan_run(
     pmap: bool,
     media: dict[str, int],
     accumulate: int = 1,
+    exact: bool = False,
     **settings: Any,
 ) -> Plan:
-    """Each example holds the given number of each kind of medium, at its largest."""
+    """Each example holds the given number of each kind of medium, at its largest.
+
+    Unless `exact`, the compiler tunes less than it does for a run, which is several times as quick.
+    """
+    if not exact:
+        jax.config.update("jax_optimization_level", "O1")
     if pmap:
         # pmap runs only on real devices. Its step is this one on a single chip, with a sum of gradients added.
         mesh = f"data={len(chips)}"
