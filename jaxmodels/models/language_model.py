@@ -16,6 +16,7 @@ from jaxmodels.layers.einsum import Einsum
 from jaxmodels.layers.embedder import Embedder
 from jaxmodels.layers.loss import summed_cross_entropy
 from jaxmodels.layers.norms import RMSNorm
+from jaxmodels.layers.ordering import gradients_together
 from jaxmodels.models.decoder_config import DecoderConfig
 from jaxmodels.sharding import constrain
 
@@ -122,6 +123,7 @@ class LanguageModel(nnx.Module):
         updated = []
         for index, layer in enumerate(self.layers):
             state = AttentionState(cache[index] if cache else None, memories.get(layer.attn.spec.kv_source))
+            layer, x = gradients_together((layer, x)) if cache is None else (layer, x)
             x, state = call(layer, x, positions, state, *shared, *(each[:, :, index] for each in per_layer))
             memories[index] = state.memory
             updated.append(state.cache)

@@ -90,7 +90,7 @@ def _compile(program: Program, row: Any, topology: Topology) -> Plan:
         if "RESOURCE_EXHAUSTED" not in str(error) or "hbm" not in str(error).lower():
             raise
         figure = re.search(r"(?:Used|temporaries \()\s*([\d.]+)([KMGT])", str(error))
-        needed, refused = int(float(figure[1]) * _UNITS[figure[2]]) if figure else 0, True
-        needed = max(needed + (resident if figure and "temporaries" in figure[0] else 0), resident)
+        # Despite its wording, the compiler's figure for temporaries includes the arguments.
+        needed, refused = max(int(float(figure[1]) * _UNITS[figure[2]]) if figure else 0, resident), True
     fits = not refused and needed <= topology.memory
     return Plan(needed, fits, resident, topology.memory, round(time.monotonic() - began, 1))
