@@ -19,7 +19,7 @@ test-slow: $(VENV)/.installed
 # Compiles for TPU. libtpu stays in a folder of its own, since wherever JAX can see it, it looks for a TPU.
 test-tpu: $(VENV)/.installed
 	$(VENV)/bin/python scripts/install_libtpu.py $(VENV)/libtpu
-	PYTHONPATH=$(VENV)/libtpu JAX_PLATFORMS=cpu $(PYTEST) tests/training/test_accelerators.py -k test_plan
+	PYTHONPATH=$(VENV)/libtpu JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 $(PYTEST) tests/training/test_accelerators.py -k test_plan
 
 # Loads exports in transformers, PEFT and MLX, which get an environment of their own.
 test-reference: $(VENV)/.installed .venv-reference/.installed
