@@ -3,13 +3,15 @@ import os
 import shutil
 import tempfile
 from dataclasses import dataclass
+from importlib.metadata import version
 
 import pytest
 
 # Set before JAX and the hub library are imported. No test reaches a network or looks for a TPU.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # Compiling is nearly all of the tests' time, and tiny models gain nothing from optimised machine code.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+_OLDER_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else ""
+os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0{_OLDER_EMITTERS}")
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["HF_HUB_OFFLINE"] = "1"
 # Workers inherit the folder, and so share what they compile.

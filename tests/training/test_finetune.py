@@ -110,7 +110,8 @@ def test_sigterm_on_8_devices_then_4_then_pmap_then_1(finetune, unbroken, monkey
 
 
 def test_kill_9_while_saving(start, finetune, unbroken, tmp_path):
-    wait_for_step(process := start(), tmp_path / "run", 20)
+    # With as many devices as this process has, since a sum's last bit depends on how the CPU is shared out.
+    wait_for_step(process := start("--mesh", "data=1", devices=8), tmp_path / "run", 20)
     process.kill()
     process.wait()
     resumed = finetune(mesh="data=1")

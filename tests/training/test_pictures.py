@@ -46,6 +46,7 @@ def test_sapiens2_learns_new_classes_and_exports_them(run, finetune, held_out, t
     np.testing.assert_equal(logits(tmp_path / "export"), logits(out))
 
 
+@pytest.mark.slow
 def test_lora_on_a_bare_backbone_trains_a_new_head_in_full(run, copy_of, finetune, tmp_path):
     tensors = load_file((base := copy_of("sapiens2")) / "model.safetensors")
     save_file({name: each for name, each in tensors.items() if "head" not in name}, base / "model.safetensors")
@@ -59,6 +60,7 @@ def test_lora_on_a_bare_backbone_trains_a_new_head_in_full(run, copy_of, finetun
     run("export", "--ckpt", out, "--to", "peft", "--out", tmp_path / "peft").assert_refused("new classes")
 
 
+@pytest.mark.slow
 def test_unitok_learns_to_rebuild_and_to_match_captions(finetune, held_out):
     before = held_out(folder_of("unitok"))
     after = held_out(finetune(folder_of("unitok"), steps=60, learning_rate=1e-3, batch_size=4).out)

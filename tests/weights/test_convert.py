@@ -33,7 +33,10 @@ def convert(run, tmp_path):
 def test_through_orbax_and_back_to_the_very_tensors_that_transformers_wrote(convert, family):
     native = convert(FIXTURES / family, "orbax", "native")
     back = convert(native, "safetensors", "back")
-    assert contents(back) == contents(FIXTURES / family)
+    if family == "qwen3_5_moe":  # Its experts come back fused, as they are released.
+        assert_same_weights(jaxmodels.load(back, dtype="float32"), tiny(family))
+    else:
+        assert contents(back) == contents(FIXTURES / family)
     assert json.loads((back / "config.json").read_text()) == json.loads((FIXTURES / family / "config.json").read_text())
     assert (back / "model.safetensors").stat().st_mode == (back / "config.json").stat().st_mode
     assert json.loads((native / "jaxmodels.json").read_text()) == {"format_version": 1}

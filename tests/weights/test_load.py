@@ -141,7 +141,8 @@ def test_a_mesh_gets_slices_and_the_same_replies(family):
     mesh = jax.make_mesh((2, 4), ("fsdp", "tensor"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
     model = load(FIXTURES / family, mesh=mesh)
     assert_same_weights(model, tiny(family))
-    weight = model.module.layer_0.mlp.linear.w[...]
+    mlp = model.module.layer_0.mlp
+    weight = getattr(mlp, "experts", mlp).linear.w[...]
     assert weight.addressable_shards[0].data.size == weight.size // 8
     sharded, whole = (each.generate(TEXT_PROMPT, temperature=0, max_new_tokens=4) for each in (model, tiny(family)))
     assert error(sharded.logprobs, whole.logprobs) < 1e-5

@@ -87,7 +87,7 @@ def test_a_url_with_deepminds_sentencepiece_tokenizer_beside_it(tmp_path, tree):
 
 def test_gemma3ns_own_template_puts_a_system_message_in_the_first_turn():
     messages = [{"role": role, "content": role.upper()} for role in ("system", "user", "assistant")]
-    text = ChatTemplate(GEMMA3N.sentencepiece_template, "").render(messages)
+    text = ChatTemplate(GEMMA3N.usual_template, "").render(messages)
     assert (
         text == "<bos><start_of_turn>user\nSYSTEM\n\nUSER<end_of_turn>\n<start_of_turn>model\nASSISTANT<end_of_turn>\n"
     )
