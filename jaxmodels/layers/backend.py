@@ -90,6 +90,24 @@ def _scaled_backward(inputs: str, weights: str, saved: tuple[Array, ...], gradie
 project_scaled.defvjp(_scaled_forward, _scaled_backward)
 
 
+def solve_unit_lower(matrices: Array, sides: Array) -> Array:
+    """Solves float32 systems [..., n, n] that have ones on the diagonal. Only what is below it is read."""
+
+    def by_doubling(matrices: Array, sides: Array) -> Array:
+        # LAPACK waits for the CPU's thread pool, and hangs once each thread is running one of several devices.
+        # So the inverses of the diagonal blocks are merged in pairs, which is as stable as substitution.
+        size, product = matrices.shape[-1], functools.partial(contract, "...ij,...jk->...ik")
+        inverse = jnp.broadcast_to(jnp.eye(size), matrices.shape)
+        for level in range((size - 1).bit_length()):
+            blocks = jnp.arange(size) >> level
+            joining = jnp.where((blocks[:, None] == blocks + 1) & (blocks % 2 == 0), matrices, 0)
+            inverse -= product(inverse, product(joining, inverse)) if level else joining
+        return product(inverse, sides)
+
+    usual = functools.partial(lax.linalg.triangular_solve, left_side=True, lower=True, unit_diagonal=True)
+    return lax.platform_dependent(matrices, sides, cpu=by_doubling, default=usual)
+
+
 def convolve(x: Array, kernel: Array, stride: int, padding: Padding, groups: int = 1) -> Array:
     """Convolves x [batch, height, width, channels] with a kernel [height, width, in, out]."""
     precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None

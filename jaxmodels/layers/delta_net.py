@@ -11,7 +11,7 @@ from flax import nnx
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxmodels.layers.backend import contract
+from jaxmodels.layers.backend import contract, solve_unit_lower
 from jaxmodels.layers.cache import AttentionState, DeltaCache
 from jaxmodels.layers.einsum import linear
 from jaxmodels.layers.norms import RMSNorm
@@ -112,7 +112,7 @@ def in_chunks(tokens: Tokens, starts: Array, memory: Array) -> tuple[Array, Arra
 
     overlaps = contract("CBNIK,CBNJK->CBNIJ", keys * rates[..., None], keys) * left
     sides = jnp.concatenate([values, keys * carried], axis=-1) * rates[..., None]
-    solved = lax.linalg.triangular_solve(overlaps, sides, left_side=True, lower=True, unit_diagonal=True)
+    solved = solve_unit_lower(overlaps, sides)
     written, erased = jnp.split(constrain(solved, 1), [values.shape[-1]], axis=-1)
     scores = contract("CBNIK,CBNJK->CBNIJ", queries, keys) * left
 
