@@ -14,7 +14,7 @@ test: $(VENV)/.installed
 
 # Sharded gradients for every family and mode.
 test-slow: $(VENV)/.installed
-	$(PYTEST) -m slow
+	PJRT_NPROC=64 $(PYTEST) -m slow
 
 # Compiles for TPU. libtpu stays in a folder of its own, since wherever JAX can see it, it looks for a TPU.
 test-tpu: $(VENV)/.installed

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import re
 from dataclasses import dataclass
 from typing import Any, Self
@@ -23,6 +24,16 @@ _MESH_AXES_OF = {
     "vocab": ("fsdp", "tensor"),
     "experts": ("fsdp", "tensor"),
 }
+
+
+def _spare_threads_for_simulated_devices() -> None:
+    """A collective blocks its thread, and XLA's CPU client starts only one for each device, so a mesh can deadlock."""
+    flag = re.search(r"force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    if (count := int(flag[1]) if flag else jax.config.values["jax_num_cpu_devices"]) > 1:
+        os.environ.setdefault("PJRT_NPROC", str(max(8 * count, os.cpu_count() or 1)))
+
+
+_spare_threads_for_simulated_devices()
 
 
 def weight_sharding(axes: Axes, shape: tuple[int, ...], mesh: Mesh | None) -> Sharding:

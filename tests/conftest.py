@@ -13,6 +13,8 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 _OLDER_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else ""
 os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0{_OLDER_EMITTERS}")
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+# Fixed, so that every process rounds its sums alike. `make test-slow` needs more: see sharding.py.
+os.environ.setdefault("PJRT_NPROC", "8")
 os.environ["HF_HUB_OFFLINE"] = "1"
 # Workers inherit the folder, and so share what they compile.
 _OWNS_CACHE = "PYTEST_XDIST_WORKER" not in os.environ

@@ -3,9 +3,12 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxmodels.layers import backend, einsum
+from jaxmodels.layers.ranges import Range
 from jaxmodels.sharding import Devices
 from tests.support import error
 from tests.training.rig import Rig
@@ -41,13 +44,27 @@ def assert_equal(got, want, tolerance):
         assert np.linalg.norm(got[1][name] - gradient) < tolerance * max(np.linalg.norm(gradient), typical), name
 
 
+@pytest.fixture
+def unrounded(monkeypatch):
+    """Rounding an activation turns the last bit of a sum into a whole level, and deep models amplify that to several
+    percent of a gradient. Without it, the int8 weights, the ranges and the backward passes are held to a tight limit.
+    """
+
+    def widened(x, w, scales, inputs, weights):
+        return backend.project(x, w.astype(x.dtype), inputs, weights) * scales
+
+    monkeypatch.setattr(backend.project_scaled, "fun", widened)
+    monkeypatch.setattr(Range, "level", lambda self, x: jnp.clip((x - self.low) / self.step, 0, 255))
+    monkeypatch.setattr(einsum, "_with_value", lambda floats, integers: floats)
+
+
 @pytest.mark.parametrize(("family", "mode"), CASES)
-def test_a_mesh_and_pmap_equal_one_device(family, mode):
-    # Rounding to levels turns the last bit of a sum into a whole level. A wrong partition is 20% off or more.
-    rounds = family != "llama" and (mode == "qat" or (family, mode) == ("gemma4", "int8 lora"))
+def test_a_mesh_and_pmap_equal_one_device(request, family, mode):
+    if family != "llama":  # Its two layers are shallow enough to be compared with their rounding.
+        request.getfixturevalue("unrounded")
     for mesh, pmap in ((MESH, False), (None, True)):
         got = Rig(family, **MODES[mode]).gradients(Devices.choose(mesh, pmap, 8))
-        assert_equal(got, on_one_device(family, mode), 0.05 if rounds else 1e-3)
+        assert_equal(got, on_one_device(family, mode), 1e-3)
 
 
 def test_more_tensor_shards_than_key_heads():
