@@ -1,37 +1,42 @@
 """Writes a released size with random bfloat16 weights, in the layout of its release on the hub.
 
-python benchmarks/random_checkpoint.py gemma3n FOLDER
+python -m benchmarks.random_checkpoint gemma3n FOLDER [PART ...]
 """
 
 import json
 import math
 import shutil
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
-from tqdm import tqdm
 
-from jaxmodels.formats.safetensors import INDEX
-from jaxmodels.formats.tensor import BFLOAT16
-from jaxmodels.models import FAMILIES
+from jaxmodels.files import written_whole
+from jaxmodels.formats import safetensors
+from jaxmodels.formats.tensor import BFLOAT16, LazyTensor
 from jaxmodels.models.table import Link
+from jaxmodels.progress import ticking
 from jaxmodels.settings import Settings
 from jaxmodels.weights.catalogue import releases
+from jaxmodels.weights.opening import family_of
 
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
-SHARD_VALUES = 1_500_000_000
 # A prime count, so that the rows cut from it differ.
 NOISE = np.random.default_rng(0).standard_normal(4_000_037, np.float32)
 
 
-def random_tensor(link: Link) -> np.ndarray:
+def random_tensor(link: Link) -> LazyTensor:
     shape = link.stored_shape
-    if not shape:
-        return np.array(-8 if link.name.endswith("min") else 8, BFLOAT16)
-    values = 1 + 0.1 * NOISE if len(shape) == 1 else NOISE * math.prod(shape[1:]) ** -0.5
-    return np.resize(np.roll(values[: math.prod(shape)], len(link.name)).astype(BFLOAT16), shape)
+
+    def read_rows(start: int, stop: int) -> np.ndarray:
+        if not shape:
+            return np.array(-8 if link.name.endswith("min") else 8, BFLOAT16)
+        noise = np.roll(NOISE[: math.prod(shape)], len(link.name))
+        values = noise * math.prod(shape[1:]) ** -0.5 if len(shape) > 1 else 0.1 * noise + ("bias" not in link.name)
+        return np.resize(values.astype(BFLOAT16), shape)[start:stop]
+
+    return LazyTensor(shape, BFLOAT16, link.name, read_rows)
 
 
 def write_tokenizer(fixture: Path, config: dict, folder: Path) -> None:
@@ -49,25 +54,17 @@ def write_tokenizer(fixture: Path, config: dict, folder: Path) -> None:
         shutil.copy(fixture / name, folder)
 
 
-def write_checkpoint(name: str, folder: Path) -> None:
-    settings = Settings.read(releases()[name].config)
-    family = next(each for each in FAMILIES if settings.text("model_type") in each.model_types)
-    shards: list[list[Link]] = [[]]
-    for link in family.schemes["safetensors"].table(family.read_config(settings)):
-        if sum(math.prod(each.stored_shape) for each in shards[-1]) > SHARD_VALUES:
-            shards.append([])
-        if link.name != "lm_head.weight":
-            shards[-1].append(link)
-    folder.mkdir(parents=True)
-    files = {}
-    for number, links in enumerate(tqdm(shards, "Writing", unit="shard"), 1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        save_file({link.name: random_tensor(link) for link in links}, folder / file, {"format": "pt"})
-        files |= {link.name: file for link in links}
-    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}))
-    shutil.copy(releases()[name].config, folder / "config.json")
-    write_tokenizer(FIXTURES / family.name, dict(settings.values), folder)
+def write_checkpoint(name: str, folder: Path, parts: Collection[str] = (), **changes: int) -> None:
+    settings = Settings.read(releases()[name].config).updated(changes)
+    family = family_of(settings)
+    table = family.schemes["safetensors"].table(family.read_config(settings))
+    links = [link for link in table if link.part in (parts or family.parts) and link.name != "lm_head.weight"]
+    with ticking(f"Writing {folder}"), written_whole(folder) as scratch:
+        safetensors.write_shards(scratch, {link.name: random_tensor(link) for link in links})
+        (scratch / "config.json").write_text(json.dumps(settings.values))
+        if "text_config" in settings and not parts:
+            write_tokenizer(FIXTURES / family.name, dict(settings.values), scratch)
 
 
 if __name__ == "__main__":
-    write_checkpoint(sys.argv[1], Path(sys.argv[2]))
+    write_checkpoint(sys.argv[1], Path(sys.argv[2]), sys.argv[3:])

@@ -113,11 +113,13 @@ class _Loop:
                         f"Step {run.step + 1} gave a loss of {metrics.loss} and a gradient of {metrics.gradient_norm}. "
                         f"The checkpoints in {run.out} are whole. Start a new run with a lower --learning-rate."
                     )
-                pace = int(metrics.tokens) / (time.monotonic() - began)
+                seconds = time.monotonic() - began
+                pace = int(metrics.tokens) / seconds
                 values = {
                     "loss": float(metrics.loss),
                     "gradient_norm": float(metrics.gradient_norm),
                     "learning_rate": float(metrics.learning_rate),
+                    "seconds": seconds,
                     f"{self._feed.unit}_per_second": pace,
                 }
                 run.step += 1
