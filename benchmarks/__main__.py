@@ -62,7 +62,9 @@ def main(
     work: Path,
     out: Path,
 ) -> None:
-    peers = {name: python and str(Path(python).absolute()) for name, python in ((TRANSFORMERS, transformers), (GEMMA, gemma))}
+    peers = {
+        name: python and str(Path(python).absolute()) for name, python in ((TRANSFORMERS, transformers), (GEMMA, gemma))
+    }
     with tempfile.TemporaryDirectory() as cache:
         entrants = Entrants(work, Path(cache), {OURS: sys.executable, MACHINE: sys.executable, **peers}, llama_cpp)
         machine, results = report.summarise([entrants.run(MACHINE, {"work": "limits", "repeats": 5})]), []

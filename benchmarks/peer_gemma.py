@@ -1,4 +1,4 @@
-"""Gemma 4 E2B in DeepMind's `gemma`: the jitted step of its sampler, whose tokenizer would have to come from a bucket."""
+"""Gemma 4 E2B in DeepMind's `gemma`: the jitted step of its sampler, whose tokenizer is only in a bucket."""
 
 import functools
 import math

@@ -81,6 +81,8 @@ def table(results: list[dict[str, Any]], machine: Summary) -> str:
     if len(towers) == len(TOWERS):
         verdict = _verdict(statistics.geometric_mean(towers), TOWERS_TARGET)
         rows.insert(2 + len(TOWERS), ("The six towers, geometric mean", "", "transformers", "", *verdict, "", "", ""))
-    rates = ", ".join(f"{_best_rate(each, 'flops') / 1e9:,.0f} in {name}" for name, each in machine.items() if "flops" in each)
+    rates = ", ".join(
+        f"{_best_rate(each, 'flops') / 1e9:,.0f} in {name}" for name, each in machine.items() if "flops" in each
+    )
     limits = f"Matrix products, GFLOP/s: {rates}. Memory: {_best_rate(machine['memory'], 'bytes') / 1e9:,.0f} GB/s."
     return "\n".join([*(f"| {' | '.join(row)} |" for row in rows), "", limits])

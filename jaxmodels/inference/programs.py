@@ -2,12 +2,33 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import jax
 import numpy as np
 
+from jaxmodels.layers.backend import COMPILER_OPTIONS
 from jaxmodels.sharding import Devices, constrain
+
+
+@functools.lru_cache(maxsize=64)
+def _rebuilder(structure: Any) -> Callable[[list[Any]], Any]:
+    return lambda arrays: jax.tree.unflatten(structure, arrays)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class FlatModule:
+    """Walking a module takes several milliseconds, which a step for one token cannot afford in every call."""
+
+    arrays: list[Any]
+    rebuild: Callable[[list[Any]], Any] = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, module: Any) -> Self:
+        arrays, structure = jax.tree.flatten(module)
+        return cls(arrays, _rebuilder(structure))
 
 
 class RowProgram:
@@ -19,17 +40,25 @@ class RowProgram:
 
     def __init__(self, function: Callable[..., Any], static: int = 0, *, donate: bool = True) -> None:
         @functools.wraps(function)
-        def placed(module: Any, state: Any, rows: Any, *rest: Any) -> Any:
-            results, state = function(module, state, jax.tree.map(constrain, rows), *rest)
+        def whole(module: FlatModule, *rest: Any) -> Any:
+            return function(module.rebuild(module.arrays), *rest)
+
+        @functools.wraps(function)
+        def placed(module: FlatModule, state: Any, rows: Any, *rest: Any) -> Any:
+            results, state = whole(module, state, jax.tree.map(constrain, rows), *rest)
             return jax.tree.map(lambda x: constrain(x, None), results), jax.tree.map(constrain, state)
 
         numbers, donated = tuple(range(4, 4 + static)), (1,) if donate else ()
         # Without its unused arguments a program's results could be uncommitted, and the next would compile twice.
-        self.jitted = jax.jit(placed, static_argnums=numbers, donate_argnums=donated, keep_unused=True)
+        self.jitted = jax.jit(
+            placed, static_argnums=numbers, donate_argnums=donated, keep_unused=True, compiler_options=COMPILER_OPTIONS
+        )
         in_axes = (None, 0, 0, None, *[None] * static)
-        self._pmapped = jax.pmap(function, in_axes=in_axes, static_broadcasted_argnums=numbers, donate_argnums=donated)
+        self._pmapped = jax.pmap(whole, in_axes=in_axes, static_broadcasted_argnums=numbers, donate_argnums=donated)
 
-    def __call__(self, devices: Devices, module: Any, state: Any, rows: Any, shared: Any = None, *static: Any) -> Any:
+    def __call__(
+        self, devices: Devices, module: FlatModule, state: Any, rows: Any, shared: Any = None, *static: Any
+    ) -> Any:
         if not devices.pmap:
             with devices.scope():
                 results, state = self.jitted(module, state, rows, shared, *static)

@@ -5,6 +5,7 @@ Prefill, scoring and decoding are each one jitted function that is given the cac
 
 import copy
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -15,7 +16,7 @@ from jax import Array
 
 from jaxmodels.errors import InputError
 from jaxmodels.inference.compilation import bucket, on_cpu
-from jaxmodels.inference.programs import RowProgram
+from jaxmodels.inference.programs import FlatModule, RowProgram
 from jaxmodels.inference.sampling import Sampling, sample
 from jaxmodels.inference.towers import require_finite, run_frames
 from jaxmodels.inputs.prompt import Prompt
@@ -49,9 +50,10 @@ def _score(module: LanguageModel, cache: Cache, chunk: Any, _: None) -> tuple[Ar
     tokens, positions, soft, targets = chunk
     hidden, cache = module.decode(tokens, positions, soft, cache)
     # Logits are large, so a chunk's worth is shared out over the rows at a time.
-    columns = hidden.swapaxes(0, 1), targets.T
-    width = max(tokens.shape[1] // len(tokens), 1)
-    return jax.lax.map(lambda at: token_logprobs(module.logits(at[0]), at[1]), columns, batch_size=width).T, cache
+    batch, pieces = len(tokens), math.gcd(*tokens.shape)
+    columns = tuple(each.reshape(batch, pieces, -1, *each.shape[2:]).swapaxes(0, 1) for each in (hidden, targets))
+    logprobs = jax.lax.map(lambda at: token_logprobs(module.logits(at[0]), at[1]), columns)
+    return logprobs.swapaxes(0, 1).reshape(tokens.shape), cache
 
 
 @RowProgram
@@ -66,7 +68,7 @@ def _step(module: LanguageModel, cache: Cache, rows: Any, sampling: Sampling) ->
 
 class Reader:
     def __init__(self, module: LanguageModel, rows: int, devices: Devices = ONE_DEVICE) -> None:
-        self.module, self._devices = module, devices
+        self.module, self._flat, self._devices = module, FlatModule.of(module), devices
         self.batch = bucket(-(-rows // devices.row_shards)) * devices.row_shards
         self.history: list[list[int]] = [[] for _ in range(rows)]
         """The tokens that the cache holds for each row."""
@@ -75,7 +77,7 @@ class Reader:
         self._capacity = 0
 
     def _run(self, program: RowProgram, *arguments: Any) -> Any:
-        results, self._cache = program(self._devices, self.module, self._cache, *arguments)
+        results, self._cache = program(self._devices, self._flat, self._cache, *arguments)
         return results
 
     def fork(self) -> Self:

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxmodels.errors import InputError
 from jaxmodels.inference.compilation import on_cpu
-from jaxmodels.inference.programs import RowProgram
+from jaxmodels.inference.programs import FlatModule, RowProgram
 from jaxmodels.inputs.media import Media
 from jaxmodels.progress import progress
 from jaxmodels.sharding import ONE_DEVICE, Devices
@@ -48,7 +48,7 @@ def run_frames(
                 size = most if len(waiting) >= most else fewest
                 (numbers, frames), waiting = zip(*waiting[:size], strict=True), waiting[size:]
                 arrays = [*map(np.stack, zip(*frames, *frames[-1:] * (size - len(frames)), strict=True))]
-                outputs, _ = _apply(devices, module, None, arrays, None, method or f"encode_{kind}")
+                outputs, _ = _apply(devices, FlatModule.of(module), None, arrays, None, method or f"encode_{kind}")
                 for number, output in zip(numbers, outputs, strict=False):
                     results[number].append(require_finite(output[: media[number].slots or None], f"{kind} features"))
                 bar.update(len(frames))

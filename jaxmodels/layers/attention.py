@@ -4,6 +4,7 @@ Axes: B batch, T tokens, D width, N query heads, K key heads, H head size, C key
 """
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxmodels.layers.backend import attend, attend_causally
+from jaxmodels.layers.backend import attend, attend_causally, attend_to_cache
 from jaxmodels.layers.cache import AttentionState, KVCache, Memory, uncached_memory
 from jaxmodels.layers.einsum import Einsum
 from jaxmodels.layers.norms import RMSNorm, rms_normalize
@@ -48,12 +49,12 @@ class Attention(nnx.Module):
                 memory = uncached_memory(keys, values, positions)
             else:
                 memory, cache = cache.extend(keys, values, positions, self.spec.window)
-        return self.read(x, places, memory), AttentionState(cache, memory)
+        return self.read(x, places, memory, attend_to_cache), AttentionState(cache, memory)
 
     def both_ways(self, x: Array, places: Array, mask: Array | None = None) -> Array:
         """Every token sees all those in `mask` [B, 1, T]."""
         keys, values = (each.swapaxes(1, 2) for each in self.keys_and_values(x, places))
-        return self.read(x, places, Memory(keys, values, mask))
+        return self.read(x, places, Memory(keys, values, mask), attend)
 
     def empty_cache(self, batch: int, length: int, dtype: DTypeLike) -> KVCache | None:
         return KVCache.empty(self.spec, batch, length, dtype) if self.spec.kv_source is None else None
@@ -68,7 +69,7 @@ class Attention(nnx.Module):
             values = rms_normalize(values, self.spec.norm_eps) if self.spec.unit_values else values
         return self.rotate(keys, places), values
 
-    def read(self, x: Array, places: Array, memory: Memory) -> Array:
+    def read(self, x: Array, places: Array, memory: Memory, masked: Callable[..., Array]) -> Array:
         spec = self.spec
         projected = self.q_einsum(x)
         queries, gates = projected[..., : spec.head_size], projected[..., spec.head_size :]
@@ -76,8 +77,8 @@ class Attention(nnx.Module):
             queries = self.query_norm(queries)
         arrays = self.rotate(queries, places), memory.keys, memory.values
         scale = 1.0 if spec.unit_values else spec.head_size**-0.5
-        if memory.examples is None:
-            mixed = attend(*arrays, memory.mask, scale)
-        else:
+        if memory.examples is not None:
             mixed = attend_causally(*arrays, memory.examples, spec.window, scale)
+        else:
+            mixed = masked(*arrays, memory.mask, scale)
         return self.attn_vec_einsum(mixed * jax.nn.sigmoid(gates) if spec.gated else mixed)

@@ -14,7 +14,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from jaxmodels.layers.backend import MASKED, Padding
+from jaxmodels.layers.backend import MASKED, Padding, contract
 from jaxmodels.layers.convolution import CausalConv1d, Conv
 from jaxmodels.layers.einsum import Dense
 from jaxmodels.layers.norms import RMSNorm, soft_cap
@@ -76,7 +76,7 @@ class RelativePositions(nnx.Module):
 
 
 class BandedAttention(nnx.Module):
-    """Each step attends to itself and the `span - 1` steps before it."""
+    """Each step attends to itself and the `span - 1` steps before it. C counts blocks, and I and J their steps."""
 
     def __init__(self, spec: ConformerSpec, *, rngs: nnx.Rngs) -> None:
         self.spec = spec
@@ -91,17 +91,23 @@ class BandedAttention(nnx.Module):
             for dense in (self.query, self.key, self.value)
         )
         queries *= jax.nn.softplus(self.per_dim_scale[...].astype(jnp.float32)) / (math.log(2) * spec.head_size**0.5)
-        keys = self._looking_back(keys * spec.key_scale) + self.relative_position_embedding(x.dtype)
-        logits = soft_cap(jnp.sum(queries[:, :, None] * keys, axis=-1), spec.logit_cap)  # [B, T, S, N]
-        in_clip = np.arange(steps)[:, None] >= np.arange(spec.span)
-        weights = jax.nn.softmax(jnp.where(in_clip[..., None], logits, MASKED), axis=2)
-        return jnp.sum(weights[..., None] * self._looking_back(values), axis=2).astype(x.dtype)
+        queries, keys, values = (_blocks(each, spec.span) for each in (queries, keys * spec.key_scale, values))
+        # A block's queries see its own steps and those of the block before.
+        keys, values = (jnp.concatenate([jnp.roll(each, 1, axis=1), each], axis=3) for each in (keys, values))
+        distances = np.arange(spec.span)[:, None] - np.arange(-spec.span, spec.span)
+        offsets = self.relative_position_embedding(x.dtype)[distances % spec.span].astype(jnp.float32)
+        logits = contract("BCNIH,BCNJH->BCNIJ", queries, keys) + contract("BCNIH,IJNH->BCNIJ", queries, offsets)
+        steps_so_far = np.arange(queries.shape[1] * spec.span).reshape(-1, 1, spec.span, 1)
+        visible = (distances >= 0) & (distances < spec.span) & (distances <= steps_so_far)
+        weights = jax.nn.softmax(jnp.where(visible, soft_cap(logits, spec.logit_cap), MASKED))
+        mixed = contract("BCNIJ,BCNJH->BCNIH", weights, values).swapaxes(2, 3)
+        return mixed.reshape(batch, -1, *mixed.shape[3:])[:, :steps].astype(x.dtype)
 
-    def _looking_back(self, x: Array) -> Array:
-        """From [B, T, N, H] to [B, T, S, N, H]."""
-        span, steps = self.spec.span, x.shape[1]
-        padded = jnp.pad(x, ((0, 0), (span, 0), (0, 0), (0, 0)))
-        return jnp.stack([padded[:, span - distance :][:, :steps] for distance in range(span)], axis=2)
+
+def _blocks(x: Array, size: int) -> Array:
+    """From [B, T, N, H] to [B, C, N, I, H]."""
+    padded = jnp.pad(x, ((0, 0), (0, -x.shape[1] % size), (0, 0), (0, 0)))
+    return padded.reshape(len(x), -1, size, *x.shape[2:]).swapaxes(2, 3)
 
 
 class ConformerAttention(nnx.Module):

@@ -92,9 +92,9 @@ class Einsum(Quantizable):
             if self.clipped and self.quant == "int8":
                 y = _with_value(y, self._integer_product(raw, w) * scales)
         if hasattr(self, "lora_a"):
-            low = project(x, self.lora_a[...].astype(x.dtype), self.inputs, f"{self.inputs}k").astype(x.dtype)
+            low = project(x, self.lora_a[...].astype(x.dtype), self.inputs, f"{self.inputs}k") * self.lora_gain[...]
             outputs = self.weights.replace(self.inputs, "")
-            y += self.lora_gain[...] * project(low, self.lora_b[...].astype(x.dtype), "k", f"k{outputs}")
+            y += project(low.astype(x.dtype), self.lora_b[...].astype(x.dtype), "k", f"k{outputs}")
         return y if self.bias is None else y + self.bias[...]
 
     def _limit(self, x: Array, side: str) -> Array:

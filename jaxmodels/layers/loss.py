@@ -9,6 +9,8 @@ from jax import Array
 from jaxmodels.sharding import constrain
 
 _CHUNK = 128
+# So few are cheaper to keep for the backward pass than to compute again.
+_FEW_LOGITS = 1 << 25
 
 
 def token_logprobs(logits: Array, tokens: Array) -> Array:
@@ -24,7 +26,7 @@ def summed_cross_entropy(logits: Callable[[Array], Array], hidden: Array, target
         return -jnp.where(targets >= 0, token_logprobs(logits(constrain(hidden)), targets), 0).sum()
 
     batch, length = targets.shape
-    if length <= _CHUNK:
+    if length <= _CHUNK or jax.eval_shape(logits, hidden).size <= _FEW_LOGITS:
         return chunk_loss(hidden, targets)
     spare = ((0, 0), (0, -length % _CHUNK))
     padded = jnp.pad(hidden, (*spare, (0, 0))), jnp.pad(targets, spare, constant_values=-1)

@@ -7,6 +7,7 @@ import jax
 from flax import nnx
 from jax import Array
 
+from jaxmodels.layers.backend import materialized
 from jaxmodels.sharding import constrain
 
 
@@ -22,5 +23,5 @@ class StackedLayers(nnx.Module):
         self.block = stack_of(make_block, depth, rngs)
 
     def __call__(self, x: Array, *shared: Array | None) -> Array:
-        step = jax.checkpoint(lambda x, block: (constrain(block(x, *shared)), None), prevent_cse=False)
+        step = jax.checkpoint(lambda x, block: (constrain(materialized(block)(x, *shared)), None), prevent_cse=False)
         return jax.lax.scan(step, constrain(x), self.block)[0]

@@ -3,7 +3,6 @@
 Axes: D width, C query, key or value, N heads, H head size.
 """
 
-import functools
 from collections.abc import Callable
 
 import jax
@@ -16,7 +15,11 @@ from jaxmodels.layers.einsum import Einsum, linear
 from jaxmodels.layers.norms import LayerNorm
 from jaxmodels.layers.rope import turn
 
-exact_gelu = functools.partial(jax.nn.gelu, approximate=False)
+
+def exact_gelu(x: Array) -> Array:
+    """As PyTorch spells it. JAX's own takes erfc, which is half as fast on a CPU."""
+    wide = x.astype(jnp.float32)
+    return (wide / 2 * (1 + jax.lax.erf(wide * 2**-0.5))).astype(x.dtype)
 
 
 class FusedAttention(nnx.Module):

@@ -20,6 +20,9 @@ from jaxmodels.layers.ordering import gradients_together
 from jaxmodels.models.decoder_config import DecoderConfig
 from jaxmodels.sharding import constrain
 
+# Up to this many values in all the MLPs, the products' results take about a gigabyte, and are kept.
+_FEW_ACTIVATIONS = 1 << 25
+
 Cache = tuple[KVCache | DeltaCache | None, ...]
 
 
@@ -118,7 +121,9 @@ class LanguageModel(nnx.Module):
         Layer i is also handed the `shared` arrays, and row i of each `per_layer` array [B, T, L, ...].
         """
         # A pass without a cache may be differentiated, and then recomputing each layer saves its activations.
-        call = jax.checkpoint(_call) if cache is None else _call
+        few = positions.size * sum(self.config.decoder.hidden) <= _FEW_ACTIVATIONS
+        policy = jax.checkpoint_policies.dots_with_no_batch_dims_saveable if few else None
+        call = jax.checkpoint(_call, policy=policy) if cache is None else _traced_once
         memories: dict[int, Memory] = {}
         updated = []
         for index, layer in enumerate(self.layers):
@@ -149,6 +154,10 @@ def _call(layer: Any, *arguments: Any) -> Any:
     batch_axis = x.ndim - 3  # Gemma 3n's streams come before it.
     x, state = layer(constrain(x, batch_axis), *rest)
     return constrain(x, batch_axis), state
+
+
+# Like layers then share one trace, which is most of a second start's time.
+_traced_once = jax.jit(_call)
 
 
 def with_soft_tokens(x: Any, soft: SoftTokens | None) -> Array:

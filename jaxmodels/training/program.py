@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxmodels.errors import InputError
+from jaxmodels.layers.backend import COMPILER_OPTIONS
 from jaxmodels.sharding import Devices, batch_axes
 from jaxmodels.training.recipe import Recipe
 from jaxmodels.training.step import Arrays, Batch, Metrics, State, Step
@@ -44,7 +45,13 @@ class Program:
         else:
             # An idle tower takes memory too, and jit would drop it from the figures that `plan` reads.
             results = self._shardings, self._replicated
-            self.train = jax.jit(self.step.train, out_shardings=results, donate_argnums=0, keep_unused=True)
+            self.train = jax.jit(
+                self.step.train,
+                out_shardings=results,
+                donate_argnums=0,
+                keep_unused=True,
+                compiler_options=COMPILER_OPTIONS,
+            )
         self._validate = self.compiled(self.step.validate)
 
     def compiled(self, function: Callable[[Arrays, Arrays, Batch], Any]) -> Callable[..., Any]:

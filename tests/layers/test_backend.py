@@ -11,7 +11,7 @@ from tests.support import FAMILIES, error, tiny
 rng = np.random.default_rng(0)
 
 
-@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("rows", [1, 3, 40])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize(("inputs", "weights"), [("D", "DF"), ("D", "GFD"), ("D", "CKDH"), ("NH", "NHD")])
 def test_project(inputs, weights, dtype, rows):
@@ -20,6 +20,20 @@ def test_project(inputs, weights, dtype, rows):
     x = rng.normal(size=[rows, *(sizes[letter] for letter in inputs)]).astype(dtype)
     want = np.einsum(f"r{inputs},{weights}->r{weights.replace(inputs, '')}", x.astype(float), w.astype(float))
     assert error(jax.jit(backend.project, static_argnums=(2, 3))(x, w, inputs, weights), want) < 1e-6
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.int8])
+@pytest.mark.parametrize(("weights", "shape"), [("GFD", (2, 60, 1184)), ("DF", (1004, 70)), ("NDH", (3, 328, 72))])
+def test_one_row_with_a_large_weight(weights, shape, dtype):
+    w, x = (30 * rng.normal(size=shape)).astype(dtype), rng.normal(size=(1, shape[weights.index("D")])).astype("f")
+    if dtype == jnp.int8:
+        scales = rng.random([size for size, axis in zip(shape, weights, strict=True) if axis != "D"], np.float32)
+        got, tolerance = jax.jit(backend.project_scaled, static_argnums=(3, 4))(x, w, scales, "D", weights), 1e-4
+    else:
+        x, scales, tolerance = x.astype(dtype), 1, 1e-6
+        got = jax.jit(backend.project, static_argnums=(2, 3))(x, w, "D", weights)
+    want = np.einsum(f"rD,{weights}->r{weights.replace('D', '')}", x.astype(float), w.astype(float)) * scales
+    assert error(got, want) < tolerance
 
 
 @pytest.mark.parametrize(("inputs", "weights", "shape"), [("D", "FD", (512, 512)), ("D", "NDH", (4, 512, 128))])
@@ -43,6 +57,28 @@ def test_attention(tokens):
     keys, values = rng.normal(size=(2, 1, tokens, 2, 8)).astype("f")
     got = backend.attend(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), np.tri(tokens, dtype=bool)[None], 0.3)
     assert error(got, jax.nn.dot_product_attention(queries, keys, values, scale=0.3, is_causal=True)) < 1e-5
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_causal_attention_in_quarters(window):
+    queries = rng.normal(size=(1, 515, 4, 8)).astype("f")
+    keys, values = rng.normal(size=(2, 1, 2, 515, 8)).astype("f")
+    examples = (np.arange(515) >= 200)[None].astype(int)
+    mask = (examples == examples.T) & np.tri(515, dtype=bool) & ~np.tri(515, k=-(window or 515), dtype=bool)
+    got = jax.jit(backend.attend_causally, static_argnums=(4, 5))(queries, keys, values, examples, window, 0.3)
+    want = jax.nn.dot_product_attention(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), mask=mask, scale=0.3)
+    assert error(got, want) < 1e-5
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_a_long_cache_is_read_only_as_far_as_it_is_filled(tokens):
+    queries = rng.normal(size=(2, tokens, 4, 8)).astype("f")
+    keys, values = rng.normal(size=(2, 2, 2, 4096, 8)).astype("f")
+    mask = np.arange(4096) < np.array([7, 1500])[:, None, None] + np.arange(tokens)[:, None]
+    want = jax.nn.dot_product_attention(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), mask=mask[:, None])
+    values[:, :, 2048:] = np.nan
+    got = jax.jit(backend.attend_to_cache, static_argnums=4)(queries, keys, values, mask, 8**-0.5)
+    assert error(got, want) < 1e-5
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
-from jaxmodels.layers import backend, kernels
+from jaxmodels.layers import backend
+from jaxmodels.layers.backend import kernels
 from jaxmodels.sharding import Devices
 from tests.support import error
 

@@ -1,0 +1,26 @@
+"""Operations whose fastest spelling depends on the back end. No other code chooses by back end.
+
+The choice follows the platform being compiled for, not the host's, since TPU programs can be compiled on a CPU.
+"""
+
+from jaxmodels.layers.backend.attention import MASKED, attend, attend_causally, attend_to_cache
+from jaxmodels.layers.backend.compiler import COMPILER_OPTIONS, materialized
+from jaxmodels.layers.backend.convolutions import Padding, convolve, convolve_depthwise, convolve_doubled
+from jaxmodels.layers.backend.products import contract, project, project_scaled, solve_unit_lower
+
+__all__ = [
+    "COMPILER_OPTIONS",
+    "MASKED",
+    "Padding",
+    "attend",
+    "attend_causally",
+    "attend_to_cache",
+    "contract",
+    "convolve",
+    "convolve_depthwise",
+    "convolve_doubled",
+    "materialized",
+    "project",
+    "project_scaled",
+    "solve_unit_lower",
+]

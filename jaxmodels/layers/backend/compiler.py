@@ -1,0 +1,28 @@
+"""Steering XLA."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from jax import lax
+
+from jaxmodels.sharding import active_mesh
+
+Tree = TypeVar("Tree")
+
+# Accelerators ignore these.
+COMPILER_OPTIONS = {
+    # By default, half of an AVX-512 register goes unused.
+    "xla_cpu_prefer_vector_width": 512,
+    # Scratch memory is mapped afresh in every call, at a quarter of a second a gigabyte.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+}
+
+
+def by_platform(*arguments: Any, cpu: Callable[..., Any], default: Callable[..., Any]) -> Any:
+    """A mesh of CPUs stands in for accelerators, and the CPU's spellings would move its shards about."""
+    return default(*arguments) if active_mesh() else lax.platform_dependent(*arguments, cpu=cpu, default=default)
+
+
+def materialized(values: Tree) -> Tree:
+    """On a CPU, keeps what made these arrays out of the loops that read them, where it would stop vectorisation."""
+    return by_platform(values, cpu=lax.optimization_barrier, default=lambda values: values)

@@ -1,0 +1,47 @@
+"""Convolutions."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+Padding = Sequence[tuple[int, int]]
+
+
+def convolve(x: Array, kernel: Array, stride: int, padding: Padding, groups: int = 1) -> Array:
+    """Convolves x [batch, height, width, channels] with a kernel [height, width, in, out]."""
+    precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+    layout = ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(
+        x, kernel, (stride, stride), padding, dimension_numbers=layout, feature_group_count=groups, precision=precision
+    )
+
+
+def convolve_doubled(x: Array, kernel: Array) -> Array:
+    """Doubles the height and width: a 4 by 4 kernel slides over x with zeros put between its pixels.
+
+    Each of an output square's four pixels meets only four of the taps, so no product with a zero is made.
+    """
+    phases = [[convolve(x, kernel[p::2, q::2], 1, ((1 - p, p), (1 - q, q))) for q in range(2)] for p in range(2)]
+    y = jnp.stack([jnp.stack(row, axis=3) for row in phases], axis=2)
+    return y.reshape(len(x), 2 * x.shape[1], 2 * x.shape[2], -1)
+
+
+def convolve_depthwise(x: Array, kernel: Array, stride: int, padding: Padding) -> Array:
+    """As `convolve`, with a kernel [height, width, 1, channels] that keeps the channels apart."""
+
+    def shifted_sums(x: Array, kernel: Array) -> Array:
+        # Twenty times as fast on a CPU as XLA's grouped convolution.
+        padded = lax.optimization_barrier(jnp.pad(x.astype(jnp.float32), ((0, 0), *padding, (0, 0))))
+        height, width = (padded.shape[1 + axis] - kernel.shape[axis] + 1 for axis in range(2))
+        taps = [
+            padded[:, i : i + height : stride, j : j + width : stride] * kernel[i, j, 0].astype(jnp.float32)
+            for i in range(kernel.shape[0])
+            for j in range(kernel.shape[1])
+        ]
+        return sum(taps[1:], taps[0]).astype(x.dtype)
+
+    def grouped(x: Array, kernel: Array) -> Array:
+        return convolve(x, kernel, stride, padding, groups=x.shape[-1])
+
+    return lax.platform_dependent(x, kernel, cpu=shifted_sums, default=grouped)

@@ -1,0 +1,110 @@
+"""Matrix products."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmodels.layers.backend import single_row
+from jaxmodels.layers.backend.compiler import by_platform
+
+_FEW_ROWS = 32
+
+
+def contract(equation: str, a: Array, b: Array) -> Array:
+    """An einsum that accumulates in 32 bits, and does not round float32 operands as accelerators do by default."""
+    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
+    wide = jnp.int32 if a.dtype == jnp.int8 else jnp.float32
+    return jnp.einsum(equation, a, b, precision=precision, preferred_element_type=wide)
+
+
+def project(x: Array, w: Array, inputs: str, weights: str) -> Array:
+    """Contracts the last axes of `x`, named by `inputs`, with `w`. The other axes of `w` follow in their order."""
+    default = functools.partial(contract, f"...{inputs},{weights}->...{weights.replace(inputs, '')}")
+    return by_platform(x, w, cpu=functools.partial(_project_on_cpu, inputs=inputs, weights=weights), default=default)
+
+
+@functools.partial(jax.jit, static_argnames=("inputs", "weights"))
+def _project_on_cpu(x: Array, w: Array, inputs: str, weights: str) -> Array:
+    """Spelt with plain matrices, since XLA would copy any other weight into a transposed one."""
+    start = weights.index(inputs)
+    before, after = w.shape[:start], w.shape[start + len(inputs) :]
+    batch, groups, outputs = x.shape[: x.ndim - len(inputs)], math.prod(before), math.prod(after)
+    rows, w = x.reshape(math.prod(batch), -1), w.reshape(groups, -1, outputs)
+    if single_row.suits(len(rows), w) and x.dtype != jnp.int8:
+        y = single_row.inputs_last(rows[0], w[..., 0]) if outputs == 1 else single_row.outputs_last(rows[0], w)
+    elif len(rows) == 1 and w.dtype != jnp.float32:
+        # With one row of a narrow type, jax 0.10 copies every weight to float32. With two, it does not.
+        y = _project_on_cpu(jnp.concatenate([rows, jnp.zeros_like(rows)]), w, "I", "GIO")[0]
+    elif outputs == 1 and (8 if w.dtype == jnp.bfloat16 else 1) < len(rows) <= _FEW_ROWS:
+        # The library packs its second operand, which had better be the rows. Its bfloat16 kernel wants over 8.
+        y = lax.optimization_barrier(contract("OI,RI->OR", w[..., 0], rows)).T
+    elif outputs == 1:
+        y = contract("RI,OI->RO", rows, w[..., 0])
+    elif groups == 1 or len(rows) >= outputs:
+        y = contract(
+            "RI,IO->RO", rows, lax.optimization_barrier(jnp.concatenate(jnp.unstack(w), axis=1)) if groups > 1 else w[0]
+        )
+    else:
+        # Repeating a few rows costs less than bringing the weight's groups side by side.
+        y = contract("GRI,GIO->GRO", jnp.broadcast_to(rows, (groups, *rows.shape)), w).swapaxes(0, 1)
+    return lax.optimization_barrier(y).reshape(*batch, *before, *after)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
+def project_scaled(x: Array, w: Array, scales: Array, inputs: str, weights: str) -> Array:
+    """As `project`, for float activations and an int8 weight with a scale for each output."""
+
+    def widened(x: Array, w: Array) -> Array:
+        return project(x, w.astype(x.dtype), inputs, weights)
+
+    def in_two_digits(x: Array, w: Array) -> Array:
+        if single_row.suits(math.prod(x.shape[: -len(inputs)]), w):
+            return _project_on_cpu(x, w, inputs, weights)
+        # A CPU would widen the weights into a copy, which takes ten times as long as an integer product. So each
+        # token is written as two int8 digits, whose 16 bits keep small values beside a decoder's outliers.
+        x, axes = x.astype(jnp.float32), tuple(range(-len(inputs), 0))
+        unit = jnp.maximum(jnp.abs(x).max(axes, keepdims=True), 1e-30) / 127
+        high = jnp.round(x / unit)
+        digits = jnp.stack([high, jnp.round((x / unit - high) * 254)]).astype(jnp.int8)
+        coarse, fine = project(digits, w, inputs, weights)
+        return (coarse + fine / 254) * unit.reshape(*x.shape[: axes[0]], *[1] * scales.ndim)
+
+    return by_platform(x, w, cpu=in_two_digits, default=widened) * scales
+
+
+def _scaled_forward(x: Array, w: Array, scales: Array, inputs: str, weights: str) -> tuple[Array, tuple[Array, ...]]:
+    return project_scaled(x, w, scales, inputs, weights), (w, scales, jnp.zeros((), x.dtype))
+
+
+def _scaled_backward(inputs: str, weights: str, saved: tuple[Array, ...], gradient: Array) -> tuple[Array, None, None]:
+    w, scales, like_x = saved
+    equation = f"...{weights.replace(inputs, '')},{weights}->...{inputs}"
+    return (
+        contract(equation, (gradient * scales).astype(like_x.dtype), w.astype(like_x.dtype)).astype(like_x.dtype),
+        None,
+        None,
+    )
+
+
+project_scaled.defvjp(_scaled_forward, _scaled_backward)
+
+
+def solve_unit_lower(matrices: Array, sides: Array) -> Array:
+    """Solves float32 systems [..., n, n] that have ones on the diagonal. Only what is below it is read."""
+
+    def by_doubling(matrices: Array, sides: Array) -> Array:
+        # LAPACK waits for the CPU's thread pool, and hangs once each thread is running one of several devices.
+        # So the inverses of the diagonal blocks are merged in pairs, which is as stable as substitution.
+        size, product = matrices.shape[-1], functools.partial(contract, "...ij,...jk->...ik")
+        inverse = jnp.broadcast_to(jnp.eye(size), matrices.shape)
+        for level in range((size - 1).bit_length()):
+            blocks = jnp.arange(size) >> level
+            joining = jnp.where((blocks[:, None] == blocks + 1) & (blocks % 2 == 0), matrices, 0)
+            inverse -= product(inverse, product(joining, inverse)) if level else joining
+        return product(inverse, sides)
+
+    usual = functools.partial(lax.linalg.triangular_solve, left_side=True, lower=True, unit_diagonal=True)
+    return lax.platform_dependent(matrices, sides, cpu=by_doubling, default=usual)
