@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from benchmarks import report
 from benchmarks.entrants import THREADS, Entrants
-from benchmarks.races import GEMMA, MACHINE, OURS, RACES, TRANSFORMERS, Race
+from benchmarks.races import GEMMA, MACHINE, OLDER, OURS, RACES, TRANSFORMERS, Race
 from jaxmodels.files import cache_folder
 
 _PATH = click.Path(path_type=Path, resolve_path=True)
@@ -25,10 +25,13 @@ _PYTHON = click.Path(exists=True, dir_okay=False)
 def _run_race(entrants: Entrants, race: Race, rounds: int) -> dict[str, report.Summary]:
     """One process at a time. The order turns round in every round, so that a drift favours nobody."""
     names = [name for name in race.entrants if name != MACHINE and entrants.can_run(name.split()[0])]
-    processes = defaultdict(list)
+    processes, against_transformers = defaultdict(list), {row.ours for row in race.rows if row.rival == TRANSFORMERS}
     for number in range(rounds):
         for name in names[:: (-1) ** number]:
-            processes[name].append(entrants.run(name.split()[0], race.job | race.variants.get(name, {})))
+            job = race.job | race.variants.get(name, {})
+            processes[name].append(entrants.run(name.split()[0], job))
+            if not number and name in against_transformers and entrants.can_run(OLDER):
+                processes[f"{OLDER} {name}"].append(entrants.run(OLDER, job))
     return {name: report.summarise(each) for name, each in processes.items()}
 
 
@@ -50,6 +53,9 @@ def _hardware(machine: report.Summary) -> dict[str, Any]:
 @click.option("--transformers", type=_PYTHON, help="The Python of an environment with transformers, timm and peft.")
 @click.option("--gemma", type=_PYTHON, help="The Python of an environment with DeepMind's gemma.")
 @click.option("--llama-cpp", type=_PATH, help="The folder of llama-bench and llama-quantize.")
+@click.option(
+    "--older", type=_PYTHON, help="The Python of an environment with jaxmodels on an older jax. It runs once."
+)
 @click.option("--rounds", type=click.IntRange(min=1), default=2, show_default=True, help="Processes for each entrant.")
 @click.option("--work", type=_PATH, default=cache_folder() / "benchmarks", help="For 24 GB of random checkpoints.")
 @click.option("--out", type=_PATH, default="benchmarks.json", show_default=True)
@@ -58,12 +64,14 @@ def main(
     transformers: str | None,
     gemma: str | None,
     llama_cpp: Path | None,
+    older: str | None,
     rounds: int,
     work: Path,
     out: Path,
 ) -> None:
     peers = {
-        name: python and str(Path(python).absolute()) for name, python in ((TRANSFORMERS, transformers), (GEMMA, gemma))
+        name: python and str(Path(python).absolute())
+        for name, python in ((TRANSFORMERS, transformers), (GEMMA, gemma), (OLDER, older))
     }
     with tempfile.TemporaryDirectory() as cache:
         entrants = Entrants(work, Path(cache), {OURS: sys.executable, MACHINE: sys.executable, **peers}, llama_cpp)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.races import GEMMA, LLAMA_CPP, MACHINE, OURS, TRANSFORMERS
+from benchmarks.races import GEMMA, LLAMA_CPP, MACHINE, OLDER, OURS, TRANSFORMERS
 from benchmarks.random_checkpoint import write_checkpoint
 from benchmarks.worker import PROMPT_TOKENS, Job
 from jaxmodels.weights.catalogue import releases
@@ -19,7 +19,7 @@ from jaxmodels.weights.opening import open_checkpoint
 
 ROOT = Path(__file__).parents[1]
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-_MODULES = {OURS: "ours", TRANSFORMERS: "peer_transformers", GEMMA: "peer_gemma", MACHINE: "machine"}
+_MODULES = {OURS: "ours", OLDER: "ours", TRANSFORMERS: "peer_transformers", GEMMA: "peer_gemma", MACHINE: "machine"}
 
 
 class Finished(NamedTuple):
@@ -83,7 +83,9 @@ class Entrants:
     def _start(self, library: str, job: Job) -> dict[str, Any]:
         prompt, name = "What is the capital of France?", job["model"]
         ours = ("-m", "jaxmodels", "generate", "--ckpt", name, "--prompt", prompt, "--max-new-tokens", "1")
-        arguments = ours if library == OURS else ("benchmarks/first_token.py", releases()[name].repository, prompt)
+        arguments = (
+            ours if library in (OURS, OLDER) else ("benchmarks/first_token.py", releases()[name].repository, prompt)
+        )
         first, *later = (self._process(self.pythons[library], *arguments) for _ in range(1 + job["repeats"]))
         timing = {"first": first.first_output_seconds, "seconds": [each.first_output_seconds for each in later]}
         return {"timings": {"start": timing}, "versions": {}, "peak_bytes": later[-1].peak_bytes}

@@ -7,6 +7,10 @@ from benchmarks.worker import Job
 OURS, TRANSFORMERS, GEMMA, LLAMA_CPP, MACHINE = "jaxmodels", "transformers", "gemma", "llama.cpp", "machine"
 
 
+OLDER, OLDER_TARGET = "older", 0.8
+"""jaxmodels in a second environment, and the least ratio to transformers that it should reach."""
+
+
 @dataclass(frozen=True)
 class Row:
     """Its ratio is the rival's time over ours. Both are names of entrants."""

@@ -3,7 +3,7 @@
 import statistics
 from typing import Any
 
-from benchmarks.races import MACHINE, TOWERS, TOWERS_TARGET, Race, Row
+from benchmarks.races import MACHINE, OLDER, OLDER_TARGET, TOWERS, TOWERS_TARGET, TRANSFORMERS, Race, Row
 
 Summary = dict[str, dict[str, Any]]
 
@@ -47,6 +47,11 @@ def compare(name: str, race: Race, row: Row, entrants: dict[str, Summary], machi
     elif row.rival in entrants:
         result["theirs"] = entrants[row.rival][row.measure]
         result["ratio"] = row.scale * result["theirs"]["median"] / ours["median"]
+        if row.rival == TRANSFORMERS and (older := entrants.get(f"{OLDER} {row.ours}")):
+            result |= {
+                "older": older[row.measure],
+                "older_ratio": result["theirs"]["median"] / older[row.measure]["median"],
+            }
     return result
 
 
@@ -63,15 +68,23 @@ def _verdict(ratio: float | None, target: float | None) -> tuple[str, str]:
     return f"{ratio:.2f}", "" if target is None else f"{target}{'' if ratio >= target else ', short'}"
 
 
+def _older(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.2f}{'' if ratio >= OLDER_TARGET else ', short'}"
+
+
 def table(results: list[dict[str, Any]], machine: Summary) -> str:
     shares = {"share_of_products": "products", "share_of_bandwidth": "bandwidth", "model_flops_utilisation": "peak"}
-    rows = [("work", "ours", "rival", "theirs", "ratio", "target", "share of", "peak GB", "compiling"), ("---",) * 9]
+    rows = [
+        ("work", "ours", "rival", "theirs", "ratio", "target", "older jax", "share of", "peak GB", "compiling"),
+        ("---",) * 10,
+    ]
     for result in results:
         ours, theirs = result["ours"], result.get("theirs")
         rows.append(
             (
                 *(result["title"], _time(ours), result["rival"], _time(theirs)),
                 *_verdict(result["ratio"], result["target"]),
+                _older(result.get("older_ratio")),
                 ", ".join(f"{word} {result[key]:.0%}" for key, word in shares.items() if key in result),
                 " / ".join(f"{each['peak_bytes'] / 1e9:.1f}" for each in (ours, theirs) if each),
                 f"{ours['compile_seconds']:.0f} s",
@@ -80,7 +93,7 @@ def table(results: list[dict[str, Any]], machine: Summary) -> str:
     towers = [result["ratio"] for result in results if result["race"] in TOWERS and result["ratio"]]
     if len(towers) == len(TOWERS):
         verdict = _verdict(statistics.geometric_mean(towers), TOWERS_TARGET)
-        rows.insert(2 + len(TOWERS), ("The six towers, geometric mean", "", "transformers", "", *verdict, "", "", ""))
+        rows.insert(2 + len(TOWERS), ("The six towers, geometric mean", "", "transformers", "", *verdict, *[""] * 4))
     rates = ", ".join(
         f"{_best_rate(each, 'flops') / 1e9:,.0f} in {name}" for name, each in machine.items() if "flops" in each
     )

@@ -14,7 +14,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-_RESULT = re.compile(r"^\s*(?:ROOT )?%?([\w.-]+) = \(?(\w+)\[([\d,]*)\]", re.MULTILINE)
+_RESULT = re.compile(r"^\s*(?:ROOT )?%?([\w.-]+) = \(?(\w+)\[([\d,]*)\]")
 _BYTES = {"f32": 4, "s32": 4, "u32": 4, "bf16": 2}
 
 
@@ -24,15 +24,15 @@ def _size(shape: str) -> int:
 
 def audit(program: str) -> dict[str, Any]:
     """Counts instructions as written, so one in a loop counts once. On a TPU, every product is a convolution."""
-    types = {name: dtype for name, dtype, _ in _RESULT.findall(program)}
-    products, gathered = Counter[str](), Counter[str]()
+    products, gathered, channels = Counter[str](), Counter[str](), set[str | None]()
     for line in program.splitlines():
         if not (result := _RESULT.match(line)):
             continue
-        if operands := re.search(r" convolution\(%?([\w.-]+), %?([\w.-]+)\)", line):
-            passes = "float32" if "highest" in line else " by ".join(sorted(map(types.__getitem__, operands.groups())))
-            products[passes] += 1
-        elif " all-gather(" in line:
+        if " convolution(" in line:
+            # At the default precision, the matrix unit rounds any float32 operand to bfloat16.
+            products["float32" if "highest" in line else "one pass"] += 1
+        elif " all-gather(" in line and (channel := re.search(r"channel_id=\d+|$", line)[0]) not in channels:
+            channels.add(channel or None)
             gathered[f"{result[2]}[{result[3]}]"] += _size(result[3]) * _BYTES.get(result[2], 1)
     return {"products": products, "gathered_bytes": gathered.total(), "largest_gathers": dict(gathered.most_common(6))}
 

@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from jaxmodels import limits
 from jaxmodels.errors import InputError
 
 PARTIAL_PREFIX = ".partial-"
@@ -51,15 +52,31 @@ def read_text(path: Path) -> str:
 
 def parse_json(text: str, path: Path | str, first_line: int = 1) -> Any:
     try:
-        return json.loads(text)
+        value = json.loads(text)
     except json.JSONDecodeError as error:
         place = f"{path}, line {first_line + error.lineno - 1}, column {error.colno}"
         raise InputError(f"{place}: invalid JSON ({error.msg}). Mend it, or fetch the file again.") from error
+    except ValueError as error:
+        raise InputError(f"{path}, line {first_line}: invalid JSON ({str(error)[:60]}). Mend it.") from error
     except RecursionError as error:
-        raise InputError(f"{path}, line {first_line}: the JSON is nested too deeply. Check the file.") from error
+        raise _too_deep(path, first_line) from error
+    level = [value]
+    for _ in range(limits.NESTING + 1):
+        containers = (
+            each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
+        )
+        if not (level := [inner for container in containers for inner in container]):
+            return value
+    raise _too_deep(path, first_line)
+
+
+def _too_deep(path: Path | str, line: int) -> InputError:
+    return InputError(f"{path}, line {line}: the JSON is nested over {limits.NESTING} levels deep. Check the file.")
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError):  # Reading reports it.
+        limits.require_within(limits.HEADER_BYTES, path.stat().st_size, "bytes", path)
     value = parse_json(read_text(path), path)
     if not isinstance(value, dict):
         raise InputError(f"{path} holds a JSON {type(value).__name__}. It must hold one object, in braces.")

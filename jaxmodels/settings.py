@@ -2,13 +2,19 @@
 
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
+from jaxmodels import limits
 from jaxmodels.errors import InputError
 from jaxmodels.files import read_json_object
+
+
+def split_names(names: str | Iterable[str]) -> tuple[str, ...]:
+    """From a flag such as "cat, dog", or a list."""
+    return tuple(name.strip() for name in (names.split(",") if isinstance(names, str) else names))
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ class Settings:
         return bool(self.values)
 
     def refuse(self, key: str, wanted: str) -> NoReturn:
-        found = json.dumps(self.values[key])[:80] if key in self.values else "absent"
+        found = json.dumps(self.values[key], default=repr)[:80] if key in self.values else "absent"
         raise InputError(f"{self.source}: `{self.prefix}{key}` is {found}, but must be {wanted}.")
 
     def _get(self, key: str, default: Any, kinds: tuple[type, ...], wanted: str) -> Any:
@@ -46,6 +52,8 @@ class Settings:
     def integer(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         wanted = f"a whole number of at least {least}"
         value = self._get(key, default, (int,), wanted)
+        if key.endswith(("layers", "depth")) and value > limits.LAYERS:  # A table is built for each.
+            self.refuse(key, f"at most {limits.LAYERS}")
         return value if value >= least else self.refuse(key, wanted)
 
     def number(self, key: str, default: float | None = None) -> float:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -77,6 +78,24 @@ def constrain(x: jax.Array, batch_axis: int | None = 0) -> jax.Array:
         return x
     spec = () if batch_axis is None else (*[None] * batch_axis, batch_axes(mesh, x.shape[batch_axis]))
     return jax.lax.with_sharding_constraint(x, PartitionSpec(*spec))
+
+
+def look_up(take: Callable[[Any, jax.Array], jax.Array], tables: Any, ids: jax.Array) -> jax.Array:
+    """`take(tables, ids)`, for tables that are cut by rows. Left to itself, the partitioner gathers them whole."""
+    mesh, size = active_mesh(), len(jax.tree.leaves(tables)[0])
+    if mesh is None or not (across := _take(dict(mesh.shape), "vocab", size)):
+        return take(tables, ids)
+    apart = tuple(name for name in batch_axes(mesh, len(ids)) or () if name not in across)
+    if ids.size // math.prod(mesh.shape[name] for name in apart) > size:
+        return take(tables, ids)  # The rows would outweigh the table.
+
+    def from_own_rows(tables: Any, ids: jax.Array) -> jax.Array:
+        shard, row = divmod(ids, len(jax.tree.leaves(tables)[0]))
+        found, own = take(tables, row), shard == jax.lax.axis_index(across)
+        return jax.lax.psum(found * own.reshape(*ids.shape, *[1] * (found.ndim - ids.ndim)), across)
+
+    specs = PartitionSpec(across), PartitionSpec(apart)
+    return constrain(jax.shard_map(from_own_rows, in_specs=specs, out_specs=specs[1], check_vma=False)(tables, ids))
 
 
 def parse_mesh(text: str, devices: int) -> dict[str, int]:

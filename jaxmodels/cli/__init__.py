@@ -5,23 +5,27 @@ from collections.abc import Sequence
 
 import click
 
+from jaxmodels.cli.catalogue import list_models
+from jaxmodels.cli.chat import chat
 from jaxmodels.cli.convert import convert
 from jaxmodels.cli.embed import embed
 from jaxmodels.cli.evaluate import evaluate
 from jaxmodels.cli.generate import generate
 from jaxmodels.cli.graft import graft
+from jaxmodels.cli.harness import harness
 from jaxmodels.cli.inspect import inspect
 from jaxmodels.cli.pictures import classify, decode, encode, segment
 from jaxmodels.cli.quantize import quantize
 from jaxmodels.cli.training import export, finetune, plan
+from jaxmodels.cli.verify import verify
 from jaxmodels.errors import InputError
 
 
 @click.group(
     commands=[
-        *(inspect, convert, graft, quantize),
-        *(embed, generate, segment, encode, decode, classify),
-        *(evaluate, finetune, export, plan),
+        *(list_models, inspect, verify, convert, graft, quantize),
+        *(embed, generate, chat, segment, encode, decode, classify),
+        *(evaluate, harness, finetune, export, plan),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

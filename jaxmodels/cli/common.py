@@ -77,6 +77,11 @@ class Common:
         click.echo(json.dumps(result) if self.as_json else text)
 
 
+def with_flags(*flags: Callable[..., Any]) -> Callable[..., Any]:
+    """One decorator for flags that several commands share."""
+    return lambda command: functools.reduce(lambda function, flag: flag(function), reversed(flags), command)
+
+
 def with_common_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Hands them to the command as its first argument."""
 
@@ -84,7 +89,7 @@ def with_common_flags(command: Callable[..., None]) -> Callable[..., None]:
     def run(**flags: Any) -> None:
         command(Common(*(flags.pop(field.name) for field in fields(Common))), **flags)
 
-    return functools.reduce(lambda function, flag: flag(function), reversed(_FLAGS), run)
+    return with_flags(*_FLAGS)(run)
 
 
 def check_paths(inputs: Sequence[Path | None], output: Path | None = None) -> None:

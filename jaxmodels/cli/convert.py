@@ -9,13 +9,15 @@ from jaxmodels.formats import mlx
 
 @click.command()
 @with_common_flags
-@click.option("--to", type=click.Choice(["orbax", "safetensors", "mlx"]), required=True, help="The format to write.")
-@click.option("--out", type=PATH, required=True, help="A new folder.")
+@click.option(
+    "--to", type=click.Choice(["orbax", "safetensors", "gguf", "mlx"]), required=True, help="The format to write."
+)
+@click.option("--out", type=PATH, required=True, help="A new folder, or for GGUF the name of one file.")
 @click.option("--bits", type=click.Choice(mlx.BITS), help="For MLX: quantise the blocks' projections.")
 @click.option("--group-size", type=click.Choice(mlx.GROUPS), help="With --bits: values to a scale.  [default: 64]")
 def convert(common: Common, to: str, out: Path, bits: int | None, group_size: int | None) -> None:
     """Write the same model in another format. Tensors keep their dtypes unless --dtype is given."""
-    from jaxmodels.weights import save
+    from jaxmodels.weights import convert, save
 
     if common.quant == "int8":
         raise InputError("`convert` changes no weight. Use `jaxmodels quantize` for an int8 checkpoint.")
@@ -23,5 +25,5 @@ def convert(common: Common, to: str, out: Path, bits: int | None, group_size: in
         raise InputError("--bits goes with --to mlx, and --group-size with --bits.")
     save.require_new_folder(out)
     packing = save.Packing(bits, group_size or 64) if bits else None
-    tensors = save.convert(common.open(), to, out, common.compute_dtype if common.dtype else None, packing)
+    tensors = convert.convert(common.open(), to, out, common.compute_dtype if common.dtype else None, packing)
     common.report({"out": str(out), "format": to, "tensors": len(tensors)}, f"Wrote {len(tensors)} tensors to {out}")

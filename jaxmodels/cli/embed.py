@@ -3,9 +3,8 @@ from pathlib import Path
 import click
 
 from jaxmodels.cli.common import PATH, Common, check_paths, with_common_flags
-from jaxmodels.cli.folders import Inputs, batch_size_flag
+from jaxmodels.cli.folders import Inputs, batch_size_flag, write_result
 from jaxmodels.errors import InputError
-from jaxmodels.files import written_whole
 from jaxmodels.inputs.media import TOWER_OF
 
 
@@ -39,10 +38,7 @@ def embed(common: Common, out: Path, text: str | None, batch_size: int | None, *
 
 
 def _embed_text(common: Common, text: str, out: Path) -> None:
-    import numpy as np
-
     check_paths([], out)
     features = common.load_for("text").embed(text=text)
-    with written_whole(out) as scratch, scratch.open("wb") as file:
-        np.save(file, features)
+    write_result(out, features)
     common.report({"out": str(out), "shape": features.shape}, f"Wrote {out}")

@@ -1,21 +1,29 @@
+import contextlib
 import dataclasses
 import json
+import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from jaxmodels.cli.common import COUNT, PATH, Common, check_paths, table, with_common_flags
+from jaxmodels.cli.harness import require_harness
+from jaxmodels.errors import InputError
 from jaxmodels.evaluation.metrics import Metric
 from jaxmodels.evaluation.suite import TASKS, bundled_tasks, own_task, usual_task
 from jaxmodels.evaluation.task import EvalOptions, Result
 from jaxmodels.files import written_whole
 from jaxmodels.progress import log
+from jaxmodels.settings import split_names
+
+if TYPE_CHECKING:
+    from jaxmodels.evaluation.harness import HarnessTasks
 
 
 @click.command("eval")
 @with_common_flags
-@click.option("--task", type=click.Choice(list(TASKS)), help="How to score.  [default: the bundled suite]")
+@click.option("--task", help=f"{', '.join(TASKS)}, or tasks of lm-evaluation-harness.  [default: the bundled suite]")
 @click.option("--data", type=PATH, help="Your own .txt or JSON Lines file, or a folder of pictures.")
 @click.option("--out", type=PATH, help="Write each sample's result to this JSON Lines file.")
 @click.option("--limit", type=COUNT, help="Score only the first rows.")
@@ -26,35 +34,70 @@ from jaxmodels.progress import log
 @click.option("--raw", is_flag=True, help="Prompt without the chat template, as base models need.")
 @click.option("--labels", metavar="NAMES", help="For zero-shot accuracy.  [default: those of the data]")
 @click.option("--template", help=f"The text that a label is put in.  [default: {EvalOptions.template}]")
+@click.option("--task-folder", type=click.Path(exists=True, path_type=Path), help="Holds your own harness tasks.")
+@click.option("--examples", type=click.IntRange(min=0), help="For the harness: few-shot.  [default: the task's]")
 def evaluate(
-    common: Common, task: str | None, data: Path | None, out: Path | None, limit: int | None, **flags: Any
+    common: Common,
+    task: str | None,
+    data: Path | None,
+    out: Path | None,
+    limit: int | None,
+    task_folder: Path | None,
+    examples: int | None,
+    **flags: Any,
 ) -> None:
-    """Score a model on the bundled suite, or on your own data."""
+    """Score a model on the bundled suite, on your own data, or on tasks of lm-evaluation-harness."""
     check_paths([None if data and data.is_dir() else data], out)
-    flags["labels"] = tuple(label.strip() for label in flags["labels"].split(",")) if flags["labels"] else None
+    flags["labels"] = split_names(flags["labels"]) if flags["labels"] else None
     options = EvalOptions(**{key: value for key, value in flags.items() if value is not None})
+    if task and task not in TASKS:
+        if data:
+            raise InputError(f"--data goes with a --task of {', '.join(TASKS)}, and '{task}' is none of them.")
+        tasks = _harness_tasks(task, task_folder)
+        with contextlib.redirect_stdout(sys.stderr):  # Some tasks print.
+            results = tasks.run(common.load_for("generate"), options, limit, examples)
+    elif task_folder or examples is not None:
+        raise InputError("--task-folder and --examples are for the tasks of lm-evaluation-harness. Name one in --task.")
+    else:
+        results = _run_own_tasks(common, task, data, options, limit, flags["max_new_tokens"])
+    _report(common, results)
+    if out:
+        samples = ({"data": name, **sample} for name, result in results.items() for sample in result.samples)
+        with written_whole(out) as scratch:
+            scratch.write_text("".join(f"{json.dumps(sample, default=str)}\n" for sample in samples))
+
+
+def _run_own_tasks(
+    common: Common, task: str | None, data: Path | None, options: EvalOptions, limit: int | None, new_tokens: int | None
+) -> dict[str, Result]:
     task = task or ("perplexity" if data and data.suffix.lower() == ".txt" else None)
     # Where the task is known, bad rows are reported before any download.
     tasks = {data.name: own_task(task, data, options, limit)} if data and task else {}
-    if data and not task:
-        task = usual_task(common.open(weights=False).family.needs, data)
-        tasks = {data.name: own_task(task, data, options, limit)}
     checkpoint = common.open()
+    if data and not task:
+        tasks = {data.name: own_task(usual_task(checkpoint.family.needs, data), data, options, limit)}
     if not data:
         if checkpoint.family.generates:
             checkpoint.require("decoder")
             if not options.raw and checkpoint.tokenizer.template is None and len(checkpoint.parts) > 1:
                 log.warning("%s has no chat template, so the suite's prompts are given raw.", checkpoint.name)
                 options = dataclasses.replace(options, raw=True)
-        tasks = bundled_tasks(task, checkpoint.uses, options, limit, flags["max_new_tokens"])
+        tasks = bundled_tasks(task, checkpoint.uses, options, limit, new_tokens)
     checkpoint.parts_for(*(use for each in tasks.values() for use in each.uses))
     model = common.load(checkpoint)
-    results = {name: each.run(model) for name, each in tasks.items()}
-    _report(common, results)
-    if out:
-        samples = ({"data": name, **sample} for name, result in results.items() for sample in result.samples)
-        with written_whole(out) as scratch:
-            scratch.write_text("".join(f"{json.dumps(sample)}\n" for sample in samples))
+    return {name: each.run(model) for name, each in tasks.items()}
+
+
+def _harness_tasks(names: str, folder: Path | None) -> "HarnessTasks":
+    require_harness(f"'{names}' is none of {', '.join(TASKS)}, and any other task")
+    from jaxmodels.evaluation.harness import HarnessTasks
+
+    try:
+        return HarnessTasks(split_names(names), folder)
+    except KeyError as error:
+        raise InputError(
+            f"There is no task {error}. Give {', '.join(TASKS)}, or one that `jaxmodels harness ls tasks` lists."
+        ) from error
 
 
 def _report(common: Common, results: dict[str, Result]) -> None:
@@ -62,7 +105,7 @@ def _report(common: Common, results: dict[str, Result]) -> None:
     summary: dict[str, Any] = {"metrics": {name: {"data": data, **dataclasses.asdict(m)} for data, name, m in found}}
     if scored := summary["metrics"].get("perplexity"):
         summary |= {"perplexity": scored["value"], "tokens": scored["samples"]}
-    rows = [(data, name.replace("_", " "), *_figures(metric)) for data, name, metric in found]
+    rows = [(data, name.removeprefix(f"{data}/").replace("_", " "), *_figures(metric)) for data, name, metric in found]
     common.report(summary, table([("data", "metric", "value", "std. error", "samples"), *rows], left=2))
 
 

@@ -61,12 +61,7 @@ class Inputs:
                 bar.update(len(some))
 
     def write(self, file: Path, out: Path, suffix: str, content: np.ndarray | Image.Image) -> None:
-        out = self._place(file, out, suffix)
-        with written_whole(out) as scratch, scratch.open("wb") as stream:
-            if isinstance(content, np.ndarray):
-                np.save(stream, content)
-            else:
-                content.save(stream, Image.registered_extensions()[out.suffix.lower()])
+        write_result(self._place(file, out, suffix), content)
 
     def require_suffix(self, out: Path | None, *suffixes: str) -> None:
         if out and not self._folder and out.suffix.lower() not in suffixes:
@@ -99,6 +94,14 @@ class Inputs:
                     raise
                 log.warning("%s", error)
                 self.failed[str(file)] = str(error)
+
+
+def write_result(out: Path, content: np.ndarray | Image.Image) -> None:
+    with written_whole(out) as scratch, scratch.open("wb") as stream:
+        if isinstance(content, np.ndarray):
+            np.save(stream, content)
+        else:
+            content.save(stream, Image.registered_extensions()[out.suffix.lower()])
 
 
 def _within(path: Path, folder: Path) -> bool:

@@ -16,6 +16,7 @@ from jaxmodels.files import files_in
 from jaxmodels.inputs.image import load_image
 from jaxmodels.inputs.masks import mask_from_logits
 from jaxmodels.inputs.media import LABEL_TEMPLATE
+from jaxmodels.settings import split_names
 
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 _image_flag = click.option("--image", type=PATH, required=True, help="A picture, or a folder of them.")
@@ -108,7 +109,7 @@ def decode(common: Common, codes: Path, out: Path, batch_size: int | None) -> No
 @batch_size_flag
 def classify(common: Common, image: Path, labels: str, template: str, batch_size: int | None) -> None:
     """Say which of some labels suits a picture best."""
-    inputs, names = Inputs(image), [name.strip() for name in labels.split(",")]
+    inputs, names = Inputs(image), split_names(labels)
     model = common.load_for("classify")
     batch, texts = model._batch(batch_size), model._label_embeddings(names, template)
     results = inputs.results(

@@ -2,24 +2,23 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
-from jaxmodels.cli.common import COUNT, PATH, Common, table, with_common_flags
+from jaxmodels.cli.common import COUNT, PATH, Common, table, with_common_flags, with_flags
 from jaxmodels.errors import InputError
 from jaxmodels.progress import log
 
 _CLOSE_CALL = 0.1
 _POSITIVE = click.FloatRange(min=0, min_open=True)
-_RECIPE_FLAGS = (
+_with_recipe_flags = with_flags(
     click.option("--train", metavar="PARTS", help="Such as decoder,vision,audio.  [default: by the family]"),
     click.option("--classes", metavar="NAMES", help="For Sapiens2: other classes, such as background,cat,dog."),
     click.option("--from-scratch", is_flag=True, help="Start from random weights. --ckpt then needs none."),
@@ -38,10 +37,6 @@ _RECIPE_FLAGS = (
     click.option("--validation-data", metavar="FILE", help="Scored at each save."),
     click.option("--save-every", type=COUNT, help="Steps between checkpoints.  [default: 100]"),
 )
-
-
-def _with_recipe_flags(command: Callable[..., None]) -> Callable[..., None]:
-    return functools.reduce(lambda function, flag: flag(function), reversed(_RECIPE_FLAGS), command)
 
 
 def _given(common: Common, flags: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from jaxmodels.api import Model
 from jaxmodels.errors import InputError
 from jaxmodels.evaluation.metrics import perplexity, ratio
 from jaxmodels.evaluation.task import Result, Task, batches
-from jaxmodels.inference.reader import check_prompt
+from jaxmodels.inference.reader import Scores, check_prompt
 from jaxmodels.inputs.prompt import Message, Prompt, shared_length
 from jaxmodels.inputs.rows import Row
 from jaxmodels.progress import log
@@ -65,8 +65,8 @@ class Perplexity(Task):
             reader = model._reader(len(batch))
             reader.reserve(batch[0].length)
             reader.read(prompts, [first - 1 for _, _, first, _ in batch])
-            for (_, number, first, _), prompt, logprobs in zip(batch, prompts, reader.score(prompts), strict=True):
-                losses[number].extend(-np.delete(logprobs, [slot - first for slot in prompt.slots]))
+            for (_, number, first, _), prompt, scores in zip(batch, prompts, reader.score(prompts), strict=True):
+                losses[number].extend(-np.delete(scores.logprobs, [slot - first for slot in prompt.slots]))
         samples = [
             {"row": row.place, "tokens": len(each), "loss": float(np.mean(each)) if each else None}
             for row, each in zip(self.rows, losses, strict=True)
@@ -116,8 +116,9 @@ class MultipleChoice(Task):
         samples: list[dict[str, Any]] = []
         pairs = list(zip(self.rows, self.examples, strict=True))
         for batch in batches(pairs, self.batch_size, "Multiple choice", "row"):
-            scores = _choice_scores(model, [self._continuations(model, *pair) for pair in batch])
-            for (row, question), logprobs in zip(batch, scores, strict=True):
+            scores = score_continuations(model, [self._continuations(model, *pair) for pair in batch])
+            for (row, question), choices in zip(batch, scores, strict=True):
+                logprobs = [float(each.logprobs.sum()) for each in choices]
                 per_character = np.divide(logprobs, [len(choice) for choice in question.choices])
                 picks = {"chosen": int(np.argmax(logprobs)), "chosen_per_character": int(per_character.argmax())}
                 samples.append({"row": row.place, "answer": question.answer, **picks, "logprobs": logprobs})
@@ -145,13 +146,13 @@ class MultipleChoice(Task):
         return shared, prompts
 
 
-def _choice_scores(model: Model, questions: Sequence[tuple[int, list[Prompt]]]) -> list[list[float]]:
-    """Reads each context once, then every choice from a copy of the cache."""
-    reader = model._reader(len(questions))
-    reader.reserve(max(len(prompt.token_ids) for _, prompts in questions for prompt in prompts))
-    reader.read([prompts[0] for _, prompts in questions], [shared - 1 for shared, _ in questions])
+def score_continuations(model: Model, contexts: Sequence[tuple[int, list[Prompt]]]) -> list[list[Scores]]:
+    """Each context's length comes with its whole prompts. It is read once, and the rest from copies of the cache."""
+    reader = model._reader(len(contexts))
+    reader.reserve(max(len(prompt.token_ids) for _, prompts in contexts for prompt in prompts))
+    reader.read([prompts[0] for _, prompts in contexts], [shared - 1 for shared, _ in contexts])
     columns = [
-        reader.fork().score([prompts[min(index, len(prompts) - 1)] for _, prompts in questions])
-        for index in range(max(len(prompts) for _, prompts in questions))
+        reader.fork().score([prompts[min(index, len(prompts) - 1)] for _, prompts in contexts])
+        for index in range(max(len(prompts) for _, prompts in contexts))
     ]
-    return [[float(column[row].sum()) for column in columns[: len(each)]] for row, (_, each) in enumerate(questions)]
+    return [[column[row] for column in columns[: len(prompts)]] for row, (_, prompts) in enumerate(contexts)]

@@ -1,5 +1,6 @@
 """Checkpoint formats, told apart by their content. Nothing here imports JAX."""
 
+import re
 from pathlib import Path
 
 from jaxmodels.errors import InputError, first_few
@@ -11,6 +12,7 @@ RUN_FILE = "run.json"
 # Any one of these marks an Orbax folder, so that a half-written one is reported as such.
 ORBAX_MARKERS = ("_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt", "ocdbt.process_0")
 WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".pth")
+_COMPANION = re.compile(r"(mmproj.*|-(?!00001)\d{5}-of-\d{5})\.gguf$", re.IGNORECASE)
 
 
 def read_tensors(path: Path, only: str = "") -> TensorSet:
@@ -48,6 +50,8 @@ def _read_folder(folder: Path, only: str) -> TensorSet:
     if len(shards) > 1:
         return safetensors.read_shards(shards)
     candidates = shards or [path for path in files if path.suffix.lower() in WEIGHT_SUFFIXES]
+    # An mmproj, and the later files of a series, come with the file that they belong to.
+    candidates = [path for path in candidates if not _COMPANION.search(path.name)] or candidates
     if len(candidates) > 1:
         raise InputError(f"{folder} holds {first_few(path.name for path in candidates)}. Give one of these files.")
     if not candidates:

@@ -1,50 +1,143 @@
-"""GGUF, as llama.cpp and Ollama write it."""
+"""GGUF, as llama.cpp and Ollama write it.
 
+The header is parsed here because the library's reader trusts every count, and needs many seconds for a vocabulary.
+"""
+
+import math
+import mmap
+import re
+import struct
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
+from jaxmodels import limits
 from jaxmodels.errors import InputError
-from jaxmodels.formats.tensor import BFLOAT16, LazyTensor, TensorSet, mapped_rows
+from jaxmodels.formats.tensor import BFLOAT16, LazyTensor, Shape, TensorSet, mapped_rows
 
-if TYPE_CHECKING:
-    from gguf import ReaderTensor
+ARCHITECTURE = "general.architecture"
+TOWERS_ARCHITECTURE = "clip"
 
 _PLAIN = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": BFLOAT16}
+_FILE_TYPES = {"F32": 0, "F16": 1, "BF16": 32}
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
 
 
 def recognises(head: bytes) -> bool:
     return head.startswith(b"GGUF")
 
 
+class _Header:
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self._path, self._data, self._values, self.offset = path, data, 0, 4
+
+    def take(self, size: int) -> bytes:
+        start, self.offset = self.offset, self.offset + size
+        if self.offset > len(self._data):
+            raise ValueError("its header runs past its end")
+        limits.require_within(limits.HEADER_BYTES, self.offset, "bytes of header", self._path)
+        return self._data[start : self.offset]
+
+    def number(self, code: str) -> Any:
+        return struct.unpack(f"<{code}", self.take(struct.calcsize(f"<{code}")))[0]
+
+    def count(self) -> int:
+        self._values += (count := self.number("Q"))
+        limits.require_within(limits.HEADER_VALUES, self._values, "values in its header", self._path)
+        return count
+
+    def text(self) -> str:
+        return self.take(self.number("Q")).decode(errors="replace")
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        if kind != _ARRAY:
+            return self.text() if kind == _STRING else self.number(_NUMBERS[kind])
+        limits.require_within(limits.NESTING, depth + 1, "levels of nesting", self._path)
+        kind, count = self.number("I"), self.count()
+        if kind in _NUMBERS:
+            dtype = np.dtype(f"<{_NUMBERS[kind]}")
+            return np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
+        return [self.value(kind, depth + 1) for _ in range(count)]
+
+    def tensor(self) -> tuple[Shape, int, int]:
+        """Its shape, type and offset."""
+        limits.require_within(limits.AXES, rank := self.number("I"), "axes in a tensor", self._path)
+        return tuple(self.number("Q") for _ in range(rank))[::-1], self.number("I"), self.number("Q")
+
+
 def read_file(path: Path) -> TensorSet:
-    from gguf import GGUFReader  # Slow to import, and most checkpoints are not GGUF.
+    """The first of a series, as `llama-gguf-split` names them, brings the others."""
+    first = _read_one(path)
+    series = re.fullmatch(r"(.*-)00001(-of-(\d{5})\.gguf)", path.name, re.IGNORECASE)
+    for number in range(2, int(series[3]) + 1) if series else ():
+        assert series
+        first.tensors.update(_read_one(path.with_name(f"{series[1]}{number:05}{series[2]}")).tensors)
+    return first
 
+
+def _read_one(path: Path) -> TensorSet:
     try:
-        entries = GGUFReader(path).tensors
-    except (ValueError, IndexError, KeyError, OverflowError) as error:
-        raise InputError(f"{path} is truncated or damaged ({error}). Download or copy it again.") from error
-    return TensorSet("gguf", {entry.name: _lazy(path, entry) for entry in entries})
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            header, size = _Header(path, data), len(data)
+            if not recognises(data[:4]) or header.number("I") not in (2, 3):
+                raise ValueError("only little-endian GGUF of versions 2 and 3 is read")
+            limits.require_within(limits.TENSORS, count := header.number("Q"), "tensors", path)
+            metadata = {header.text(): header.value(header.number("I")) for _ in range(header.count())}
+            entries = {header.text(): header.tensor() for _ in range(count)}
+        start = header.offset + -header.offset % int(metadata.get("general.alignment", 32))
+        tensors = {name: _lazy(path, name, *entry[:2], start + entry[2], size) for name, entry in entries.items()}
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, ArithmeticError) as error:
+        raise InputError(f"{path} is truncated or damaged ({error!r}). Download or copy it again.") from error
+    return TensorSet("gguf", tensors, metadata)
 
 
-def _lazy(path: Path, entry: "ReaderTensor") -> LazyTensor:
-    from gguf.quants import dequantize
+def _lazy(path: Path, name: str, shape: Shape, type_number: int, offset: int, file_size: int) -> LazyTensor:
+    import gguf  # Slow to import, and most checkpoints are not GGUF.
 
-    shape = tuple(int(size) for size in reversed(entry.shape))
-    kind, offset = entry.tensor_type, int(entry.data_offset)
+    kind = gguf.GGMLQuantizationType(type_number)
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    size = math.prod(shape) // block_values * block_bytes
+    if not shape or not size or shape[-1] % block_values or offset + size > file_size:
+        raise ValueError(f"tensor {name} does not lie within the file")
     if dtype := _PLAIN.get(kind.name):
-        return LazyTensor(shape, dtype, str(path), mapped_rows(path, offset, entry.n_elements // shape[0], dtype))
+        return LazyTensor(shape, dtype, str(path), mapped_rows(path, offset, math.prod(shape[1:]), dtype))
     # Quantised blocks run along the last axis, so a vector can only be decoded whole.
-    rows = shape[0] if len(shape) > 1 else 1
-    read_blocks = mapped_rows(path, offset, entry.n_bytes // rows, np.dtype(np.uint8))
+    read_blocks = mapped_rows(path, offset, size // (shape[0] if len(shape) > 1 else 1), np.dtype(np.uint8))
 
     def read(start: int, stop: int) -> np.ndarray:
         try:
             if len(shape) > 1:
-                return dequantize(read_blocks(start, stop), kind)
-            return dequantize(read_blocks(0, 1), kind)[0, start:stop]
+                return gguf.dequantize(read_blocks(start, stop), kind)
+            return gguf.dequantize(read_blocks(0, 1), kind)[0, start:stop]
         except NotImplementedError as error:
-            raise InputError(f"{path}: tensor {entry.name} is {kind.name}. Use an F16 or Q8_0 file.") from error
+            raise InputError(f"{path}: tensor {name} is {kind.name}. Use an F16, Q8_0 or Q4_K_M file.") from error
 
     return LazyTensor(shape, np.dtype(np.float32), str(path), read)
+
+
+def write_file(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> None:
+    """Of float tensors, holding one in memory at a time."""
+    import gguf
+
+    names = {dtype: name for name, dtype in _PLAIN.items()}
+    writer, kinds = gguf.GGUFWriter(path, metadata[ARCHITECTURE]), gguf.GGUFValueType
+    writer.add_file_type(_FILE_TYPES[names[max(tensors.values(), key=lambda tensor: tensor.size).dtype]])
+    for key, value in metadata.items():
+        if key != ARCHITECTURE:
+            writer.add_key_value(key, value, kinds.UINT32 if type(value) is int else kinds.get_type(value))
+    for name, tensor in tensors.items():
+        kind = gguf.GGMLQuantizationType[names[tensor.dtype]]
+        writer.add_tensor_info(name, tensor.shape, tensor.dtype, tensor.nbytes, raw_dtype=kind)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for tensor in tensors.values():
+            writer.write_tensor_data(tensor.read())
+    finally:
+        writer.close()

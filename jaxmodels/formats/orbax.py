@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorstore as ts
 
+from jaxmodels import limits
 from jaxmodels.errors import InputError
 from jaxmodels.formats.tensor import LazyTensor, TensorSet
 
@@ -36,7 +37,7 @@ def read_tree(store: ts.KvStore, label: str) -> TensorSet:
         return TensorSet("orbax", _open_arrays(store, label))
     except InputError:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise _damaged(label, error) from error
 
 
@@ -45,18 +46,21 @@ def _damaged(label: str, cause: Exception | str) -> InputError:
     return InputError(f"{label} is a half-written or damaged Orbax checkpoint ({reason}). Save or copy it again.")
 
 
-def _json(store: ts.KvStore, key: str) -> Any:
+def _json(store: ts.KvStore, key: str, label: str) -> Any:
     found = store.read(key).result()
-    return None if found.state == "missing" else json.loads(found.value)
+    if found.state == "missing":
+        return None
+    limits.require_within(limits.HEADER_BYTES, len(found.value), "bytes", f"{label}/{key}")
+    return json.loads(found.value)
 
 
 def _open_arrays(store: ts.KvStore, label: str) -> dict[str, LazyTensor]:
-    record = _json(store, "_CHECKPOINT_METADATA")
+    record = _json(store, "_CHECKPOINT_METADATA", label)
     if ".orbax-checkpoint-tmp" in label or (record and not record.get("commit_timestamp_nsecs")):
         raise _damaged(label, "it was never committed")
     # Orbax's v1 API puts the tree in a subfolder.
     for folder in ("", "state/", "pytree/"):
-        if metadata := _json(store, folder + METADATA):
+        if metadata := _json(store, folder + METADATA, label):
             store = store / folder
             break
     else:
@@ -66,6 +70,7 @@ def _open_arrays(store: ts.KvStore, label: str) -> dict[str, LazyTensor]:
             {"driver": "ocdbt", "base": store.spec(), "cache_pool": {"total_bytes_limit": 1 << 25}}
         ).result()
     leaves = [leaf for leaf in metadata["tree_metadata"].values() if not leaf["value_metadata"].get("skip_deserialize")]
+    limits.require_within(limits.TENSORS, len(leaves), "tensors", label)
     names = [".".join(str(key["key"]) for key in leaf["key_metadata"]) for leaf in leaves]
     spec = {
         "driver": "zarr3" if metadata.get("use_zarr3") else "zarr",

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxmodels import limits
 from jaxmodels.errors import InputError
 from jaxmodels.formats.tensor import LazyTensor, Shape, TensorSet
 
@@ -23,7 +24,6 @@ _SKIPPED = {
     *(f"{module}.{name}" for module in ("builtins", "__builtin__") for name in ("set", "frozenset")),
 }
 _PLACES_OF_WEIGHTS = (("trainer", "unitok"), ("state_dict",), ("model",), ())
-_LARGEST_PICKLE = 1 << 26
 
 
 class _Storage(NamedTuple):
@@ -72,12 +72,12 @@ def read_file(path: Path) -> TensorSet:
     try:
         with zipfile.ZipFile(path) as archive:
             entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
-            if entries["data.pkl"].file_size > _LARGEST_PICKLE:
-                raise ValueError("its pickle is over 64 MB")
+            limits.require_within(limits.HEADER_BYTES, entries["data.pkl"].file_size, "bytes of header", path)
             with archive.open(entries["data.pkl"]) as file:
                 unpickler = _Unpickler(file)
                 unpickler.path = path
                 weights = _weights(unpickler.load())
+        limits.require_within(limits.TENSORS, len(weights), "tensors", path)
         return TensorSet("pytorch", {name: _lazy(path, entries, tensor) for name, tensor in weights.items()})
     except InputError:
         raise

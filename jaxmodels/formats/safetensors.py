@@ -11,6 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from jaxmodels import limits
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.formats.tensor import BFLOAT16, LazyTensor, TensorSet, mapped_rows
 from jaxmodels.settings import Settings
@@ -44,6 +45,7 @@ def numpy_dtype(code: str, name: str, file: str) -> np.dtype:
 
 
 def read_file(path: Path) -> TensorSet:
+    _check_header_size(path)
     try:
         with safe_open(path, "np") as file:
             slices = {name: file.get_slice(name) for name in file.offset_keys()}
@@ -53,10 +55,20 @@ def read_file(path: Path) -> TensorSet:
     # The library has checked that the tensors fill the rest of the file without gaps, which fixes their offsets.
     offset, tensors = path.stat().st_size, {}
     for name, (shape, code) in reversed(headers.items()):
+        limits.require_within(limits.AXES, len(shape), "axes in a tensor", path)
         dtype = numpy_dtype(code, name, str(path))
         offset -= math.prod(shape) * dtype.itemsize
         tensors[name] = LazyTensor(shape, dtype, str(path), mapped_rows(path, offset, math.prod(shape[1:]), dtype))
     return TensorSet("safetensors", tensors)
+
+
+def _check_header_size(path: Path) -> None:
+    """Counts the tensors without parsing them, which would take ten times the header's size in memory."""
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        if size <= path.stat().st_size:  # Else it is damaged, which the library reports.
+            limits.require_within(limits.HEADER_BYTES, size, "bytes of header", path)
+            limits.require_within(limits.TENSORS, file.read(size).count(b'"data_offsets"'), "tensors", path)
 
 
 def shard_names(index: Path, only: str = "") -> list[str]:
@@ -64,7 +76,7 @@ def shard_names(index: Path, only: str = "") -> list[str]:
     settings = Settings.read(index)
     shards = settings.section("weight_map")
     names = sorted({shards.text(tensor) for tensor in shards.values})
-    if not names or any(Path(name).name != name for name in names):
+    if not names or not all(re.fullmatch(r"(?!\.*$)[^/\\:\0]+", name) for name in names):
         settings.refuse("weight_map", "a map from tensors to files in the same folder")
     return sorted({shards.text(tensor) for tensor in shards.values if re.search(only, tensor)}) or names
 

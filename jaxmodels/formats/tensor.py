@@ -1,8 +1,8 @@
 """What every format gives: named tensors whose values are read only on demand."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ Shape = tuple[int, ...]
 RowReader = Callable[[int, int], np.ndarray]
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_NEAR_ROWS = 1024
 
 
 def is_float(dtype: np.dtype) -> bool:
@@ -54,11 +55,27 @@ class LazyTensor:
         first = start // row
         return self.read_rows(first, -(-stop // row)).reshape(-1)[start - first * row : stop - first * row]
 
+    def reshaped(self, shape: Shape) -> "LazyTensor":
+        row = math.prod(shape[1:])
+        return LazyTensor(shape, self.dtype, self.file, lambda start, stop: self.read_flat(start * row, stop * row))
+
+    def with_rows(self, rows: np.ndarray) -> "LazyTensor":
+        """A tensor of these rows, which are mostly near their neighbours."""
+
+        def read_rows(start: int, stop: int) -> np.ndarray:
+            wanted = rows[start:stop]
+            runs = np.split(wanted, np.flatnonzero(abs(np.diff(wanted)) > _NEAR_ROWS) + 1)
+            return np.concatenate([self.read_rows(run.min(), run.max() + 1)[run - run.min()] for run in runs])
+
+        return LazyTensor((len(rows), *self.shape[1:]), self.dtype, self.file, read_rows)
+
 
 @dataclass(frozen=True)
 class TensorSet:
     format: str
     tensors: dict[str, LazyTensor]
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    """What a GGUF file says of the model and its tokenizer."""
 
 
 def mapped_rows(path: Path, offset: int, row_length: int, dtype: np.dtype) -> RowReader:

@@ -31,6 +31,8 @@ class Generator:
     stop_ids: Collection[int]
     sampling: Sampling
     max_new_tokens: int
+    stop_texts: Collection[str] = ()
+    """A reply also ends once it holds one of these, which stays in its text."""
 
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1:
@@ -63,11 +65,12 @@ class Generator:
     def _extend(self, reply: Reply, token: int, logprob: float, context: int) -> None:
         reply.token_ids.append(token)
         reply.logprobs.append(logprob)
-        if token in self.stop_ids:
+        so_far = self.tokenizer.decode(reply.token_ids) if self.stop_texts else ""
+        if token in self.stop_ids or any(text in so_far for text in self.stop_texts):
             reply.finish_reason = "stop"
         elif len(reply.token_ids) == self.max_new_tokens:
             reply.finish_reason = "length"
         elif len(reply.prompt_token_ids) + len(reply.token_ids) == context:
             reply.finish_reason = "context"
         if reply.finish_reason:
-            reply.text = self.tokenizer.decode(reply.token_ids[: -1 if reply.finish_reason == "stop" else None])
+            reply.text = self.tokenizer.decode(reply.token_ids[: -1 if token in self.stop_ids else None])

@@ -7,7 +7,7 @@ import copy
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,12 @@ _SMALLEST_CACHE = 256
 _SMALL_CHUNK = 32
 
 
+class Scores(NamedTuple):
+    logprobs: Any
+    greedy: Any
+    """Whether each token is the one that the model would have chosen."""
+
+
 @functools.partial(RowProgram, static=1, donate=False)
 def _grown(module: LanguageModel, cache: Cache, rows: Array, _: None, length: int) -> tuple[None, Cache]:
     empty = module.empty_cache(len(rows), length)
@@ -46,14 +52,19 @@ def _prefill(module: LanguageModel, cache: Cache, chunk: Any, _: None) -> tuple[
 
 
 @RowProgram
-def _score(module: LanguageModel, cache: Cache, chunk: Any, _: None) -> tuple[Array, Cache]:
+def _score(module: LanguageModel, cache: Cache, chunk: Any, _: None) -> tuple[Scores, Cache]:
     tokens, positions, soft, targets = chunk
     hidden, cache = module.decode(tokens, positions, soft, cache)
     # Logits are large, so a chunk's worth is shared out over the rows at a time.
     batch, pieces = len(tokens), math.gcd(*tokens.shape)
     columns = tuple(each.reshape(batch, pieces, -1, *each.shape[2:]).swapaxes(0, 1) for each in (hidden, targets))
-    logprobs = jax.lax.map(lambda at: token_logprobs(module.logits(at[0]), at[1]), columns)
-    return logprobs.swapaxes(0, 1).reshape(tokens.shape), cache
+
+    def scores(at: tuple[Array, ...]) -> Scores:
+        logits = module.logits(at[0])
+        chosen = jnp.take_along_axis(logits, at[1][..., None], axis=-1)[..., 0]
+        return Scores(chosen - jax.nn.logsumexp(logits, axis=-1), chosen >= logits.max(axis=-1))
+
+    return Scores(*(each.swapaxes(0, 1).reshape(tokens.shape) for each in jax.lax.map(scores, columns))), cache
 
 
 @RowProgram
@@ -97,14 +108,14 @@ class Reader:
             self._run(_prefill, chunk)
             jax.block_until_ready(self._cache)
 
-    def score(self, prompts: Sequence[Prompt]) -> list[np.ndarray]:
-        """Reads on to each prompt's last token, and gives the log-probability of the token after each one read."""
-        scores: list[list[float]] = [[] for _ in prompts]
-        for tokens, positions, soft, targets in self._chunks(prompts, [len(each.token_ids) - 1 for each in prompts]):
-            logprobs = self._run(_score, (tokens, positions, soft, targets))
-            for row, values, real in zip(scores, logprobs, positions >= 0, strict=False):
-                row.extend(require_finite(values[real], "logits"))
-        return [np.array(row, np.float64) for row in scores]
+    def score(self, prompts: Sequence[Prompt]) -> list[Scores]:
+        """Reads on to each prompt's last token, and scores the token after each one read."""
+        rows = [Scores([], []) for _ in prompts]
+        for chunk in self._chunks(prompts, [len(each.token_ids) - 1 for each in prompts]):
+            for row, logprobs, greedy, real in zip(rows, *self._run(_score, chunk), chunk[1] >= 0, strict=False):
+                row.logprobs.extend(require_finite(logprobs[real], "logits"))
+                row.greedy.extend(greedy[real])
+        return [Scores(np.array(row.logprobs, np.float64), np.array(row.greedy, bool)) for row in rows]
 
     def step(self, tokens: dict[int, int], sampling: Sampling, first_row: int) -> dict[int, tuple[int, float]]:
         """Reads one token in each of the given rows, and gives their next tokens and log-probabilities."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxmodels import limits
 from jaxmodels.errors import InputError
 
 AudioSource = str | os.PathLike[str] | tuple[np.ndarray, int]
@@ -49,6 +50,7 @@ def _decode(path: Path, limit_seconds: float) -> tuple[np.ndarray, int]:
             # Hours of sound are refused from the header. Compressed formats only estimate it, hence the margin.
             if file.frames / file.samplerate > 2 * limit_seconds:
                 raise _too_long(f"The clip {path}", file.frames / file.samplerate, limit_seconds)
+            limits.require_within(limits.CLIP_SAMPLES, file.frames * file.channels, "samples", path)
             return file.read(dtype="float32", always_2d=True), file.samplerate
     except (soundfile.SoundFileError, TypeError) as error:
         raise InputError(f"Cannot decode the clip {path}: {error} Give a WAV, FLAC, Ogg or MP3 file.") from error

@@ -1,6 +1,7 @@
 """Any picture, by any route, as upright RGB on white."""
 
 import os
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -8,6 +9,7 @@ from typing import Self
 import numpy as np
 from PIL import Image, ImageOps
 
+from jaxmodels import limits
 from jaxmodels.errors import InputError
 from jaxmodels.files import files_in
 from jaxmodels.settings import Settings
@@ -15,6 +17,21 @@ from jaxmodels.settings import Settings
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
 
 _PICTURE_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
+_PILLOW_LIMIT_LOCK = threading.Lock()
+
+
+def open_image(path: str | os.PathLike[str]) -> Image.Image:
+    """Reads only the header. Pillow's own limit, which refuses a phone's largest photos, gives way to ours."""
+    with _PILLOW_LIMIT_LOCK:
+        usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            image = Image.open(path)
+        finally:
+            Image.MAX_IMAGE_PIXELS = usual
+    if image.width * image.height > limits.PIXELS:
+        image.close()
+        raise InputError(f"{path} is {image.width} by {image.height}, over {limits.PIXELS:,} pixels. Scale it down.")
+    return image
 
 
 def load_image(source: ImageSource) -> Image.Image:
@@ -23,10 +40,12 @@ def load_image(source: ImageSource) -> Image.Image:
         if isinstance(source, Image.Image):
             return _upright_rgb(source)
         if isinstance(source, str | os.PathLike):
-            with Image.open(source) as image:
+            with open_image(source) as image:
                 return _upright_rgb(image)
     except FileNotFoundError as error:
         raise InputError(f"The image {source} does not exist. Check the path.") from error
+    except InputError:
+        raise
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"Cannot decode the image {source}: {error}. Give a whole PNG, JPEG or WebP file.") from error
     return _upright_rgb(_from_array(np.asarray(source)))

@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from jaxmodels.errors import InputError
+from jaxmodels.inputs.image import open_image
 
 UNLABELLED = 255
 _BAND_VALUES = 1 << 22
@@ -14,7 +15,7 @@ _BAND_VALUES = 1 << 22
 def load_mask(path: Path, size: tuple[int, int], classes: int) -> np.ndarray:
     """The class of each pixel, from a grey or palette picture that must be of `size`."""
     try:
-        with Image.open(path) as image:
+        with open_image(path) as image:
             mask = np.asarray(ImageOps.exif_transpose(image))
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"Cannot read the mask {path}: {error}. Give a PNG of class numbers.") from error

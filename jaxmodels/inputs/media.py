@@ -50,6 +50,10 @@ class Processor:
         """A blank image or clip that takes as much memory as any."""
         return self.prepare(kind, (np.zeros(self.longest_clip), 16_000) if kind == "audio" else np.zeros((64, 64)))
 
+    def natural_size(self) -> tuple[int, int]:
+        """The width and height of a picture that needs no resizing."""
+        raise NotImplementedError
+
     def files(self) -> dict[str, Any]:
         """Settings to write beside a new checkpoint, where copying the old one's would not do."""
         return {}

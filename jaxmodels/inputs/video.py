@@ -6,8 +6,9 @@ from pathlib import Path
 
 from PIL import Image, ImageSequence
 
+from jaxmodels import limits
 from jaxmodels.errors import InputError
-from jaxmodels.inputs.image import load_image
+from jaxmodels.inputs.image import load_image, open_image
 from jaxmodels.progress import progress
 
 VideoSource = str | os.PathLike[str]
@@ -46,7 +47,7 @@ def _frames(path: Path) -> _Frames:
 
 def _picture_frames(path: Path) -> _Frames:
     try:
-        with Image.open(path) as image:
+        with open_image(path) as image:
             milliseconds = 0
             for frame in ImageSequence.Iterator(image):
                 frame.load()
@@ -65,6 +66,7 @@ def _container_frames(path: Path) -> _Frames:
         # An open file, and no protocols: a playlist must not make FFmpeg fetch anything else.
         with path.open("rb") as file, av.open(file, "r", options={"protocol_whitelist": "none"}) as container:
             stream, first = container.streams.video[0], None
+            limits.require_within(limits.PIXELS, stream.width * stream.height, "pixels in a frame", path)
             for index, frame in enumerate(container.decode(stream)):
                 time = index / float(stream.average_rate or 24) if frame.time is None else frame.time
                 first = time if first is None else first

@@ -60,7 +60,7 @@ class Attention(nnx.Module):
         return KVCache.empty(self.spec, batch, length, dtype) if self.spec.kv_source is None else None
 
     def rotate(self, x: Array, places: Array) -> Array:
-        return rotate(x, places, self.spec.rope_theta, self.spec.rope_fraction)
+        return rotate(x, places, self.spec.rope_theta, self.spec.rope_fraction, self.spec.rope_slowing)
 
     def keys_and_values(self, x: Array, places: Array) -> tuple[Array, Array]:
         keys, values = jnp.unstack(self.kv_einsum(x), axis=2)

@@ -91,16 +91,18 @@ class BandedAttention(nnx.Module):
             for dense in (self.query, self.key, self.value)
         )
         queries *= jax.nn.softplus(self.per_dim_scale[...].astype(jnp.float32)) / (math.log(2) * spec.head_size**0.5)
-        queries, keys, values = (_blocks(each, spec.span) for each in (queries, keys * spec.key_scale, values))
+        queries, keys, values = (
+            _blocks(each.astype(x.dtype), spec.span) for each in (queries, keys * spec.key_scale, values)
+        )
         # A block's queries see its own steps and those of the block before.
         keys, values = (jnp.concatenate([jnp.roll(each, 1, axis=1), each], axis=3) for each in (keys, values))
         distances = np.arange(spec.span)[:, None] - np.arange(-spec.span, spec.span)
-        offsets = self.relative_position_embedding(x.dtype)[distances % spec.span].astype(jnp.float32)
+        offsets = self.relative_position_embedding(x.dtype)[distances % spec.span]
         logits = contract("BCNIH,BCNJH->BCNIJ", queries, keys) + contract("BCNIH,IJNH->BCNIJ", queries, offsets)
         steps_so_far = np.arange(queries.shape[1] * spec.span).reshape(-1, 1, spec.span, 1)
         visible = (distances >= 0) & (distances < spec.span) & (distances <= steps_so_far)
         weights = jax.nn.softmax(jnp.where(visible, soft_cap(logits, spec.logit_cap), MASKED))
-        mixed = contract("BCNIJ,BCNJH->BCNIH", weights, values).swapaxes(2, 3)
+        mixed = contract("BCNIJ,BCNJH->BCNIH", weights.astype(x.dtype), values).swapaxes(2, 3)
         return mixed.reshape(batch, -1, *mixed.shape[3:])[:, :steps].astype(x.dtype)
 
 

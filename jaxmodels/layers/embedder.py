@@ -8,6 +8,7 @@ from jaxmodels.layers.backend import project, project_scaled
 from jaxmodels.layers.einsum import Einsum
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.layers.weights import Quantizable, random_weight
+from jaxmodels.sharding import look_up
 
 
 class Embedder(Quantizable):
@@ -28,10 +29,14 @@ class Embedder(Quantizable):
         return {name: (-1,) for name in ("input_embedding", "per_layer_embeddings") if hasattr(self, name)}
 
     def _rows(self, table: str, ids: Array) -> Array:
-        values, scales = getattr(self, table)[...], self.scales(table)
-        # A TPU stores the per-layer table layer by layer, and would copy all of it to look up whole rows.
-        place = (ids[..., None], jnp.arange(values.shape[1])) if values.ndim == 3 else ids
-        return values[place] if scales is None else values[place] * scales[place]
+        return look_up(_take_rows, (getattr(self, table)[...], self.scales(table)), ids)
+
+
+def _take_rows(table: tuple[Array, Array | None], ids: Array) -> Array:
+    values, scales = table
+    # A TPU stores the per-layer table layer by layer, and would copy all of it to look up whole rows.
+    place = (ids[..., None], jnp.arange(values.shape[1])) if values.ndim == 3 else ids
+    return values[place] if scales is None else values[place] * scales[place]
 
 
 class GemmaEmbedder(Embedder):

@@ -16,8 +16,8 @@ def turn(x: Array, angles: Array) -> Array:
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
 
 
-def rotate(x: Array, positions: Array, theta: float, fraction: float = 1.0) -> Array:
+def rotate(x: Array, positions: Array, theta: float, fraction: float = 1.0, slowing: tuple[float, ...] = ()) -> Array:
     """Turns x [B, T, N, H] by its position [B, T]. Only `fraction` of the pairs turn."""
-    speeds = frequencies(theta, x.shape[-1] // 2)
+    speeds = frequencies(theta, x.shape[-1] // 2) / np.array(slowing or 1, np.float32)
     speeds[int(fraction * len(speeds)) :] = 0
     return turn(x, positions[..., None].astype(jnp.float32) * speeds)

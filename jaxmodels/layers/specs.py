@@ -29,6 +29,8 @@ class AttentionSpec:
     """Each query head comes with a gate for its output."""
     bias: bool = False
     clipped: bool = False
+    rope_slowing: tuple[float, ...] = ()
+    """What each rotary pair's speed is divided by."""
 
 
 @dataclass(frozen=True)

@@ -8,3 +8,9 @@ from jaxmodels.models.sapiens2 import SAPIENS2
 from jaxmodels.models.unitok import UNITOK
 
 FAMILIES = (GEMMA3N, GEMMA4, LLAMA, QWEN3_5, SAPIENS2, UNITOK)
+
+
+def supported_formats() -> str:
+    """A sentence for the end of an error."""
+    pairs = (f"{family.name} as {', '.join(family.formats)}" for family in FAMILIES)
+    return f"The supported pairs are {'; '.join(pairs)}."

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxmodels.formats.tensor import TensorSet
+from jaxmodels.formats.tensor import LazyTensor, TensorSet
 from jaxmodels.inputs.media import TOWER_OF, Processor
 from jaxmodels.models.table import Table, native
 from jaxmodels.settings import Settings
@@ -35,6 +35,28 @@ def native_scheme(table: Callable[[Any], Table]) -> Scheme:
     return Scheme("orbax", lambda config: native(table(config)))
 
 
+Tensors = dict[str, LazyTensor]
+
+
+@dataclass(frozen=True)
+class GgufForm:
+    """How llama.cpp and Ollama store a family: a text file, and any towers in an `mmproj` beside it."""
+
+    architecture: str
+    table: Callable[[Any], Table]
+    read_settings: Callable[[Settings, Tensors, Settings], Settings]
+    """From the metadata, the tensors and whatever config.json there is."""
+    read_tensors: Callable[[Any, Tensors], Tensors]
+    """Rearranges the files' tensors into those of the table."""
+    write_text: Callable[[Any, Tensors], tuple[dict[str, Any], Tensors]]
+    """Undoes both."""
+    write_towers: Callable[[Any, Tensors], tuple[dict[str, Any], Tensors]] | None = None
+    float32_names: str = "$^"
+    """A pattern for the tensors that stay float32, as every vector does."""
+    marker_tokens: Callable[[Any], dict[int, str]] = lambda config: {}
+    """The spellings of the towers' ids, which an older file's tokenizer lacks."""
+
+
 @dataclass(frozen=True)
 class Family:
     name: str
@@ -62,7 +84,7 @@ class Family:
     """The config for other classes. The module's `head.classifier` then starts afresh."""
     peft_table: Callable[[Any], Table] | None = None
     """The names of transformers' modules, where its files use others."""
-
+    gguf: GgufForm | None = None
     architectures: Mapping[str, str] = field(default_factory=dict)
     """transformers' class for each `model_type` that has towers, where they can be grafted on."""
 
@@ -73,6 +95,15 @@ class Family:
     @property
     def generates(self) -> bool:
         return "generate" in self.needs
+
+    @property
+    def in_transformers(self) -> bool:
+        return self.generates or self.peft_table is not None
+
+    @property
+    def formats(self) -> list[str]:
+        """Those that it can be written in."""
+        return [name for name, scheme in self.schemes.items() if scheme.format == name] + ["gguf"] * bool(self.gguf)
 
     def schemes_for(self, stored: TensorSet) -> list[Scheme]:
         schemes = self.recognise(stored) if self.recognise else self.schemes.values()

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxmodels.errors import InputError
 from jaxmodels.formats.tensor import compute_dtype
 from jaxmodels.layers.specs import Quant
+from jaxmodels.settings import split_names
 from jaxmodels.sharding import Devices
 from jaxmodels.training.finetune import Run, run_recipe
 from jaxmodels.training.recipe import Recipe
@@ -64,7 +65,7 @@ def make_recipe(
     **settings: Any,
 ) -> tuple[Checkpoint, Recipe]:
     """Gives the model any new classes, and fills in the defaults that depend on it or on other settings."""
-    classes = tuple(name.strip() for name in (classes.split(",") if isinstance(classes, str) else classes))
+    classes = split_names(classes)
     checkpoint = with_new_classes(checkpoint, classes) if classes else checkpoint
     if checkpoint.family.with_classes and "finetune" not in checkpoint.uses:
         raise InputError(f"{checkpoint.name} is a backbone with no head. Name the classes of a new one with --classes.")
@@ -93,4 +94,4 @@ def make_recipe(
 
 
 def _names(names: str | Sequence[str]) -> tuple[str, ...]:
-    return tuple(sorted({name.strip() for name in (names.split(",") if isinstance(names, str) else names)} - {""}))
+    return tuple(sorted({*split_names(names)} - {""}))

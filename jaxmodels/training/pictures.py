@@ -38,6 +38,7 @@ class PictureMaker:
         self._checkpoint = checkpoint
         self._processor: Any = checkpoint.processor(checkpoint.parts)
         self._classes = len(checkpoint.whole_config.head.classes) if "segment" in checkpoint.uses else 0
+        self._shape = self._processor.largest("image").arrays[0].shape[1:]
 
     def __call__(self, row: Row) -> PictureExample:
         file, mask = row.file("image"), row.mask() if self._classes else None
@@ -52,7 +53,7 @@ class PictureMaker:
             return PictureExample((self._processor.image(picture),), labels, caption)
 
     def blank(self, rows: int, *, captions: bool) -> PictureBatch:
-        pixels = np.zeros((rows, *self._processor.largest("image").arrays[0].shape[1:]), np.float32)
+        pixels = np.zeros((rows, *self._shape), np.float32)
         batch = PictureBatch(pixels, np.zeros(rows, bool))
         if self._classes:
             return batch._replace(labels=np.stack([self._processor.labels(np.array([[UNLABELLED]]))] * rows))

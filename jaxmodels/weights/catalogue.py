@@ -22,8 +22,11 @@ OPEN_MODELS = f"--ckpt smollm2 or {BUNDLED_MODEL}"
 class Release:
     repository: str
     config: Path
+    licence: str
     folder: Path | None = None
     """For a model that ships with the package."""
+    parts: tuple[str, ...] = ()
+    """If it has fewer than its config."""
 
 
 @functools.cache
@@ -32,12 +35,15 @@ def _catalogue() -> dict[str, Any]:
 
 
 def releases() -> dict[str, Release]:
-    def release(entry: dict[str, str]) -> Release:
+    def release(name: str, entry: dict[str, str]) -> Release:
+        licence = next(text for pattern, text in _catalogue()["licences"].items() if re.search(pattern, name))
         if "folder" in entry:
-            return Release("", FOLDER / entry["folder"] / "config.json", FOLDER / entry["folder"])
-        return Release(entry["repository"], FOLDER / "configs" / entry["config"])
+            return Release("", FOLDER / entry["folder"] / "config.json", licence, FOLDER / entry["folder"])
+        return Release(
+            entry["repository"], FOLDER / "configs" / entry["config"], licence, None, (*entry.get("parts", ()),)
+        )
 
-    return {name: release(entry) for name, entry in _catalogue()["names"].items()}
+    return {name: release(name, entry) for name, entry in _catalogue()["names"].items()}
 
 
 def released_configs() -> list[Path]:

@@ -40,7 +40,7 @@ def export_peft(checkpoint: Checkpoint, out: Path) -> int:
     require_new_folder(out)
     sources, tensors, targets = checkpoint.variables(checkpoint.parts), {}, []
     family = checkpoint.family
-    if not (family.generates or family.peft_table):
+    if not family.in_transformers:
         raise InputError(f"transformers has no {family.name} model for PEFT to adapt. Use --to safetensors.")
     for link in (family.peft_table or family.schemes["safetensors"].table)(checkpoint.whole_config):
         module, _, leaf = link.variable.rpartition(".")

@@ -45,9 +45,7 @@ class Repository:
             with self._explained_errors():
                 info = hub.model_info(self.id, revision=self.revision, timeout=_PATIENCE_SECONDS)
         except _UnreachableError:
-            # The reference is written only once the files that a command needs have arrived.
-            commit = self._reference.read_text() if self._reference.is_file() else self.revision
-            if not (cached := self.cache / "snapshots" / commit).is_dir():
+            if not (cached := self._last_snapshot()).is_dir():
                 raise
             log.warning("The hub cannot be reached, so the cached copy of %s is used.", self.id)
             return cached
@@ -57,6 +55,17 @@ class Repository:
                 if name in self._files:
                     self._fetch(name, self._commit)
         return self.cache / "snapshots" / self._commit
+
+    def _last_snapshot(self) -> Path:
+        """The reference is written only once the files that a command needs have arrived."""
+        return self.cache / "snapshots" / (self._reference.read_text() if self._reference.is_file() else self.revision)
+
+    def is_cached(self) -> bool:
+        """Whether all its weights are here. It does not ask the hub."""
+        try:
+            return self._last_snapshot().is_dir() and bool(read_tensors(self._last_snapshot()).tensors)
+        except InputError:
+            return False
 
     def small_files(self) -> Path:
         """The local folder, with the sidecars in it."""

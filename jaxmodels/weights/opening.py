@@ -8,13 +8,14 @@ from pathlib import Path
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.formats import RUN_FILE, mlx
 from jaxmodels.formats.tensor import BFLOAT16, TensorSet, header_only
-from jaxmodels.models import FAMILIES
+from jaxmodels.models import FAMILIES, supported_formats
 from jaxmodels.models.extras import stored_extras, with_extras
 from jaxmodels.models.family import Family
 from jaxmodels.models.table import native
 from jaxmodels.settings import Settings
 from jaxmodels.weights.catalogue import released_configs, releases
 from jaxmodels.weights.checkpoint import Checkpoint
+from jaxmodels.weights.gguf_opening import is_text_file, open_text_file
 from jaxmodels.weights.locate import Location, PathLike, local_copy, locate
 from jaxmodels.weights.sidecars import Sidecars
 
@@ -41,6 +42,8 @@ def open_checkpoint(
     stored = location.tensors(only)
     if only and (wanted := {name: each for name, each in stored.tensors.items() if re.search(only, name)}):
         stored = replace(stored, tensors=wanted)
+    if is_text_file(stored):
+        return open_text_file(str(checkpoint), stored, sidecars, settings, location.origin)
     if (location.folder / RUN_FILE).is_file():
         return _open_run(_blank(checkpoint, sidecars, settings, location.origin), stored, weights)
 
@@ -57,7 +60,9 @@ def open_checkpoint(
         best = max(readings(settings), key=lambda reading: len(reading.present), default=None)
         formats = dict.fromkeys(scheme.format for scheme in family_of(settings).schemes.values())
         if best is None and stored.format not in formats:
-            raise InputError(f"{checkpoint} is {stored.format}. Give this family as {' or '.join(formats)}.")
+            raise InputError(
+                f"{checkpoint} is {stored.format}, which this family is not read from. {supported_formats()}"
+            )
         if best is None or not best.parts:
             raise InputError(
                 f"{checkpoint} holds {first_few(stored.tensors) or 'no tensors'}, but {settings.source} describes "
@@ -77,6 +82,8 @@ def open_checkpoint(
     # A few wrong tensors mean a damaged copy of a released size, for which `check` has the better message.
     if nearest and len(nearest.misshapen) + len(nearest.unexpected) <= len(stored.tensors) // 20:
         return nearest
+    if stored.format == "gguf" and not candidates:
+        raise InputError(f"{checkpoint} holds the towers of a model that is not read from GGUF. {supported_formats()}")
     raise InputError(
         f"{checkpoint} has no config.json, and its tensors ({first_few(stored.tensors, 2)}) match no supported release "
         f"({', '.join(file.stem for file in released_configs())}). For another size, give its config with --config."

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmodels.errors import InputError, first_few
+from jaxmodels.errors import InputError
 from jaxmodels.files import written_whole
 from jaxmodels.formats import RUN_FILE, mlx, safetensors
 from jaxmodels.formats.tensor import LazyTensor, is_float
+from jaxmodels.models import supported_formats
 from jaxmodels.models.extras import with_extras
 from jaxmodels.models.table import Link, Table
 from jaxmodels.progress import log, progress
@@ -20,8 +21,6 @@ from jaxmodels.weights.checkpoint import Checkpoint
 from jaxmodels.weights.quantized import check_ranges
 from jaxmodels.weights.sidecars import FORMAT_FILE, FORMAT_VERSION, SIDECAR_FILES, TOKENIZER_FILES
 from jaxmodels.weights.variables import Source
-
-WRITABLE = ("orbax", "safetensors", "mlx")
 
 
 class Packing(NamedTuple):
@@ -36,26 +35,6 @@ def require_new_folder(out: Path) -> None:
         raise InputError(f"{out} already exists, and nothing is ever overwritten. Give --out a new folder.")
 
 
-def convert(
-    checkpoint: Checkpoint, to: str, out: Path, dtype: np.dtype | None = None, packing: Packing | None = None
-) -> dict[str, LazyTensor]:
-    """Keeps every tensor's dtype unless `dtype` is given, and the dead tensors for which the target has a name."""
-    named = {link.variable for link in _table(checkpoint, to)}
-    if checkpoint.is_int8 and to != "orbax":
-        raise InputError(f"{checkpoint.name} is int8, which only Orbax holds. Convert the model that it came from.")
-    if checkpoint.has_adapters:
-        raise InputError(f"{checkpoint.name} has LoRA adapters. Use `jaxmodels export`, which can merge them.")
-    carried, live = checkpoint.dead_variables(), checkpoint.variables(checkpoint.parts)
-    if to == "mlx" and live.keys() - named:
-        log.warning("MLX has no place for this model's clip ranges, so they are left out.")
-        live = {name: source for name, source in live.items() if name in named}
-    tensors = save(checkpoint, live | carried, to, out, dtype, packing=packing)
-    kept = {link.name for name in carried.keys() & named for link in carried[name].links}
-    if left := sorted(checkpoint.tensors.keys() - kept - {link.name for link in checkpoint.present if not link.dead}):
-        log.warning("Left out, since nothing reads them and %s has no place for them: %s.", to, first_few(left))
-    return tensors
-
-
 def save(
     origin: Checkpoint,
     sources: Mapping[str, Source],
@@ -68,7 +47,7 @@ def save(
     """Writes the variables, with the config, tokenizer and processor files of the checkpoint that they came from."""
     require_new_folder(out)
     check_ranges(sources, origin.name)
-    links = with_extras(_table(origin, to), {name: source.shape for name, source in sources.items()})
+    links = with_extras(table_for(origin, to), {name: source.shape for name, source in sources.items()})
     links = [link for link in links if link.variable in sources]
     with progress("Writing", 0, "B") as bar, written_whole(out) as scratch:
         tensors = stored_tensors(links, sources, dtype, bar.update)
@@ -87,12 +66,11 @@ def save(
     return tensors
 
 
-def _table(checkpoint: Checkpoint, to: str) -> Table:
+def table_for(checkpoint: Checkpoint, to: str) -> Table:
     family = checkpoint.family
-    if to not in family.schemes:
-        formats = " or ".join(each for each in WRITABLE if each in family.schemes)
-        raise InputError(f"A {family.name} model cannot be written as {to}. Choose {formats}.")
-    return family.schemes[to].table(checkpoint.whole_config)
+    if to not in family.formats:
+        raise InputError(f"A {family.name} model cannot be written as {to}. {supported_formats()}")
+    return (family.gguf if family.gguf and to == "gguf" else family.schemes[to]).table(checkpoint.whole_config)
 
 
 def stored_tensors(

@@ -69,7 +69,9 @@ def test_the_training_loss_is_what_generation_gives():
         tiny("qwen3_5_moe"),
         corpus("qwen3_5_moe", [chat("What?", "A", image=[WIDE, SQUARE]), chat("And?", "B", video=[VIDEO])]),
     )
-    want = -sum(model._reader(1).score([each.prompt])[0][each.scored[1:]].sum() for each in map(data.example, range(2)))
+    want = -sum(
+        model._reader(1).score([each.prompt])[0].logprobs[each.scored[1:]].sum() for each in map(data.example, range(2))
+    )
     got = jax.jit(lambda module, batch: module.summed_loss(batch))(
         model.module, Sequences(data, 448, True, 0).batch([0, 1, None])
     )

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from jaxmodels.inference import reader
+from jaxmodels.inference.programs import FlatModule
 from jaxmodels.inference.sampling import Sampling
 from jaxmodels.sharding import Devices
 from tests.support import FIXTURES, edit_json, tiny
@@ -27,7 +28,9 @@ def exported_for_cuda(function, *arguments):
 @pytest.mark.parametrize("family", ["gemma4", pytest.param("gemma3n", marks=pytest.mark.slow)])
 def test_generation_and_training_lower_for_cuda(family):
     module, rows = tiny(family, "bfloat16").module, (*[np.zeros(2, np.int32)] * 3, np.zeros((2, 3), np.int32))
-    step = exported_for_cuda(reader._step.jitted, module, module.empty_cache(2, 256), rows, Sampling(1.0))
+    step = exported_for_cuda(
+        reader._step.jitted.__wrapped__, FlatModule.of(module), module.empty_cache(2, 256), rows, Sampling(1.0)
+    )
     assert [each.shape for each in step.out_avals[:2]] == [(2,), (2,)]
 
     rig = Rig(family, lora_rank=2, dtype="bfloat16", batch_size=1)

@@ -43,7 +43,7 @@ def test_the_loss_on_media_is_what_generation_gives(family):
     sequences = Sequences(data, 512, True, 0)
     want = 0
     for example in map(data.example, range(2)):
-        (logprobs,) = model._reader(1).score([example.prompt])
+        ((logprobs, _),) = model._reader(1).score([example.prompt])
         want -= logprobs[example.scored[1:]].sum()
     assert error(summed_loss(model.module, sequences.batch([0, 1, None])), want) < 1e-5
 

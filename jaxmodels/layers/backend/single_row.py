@@ -27,19 +27,19 @@ def inputs_last(x: Array, w: Array) -> Array:
     lanes = math.gcd(len(x), _LANES)
     terms = max(count for count in range(1, _MOST_TERMS + 1) if len(x) // lanes % count == 0)
     sums = _summed(x.reshape(-1, terms, lanes), w.reshape(len(w), -1, terms, lanes), -2).reshape(len(w), -1)
-    return sums @ _ones(sums.shape[1])
+    return sums @ _ones(sums.shape[1:])
 
 
 def outputs_last(x: Array, w: Array) -> Array:
     """From x [I] and w [G, I, O] to [G, O]."""
     streams = math.gcd(len(x), _STREAMS)
     sums = _summed(x.reshape(streams, -1, 1), w.reshape(len(w), streams, -1, w.shape[-1]), -3)
-    return _ones(sums.shape[1]) @ sums
+    return jnp.einsum("GI,GIO->GO", _ones(sums.shape[:2]), sums)
 
 
-def _ones(count: int) -> Array:
+def _ones(shape: tuple[int, ...]) -> Array:
     """A product with these is compiled in line, while a reduction would wake the library's threads."""
-    return lax.optimization_barrier(jnp.ones(count))
+    return lax.optimization_barrier(jnp.ones(shape))
 
 
 def _summed(x: Array, w: Array, axis: int) -> Array:

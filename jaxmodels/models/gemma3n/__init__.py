@@ -4,8 +4,9 @@ from jaxmodels.inputs.template import gemma_template
 from jaxmodels.models.family import Family, Scheme, native_scheme
 from jaxmodels.models.gemma3n.config import read_config
 from jaxmodels.models.gemma3n.gemma_package import STAND_IN_TOWER, gemma_package_table, text_settings
+from jaxmodels.models.gemma3n.gguf import GGUF, mmproj_table
 from jaxmodels.models.gemma3n.processor import Gemma3nProcessor
-from jaxmodels.models.gemma3n.tables import mmproj_table, transformers_table
+from jaxmodels.models.gemma3n.tables import transformers_table
 
 GEMMA3N = Family(
     name="gemma3n",
@@ -20,6 +21,7 @@ GEMMA3N = Family(
     module="jaxmodels.models.gemma3n.model:Gemma3n",
     make_processor=Gemma3nProcessor,
     starts_with_bos=True,
+    gguf=GGUF,
     architectures={"gemma3n": "Gemma3nForConditionalGeneration"},
     usual_template=gemma_template("<start_of_turn>", "<end_of_turn>", "<{}_soft_token>", system_turn=False),
 )

@@ -56,8 +56,9 @@ class AltUp(nnx.Module):
 
 
 def _weighted_sum(weights: Array, rows: Array) -> Array:
-    """These few coefficients steer every stream, so they stay in float32 and out of the shared projection."""
-    return jnp.tensordot(weights.astype(jnp.float32), rows.astype(jnp.float32), 1, precision="highest")
+    """These few coefficients steer every stream, so they stay in float32, for which a matrix unit needs six passes."""
+    columns = rows.reshape(len(rows), -1).T.astype(jnp.float32)
+    return (weights[..., None, :] * columns).sum(axis=-1).reshape(*weights.shape[:-1], *rows.shape[1:])
 
 
 class Laurel(nnx.Module):

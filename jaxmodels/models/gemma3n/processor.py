@@ -33,6 +33,9 @@ class Gemma3nProcessor(Processor):
         pixels = self.pixels.values(resize_width_first(load_image(source), *self.size, self.pixels.resample))
         return _media("image", (pixels[None],), self.config.vision.tokens.slots, self.config.vision.tokens)
 
+    def natural_size(self) -> tuple[int, int]:
+        return self.size
+
     def audio(self, source: AudioSource) -> Media:
         assert self.config.audio
         tokens, frames_per_token = self.config.audio.tokens, 4 * self.config.audio.reduction

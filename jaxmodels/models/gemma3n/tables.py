@@ -1,7 +1,5 @@
 """Gemma 3n's weight tables."""
 
-from dataclasses import replace
-
 from jaxmodels.models.gemma3n.config import AudioConfig, Gemma3nConfig, MediaTokens, TextConfig, VisionConfig
 from jaxmodels.models.gemma3n.vision_table import mobilenet_table
 from jaxmodels.models.layer_tables import (
@@ -9,7 +7,7 @@ from jaxmodels.models.layer_tables import (
     gemma_decoder_table,
     subsampler_table,
 )
-from jaxmodels.models.table import TRANSPOSED, Table, in_part, link, norms, renamed, stacked, substituting, under
+from jaxmodels.models.table import TRANSPOSED, Table, in_part, link, norms, stacked, under
 
 _CONFORMER_NAMES = {
     "fflayer_start": "ffw_layer_start",
@@ -22,37 +20,6 @@ _CONFORMER_NAMES = {
     "final_ln": "norm",
 }
 
-# From transformers' names to GGUF's, applied in order. The norms of `lconv1d` and of the block mislead in GGUF.
-_GGUF_NAMES = (
-    (r"^model\.vision_tower\.timm_model\.blocks", "v.blk"),
-    (r"^model\.vision_tower\.timm_model", "v"),
-    (r"^model\.embed_vision", "mm"),
-    (r"^model\.embed_audio", "mm.a"),
-    (r"_embedding_norm", "_emb_norm"),
-    (r"embedding_projection", "input_projection"),
-    (r"^model\.audio_tower", "a"),
-    (r"subsample_conv_projection\.conv_(\d)(\.conv)?", r"conv1d.\1"),
-    (r"subsample_conv_projection\.input_proj_linear", "pre_encode.out"),
-    (r"conformer\.(\d+)\.norm", r"blk.\1.layer_pre_norm"),
-    (r"conformer", "blk"),
-    (r"ffw_layer_end\.(\w+)", r"ffw_layer_start.\1_1"),
-    (r"ffw_layer_start\.pre_layer_norm", "ffn_norm"),
-    (r"ffw_layer_start\.ffw_layer_1", "ffn_up"),
-    (r"ffw_layer_start\.ffw_layer_2", "ffn_down"),
-    (r"ffw_layer_start\.post_layer_norm", "ffn_post_norm"),
-    (r"attention\.pre_attn_norm", "ln1"),
-    (r"attention\.post_norm", "ln2"),
-    (r"attention\.post", "attn_out"),
-    (r"attention\.attn\.([qkv])_proj", r"attn_\1"),
-    (r"attention\.attn\.relative_position_embedding\.pos_proj", "linear_pos"),
-    (r"attention\.attn\.", ""),
-    (r"lconv1d\.linear_start", "conv_pw1"),
-    (r"lconv1d\.depthwise_conv1d", "conv_dw"),
-    (r"lconv1d\.linear_end", "conv_pw2"),
-    (r"lconv1d\.conv_norm", "norm_conv"),
-    (r"lconv1d\.pre_layer_norm", "conv_norm"),
-)
-
 
 def transformers_table(config: Gemma3nConfig) -> Table:
     table = _decoder(config.decoder, "model" if config.text_only else "model.language_model") if config.decoder else []
@@ -61,11 +28,6 @@ def transformers_table(config: Gemma3nConfig) -> Table:
     if config.audio:
         table += in_part("audio", _audio(config.audio, config.width))
     return table
-
-
-def mmproj_table(config: Gemma3nConfig) -> Table:
-    """The towers as llama.cpp and Ollama store them. No value differs from transformers'."""
-    return renamed(transformers_table(replace(config, decoder=None)), substituting(_GGUF_NAMES))
 
 
 def _decoder(text: TextConfig, prefix: str) -> Table:

@@ -63,6 +63,9 @@ class Gemma4Processor(Processor):
         rows = math.ceil(len(mel) / 4)
         return Media("audio", padded_frames(mel), rows, rows, markers.slot, _marked(markers, rows))
 
+    def natural_size(self) -> tuple[int, int]:
+        return self._size(Image.new("1", (1, 1)), self.image_budget)
+
     def _size(self, image: Image.Image, budget: int) -> tuple[int, int]:
         """The largest size of about the image's shape that yields at most `budget` tokens."""
         assert self.config.vision

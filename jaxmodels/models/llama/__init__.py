@@ -2,6 +2,7 @@
 
 from jaxmodels.models.family import Family, Scheme, native_scheme
 from jaxmodels.models.llama.config import read_config
+from jaxmodels.models.llama.gguf import GGUF
 from jaxmodels.models.llama.tables import transformers_table
 
 LLAMA = Family(
@@ -10,4 +11,5 @@ LLAMA = Family(
     read_config=read_config,
     schemes={"safetensors": Scheme("safetensors", transformers_table), "orbax": native_scheme(transformers_table)},
     module="jaxmodels.models.llama.model:Llama",
+    gguf=GGUF,
 )

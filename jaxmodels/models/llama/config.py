@@ -1,7 +1,9 @@
 from dataclasses import dataclass
 
+import numpy as np
+
 from jaxmodels.layers.specs import AttentionSpec
-from jaxmodels.models.decoder_config import DecoderConfig, head_counts, plain_rope_theta
+from jaxmodels.models.decoder_config import DecoderConfig, head_counts
 from jaxmodels.settings import Settings
 
 
@@ -17,13 +19,29 @@ def read_config(settings: Settings) -> LlamaConfig:
     settings.only("mlp_bias", False)
     width, depth = settings.integer("hidden_size"), settings.integer("num_hidden_layers")
     heads, kv_heads = head_counts(settings, None, None)
-    theta = plain_rope_theta(settings, settings.section("rope_parameters"), "rope_theta", 1e4)
+    size, rope = (
+        settings.integer("head_dim", width // heads),
+        settings.section("rope_scaling") or settings.section("rope_parameters"),
+    )
+    rope.only("rope_type", "default", "llama3")
+    rope.only("type", "default")
+    theta = rope.number("rope_theta", settings.number("rope_theta", 1e4))
+    slowing = _llama3_slowing(rope, theta, size) if rope.text("rope_type", "") == "llama3" else ()
     decoder = DecoderConfig(
         vocabulary=settings.integer("vocab_size"),
         width=width,
         context=settings.integer("max_position_embeddings", 2048),
         norm_eps=settings.number("rms_norm_eps", 1e-6),
-        attention=(AttentionSpec(width, heads, kv_heads, settings.integer("head_dim", width // heads), theta),) * depth,
+        attention=(AttentionSpec(width, heads, kv_heads, size, theta, rope_slowing=slowing),) * depth,
         hidden=(settings.integer("intermediate_size"),) * depth,
     )
     return LlamaConfig(decoder, settings.flag("tie_word_embeddings", False))
+
+
+def _llama3_slowing(rope: Settings, theta: float, size: int) -> tuple[float, ...]:
+    """Pairs that turn only a few times in the first context are slowed by `factor`, and quick ones not at all."""
+    turns = rope.integer("original_max_position_embeddings") / (2 * np.pi * theta ** (np.arange(0, size, 2) / size))
+    bounds = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    if not rope.number("factor") >= 1:
+        rope.refuse("factor", "at least 1")
+    return tuple((1 / np.interp(turns, bounds, (1 / rope.number("factor"), 1))).tolist())

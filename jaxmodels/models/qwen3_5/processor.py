@@ -67,6 +67,10 @@ class QwenProcessor(Processor):
         """1,024 tokens. The released limit of 16,384 would not fit in a sequence."""
         return self.image(np.zeros((1024, 1024)))
 
+    def natural_size(self) -> tuple[int, int]:
+        width, height = self._resizing["image"].size((448, 320), self._tower.patch * self._tower.merge)
+        return width, height
+
     def image(self, source: ImageSource) -> Media:
         image, resizing, tower = load_image(source), self._resizing["image"], self._tower
         pixels = resizing.values(image, resizing.size(image.size, tower.patch * tower.merge))

@@ -25,7 +25,9 @@ from jaxmodels.models.sapiens2.config import BackboneConfig, HeadConfig, Sapiens
 from jaxmodels.sharding import constrain
 
 
-class GridAttention(Attention):
+class AngleAttention(Attention):
+    """Its places are the rotary angles themselves."""
+
     def rotate(self, x: Array, places: Array) -> Array:
         return turn(x, places)
 
@@ -33,7 +35,7 @@ class GridAttention(Attention):
 class Block(nnx.Module):
     def __init__(self, config: BackboneConfig, spec: AttentionSpec, *, rngs: nnx.Rngs) -> None:
         self.norm1, self.norm2 = RMSNorm(config.width, config.norm_eps), RMSNorm(config.width, config.norm_eps)
-        self.attn = GridAttention(spec, rngs=rngs)
+        self.attn = AngleAttention(spec, rngs=rngs)
         self.attention_scale = nnx.Param(jnp.ones(config.width))
         self.mlp = FeedForward(config.width, config.hidden, jax.nn.silu, bias=True, rngs=rngs)
 

@@ -37,6 +37,9 @@ class Sapiens2Processor(Processor):
         stretched = resize_width_first(load_image(source), self.width, self.height, self.pixels.resample)
         return Media("image", (self.pixels.values(stretched)[None],))
 
+    def natural_size(self) -> tuple[int, int]:
+        return self.width, self.height
+
     def labels(self, mask: np.ndarray) -> np.ndarray:
         """The mask at the head's resolution."""
         return np.asarray(Image.fromarray(mask.astype(np.uint8)).resize(self._head_size, Image.Resampling.NEAREST))

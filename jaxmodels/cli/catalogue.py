@@ -1,0 +1,45 @@
+import json
+import math
+from typing import Any
+
+import click
+
+from jaxmodels.cli.common import table
+
+
+@click.command("list")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else on stdout.")
+def list_models(as_json: bool) -> None:
+    """List the short names, with their sizes and licences, and whether they are on this machine."""
+    from jaxmodels.weights.catalogue import releases
+    from jaxmodels.weights.hub import Repository
+    from jaxmodels.weights.opening import open_without_weights
+
+    models: dict[str, dict[str, Any]] = {}
+    for name, release in releases().items():
+        checkpoint = open_without_weights(release.repository or str(release.folder), None, None, blank=True)
+        parts = release.parts or checkpoint.parts
+        models[name] = {
+            "repository": release.repository or None,
+            "parameters": sum(math.prod(link.shape) for link in checkpoint.table if link.part in parts),
+            "licence": release.licence,
+            "cached": bool(release.folder) or Repository(release.repository).is_cached(),
+        }
+    rows = [
+        (name, each["licence"], _where(each), _count(each["parameters"]), _bytes(2 * each["parameters"]))
+        for name, each in models.items()
+    ]
+    text = table([("name", "licence", "cached", "parameters", "in bfloat16"), *rows], left=3)
+    click.echo(json.dumps({"models": models}) if as_json else text)
+
+
+def _where(model: dict[str, object]) -> str:
+    return "bundled" if model["repository"] is None else "yes" if model["cached"] else "no"
+
+
+def _count(count: int) -> str:
+    return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M"
+
+
+def _bytes(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

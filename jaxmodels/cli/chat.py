@@ -1,0 +1,86 @@
+import contextlib
+import dataclasses
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from jaxmodels.cli.common import Common, with_common_flags
+from jaxmodels.cli.generate import note_if_cut, with_sampling_flags
+from jaxmodels.errors import InputError
+from jaxmodels.inputs.media import TOWER_OF
+from jaxmodels.progress import log
+
+if TYPE_CHECKING:
+    from jaxmodels.api import Chat, Reply
+
+_HELP = """\
+/image FILE, /audio FILE or /video FILE attaches one to your next message. End a line with \\ to go on writing.
+/new starts again, Ctrl-C stops a reply, and /quit or Ctrl-D ends the chat."""
+
+
+@click.command()
+@with_common_flags
+@click.option("--system", help="The system prompt.")
+@with_sampling_flags
+def chat(common: Common, system: str | None, **flags: Any) -> None:
+    """Talk with a model. Each turn is read only once."""
+    checkpoint = common.open()
+    checkpoint.parts_for("generate")
+    if checkpoint.tokenizer.template is None:
+        raise InputError(f"{checkpoint.name} has no chat template, as is usual for a base model. Use `generate --raw`.")
+    model, options = common.load(checkpoint), {key: value for key, value in flags.items() if value is not None}
+    conversation, attached, replies = model.chat(system), dict[str, list[Any]](), []
+    log.info(_HELP)
+    for line in _messages():
+        word, _, rest = line.partition(" ")
+        try:
+            if word in ("/quit", "/exit"):
+                break
+            if word == "/new":
+                conversation, attached = model.chat(system), {}
+            elif word[0] == "/" and word[1:] in TOWER_OF:
+                # Prepared at once, so that a bad file does not cost the message. Terminals quote a dropped file.
+                media = model._media(word[1:], Path(rest.strip().strip("'\"")).expanduser())
+                attached.setdefault(word[1:], []).append(media)
+            elif word[0] == "/" and word[1:].isalpha():
+                log.info(_HELP)
+            else:
+                replies.append(_answer(conversation, line, options | attached, quiet=common.as_json))
+                attached = {}
+        except InputError as error:
+            log.error("Error: %s", error)
+        except KeyboardInterrupt:
+            log.info("\nStopped. That turn is not part of the conversation.")
+    if common.as_json:
+        click.echo(json.dumps({"replies": [dataclasses.asdict(reply) for reply in replies]}))
+
+
+def _answer(conversation: "Chat", text: str, request: Any, *, quiet: bool) -> "Reply":
+    for piece, reply in conversation._turn(text, request):  # noqa: B007
+        click.echo("" if quiet else piece, nl=False)
+    click.echo("" if quiet else "\n", nl=False)
+    note_if_cut(reply)
+    return reply
+
+
+def _messages() -> Iterator[str]:
+    interactive, lines = sys.stdin.isatty() and sys.stdout.isatty(), list[str]()
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  Importing it gives `input` editing and history.
+    while True:
+        try:
+            lines.append(input((". " if lines else "> ") if interactive else ""))
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            click.echo(err=True)
+            lines = []
+            continue
+        if not lines[-1].endswith("\\"):
+            if message := "\n".join(line.removesuffix("\\") for line in lines).strip():
+                yield message
+            lines = []

@@ -1,0 +1,23 @@
+import importlib
+import sys
+from importlib.util import find_spec
+
+import click
+
+from jaxmodels.errors import InputError
+
+
+def require_harness(what: str) -> None:
+    if find_spec("lm_eval") is None:
+        raise InputError(f"{what} needs lm-evaluation-harness. Install jaxmodels with its `harness` extra.")
+
+
+@click.command(context_settings={"ignore_unknown_options": True, "help_option_names": []})
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def harness(arguments: tuple[str, ...]) -> None:
+    """Run lm-evaluation-harness's own command line, in which --model jaxmodels then works."""
+    require_harness("This command")
+    # The harness has no way to find a back end in another package.
+    importlib.import_module("jaxmodels.evaluation.harness")
+    sys.argv = ["jaxmodels harness", *arguments]
+    importlib.import_module("lm_eval.__main__").cli_evaluate()

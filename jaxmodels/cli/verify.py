@@ -1,0 +1,44 @@
+import dataclasses
+import sys
+
+import click
+
+from jaxmodels.cli.common import Common, table, with_common_flags
+from jaxmodels.errors import InputError
+from jaxmodels.formats.tensor import compute_dtype
+from jaxmodels.settings import split_names
+
+_TOLERANCES = {"float32": 1e-4, "bfloat16": 0.1}
+
+
+@click.command()
+@with_common_flags
+@click.option("--parts", metavar="NAMES", help="Such as vision,audio.  [default: all that `inspect` lists]")
+@click.option(
+    "--tolerance", type=click.FloatRange(min=0), help="Of the relative error.  [default: 1e-4; bfloat16: 0.1]"
+)
+@click.option("--reference-python", metavar="FILE", help="The Python of another environment that has transformers.")
+def verify(common: Common, parts: str | None, tolerance: float | None, reference_python: str | None) -> None:
+    """Compare a checkpoint's results here and in transformers, by default in float32. Exits with 1 if they differ."""
+    from jaxmodels.verification import verify
+
+    if common.quant not in (None, "clamp") or common.mesh or common.pmap:
+        raise InputError("`verify` runs as transformers does, on one device. Leave out --quant, --mesh and --pmap.")
+    checkpoint, dtype = common.open(), compute_dtype(common.dtype or "float32")
+    limit = _TOLERANCES[dtype.name] if tolerance is None else tolerance
+    report = verify.verify(checkpoint, split_names(parts) if parts else checkpoint.parts, dtype, reference_python)
+    divergences = {part: each.first_divergence(limit) for part, each in report.parts.items()}
+    agrees = report.same_prompt is not False and not any(divergences.values())
+    rows = [
+        (part, divergences[part] or "none", str(len(each.layers)), f"{each.error:.1e}")
+        for part, each in report.parts.items()
+    ]
+    lines = [table([("part", "first divergence", "layers", "error"), *rows], left=2)]
+    if report.same_prompt is not None:
+        lines.append(f"The prompt's tokens {'are the same' if report.same_prompt else 'differ'}.")
+    verdict = "agrees with" if agrees else "differs from"
+    lines.append(f"{checkpoint.name} {verdict} transformers {report.transformers}, at a tolerance of {limit:g}.")
+    result = dataclasses.asdict(report) | {"agrees": agrees, "tolerance": limit, "first_divergence": divergences}
+    common.report(result, "\n".join(lines))
+    if not agrees:
+        sys.exit(1)

@@ -1,0 +1,167 @@
+"""The back end for EleutherAI's lm-evaluation-harness. Importing this registers it as "jaxmodels"."""
+
+import dataclasses
+import itertools
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import lm_eval.models  # The harness lists its own back ends only if nothing is registered yet.
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.tasks import TaskManager
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from jaxmodels.api import Model, load
+from jaxmodels.errors import InputError, first_few
+from jaxmodels.evaluation.likelihood import score_continuations
+from jaxmodels.evaluation.metrics import Metric
+from jaxmodels.evaluation.task import EvalOptions, Result, batches
+from jaxmodels.inputs.prompt import Prompt
+from jaxmodels.progress import log
+
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p")
+
+
+@register_model("jaxmodels")
+class Backend(TemplateLM):
+    """Other keywords are those of `jaxmodels.load`. JAX picks the device itself, so `device` is not used."""
+
+    def __init__(
+        self,
+        pretrained: str | Model,
+        batch_size: int | str = 8,
+        max_length: int | None = None,
+        device: str | None = None,
+        max_batch_size: int | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        self._model = pretrained if isinstance(pretrained, Model) else load(pretrained, **options)
+        self._model._require("generate")
+        self._batch_size = int(batch_size) if str(batch_size).isdecimal() else max_batch_size or 8
+        context = self._model.module.config.decoder.context
+        self.max_length = min(max_length or context, context)
+
+    @property
+    def eot_token_id(self) -> int:
+        eos_id = self._model.tokenizer.eos_id
+        return min(self._model._checkpoint.stop_ids) if eos_id is None else eos_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        tokenizer = self._model.tokenizer
+        bos_id = tokenizer.token_id(tokenizer.special_tokens.get("bos_token", "<bos>"))
+        return self.eot_token_id if bos_id is None else bos_id
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self._model._checkpoint.origin.replace("/", "__")
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        template = self._model.tokenizer.template
+        return template.text if template and chat_template else None
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        tokenizer = self._model.tokenizer
+        if tokenizer.template is None:
+            raise InputError(f"There is no chat template beside {tokenizer.file}. Leave out --apply_chat_template.")
+        text = tokenizer.template.render(
+            chat_history, add_generation_prompt=add_generation_prompt, **tokenizer.special_tokens
+        )
+        # Without a new turn, the model goes on with the last one.
+        last = chat_history[-1]["content"].strip()
+        return text if add_generation_prompt else text[: text.rindex(last) + len(last)]
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        return self._model.tokenizer.encode(string, start=add_special_tokens is not False)
+
+    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        # The harness never reads a text's last token, and so fits one more than a prompt may hold here.
+        longest = min(self.max_length + 1, self._model.module.config.decoder.context)
+        sharing: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+        for number, (_, context, ending) in enumerate(requests):
+            if len(ending) >= longest:
+                raise InputError(f"A continuation has {len(ending)} tokens. Give one of under {longest}.")
+            sharing[tuple(context[len(ending) - longest :])].append(number)
+        if cut := sum(len(context) + len(ending) > longest for _, context, ending in requests):
+            log.warning("%d contexts were cut from the left, to fit in %d tokens.", cut, longest)
+        results = {}
+        for batch in batches(sorted(sharing, key=len, reverse=True), self._batch_size, "Scoring", "context"):
+            whole = [(len(each), [Prompt((*each, *requests[number][2])) for number in sharing[each]]) for each in batch]
+            numbers = (number for context in batch for number in sharing[context])
+            for number, scores in zip(numbers, itertools.chain(*score_continuations(self._model, whole)), strict=True):
+                results[number] = float(scores.logprobs.sum()), bool(scores.greedy.all())
+                if requests[number][0]:
+                    self.cache_hook.add_partial("loglikelihood", requests[number][0], results[number])
+        return [results[number] for number in range(len(requests))]
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        size = min(self.max_length, self._model.module.config.decoder.context - 1)
+        texts = [self.tok_encode(request.args[0]) for request in requests]
+        windows = [list(get_rolling_token_windows(ids, self.prefix_token_id, size, 1)) for ids in texts]
+        totals = []
+        for request, own in zip(requests, batches(windows, 1, "Scoring", "text"), strict=True):
+            scores = self._loglikelihood_tokens([(None, *make_disjoint_window(window)) for window in own[0]])
+            totals.append(sum(logprob for logprob, _ in scores))
+            self.cache_hook.add_partial("loglikelihood_rolling", request.args, totals[-1])
+        return totals
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        texts: list[str] = []
+        for settings, alike in itertools.groupby(requests, lambda request: request.args[1]):
+            for batch in batches(list(alike), self._batch_size, "Generating", "prompt"):
+                texts += self._generate([request.args[0] for request in batch], settings, len(texts))
+                for request, text in zip(batch, texts[-len(batch) :], strict=True):
+                    self.cache_hook.add_partial("generate_until", request.args, text)
+        return texts
+
+    def _generate(self, contexts: list[str], settings: dict[str, Any], first_row: int) -> list[str]:
+        options: Any = dict(normalize_gen_kwargs(settings))
+        until, new_tokens, _ = (options.pop(key) for key in ("until", "max_gen_toks", "do_sample"))
+        if unknown := options.keys() - {*_SAMPLING_KEYS}:
+            raise InputError(f"The task asks for {first_few(unknown)}. Only {', '.join(_SAMPLING_KEYS)} are supported.")
+        if (room := self.max_length - new_tokens) < 1:
+            raise InputError(f"max_gen_toks is {new_tokens}. Give fewer than the model's {self.max_length} positions.")
+        wanted: Any = {"temperature": 0, "max_new_tokens": new_tokens, **options}
+        generator = dataclasses.replace(self._model._generator(wanted), stop_texts=[text for text in until if text])
+        ids = [self.tok_encode(context) for context in contexts]
+        if cut := sum(len(each) > room for each in ids):
+            log.warning("%d prompts were cut from the left, to fit in %d tokens.", cut, room)
+        prompts = [Prompt(tuple(each[-room:])) for each in ids]
+        *_, replies = generator.steps(self._model._reader(len(prompts)), prompts, first_row)
+        return [postprocess_generated_text(reply.text, until, None) for reply in replies]
+
+
+class HarnessTasks:
+    """Looks the names up when it is made, so that a wrong one is reported before the model is loaded."""
+
+    def __init__(self, names: tuple[str, ...], folder: Path | None) -> None:
+        self._manager = TaskManager(include_path=folder)
+        if unknown := [name for name in names if not self._manager.match_tasks([name])]:
+            raise KeyError(first_few(unknown))
+        self._names = self._manager.match_tasks(list(names))
+
+    def run(self, model: Model, options: EvalOptions, limit: int | None, examples: int | None) -> dict[str, Result]:
+        backend = Backend(model, options.batch_size or 8, options.window)
+        try:
+            found = lm_eval.simple_evaluate(
+                backend, tasks=self._names, limit=limit, num_fewshot=examples, task_manager=self._manager
+            )
+        except OSError as error:
+            raise InputError(f"The harness cannot get the data of {first_few(self._names)}: {error}") from error
+        return {name: _result(name, found) for name in found["results"]}
+
+
+def _result(task: str, found: dict[str, Any]) -> Result:
+    values, samples, metrics = found["results"][task], found["samples"].get(task, []), {}
+    count = values.get("sample_len") or len(samples)
+    for key, value in values.items():
+        name, _, selection = key.partition(",")
+        if selection and not name.endswith("_stderr") and isinstance(value, int | float):
+            stderr = values.get(f"{name}_stderr,{selection}")
+            label = f"{task}/{key.removesuffix(',none')}"
+            metrics[label] = Metric(float(value), stderr if isinstance(stderr, float) else None, count)
+    kept = ("doc_id", "target", "filtered_resps")
+    return Result(metrics, [{key: each[key] for key in (*kept, *each["metrics"])} for each in samples])

@@ -1,0 +1,212 @@
+"""Gemma 3n in GGUF: a text file, and the towers in an `mmproj`."""
+
+import math
+import re
+from dataclasses import replace
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from jaxmodels import limits
+from jaxmodels.models.decoder_config import FULL, SLIDING
+from jaxmodels.models.family import GgufForm, Tensors
+from jaxmodels.models.gemma3n.config import Gemma3nConfig
+from jaxmodels.models.gemma3n.tables import transformers_table
+from jaxmodels.models.gguf_decoder import DECODER_NAMES, decoder_metadata, matrix_shape, read_decoder
+from jaxmodels.models.table import Table, joined, renamed, substituting
+from jaxmodels.progress import log
+from jaxmodels.settings import Settings
+
+# From transformers' names to GGUF's, applied in order. The norms of `lconv1d` and of the block mislead in GGUF.
+_TOWER_NAMES = (
+    (r"^model\.vision_tower\.timm_model\.blocks", "v.blk"),
+    (r"^model\.vision_tower\.timm_model", "v"),
+    (r"^model\.embed_vision", "mm"),
+    (r"^model\.embed_audio", "mm.a"),
+    (r"_embedding_norm", "_emb_norm"),
+    (r"embedding_projection", "input_projection"),
+    (r"^model\.audio_tower", "a"),
+    (r"subsample_conv_projection\.conv_(\d)(\.conv)?", r"conv1d.\1"),
+    (r"subsample_conv_projection\.input_proj_linear", "pre_encode.out"),
+    (r"conformer\.(\d+)\.norm", r"blk.\1.layer_pre_norm"),
+    (r"conformer", "blk"),
+    (r"ffw_layer_end\.(\w+)", r"ffw_layer_start.\1_1"),
+    (r"ffw_layer_start\.pre_layer_norm", "ffn_norm"),
+    (r"ffw_layer_start\.ffw_layer_1", "ffn_up"),
+    (r"ffw_layer_start\.ffw_layer_2", "ffn_down"),
+    (r"ffw_layer_start\.post_layer_norm", "ffn_post_norm"),
+    (r"attention\.pre_attn_norm", "ln1"),
+    (r"attention\.post_norm", "ln2"),
+    (r"attention\.post", "attn_out"),
+    (r"attention\.attn\.([qkv])_proj", r"attn_\1"),
+    (r"attention\.attn\.relative_position_embedding\.pos_proj", "linear_pos"),
+    (r"attention\.attn\.", ""),
+    (r"lconv1d\.linear_start", "conv_pw1"),
+    (r"lconv1d\.depthwise_conv1d", "conv_dw"),
+    (r"lconv1d\.linear_end", "conv_pw2"),
+    (r"lconv1d\.conv_norm", "norm_conv"),
+    (r"lconv1d\.pre_layer_norm", "conv_norm"),
+)
+_TEXT_NAMES = (
+    *DECODER_NAMES,
+    (r"^embed_tokens_per_layer", "per_layer_token_embd"),
+    (r"^per_layer_(\w*)projection", r"per_layer_\1proj"),
+    (r"post_attention_layernorm", "post_attention_norm"),
+    (r"pre_feedforward_layernorm", "ffn_norm"),
+    (r"post_feedforward_layernorm", "post_ffw_norm"),
+    (r"post_per_layer_input_norm", "post_norm"),
+    (r"per_layer_input_gate", "inp_gate"),
+    (r"per_layer_projection", "proj"),
+    (r"altup\.(modality_)?", "altup_"),
+    (r"ion_coefs", "_coef"),
+    (r"correct_output_scale", "correct_scale.weight"),
+    (r"laurel\.linear_([lr])\w+", r"laurel_\1"),
+    (r"laurel\.post_laurel_norm", "laurel_post_norm"),
+)
+_STACKED = {"altup_projections.": "altup_proj.weight", "altup_unembed_projections.": "altup_unembd_proj.weight"}
+_TOKEN_TABLE, _PER_LAYER_TABLE = "token_embd.weight", "per_layer_token_embd.weight"
+
+
+def mmproj_table(config: Gemma3nConfig) -> Table:
+    """The towers as llama.cpp and Ollama store them. No value differs from transformers'."""
+    return renamed(transformers_table(replace(config, decoder=None)), substituting(_TOWER_NAMES))
+
+
+def _table(config: Gemma3nConfig) -> Table:
+    text = renamed(transformers_table(replace(config, vision=None, audio=None)), substituting(_TEXT_NAMES))
+    for prefix, name in _STACKED.items() if config.decoder else ():
+        stacked = joined(name, [row for row in text if row.name.startswith(prefix)], new_axis=True)
+        text = [row for row in text if not row.name.startswith(prefix)] + stacked
+    return text + mmproj_table(config)
+
+
+def _read_settings(metadata: Settings, tensors: Tensors, beside: Settings) -> Settings:
+    """An mmproj's metadata is wrong in places, so its towers are the released ones unless a config says otherwise."""
+
+    def shape(name: str) -> tuple[int, ...]:
+        return matrix_shape(tensors, f"{name}.weight", metadata.source)
+
+    def number(default: float, *keys: str) -> float:
+        return metadata.number(next((f"gemma3n.{key}" for key in keys if f"gemma3n.{key}" in metadata), ""), default)
+
+    metadata.only("gemma3n.altup.active_idx", 0)
+    text = read_decoder(metadata, tensors, "gemma3n")
+    limits.require_within(limits.LAYERS, depth := text["num_hidden_layers"], "layers", metadata.source)
+    sliding = metadata.several("gemma3n.attention.sliding_window_pattern", bool, count=depth)
+    quantiles = metadata.several("gemma3n.activation_sparsity_scale", float, count=depth)
+    # Newer files pad the per-layer table with a row for each id of the towers, which the model never reads.
+    rows, columns = shape("per_layer_token_embd")
+    text |= {
+        "model_type": "gemma3n_text",
+        "vocab_size_per_layer_input": min(rows, beside.section("vision_config").integer("vocab_offset", 262_144)),
+        "hidden_size_per_layer_input": columns // depth,
+        "intermediate_size": [shape(f"blk.{layer}.ffn_up")[0] for layer in range(depth)],
+        "laurel_rank": shape("blk.0.laurel_l")[0],
+        "altup_num_inputs": shape("blk.0.altup_router")[0],
+        "altup_correct_scale": metadata.flag("gemma3n.altup.correct_scale", True),
+        "layer_types": [SLIDING if each else FULL for each in sliding],
+        "sliding_window": metadata.integer("gemma3n.attention.sliding_window"),
+        # Early files have this as a float.
+        "num_kv_shared_layers": int(min(max(metadata.number("gemma3n.attention.shared_kv_layers"), 0), depth)),
+        "activation_sparsity_pattern": [round(NormalDist().cdf(each), 6) for each in quantiles],
+        "final_logit_softcapping": number(30, "final_logit_softcapping"),
+        "rope_theta": number(1e6, "rope.freq_base"),
+        "rope_local_base_freq": number(1e4, "rope.freq_base_swa", "rope.freq_base_local"),
+    }
+    if not any(name.startswith("mm.") for name in tensors):
+        return Settings(text | {"architectures": ["Gemma3nForCausalLM"]}, metadata.source)
+    audio = beside.section("audio_config")
+    text["vocab_size"] = max(
+        text["vocab_size"], audio.integer("vocab_offset", 262_272) + audio.integer("vocab_size", 128)
+    )
+    whole = {"model_type": "gemma3n", "architectures": ["Gemma3nForConditionalGeneration"], "text_config": text}
+    return Settings({**beside.values, **whole}, metadata.source)
+
+
+def _resized(tensors: Tensors, name: str, rows: int) -> Tensors:
+    """New rows repeat the first, as in transformers."""
+    numbers = np.arange(rows)
+    return tensors | {name: tensors[name].with_rows(np.where(numbers < tensors[name].shape[0], numbers, 0))}
+
+
+def _read_tensors(config: Gemma3nConfig, tensors: Tensors) -> Tensors:
+    """Older files have no rows for the ids of the towers."""
+    assert config.decoder
+    tensors = _resized(tensors, _PER_LAYER_TABLE, config.decoder.per_layer_shape[0])
+    return _resized(tensors, _TOKEN_TABLE, config.decoder.vocabulary)
+
+
+def _marker_tokens(config: Gemma3nConfig) -> dict[int, str]:
+    towers = {"image": config.vision, "audio": config.audio}
+    markers = {kind: tower.tokens for kind, tower in towers.items() if tower}
+    ends = {each.end: f"<end_of_{kind}>" for kind, each in markers.items()}
+    return ends | {each.slot: f"<{kind}_soft_token>" for kind, each in markers.items()}
+
+
+def _write_text(config: Gemma3nConfig, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
+    text = config.decoder
+    assert text
+    layers, sliding = text.attention, [layer.window is not None for layer in text.attention]
+    local, full = (
+        next((each for each in layers if (each.window is None) == kind), layers[0]) for kind in (False, True)
+    )
+    shared = sum(layer.kv_source is not None for layer in layers)
+    metadata = decoder_metadata(text) | {
+        "altup.active_idx": 0,
+        "altup.num_inputs": text.streams,
+        "altup.correct_scale": text.scale_corrected,
+        "embedding_length_per_layer_input": text.per_layer_shape[-1],
+        "activation_sparsity_scale": [NormalDist().inv_cdf(each) if each else -math.inf for each in text.sparsity],
+        "attention.shared_kv_layers": shared,
+        "attention.sliding_window": local.window or text.context,
+        "attention.sliding_window_pattern": sliding,
+        "final_logit_softcapping": text.logit_cap or 1e9,
+        "rope.freq_base": full.rope_theta,
+        "rope.freq_base_swa": local.rope_theta,
+    }
+    pattern = [(index % 5 < 4, 0.95 * (index < 10)) for index in range(len(layers))]
+    sizes = len(layers) - shared, text.per_layer_shape[-1], text.laurel_rank, text.streams
+    if sizes != (20, 256, 64, 4) or list(zip(sliding, text.sparsity, strict=True)) != pattern:
+        log.warning("llama.cpp assumes the released pattern of layers, which this model lacks. jaxmodels reads it.")
+    return metadata, _resized(tensors, _PER_LAYER_TABLE, text.vocabulary)
+
+
+def _write_towers(config: Gemma3nConfig, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
+    """With the values that llama.cpp's converter writes, of which several stand for nothing in MobileNetV5."""
+    metadata: dict[str, Any] = {}
+    if any(name.startswith("v.") for name in tensors):
+        assert config.vision
+        width = config.vision.tower.width
+        sizes = {"image_size": 768, "patch_size": 3, "block_count": 128, "attention.head_count": 8}
+        pixels = {"image_mean": [0.0] * 3, "image_std": [1.0] * 3, "attention.layer_norm_epsilon": 1e-6}
+        metadata |= _tower_metadata("vision", width, config.width, sizes | pixels)
+    if any(name.startswith("a.") for name in tensors):
+        assert config.audio
+        tower = config.audio.tower
+        sizes = {"num_mel_bins": tower.mel_bins, "block_count": tower.depth, "attention.head_count": tower.heads}
+        metadata |= _tower_metadata("audio", tower.width, config.width, sizes | {"attention.layer_norm_epsilon": 1e-5})
+    for name, tensor in tensors.items():
+        if re.search(r"gamma$|stem\.conv\.bias", name):
+            tensors[name] = tensor.reshaped((1, tensor.size, 1, 1))
+        elif "conv_dw" in name:
+            tensors[name] = tensor.reshaped((tensor.shape[0], tensor.shape[-1]))
+    return metadata, tensors
+
+
+def _tower_metadata(kind: str, width: int, text_width: int, more: dict[str, Any]) -> dict[str, Any]:
+    values = {"embedding_length": width, "feed_forward_length": 4 * width, "projection_dim": text_width, **more}
+    values["projector_type"] = f"gemma3n{kind[0]}"
+    return {f"has_{kind}_encoder": True} | {f"{kind}.{key}": value for key, value in values.items()}
+
+
+GGUF = GgufForm(
+    "gemma3n",
+    _table,
+    _read_settings,
+    _read_tensors,
+    _write_text,
+    _write_towers,
+    float32_names=r"conv_dw|conv_pw|conv1d|pre_encode|conv_stem|gamma|_coef|altup_router",
+    marker_tokens=_marker_tokens,
+)

@@ -1,0 +1,70 @@
+"""Llama in GGUF, whose queries and keys have each rotary pair side by side, where transformers has two halves."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxmodels.errors import InputError
+from jaxmodels.formats.tensor import LazyTensor
+from jaxmodels.models.family import GgufForm, Tensors
+from jaxmodels.models.gguf_decoder import DECODER_NAMES, decoder_metadata, matrix_shape, read_decoder
+from jaxmodels.models.llama.config import LlamaConfig, read_config
+from jaxmodels.models.llama.tables import transformers_table
+from jaxmodels.models.table import Table, renamed, substituting
+from jaxmodels.settings import Settings
+
+_NAMES = (*DECODER_NAMES, (r"post_attention_layernorm", "ffn_norm"))
+_SLOWING = "rope_freqs.weight"
+
+
+def _table(config: LlamaConfig) -> Table:
+    return renamed(transformers_table(config), substituting(_NAMES))
+
+
+def _read_settings(metadata: Settings, tensors: Tensors, beside: Settings) -> Settings:
+    metadata.only("llama.expert_count", 0)
+    values = read_decoder(metadata, tensors, "llama")
+    metadata.only("llama.rope.dimension_count", values["head_dim"])
+    rope = {"rope_type": "default", "rope_theta": metadata.number("llama.rope.freq_base", 1e4)}
+    slowing = tensors[_SLOWING].read() if _SLOWING in tensors else None
+    if slowing is not None:
+        # The file holds only the result of Llama 3's scaling. Every release has the same settings but for the factor.
+        rope |= {"rope_type": "llama3", "factor": float(slowing.max()), "original_max_position_embeddings": 8192}
+        rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    values |= {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "intermediate_size": matrix_shape(tensors, "blk.0.ffn_up.weight", metadata.source)[0],
+        "tie_word_embeddings": "output.weight" not in tensors,
+        "rope_parameters": rope,
+    }
+    settings = Settings(values, metadata.source)
+    implied = read_config(settings).decoder.attention[0].rope_slowing
+    if slowing is not None and not (slowing.shape == (len(implied),) and np.allclose(slowing, implied, rtol=1e-4)):
+        raise InputError(f"{metadata.source} scales its rotary angles unlike Llama 3. Use its safetensors release.")
+    return settings
+
+
+def _reordered(config: LlamaConfig, tensors: Tensors, head_shape: tuple[int, int]) -> Tensors:
+    size, reordered = config.decoder.attention[0].head_size, dict(tensors)
+    for name, tensor in tensors.items():
+        if name.endswith(("attn_q.weight", "attn_k.weight")) and tensor.shape[0] % size == 0:
+            heads = np.arange(tensor.shape[0]).reshape(tensor.shape[0] // size, *head_shape)
+            reordered[name] = tensor.with_rows(heads.swapaxes(1, 2).ravel())
+    return reordered
+
+
+def _read_tensors(config: LlamaConfig, tensors: Tensors) -> Tensors:
+    return _reordered(config, {name: each for name, each in tensors.items() if name != _SLOWING}, (-1, 2))
+
+
+def _write_text(config: LlamaConfig, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
+    attention, tensors = config.decoder.attention[0], _reordered(config, tensors, (2, -1))
+    if attention.rope_slowing:
+        slowing = np.array(attention.rope_slowing, np.float32)
+        tensors[_SLOWING] = LazyTensor(slowing.shape, slowing.dtype, _SLOWING, lambda start, stop: slowing[start:stop])
+    rope = {"rope.freq_base": attention.rope_theta, "rope.dimension_count": attention.head_size}
+    return decoder_metadata(config.decoder) | rope, tensors
+
+
+GGUF = GgufForm("llama", _table, _read_settings, _read_tensors, _write_text)

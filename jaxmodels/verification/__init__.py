@@ -1,0 +1,1 @@
+"""Comparing a model with transformers, part by part and layer by layer."""

@@ -1,0 +1,85 @@
+"""Runs a model on a reference's inputs, and measures how far each layer is from it."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxmodels.api import Model
+from jaxmodels.verification.inputs import TEXT, clip_for, picture_for
+from jaxmodels.weights.load import named
+
+_LAYER = re.compile(r"layer_\d+|.*\.block|.*\.layers\.\d+")
+
+Trace = Mapping[str, np.ndarray]
+"""What `reference.py` saves."""
+
+
+def relative_error(got: Any, want: Any) -> float:
+    """The norm of the difference over the reference's norm."""
+    got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+    if got.shape != want.shape:
+        raise ValueError(f"The shapes differ: {got.shape} and {want.shape}.")
+    return float(np.linalg.norm(got - want) / max(np.linalg.norm(want), np.finfo(np.float64).tiny))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    error: float
+    layers: dict[str, float]
+    """In the order in which they run, under transformers' names."""
+
+    def first_divergence(self, tolerance: float) -> str | None:
+        errors = self.layers | {"the output": self.error}
+        return next((name for name, error in errors.items() if not error <= tolerance), None)
+
+
+def same_prompt(model: Model, trace: Trace) -> bool:
+    chat = model.tokenizer.template is not None
+    ids = model._prompt(TEXT).token_ids if chat else model.tokenizer.encode(TEXT, start=False)
+    return list(ids) == trace["prompt"].tolist()
+
+
+def compare(model: Model, part: str, trace: Trace) -> Comparison:
+    kind = "audio" if part == "audio" else "image"
+    if part == "decoder":
+        method, inputs = "__call__", (trace["decoder/ids"][None],)
+    else:
+        source = (clip_for if part == "audio" else picture_for)(model._processor)
+        method, inputs = "__call__" if part == "head" else f"encode_{kind}", model._media(kind, source).arrays
+    names, errors = [str(name) for name in trace.get(f"{part}/layers", ())], list[float]()
+
+    def error_of(name: str, values: Any) -> float:
+        tokens, rows = np.asarray(values).reshape(-1, values.shape[-1]), trace[f"{part}/{name}/rows"]
+        return relative_error(tokens[rows], trace[f"{part}/{name}"])
+
+    def measure(values: Any) -> None:
+        errors.append(error_of(names[len(errors)], values))
+
+    module = _reporting(model.module, measure) if names else model.module
+    output = jax.jit(lambda module, *inputs: getattr(module, method)(*inputs))(module, *inputs)
+    error = error_of("output", output)
+    jax.effects_barrier()
+    return Comparison(error, dict(zip(names, errors, strict=True)))
+
+
+def _reporting(module: Any, report: Any) -> Any:
+    """A copy, on the same weights, whose layers hand their results to `report` in order, even under a scan."""
+
+    def reporting_class(plain: Any) -> type:
+        def call(self: Any, *arguments: Any) -> Any:
+            result = plain.__call__(self, *arguments)
+            jax.debug.callback(report, result[0] if isinstance(result, tuple) else result, ordered=True)
+            return result
+
+        return type(plain.__name__, (plain,), {"__call__": call})
+
+    module = nnx.clone(module)
+    for path, layer in named(module, nnx.Module).items():
+        if _LAYER.fullmatch(path) and not isinstance(layer, nnx.Sequential):
+            object.__setattr__(layer, "__class__", reporting_class(type(layer)))
+    return module

@@ -1,0 +1,125 @@
+"""From a checkpoint to a report. transformers runs first, in a process of its own, so the two never share memory."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from jaxmodels.api import Model
+from jaxmodels.errors import InputError
+from jaxmodels.formats import safetensors
+from jaxmodels.layers.ranges import ClipRange
+from jaxmodels.progress import log, ticking
+from jaxmodels.verification.compare import Comparison, Trace, compare, same_prompt
+from jaxmodels.verification.inputs import TEXT, clip_for, picture_for
+from jaxmodels.weights.checkpoint import Checkpoint
+from jaxmodels.weights.export import export_merged
+from jaxmodels.weights.load import named
+
+_NEEDED = ("transformers", "torch", "torchvision", "timm")
+
+
+@dataclass(frozen=True)
+class Report:
+    transformers: str
+    same_prompt: bool | None
+    """None if there is no decoder or no tokenizer."""
+    parts: dict[str, Comparison]
+
+
+def verify(checkpoint: Checkpoint, parts: Sequence[str], dtype: np.dtype, python: str | None) -> Report:
+    if not checkpoint.family.in_transformers:
+        raise InputError(f"transformers has no {checkpoint.family.name} model, so there is nothing to compare it with.")
+    if checkpoint.is_int8:
+        raise InputError(f"transformers cannot run {checkpoint.name}, which is int8. Verify the model it came from.")
+    for part in parts:
+        checkpoint.require(part)
+    checkpoint.check()
+    with tempfile.TemporaryDirectory() as scratch:
+        record(checkpoint, parts, dtype, python or sys.executable, Path(scratch, "trace.npz"))
+        with np.load(Path(scratch, "trace.npz")) as trace:
+            return report_on(checkpoint, parts, dtype, dict(trace))
+
+
+def record(checkpoint: Checkpoint, parts: Sequence[str], dtype: np.dtype, python: str, out: Path) -> None:
+    """Saves transformers' trace."""
+    _require_transformers(python)
+    with tempfile.TemporaryDirectory() as scratch:
+        image, audio, processor = (
+            Path(scratch, "image.png"),
+            Path(scratch, "clip.npy"),
+            checkpoint.processor(checkpoint.parts),
+        )
+        if {"vision", "head"} & {*parts}:
+            picture_for(processor).save(image)
+        if "audio" in parts:
+            np.save(audio, clip_for(processor)[0])
+        has_text = "decoder" in parts and checkpoint.tokenizer_file is not None
+        job = {
+            **{"folder": _folder_for_transformers(checkpoint, Path(scratch, "model")), "dtype": dtype.name},
+            **{"parts": list(dict.fromkeys(("vision", *parts) if "head" in parts else parts)), "out": out},
+            **{"text": has_text and TEXT, "chat": has_text and checkpoint.tokenizer.template is not None},
+            **{"image": image, "audio": audio, "held": checkpoint.parts},
+        }
+        command = [python, "-P", str(Path(__file__).with_name("reference.py")), json.dumps(job, default=str)]
+        with ticking("Running transformers"):
+            done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        cause = done.stderr.strip()[-600:] if done.returncode > 0 else "It was killed, probably for want of memory."
+        raise InputError(f"transformers failed on {checkpoint.name}: {cause}\nTry fewer --parts, or --dtype bfloat16.")
+
+
+def report_on(checkpoint: Checkpoint, parts: Sequence[str], dtype: np.dtype, trace: Trace) -> Report:
+    comparisons, prompt = {}, None
+    for part in parts:
+        model = Model(checkpoint, dtype, _loaded_with(checkpoint, part))
+        _lift_ranges_unknown_to_transformers(model)
+        with ticking(f"Running the {part}"):
+            comparisons[part] = compare(model, part, trace)
+        prompt = same_prompt(model, trace) if part == "decoder" and "prompt" in trace else prompt
+        del model
+    return Report(str(trace["version"]), prompt, comparisons)
+
+
+def _loaded_with(checkpoint: Checkpoint, part: str) -> list[str]:
+    return checkpoint.parts_for("segment") if part == "head" else [part]
+
+
+def _require_transformers(python: str) -> None:
+    finds = f"import sys, importlib.util as u; sys.exit(not all(map(u.find_spec, {_NEEDED!r})))"
+    try:
+        subprocess.run([python, "-c", finds], check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise InputError(
+            f"`verify` needs {', '.join(_NEEDED)} in {python}. Install jaxmodels with its `verify` extra, "
+            "or name another environment's Python with --reference-python."
+        ) from error
+
+
+def _folder_for_transformers(checkpoint: Checkpoint, scratch: Path) -> Path:
+    folder = checkpoint.sidecars.folder
+    files = {Path(tensor.file).name for tensor in checkpoint.stored.tensors.values()}
+    usual_files = files == {"model.safetensors"} or (len(files) > 1 and (folder / safetensors.INDEX).is_file())
+    own_settings = checkpoint.settings.source == str(folder / "config.json") and not checkpoint.sidecars.tokenizer
+    if checkpoint.stored.format == "safetensors" and usual_files and own_settings:
+        return folder
+    log.warning(
+        "transformers cannot read %s, so it gets a converted copy. That leaves the reading unchecked.", checkpoint.name
+    )
+    export_merged(checkpoint, scratch, None)
+    return scratch
+
+
+def _lift_ranges_unknown_to_transformers(model: Model) -> None:
+    checkpoint = model._checkpoint
+    known = {link.variable for link in checkpoint.family.schemes["safetensors"].table(checkpoint.whole_config)}
+    unknown = {name: bound for name, bound in named(model.module, ClipRange).items() if name not in known}
+    for name, bound in unknown.items():
+        bound.set_value(np.full(bound.shape, -np.inf if name.endswith("min") else np.inf, np.float32))
+    if unknown:
+        log.warning("transformers ignores the clip ranges of the %s, so they are lifted here too.", model.parts[0])
