@@ -15,6 +15,7 @@ from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 import jaxmodels
+from jaxmodels.verification.compare import relative_error
 
 FIXTURES = Path(__file__).parent / "fixtures"
 LISTINGS = Path(__file__).parents[1] / "checkpoints" / "listings"
@@ -36,7 +37,7 @@ def needs_references(test):
 
 def run_reference(script, jobs):
     script = Path(__file__).parent / "references" / script
-    subprocess.run([REFERENCE_PYTHON, script, json.dumps(jobs, default=str)], check=True)
+    subprocess.run([REFERENCE_PYTHON, "-P", script, json.dumps(jobs, default=str)], check=True)
 
 
 @functools.cache
@@ -78,10 +79,11 @@ def recorded(family):
     return np.load(FIXTURES / f"{family}.npz")
 
 
-def error(got, want):
-    got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
-    assert got.shape == want.shape
-    return np.linalg.norm(got - want) / np.linalg.norm(want)
+def traced(family):
+    return dict(recorded(f"{family}.trace"))
+
+
+error = relative_error
 
 
 def edit_json(file, change):

@@ -27,8 +27,8 @@ _SPLITTERS: dict[str, list[dict[str, Any]]] = {
 """What splits a text into words, under llama.cpp's name for it."""
 
 
-def tokenizer_files(metadata: Settings, markers: dict[int, str]) -> dict[str, bytes]:
-    """`markers` are added where their ids lie past the file's."""
+def tokenizer_files(metadata: Settings, markers: dict[int, str], generation: Settings) -> dict[str, bytes]:
+    """`markers` are added where their ids lie past the file's, and the file's stop ids to `generation`."""
     metadata.only(f"{_PREFIX}model", "llama", "gpt2")
     is_sentencepiece, tokens = metadata.text(f"{_PREFIX}model") == "llama", metadata.several(f"{_PREFIX}tokens", str)
     kinds = metadata.several(f"{_PREFIX}token_type", int, _NORMAL, count=len(tokens))
@@ -49,7 +49,7 @@ def tokenizer_files(metadata: Settings, markers: dict[int, str]) -> dict[str, by
     stop_ids = {*named("eos", "eot", "eom").values(), *metadata.several(f"{_PREFIX}eos_token_ids", int, []), *ends}
     files = {
         "tokenizer_config.json": json.dumps(settings).encode(),
-        "generation_config.json": json.dumps({"eos_token_id": sorted(stop_ids)}).encode(),
+        "generation_config.json": json.dumps({**generation.values, "eos_token_id": sorted(stop_ids)}).encode(),
     }
     if "tokenizer.chat_template" in metadata:
         files["chat_template.jinja"] = metadata.text("tokenizer.chat_template").encode()

@@ -36,7 +36,8 @@ def open_text_file(name: str, stored: TensorSet, sidecars: Sidecars, beside: Set
     config = family.read_config(settings)
     if not sidecars.tokenizer:
         try:
-            sidecars = replace(sidecars, tokenizer=_cached(tokenizer_files(metadata, form.marker_tokens(config))))
+            files = tokenizer_files(metadata, form.marker_tokens(config), sidecars.generation_settings())
+            sidecars = replace(sidecars, tokenizer=_cached(files))
         except InputError as error:
             log.warning("The file's own tokenizer cannot be used. %s", error)
     stored = replace(stored, tensors=form.read_tensors(config, tensors))

@@ -24,3 +24,8 @@ def test_it_reads_and_hears_digits_and_not_their_prompts(run, tmp_path, name):
         swapped = [{**row, kind: BUNDLED / following[kind]} for row, following in itertools.pairwise(rows)]
         flags = ("--task", "exact-match", "--data", write_rows(tmp_path / file, swapped), "--json")
         assert run("eval", "--ckpt", name, *flags).json["metrics"]["exact_match"]["value"] <= 1 / 8
+
+
+@pytest.mark.parametrize(("name", "metric", "least"), [("sapiens2-nano", "mean_iou", 0.9), ("unitok-nano", "psnr", 24)])
+def test_the_picture_models_on_figures_that_they_were_not_trained_on(run, name, metric, least):
+    assert run("eval", "--ckpt", name, "--data", BUNDLED / "figures", "--json").json["metrics"][metric]["value"] > least

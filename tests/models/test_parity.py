@@ -5,7 +5,22 @@ import numpy as np
 import pytest
 
 from jaxmodels.inputs.prompt import user_turn
-from tests.support import CLIP, FAMILIES, MULTIMODAL, SQUARE, TEXT_PROMPT, VIDEO, WIDE, error, recorded, tiny
+from jaxmodels.verification.verify import report_on
+from jaxmodels.weights.opening import open_checkpoint
+from tests.support import (
+    CLIP,
+    FAMILIES,
+    FIXTURES,
+    MULTIMODAL,
+    SQUARE,
+    TEXT_PROMPT,
+    VIDEO,
+    WIDE,
+    error,
+    recorded,
+    tiny,
+    traced,
+)
 
 TOLERANCE = 5e-5
 
@@ -14,6 +29,16 @@ def assert_reply_matches(reply, expected, name):
     assert reply.prompt_token_ids == expected[f"{name}.prompt_token_ids"].tolist()
     assert reply.token_ids == expected[f"{name}.token_ids"].tolist()
     assert error(reply.logprobs, expected[f"{name}.logprobs"]) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "sapiens2"])
+def test_every_layer_of_every_part_as_verify_compares_them(family):
+    checkpoint = open_checkpoint(FIXTURES / family)
+    report = report_on(checkpoint, checkpoint.parts, np.dtype("float32"), traced(family))
+    assert report.same_prompt is (None if family == "sapiens2" else True)
+    for part, comparison in report.parts.items():
+        assert comparison.layers or part == "head"
+        assert comparison.first_divergence(TOLERANCE) is None, comparison
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 import jaxmodels
 from jaxmodels.formats import orbax_writer, read_tensors, safetensors
 from jaxmodels.weights import save
-from jaxmodels.weights.convert import convert
+from jaxmodels.weights.convert import convert as convert_checkpoint
 from jaxmodels.weights.opening import open_checkpoint
 from tests.support import FAMILIES, FIXTURES, TEXT_PROMPT, assert_same_weights, edit_tensors, recorded, tiny
 
@@ -114,7 +114,7 @@ def test_a_full_disk_leaves_nothing_behind(tmp_path, monkeypatch, to):
 
     monkeypatch.setattr(save, "write_sidecars", fill_disk)
     with pytest.raises(jaxmodels.InputError, match="No space left"):
-        convert(open_checkpoint(FIXTURES / "llama"), to, tmp_path / "out")
+        convert_checkpoint(open_checkpoint(FIXTURES / "llama"), to, tmp_path / "out")
     assert not list(tmp_path.iterdir())
 
 

@@ -207,6 +207,6 @@ GGUF = GgufForm(
     _read_tensors,
     _write_text,
     _write_towers,
-    float32_names=r"conv_dw|conv_pw|conv1d|pre_encode|conv_stem|gamma|_coef|altup_router",
+    float32_names=r"conv_dw|conv_pw\d|conv1d|pre_encode|conv_stem|gamma|_coef|altup_router",
     marker_tokens=_marker_tokens,
 )

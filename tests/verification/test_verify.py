@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+
+from jaxmodels.verification.verify import report_on
+from jaxmodels.weights.opening import open_checkpoint
+from tests.support import FIXTURES, REFERENCE_PYTHON, edit_json, edit_tensors, needs_references, traced
+from tests.weights.test_gguf import LLAMA3_ROPE
+
+
+@pytest.mark.parametrize(
+    ("family", "part", "layer", "tensor"),
+    [
+        ("llama", "decoder", "model.layers.1", "mlp.down_proj.weight"),
+        ("gemma4", "vision", "model.vision_tower.encoder.layers.1", "post_feedforward_layernorm.weight"),
+    ],
+)
+def test_the_first_layer_that_diverges_is_named(copy_of, family, part, layer, tensor):
+    edit_tensors(folder := copy_of(family), lambda tensors: tensors[f"{layer}.{tensor}"].__imul__(1.05))
+    report = report_on(open_checkpoint(folder), [part], np.dtype("float32"), traced(family))
+    assert report.parts[part].first_divergence(1e-4) == layer
+
+
+def test_what_cannot_be_verified(run, tmp_path):
+    run("verify", "--ckpt", "unitok-nano").assert_refused("transformers has no unitok")
+    run("verify", "--ckpt", FIXTURES / "format_1/int8").assert_refused("int8")
+    run("verify", "--ckpt", FIXTURES / "llama", "--parts", "vision").assert_refused("no vision weights")
+    run("verify", "--ckpt", FIXTURES / "llama", "--reference-python", tmp_path / "none").assert_refused(
+        "`verify` extra"
+    )
+
+
+@needs_references
+def test_a_llama3_gguf_against_transformers_itself(run, copy_of, tmp_path):
+    edit_json((folder := copy_of("llama")) / "config.json", lambda config: config.update(rope_parameters=LLAMA3_ROPE))
+    run("convert", "--ckpt", folder, "--to", "gguf", "--out", tmp_path / "model.gguf")
+    flags = ("verify", "--ckpt", tmp_path / "model.gguf", "--reference-python", REFERENCE_PYTHON, "--json")
+    report = run(*flags).json
+    assert report["same_prompt"] and report["parts"]["decoder"]["error"] < 5e-5
+
+
+@needs_references
+def test_a_difference_exits_with_1(run):
+    outcome = run("verify", "--ckpt", FIXTURES / "qwen3_5", "--reference-python", REFERENCE_PYTHON, "--tolerance", 1e-9)
+    assert outcome.status == 1
+    assert "model.language_model.layers.0" in outcome.out and "model.visual.blocks.0" in outcome.out
