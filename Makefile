@@ -2,17 +2,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 CKPT ?= gemma3n-nano
-PYTEST = $(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4
+TESTS ?= tests
+# The folder of llama.cpp's programs.
+LLAMA_CPP ?= .venv-llama/bin
+PYTEST = $(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: eval test test-slow test-tpu test-reference lint
+.PHONY: eval test test-slow test-tpu test-reference test-install lint benchmark
 
 eval: $(VENV)/.installed
 	$(VENV)/bin/python eval.py --ckpt $(CKPT)
 
 test: $(VENV)/.installed
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not install" $(TESTS)
 
-# Sharded gradients for every family and mode.
+# Sharded gradients for every family and mode, and the notebooks.
 test-slow: $(VENV)/.installed
 	PJRT_NPROC=64 $(PYTEST) -m slow
 
@@ -21,9 +24,12 @@ test-tpu: $(VENV)/.installed
 	$(VENV)/bin/python scripts/install_libtpu.py $(VENV)/libtpu
 	PYTHONPATH=$(VENV)/libtpu JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 $(PYTEST) tests/training/test_accelerators.py -k test_plan
 
-# Loads exports in transformers, PEFT and MLX, which get an environment of their own.
-test-reference: $(VENV)/.installed .venv-reference/.installed
-	REFERENCE_PYTHON=$(CURDIR)/.venv-reference/bin/python $(PYTEST) -m reference
+# Runs transformers, PEFT, MLX, lm-evaluation-harness and llama.cpp, which get environments of their own.
+test-reference: $(VENV)/.installed .venv-reference/.installed $(LLAMA_CPP)
+	REFERENCE_PYTHON=$(CURDIR)/.venv-reference/bin/python LLAMA_CPP=$(abspath $(LLAMA_CPP)) $(PYTEST) -m reference
+
+test-install: $(VENV)/.installed
+	$(PYTEST) tests/test_install.py
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/python -m pip install -q -e '.[lint]'
@@ -32,12 +38,26 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
+# DeepMind's package needs Python 3.12.
+benchmark: $(VENV)/.installed .venv-reference/.installed .venv-gemma/.installed $(LLAMA_CPP)
+	$(VENV)/bin/python -m benchmarks --transformers .venv-reference/bin/python --gemma .venv-gemma/bin/python \
+	    --llama-cpp $(LLAMA_CPP) $(FLAGS)
+
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install -e '.[test]'
+	$(VENV)/bin/python -m pip install --no-compile -e '.[test]'
 	touch $@
 
-.venv-reference/.installed: tests/fixtures/requirements.txt
+.venv-reference/.installed: tests/fixtures/requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv-reference
-	.venv-reference/bin/python -m pip install --no-compile -r $<
+	.venv-reference/bin/python -m pip install --no-compile -r $< -e '.[harness,verify]'
 	touch $@
+
+.venv-gemma/.installed:
+	$(PYTHON) -m venv .venv-gemma
+	.venv-gemma/bin/python -m pip install --no-compile gemma==4.0.1 sentencepiece==0.2.1
+	touch $@
+
+.venv-llama/bin:
+	@command -v micromamba >/dev/null || { echo "Install micromamba, or give LLAMA_CPP=FOLDER."; exit 2; }
+	micromamba create -y -q -p $(CURDIR)/.venv-llama -c conda-forge 'llama.cpp=*=cpu*'

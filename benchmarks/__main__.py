@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from benchmarks import report
 from benchmarks.entrants import THREADS, Entrants
-from benchmarks.races import GEMMA, MACHINE, OLDER, OURS, RACES, TRANSFORMERS, Race
+from benchmarks.races import GEMMA, LIMITS, MACHINE, OLDER, OURS, RACES, TRANSFORMERS, Race
 from jaxmodels.files import cache_folder
 
 _PATH = click.Path(path_type=Path, resolve_path=True)
@@ -24,7 +24,7 @@ _PYTHON = click.Path(exists=True, dir_okay=False)
 
 def _run_race(entrants: Entrants, race: Race, rounds: int) -> dict[str, report.Summary]:
     """One process at a time. The order turns round in every round, so that a drift favours nobody."""
-    names = [name for name in race.entrants if name != MACHINE and entrants.can_run(name.split()[0])]
+    names = [name for name in race.entrants if entrants.can_run(name.split()[0])]
     processes, against_transformers = defaultdict(list), {row.ours for row in race.rows if row.rival == TRANSFORMERS}
     for number in range(rounds):
         for name in names[:: (-1) ** number]:
@@ -75,11 +75,14 @@ def main(
     }
     with tempfile.TemporaryDirectory() as cache:
         entrants = Entrants(work, Path(cache), {OURS: sys.executable, MACHINE: sys.executable, **peers}, llama_cpp)
-        machine, results = report.summarise([entrants.run(MACHINE, {"work": "limits", "repeats": 5})]), []
+        machine, results = report.summarise([entrants.run(MACHINE, LIMITS)]), []
         for name in (bar := tqdm([name for name in RACES if name in (races or RACES)], unit="race")):
             bar.set_description(name)
             timings = _run_race(entrants, RACES[name], rounds)
-            results += [report.compare(name, RACES[name], row, timings, machine) for row in RACES[name].rows]
+            results += [
+                report.compare(name, RACES[name], row, timings, timings.get(MACHINE, machine))
+                for row in RACES[name].rows
+            ]
             out.write_text(json.dumps({"hardware": _hardware(machine), "machine": machine, "rows": results}, indent=2))
     click.echo(report.table(results, machine))
 

@@ -63,6 +63,7 @@ def _prefill_flops(tokens: int) -> int:
     return 2 * 3_538_944 * tokens + 2 * 576 * tokens**2
 
 
+LIMITS = {"work": "limits", "repeats": 5}
 _SMOLLM2 = {"model": "smollm2", "dtype": "float32"}
 TOWERS = {
     "gemma3n-vision": _tower("Gemma 3n vision, 768 px", "gemma3n", "image", (768, 768)),
@@ -77,6 +78,7 @@ RACES = TOWERS | {
     "unitok": Race(
         {"work": "unitok", "model": "unitok", "dtype": "float32", "kind": "image", "size": (256, 256), "repeats": 2},
         (Row("UniTok encode", "encode", MACHINE, 0.75), Row("UniTok decode", "decode", MACHINE, 0.75)),
+        {MACHINE: LIMITS},
     ),
     "gemma3n-text": _gemma("Gemma 3n E2B", "gemma3n"),
     "gemma4-text": _gemma("Gemma 4 E2B", "gemma4", Row("Gemma 4 E2B decoding, bfloat16", "decode", GEMMA, 10)),

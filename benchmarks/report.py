@@ -43,7 +43,8 @@ def compare(name: str, race: Race, row: Row, entrants: dict[str, Summary], machi
     if "bytes" in ours:
         result["share_of_bandwidth"] = _rate(ours, "bytes") / _best_rate(machine["memory"], "bytes")
     if row.rival == MACHINE:
-        result["ratio"] = result["share_of_products"]
+        # Median against median, as with any other rival.
+        result["ratio"] = _rate(ours, "flops") / _rate(machine[job["dtype"]], "flops")
     elif row.rival in entrants:
         result["theirs"] = entrants[row.rival][row.measure]
         result["ratio"] = row.scale * result["theirs"]["median"] / ours["median"]

@@ -77,7 +77,7 @@ def test_a_picture_of_too_many_pixels(tmp_path):
 
     size = chunk(b"IHDR" + struct.pack(">IIBBBBB", 16_000, 16_000, 8, 2, 0, 0, 0))
     (file := tmp_path / "huge.png").write_bytes(b"\x89PNG\r\n\x1a\n" + size + chunk(b"IDAT"))
-    assert_refused_cheaply(load_image, file, match="16000 by 16000.*Scale it down")
+    assert_refused_cheaply(load_image, file, match="250,000,000 pixels.*Scale it down")
 
 
 def test_a_clip_of_an_hour(tmp_path):

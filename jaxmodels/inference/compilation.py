@@ -13,10 +13,6 @@ def bucket(size: int, smallest: int = 1) -> int:
     return max(smallest, 1 << (size - 1).bit_length())
 
 
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
-
-
 def use_persistent_cache() -> None:
     """Leaves alone a cache that the user has set up, and goes without one where the disk is read-only."""
     if jax.config.values["jax_compilation_cache_dir"] is None:

@@ -15,11 +15,12 @@ import numpy as np
 from jax import Array
 
 from jaxmodels.errors import InputError
-from jaxmodels.inference.compilation import bucket, on_cpu
+from jaxmodels.inference.compilation import bucket
 from jaxmodels.inference.programs import FlatModule, RowProgram
 from jaxmodels.inference.sampling import Sampling, sample
 from jaxmodels.inference.towers import require_finite, run_frames
 from jaxmodels.inputs.prompt import Prompt
+from jaxmodels.layers.backend import tokens_per_chunk
 from jaxmodels.layers.loss import token_logprobs
 from jaxmodels.models.language_model import Cache, LanguageModel, SoftTokens
 from jaxmodels.progress import progress
@@ -140,7 +141,7 @@ class Reader:
         self.reserve(max(stops))
         soft_at, self._shifts = self._soft_rows(prompts, stops), [prompt.shifts() for prompt in prompts]
         remaining = max(stop - len(past) for stop, past in zip(stops, self.history, strict=True))
-        size = _SMALL_CHUNK if remaining <= _SMALL_CHUNK else 128 if on_cpu() else 512
+        size = _SMALL_CHUNK if remaining <= _SMALL_CHUNK else tokens_per_chunk()
         shape, width = (self.batch, size), self.module.config.decoder.width
         with progress("Reading", remaining, "token") as bar:
             for done in range(0, remaining, size):

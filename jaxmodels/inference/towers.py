@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 
 from jaxmodels.errors import InputError
-from jaxmodels.inference.compilation import on_cpu
 from jaxmodels.inference.programs import FlatModule, RowProgram
 from jaxmodels.inputs.media import Media
+from jaxmodels.layers.backend import frames_per_device
 from jaxmodels.progress import progress
 from jaxmodels.sharding import ONE_DEVICE, Devices
 
@@ -22,8 +22,7 @@ def _apply(module: Any, _state: None, arrays: list[Array], _: None, method: str)
 
 
 def frames_at_once(devices: Devices) -> int:
-    """One frame is already work enough for a CPU."""
-    return devices.row_shards * (1 if on_cpu() else 8)
+    return devices.row_shards * frames_per_device()
 
 
 def run_frames(

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -21,17 +22,15 @@ _PILLOW_LIMIT_LOCK = threading.Lock()
 
 
 def open_image(path: str | os.PathLike[str]) -> Image.Image:
-    """Reads only the header. Pillow's own limit, which refuses a phone's largest photos, gives way to ours."""
-    with _PILLOW_LIMIT_LOCK:
-        usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    """Pillow's own limit would refuse a phone's largest photos. It warns at its setting, and refuses at twice that."""
+    with _PILLOW_LIMIT_LOCK, warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        usual, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, limits.PIXELS // 2
         try:
-            image = Image.open(path)
+            return Image.open(path)
+        except Image.DecompressionBombError as error:
+            raise InputError(f"{path} has over {limits.PIXELS:,} pixels, which is the limit. Scale it down.") from error
         finally:
             Image.MAX_IMAGE_PIXELS = usual
-    if image.width * image.height > limits.PIXELS:
-        image.close()
-        raise InputError(f"{path} is {image.width} by {image.height}, over {limits.PIXELS:,} pixels. Scale it down.")
-    return image
 
 
 def load_image(source: ImageSource) -> Image.Image:

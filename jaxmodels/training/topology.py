@@ -40,7 +40,7 @@ class Topology:
     def devices(self) -> list[Any]:
         """Stand-ins to compile for. Call this before JAX is imported."""
         if find_spec("libtpu") is None:
-            raise InputError("`plan` needs the TPU compiler. Run `pip install 'jaxmodels[tpu]'`; it needs no TPU.")
+            raise InputError("`plan` needs the TPU compiler. Install jaxmodels with its `tpu` extra; it needs no TPU.")
         # Without these, libtpu and JAX go looking for a cloud metadata server.
         os.environ.update(
             JAX_PLATFORMS="cpu",

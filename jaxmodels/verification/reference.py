@@ -67,16 +67,20 @@ def _decoder(model: Any, job: dict[str, Any], saved: dict[str, Any]) -> tuple[An
     return model(input_ids=torch.tensor([ids]), use_cache=False).logits, slice(None)
 
 
-def _preprocessor(job: dict[str, Any], model: Any, kind: str, suffix: str, **options: Any) -> Any:
-    """A checkpoint with no settings has its family's defaults."""
+def _preprocessor(job: dict[str, Any], model: Any, kind: str) -> Any:
+    """A checkpoint with no settings has its family's released ones."""
     try:
-        return getattr(transformers, f"Auto{kind}").from_pretrained(job["folder"], **options)
+        return getattr(transformers, f"Auto{kind}").from_pretrained(job["folder"])
     except OSError:
-        return getattr(transformers, f"{model.config.model_type.capitalize()}{suffix}")()
+        family = model.config.model_type.capitalize()
+    if (family, kind) == ("Gemma3n", "ImageProcessor"):
+        size = {"height": 768, "width": 768}
+        return transformers.SiglipImageProcessor(size=size, do_normalize=False, resample=Image.Resampling.BILINEAR)
+    return getattr(transformers, family + kind.replace("Feature", "AudioFeature"))()
 
 
 def _vision(model: Any, job: dict[str, Any], saved: dict[str, Any]) -> tuple[Any, Any]:
-    processor = _preprocessor(job, model, "ImageProcessor", "ImageProcessor")
+    processor = _preprocessor(job, model, "ImageProcessor")
     inputs, rows = processor(Image.open(job["image"]), return_tensors="pt").to(model.dtype), slice(None)
     if model.config.model_type == "sapiens2":
         backbone = model.model if "head" in job["parts"] else model
@@ -94,7 +98,7 @@ def _vision(model: Any, job: dict[str, Any], saved: dict[str, Any]) -> tuple[Any
 
 
 def _audio(model: Any, job: dict[str, Any], saved: dict[str, Any]) -> tuple[Any, Any]:
-    extractor = _preprocessor(job, model, "FeatureExtractor", "AudioFeatureExtractor")
+    extractor = _preprocessor(job, model, "FeatureExtractor")
     inputs = extractor([np.load(job["audio"])], return_tensors="pt").to(model.dtype)
     valid = inputs.input_features_mask.bool()
     mask = ~valid if model.config.model_type == "gemma3n" else valid

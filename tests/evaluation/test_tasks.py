@@ -44,6 +44,11 @@ def test_perplexity_of_a_text_however_it_was_saved(evaluate, tmp_path, encoding,
     assert result["perplexity"] == pytest.approx(np.exp(-want.mean()), 1e-5)
 
 
+def test_a_text_that_spells_its_bos_is_scored_as_one_that_does_not(evaluate):
+    plain, spelt = (evaluate("perplexity", [{"text": start + TEXT}], family="gemma4").json for start in ("", "<bos>"))
+    assert plain == spelt
+
+
 def test_strided_perplexity_over_rows(evaluate):
     want = []
     for text in (TEXT, TEXT_PROMPT):

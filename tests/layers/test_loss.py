@@ -17,7 +17,8 @@ def whole(hidden, table, targets):
     return jnp.sum(losses * (targets >= 0))
 
 
-def test_the_same_value_and_gradients_as_whole_logits():
+def test_the_same_value_and_gradients_as_whole_logits(monkeypatch):
+    monkeypatch.setattr("jaxmodels.layers.loss._FEW_LOGITS", 0)
     rng = np.random.default_rng(0)
     arguments = rng.normal(size=(2, 300, 8)), rng.normal(size=(50, 8)), rng.integers(-1, 50, (2, 300))
     got, want = (jax.tree.leaves(jax.value_and_grad(loss, (0, 1))(*arguments)) for loss in (chunked, whole))

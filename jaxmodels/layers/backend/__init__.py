@@ -1,10 +1,10 @@
-"""Operations whose fastest spelling depends on the back end. No other code chooses by back end.
+"""Operations whose fastest spelling depends on the back end.
 
 The choice follows the platform being compiled for, not the host's, since TPU programs can be compiled on a CPU.
 """
 
 from jaxmodels.layers.backend.attention import MASKED, attend, attend_causally, attend_to_cache
-from jaxmodels.layers.backend.compiler import COMPILER_OPTIONS, materialized
+from jaxmodels.layers.backend.compiler import COMPILER_OPTIONS, frames_per_device, materialized, tokens_per_chunk
 from jaxmodels.layers.backend.convolutions import Padding, convolve, convolve_depthwise, convolve_doubled
 from jaxmodels.layers.backend.products import contract, project, project_scaled, solve_unit_lower
 
@@ -19,8 +19,10 @@ __all__ = [
     "convolve",
     "convolve_depthwise",
     "convolve_doubled",
+    "frames_per_device",
     "materialized",
     "project",
     "project_scaled",
     "solve_unit_lower",
+    "tokens_per_chunk",
 ]

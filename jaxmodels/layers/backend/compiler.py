@@ -1,8 +1,9 @@
-"""Steering XLA."""
+"""Steering XLA, and how much work to give it at once."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import jax
 from jax import lax
 
 from jaxmodels.sharding import active_mesh
@@ -26,3 +27,12 @@ def by_platform(*arguments: Any, cpu: Callable[..., Any], default: Callable[...,
 def materialized(values: Tree) -> Tree:
     """On a CPU, keeps what made these arrays out of the loops that read them, where it would stop vectorisation."""
     return by_platform(values, cpu=lax.optimization_barrier, default=lambda values: values)
+
+
+def tokens_per_chunk() -> int:
+    return 128 if jax.default_backend() == "cpu" else 512
+
+
+def frames_per_device() -> int:
+    """One frame is already work enough for a CPU."""
+    return 1 if jax.default_backend() == "cpu" else 8

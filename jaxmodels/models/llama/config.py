@@ -19,13 +19,11 @@ def read_config(settings: Settings) -> LlamaConfig:
     settings.only("mlp_bias", False)
     width, depth = settings.integer("hidden_size"), settings.integer("num_hidden_layers")
     heads, kv_heads = head_counts(settings, None, None)
-    size, rope = (
-        settings.integer("head_dim", width // heads),
-        settings.section("rope_scaling") or settings.section("rope_parameters"),
-    )
+    size, parameters = settings.integer("head_dim", width // heads), settings.section("rope_parameters")
+    rope = settings.section("rope_scaling") or parameters
     rope.only("rope_type", "default", "llama3")
     rope.only("type", "default")
-    theta = rope.number("rope_theta", settings.number("rope_theta", 1e4))
+    theta = parameters.number("rope_theta", settings.number("rope_theta", 1e4))
     slowing = _llama3_slowing(rope, theta, size) if rope.text("rope_type", "") == "llama3" else ()
     decoder = DecoderConfig(
         vocabulary=settings.integer("vocab_size"),

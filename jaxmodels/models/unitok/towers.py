@@ -46,8 +46,10 @@ class Up(Conv):
 
     def __call__(self, x: Array) -> Array:
         assert self.bias is not None
-        taps = jnp.pad(self.kernel[...].astype(jnp.float32), (*_ALL_SIDES, (0, 0), (0, 0)))
-        kernel = taps[1:, 1:] + taps[1:, :-1] + taps[:-1, 1:] + taps[:-1, :-1]
+        kernel = self.kernel[...].astype(jnp.float32)
+        for axis in range(2):
+            first, middle, last = jnp.unstack(kernel, axis=axis)
+            kernel = jnp.stack([first, first + middle, middle + last, last], axis)
         return convolve_doubled(x, kernel.astype(x.dtype)) + self.bias[...].astype(x.dtype)
 
 

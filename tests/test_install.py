@@ -1,0 +1,70 @@
+"""Installs the project as a stranger would, into clean environments outside the checkout. It needs a package index."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.install
+
+
+def call(*command, cwd):
+    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.fixture
+def source(tmp_path):
+    folder = tmp_path / "source"
+    for name in ("jaxmodels", "checkpoints"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+@pytest.fixture
+def pip(tmp_path):
+    call(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
+    return lambda *arguments: call(tmp_path / "venv/bin/pip", *arguments, cwd=tmp_path)
+
+
+def assert_the_bundled_model_works(folder, source):
+    shutil.rmtree(source)
+    flags = ("--ckpt", "gemma3n-nano", "--limit", 2, "--json")
+    metrics = json.loads(call(folder / "venv/bin/jaxmodels", "eval", *flags, cwd=folder))["metrics"]
+    assert (metrics["exact_match"]["value"], metrics["word_error_rate"]["value"]) == (1, 0)
+
+
+def test_a_wheel_leaves_the_oldest_supported_jax_alone(pip, source, tmp_path):
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    oldest = next(each for each in needs if each.startswith("jax>=")).removeprefix("jax>=")
+    pip("install", "--no-compile", f"jax=={oldest}")
+    pip("wheel", "--no-deps", source)
+    (wheel,) = tmp_path.glob("*.whl")
+    names = {Path(name).name for name in zipfile.ZipFile(wheel).namelist()}
+    assert {"py.typed", "LICENSE", "CREDITS.md"} <= names
+
+    pip("install", "--no-compile", wheel)
+    installed = {each["name"].lower(): each["version"] for each in json.loads(pip("list", "--format", "json"))}
+    assert installed["jax"] == installed["jaxlib"] == oldest
+    assert not installed.keys() & {"tensorflow", "torch"}
+    assert_the_bundled_model_works(tmp_path, source)
+
+
+def test_a_git_url(pip, source, tmp_path):
+    for command in (
+        ("init",),
+        ("add", "."),
+        ("-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "All"),
+    ):
+        call("git", *command, cwd=source)
+    pip("install", "--no-compile", f"git+{source.as_uri()}")
+    assert_the_bundled_model_works(tmp_path, source)
