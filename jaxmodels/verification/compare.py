@@ -46,6 +46,7 @@ def same_prompt(model: Model, trace: Trace) -> bool:
 
 def compare(model: Model, part: str, trace: Trace) -> Comparison:
     kind = "audio" if part == "audio" else "image"
+    inputs: tuple[np.ndarray, ...]
     if part == "decoder":
         method, inputs = "__call__", (trace["decoder/ids"][None],)
     else:

@@ -84,7 +84,7 @@ def test_through_orbax_and_back_to_the_very_tensors(run, tmp_path):
     assert run("convert", "--ckpt", tmp_path / "a", "--to", "safetensors", "--out", tmp_path / "b").status == 0
     np.testing.assert_equal(load_file(tmp_path / "b/model.safetensors"), load_file(seeded_unitok()))
     run("convert", "--ckpt", tmp_path / "a", "--to", "mlx", "--out", tmp_path / "c").assert_refused(
-        "orbax or safetensors"
+        "unitok as safetensors, orbax."
     )
 
 

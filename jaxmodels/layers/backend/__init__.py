@@ -6,7 +6,7 @@ The choice follows the platform being compiled for, not the host's, since TPU pr
 from jaxmodels.layers.backend.attention import MASKED, attend, attend_causally, attend_to_cache
 from jaxmodels.layers.backend.compiler import COMPILER_OPTIONS, frames_per_device, materialized, tokens_per_chunk
 from jaxmodels.layers.backend.convolutions import Padding, convolve, convolve_depthwise, convolve_doubled
-from jaxmodels.layers.backend.products import contract, project, project_scaled, solve_unit_lower
+from jaxmodels.layers.backend.products import contract, project, project_scaled, solve_unit_lower, weighted_sum
 
 __all__ = [
     "COMPILER_OPTIONS",
@@ -25,4 +25,5 @@ __all__ = [
     "project_scaled",
     "solve_unit_lower",
     "tokens_per_chunk",
+    "weighted_sum",
 ]

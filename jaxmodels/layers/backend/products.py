@@ -92,6 +92,19 @@ def _scaled_backward(inputs: str, weights: str, saved: tuple[Array, ...], gradie
 project_scaled.defvjp(_scaled_forward, _scaled_backward)
 
 
+def weighted_sum(weights: Array, rows: Array) -> Array:
+    """Mixes rows [N, ...] by weights [..., N] in float32, where N or a row is only a few values long."""
+
+    def by_elements(weights: Array, matrix: Array) -> Array:
+        # A matrix unit would take six passes, and be nearly empty.
+        return (weights[..., None, :] * matrix.T).sum(axis=-1)
+
+    # On a CPU, jax 0.10 compiles `by_elements` to wrong results.
+    arguments = weights.astype(jnp.float32), rows.reshape(len(rows), -1).astype(jnp.float32)
+    mixed = lax.platform_dependent(*arguments, cpu=functools.partial(contract, "...N,NO->...O"), default=by_elements)
+    return mixed.reshape(*weights.shape[:-1], *rows.shape[1:])
+
+
 def solve_unit_lower(matrices: Array, sides: Array) -> Array:
     """Solves float32 systems [..., n, n] that have ones on the diagonal. Only what is below it is read."""
 

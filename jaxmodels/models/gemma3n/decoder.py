@@ -9,6 +9,7 @@ from flax import nnx
 from jax import Array
 
 from jaxmodels.layers.attention import Attention
+from jaxmodels.layers.backend import weighted_sum
 from jaxmodels.layers.cache import AttentionState
 from jaxmodels.layers.einsum import Einsum
 from jaxmodels.layers.gemma_block import GemmaBlock
@@ -32,7 +33,10 @@ class SparseGelu:
 
 
 class AltUp(nnx.Module):
-    """Alternating updates: a layer computes only stream 0, and the others are predicted, then corrected by it."""
+    """Alternating updates: a layer computes only stream 0, and the others are predicted, then corrected by it.
+
+    These few coefficients steer every stream, so they stay in float32 and out of the shared projection.
+    """
 
     def __init__(self, config: TextConfig, *, rngs: nnx.Rngs) -> None:
         streams = config.streams
@@ -43,22 +47,16 @@ class AltUp(nnx.Module):
         self.correct_output_scale = nnx.Param(jnp.ones(config.width))
 
     def predict(self, streams: Array) -> Array:
-        mixing = _weighted_sum(self._route(streams[0]), self.prediction_coefs[...])  # [B, T, A to, A from]
+        mixing = weighted_sum(self._route(streams[0]), self.prediction_coefs[...])  # [B, T, A to, A from]
         mixed = sum(jnp.moveaxis(mixing[..., i], -1, 0)[..., None] * stream for i, stream in enumerate(streams))
         return (streams + mixed).astype(streams.dtype)
 
     def correct(self, predictions: Array, computed: Array) -> Array:
-        gains = jnp.moveaxis(_weighted_sum(self._route(computed), self.correction_coefs[...]), -1, 0) + 1
+        gains = jnp.moveaxis(weighted_sum(self._route(computed), self.correction_coefs[...]), -1, 0) + 1
         return (predictions + gains[..., None] * (computed - predictions[0])).astype(predictions.dtype)
 
     def _route(self, x: Array) -> Array:
-        return jnp.tanh(_weighted_sum(self.router_norm(x) / x.shape[-1], self.modality_router[...]))
-
-
-def _weighted_sum(weights: Array, rows: Array) -> Array:
-    """These few coefficients steer every stream, so they stay in float32, for which a matrix unit needs six passes."""
-    columns = rows.reshape(len(rows), -1).T.astype(jnp.float32)
-    return (weights[..., None, :] * columns).sum(axis=-1).reshape(*weights.shape[:-1], *rows.shape[1:])
+        return jnp.tanh(weighted_sum(self.router_norm(x) / x.shape[-1], self.modality_router[...]))
 
 
 class Laurel(nnx.Module):
