@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tomllib
 import zipfile
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -53,7 +54,8 @@ def test_a_wheel_leaves_the_oldest_supported_jax_alone(pip, source, tmp_path):
     assert {"py.typed", "LICENSE", "CREDITS.md"} <= names
 
     pip("install", "--no-compile", wheel)
-    installed = {each["name"].lower(): each["version"] for each in json.loads(pip("list", "--format", "json"))}
+    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    installed = {each.name.lower(): each.version for each in distributions(path=[str(packages)])}
     assert installed["jax"] == installed["jaxlib"] == oldest
     assert not installed.keys() & {"tensorflow", "torch"}
     assert_the_bundled_model_works(tmp_path, source)
