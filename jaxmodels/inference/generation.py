@@ -1,5 +1,6 @@
 """The generation loop."""
 
+import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -12,6 +13,8 @@ from jaxmodels.inputs.tokenizer import Tokenizer
 
 # A longer reply grows the cache when it gets there, since every slot costs time in every step.
 _ROOM_AT_FIRST = 256
+# A call costs the host milliseconds, so it makes as many tokens as still look like a stream.
+_SECONDS_A_CALL = 0.2
 
 
 @dataclass
@@ -46,12 +49,19 @@ class Generator:
         replies = [Reply(list(prompt.token_ids)) for prompt in prompts]
         reader.reserve(max(len(prompt.token_ids) for prompt in prompts) + min(self.max_new_tokens, _ROOM_AT_FIRST))
         reader.read(prompts, [len(prompt.token_ids) - 1 for prompt in prompts])
-        unread = {row: prompt.token_ids[-1] for row, prompt in enumerate(prompts)}
+        unread, pace = {row: prompt.token_ids[-1] for row, prompt in enumerate(prompts)}, 1
         while unread:
-            for row, (token, logprob) in reader.step(unread, self.sampling, first_row).items():
-                self._extend(replies[row], token, logprob, context)
+            wanted = {row: (token, min(pace, self._room(replies[row], context))) for row, token in unread.items()}
+            started = time.perf_counter()
+            found = reader.steps(wanted, self.sampling, self.stop_ids, first_row)
+            steps = max(map(len, found.values()))
+            pace = max(1, int(_SECONDS_A_CALL * steps / (time.perf_counter() - started)))
+            for step in range(steps):
+                for row, tokens in found.items():
+                    if step < len(tokens) and not replies[row].finish_reason:
+                        self._extend(replies[row], *tokens[step], context)
+                yield replies
             unread = {row: reply.token_ids[-1] for row, reply in enumerate(replies) if not reply.finish_reason}
-            yield replies
 
     def stream(self, reader: Reader, prompt: Prompt) -> Iterator[tuple[str, Reply]]:
         """Yields each new piece of text, which may be empty, with the reply so far."""
@@ -61,6 +71,9 @@ class Generator:
             text = reply.text if reply.finish_reason else self.tokenizer.decode(reply.token_ids).rstrip("\ufffd")
             yield text[sent:], reply
             sent = max(sent, len(text))
+
+    def _room(self, reply: Reply, context: int) -> int:
+        return min(self.max_new_tokens, context - len(reply.prompt_token_ids)) - len(reply.token_ids)
 
     def _extend(self, reply: Reply, token: int, logprob: float, context: int) -> None:
         reply.token_ids.append(token)

@@ -6,7 +6,7 @@ Prefill, scoring and decoding are each one jitted function that is given the cac
 import copy
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -28,6 +28,7 @@ from jaxmodels.sharding import ONE_DEVICE, Devices
 
 _SMALLEST_CACHE = 256
 _SMALL_CHUNK = 32
+_MOST_STEPS = 32
 
 
 class Scores(NamedTuple):
@@ -69,13 +70,27 @@ def _score(module: LanguageModel, cache: Cache, chunk: Any, _: None) -> tuple[Sc
 
 
 @RowProgram
-def _step(module: LanguageModel, cache: Cache, rows: Any, sampling: Sampling) -> tuple[tuple[Array, Array], Cache]:
-    tokens, positions, numbers, shifts = rows
-    soft = SoftTokens(jnp.zeros(1), jnp.zeros(1, bool), shifts[:, None]) if module.reads_shifts else None
-    hidden, cache = module.decode(tokens[:, None], positions[:, None], soft, cache)
-    logits = module.logits(hidden[:, 0])
-    chosen = sample(logits, sampling, numbers, positions)
-    return (chosen, token_logprobs(logits, chosen)), cache
+def _steps(module: LanguageModel, cache: Cache, rows: Any, shared: Any) -> tuple[tuple[Array, Array], Cache]:
+    """Each row's next tokens [B, most], with -1 past its count or a stop token, and their log-probabilities."""
+    (first_tokens, starts, counts, numbers, shifts), (sampling, stop_ids) = rows, shared
+
+    def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        done, going, tokens, (all_chosen, logprobs), cache = state
+        positions = jnp.where(going, starts + done, -1)
+        soft = SoftTokens(jnp.zeros(1), jnp.zeros(1, bool), shifts[:, done, None]) if module.reads_shifts else None
+        # Tied to the step, or XLA would move the weights' widening out of the loop, and keep a float32 copy of all.
+        model, tokens = jax.lax.optimization_barrier((module, tokens))
+        hidden, cache = model.decode(tokens[:, None], positions[:, None], soft, cache)
+        logits = model.logits(hidden[:, 0])
+        chosen = sample(logits, sampling, numbers, positions)
+        results = (
+            all_chosen.at[:, done].set(jnp.where(going, chosen, -1)),
+            logprobs.at[:, done].set(token_logprobs(logits, chosen)),
+        )
+        return done + 1, going & (done + 1 < counts) & ~jnp.isin(chosen, stop_ids), chosen, results, cache
+
+    blank = jnp.full(shifts.shape[:2], -1), jnp.zeros(shifts.shape[:2])
+    return jax.lax.while_loop(lambda state: state[1].any(), step, (0, counts > 0, first_tokens, blank, cache))[3:]
 
 
 class Reader:
@@ -118,19 +133,28 @@ class Reader:
                 row.greedy.extend(greedy[real])
         return [Scores(np.array(row.logprobs, np.float64), np.array(row.greedy, bool)) for row in rows]
 
-    def step(self, tokens: dict[int, int], sampling: Sampling, first_row: int) -> dict[int, tuple[int, float]]:
-        """Reads one token in each of the given rows, and gives their next tokens and log-probabilities."""
-        ids, positions = np.zeros(self.batch, np.int32), np.full(self.batch, -1, np.int32)
-        shifts = np.zeros((self.batch, 3), np.int32)
-        for row, token in tokens.items():
-            ids[row], positions[row] = token, len(self.history[row])
-            shifts[row] = self._shifts[row].take(positions[row], axis=0, mode="clip")
-            self.history[row].append(token)
-        self.reserve(int(positions.max()) + 1)
+    def steps(
+        self, wanted: dict[int, tuple[int, int]], sampling: Sampling, stop_ids: Collection[int] = (), first_row: int = 0
+    ) -> dict[int, list[tuple[int, float]]]:
+        """From a token and a count for some rows, their next tokens with log-probabilities: at least one of each."""
+        ids, starts, counts = np.zeros((3, self.batch), np.int32)
+        shifts = np.zeros((self.batch, _MOST_STEPS, 3), np.int32)
+        for row, (token, count) in wanted.items():
+            ids[row], starts[row], counts[row] = token, len(self.history[row]), count
+            shifts[row] = self._shifts[row].take(starts[row] + np.arange(_MOST_STEPS), axis=0, mode="clip")
+        self.reserve(int(starts.max()) + 1)
+        # The cache grows at the same token whatever the counts, so they cannot change a result's last bit.
+        counts = np.minimum(counts, min(_MOST_STEPS, self._capacity - int(starts.max())))
         numbers = np.arange(first_row, first_row + self.batch, dtype=np.int32)
-        chosen, logprobs = self._run(_step, (ids, positions, numbers, shifts), sampling)
-        require_finite(logprobs[list(tokens)], "logits")
-        return {row: (int(chosen[row]), float(logprobs[row])) for row in tokens}
+        shared = sampling, np.array(sorted(stop_ids), np.int32)
+        chosen, logprobs = self._run(_steps, (ids, starts, counts, numbers, shifts), shared)
+        require_finite(logprobs[chosen >= 0], "logits")
+        found = {}
+        for row, (token, _) in wanted.items():
+            tokens = chosen[row][chosen[row] >= 0].tolist()
+            self.history[row] += [token, *tokens[:-1]]
+            found[row] = list(zip(tokens, logprobs[row].tolist(), strict=False))
+        return found
 
     def _chunks(
         self, prompts: Sequence[Prompt], stops: Sequence[int]

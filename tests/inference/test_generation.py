@@ -5,10 +5,14 @@ import numpy as np
 import pytest
 
 import jaxmodels
-from jaxmodels.inference.reader import Reader
+from jaxmodels.inference import generation
+from jaxmodels.inference.programs import FlatModule
+from jaxmodels.inference.reader import Reader, _steps
 from jaxmodels.inference.sampling import Sampling
 from jaxmodels.inference.towers import run_frames
 from jaxmodels.inputs.prompt import Prompt, user_turn
+from jaxmodels.weights.load import abstract_module
+from jaxmodels.weights.opening import open_blank
 from tests.support import CLIP, FAMILIES, MULTIMODAL, SQUARE, TEXT_PROMPT, WIDE, edit_json, edit_tensors, error, tiny
 
 GREEDY = {"temperature": 0, "max_new_tokens": 10}
@@ -42,9 +46,11 @@ def test_cached_decoding_and_a_second_turn_equal_one_pass(family, length):
     ids, reader, got = rng.integers(10, 300, length).tolist(), Reader(module, 1), {}
     for _ in range(2):
         reader.read([Prompt(tuple(ids))], [len(ids) - 1])
-        for _ in range(20):
-            token, got[len(ids) - 1] = reader.step({0: ids[-1]}, Sampling(1.0), 0)[0]
-            ids.append(token)
+        for count in (1, 12, 7):
+            found = reader.steps({0: (ids[-1], count)}, Sampling(1.0))
+            for token, logprob in found[0]:
+                got[len(ids) - 1] = logprob
+                ids.append(token)
         ids += rng.integers(10, 300, 11).tolist()
     assert error(list(got.values()), uncached_logprobs(module, ids)[list(got)]) < 1e-5
 
@@ -68,6 +74,19 @@ def test_samples_follow_the_seed_and_not_the_batch_size():
     first = tokens(seed=1)
     assert first == tokens(seed=1, batch_size=1) != tokens(seed=2)
     assert first[0] != first[1]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_replies_do_not_depend_on_how_many_tokens_a_call_makes(monkeypatch, family):
+    """The longer prompt outgrows the first cache during its reply."""
+    monkeypatch.setattr(generation, "_ROOM_AT_FIRST", 1)
+    model, prompts, replies = tiny(family), [Prompt(tuple(range(10, 260))), Prompt((11, 12))], []
+    for seconds in (0, 1000):
+        monkeypatch.setattr(generation, "_SECONDS_A_CALL", seconds)
+        *_, last = model._generator({"temperature": 1, "max_new_tokens": 50}).steps(model._reader(2), prompts)
+        replies.append(last)
+    assert replies[0] == replies[1]
+    assert len(replies[0][0].token_ids) > 6
 
 
 def test_streamed_pieces_make_up_the_reply():
@@ -172,5 +191,17 @@ def test_a_step_takes_over_the_cache():
     reader = Reader(tiny("llama").module, 1)
     reader.reserve(10)
     before = reader._cache[0].keys
-    reader.step({0: 5}, Sampling(), 0)
+    reader.steps({0: (5, 1)}, Sampling())
     assert before.is_deleted()
+
+
+def test_the_decoding_loop_keeps_no_wider_copy_of_the_weights(copy_of):
+    sizes = {"vocab_size": 8192, "hidden_size": 256, "intermediate_size": 1024}
+    edit_json((folder := copy_of("llama")) / "config.json", lambda values: values.update(sizes))
+    checkpoint = open_blank(folder, None, None)
+    module = abstract_module(checkpoint.family, checkpoint.config(["decoder"]))
+    module = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, "bfloat16"), module)
+    cache, row = jax.eval_shape(lambda module: module.empty_cache(1, 256), module), np.zeros(1, np.int32)
+    rows = row, row, row, row, np.zeros((1, 4, 3), np.int32)
+    memory = _steps.jitted.lower(FlatModule.of(module), cache, rows, (Sampling(), row)).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 2
