@@ -1,7 +1,7 @@
 """What every loaded model has."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 
@@ -28,9 +28,7 @@ class Loaded:
         devices: Devices = ONE_DEVICE,
         quant: Quant | None = None,
     ) -> None:
-        quant = quant or checkpoint.default_quant
-        if quant not in get_args(Quant):
-            raise InputError(f"quant is {quant!r}. Give one of {', '.join(get_args(Quant))}.")
+        quant = checkpoint.choose_quant(quant)
         self._checkpoint, self._devices = checkpoint, devices
         self.family: str = checkpoint.family.name
         self.parts: tuple[str, ...] = tuple(parts or checkpoint.parts)

@@ -3,7 +3,7 @@ import dataclasses
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -16,9 +16,6 @@ from jaxmodels.evaluation.task import EvalOptions, Result
 from jaxmodels.files import written_whole
 from jaxmodels.progress import log
 from jaxmodels.settings import split_names
-
-if TYPE_CHECKING:
-    from jaxmodels.evaluation.harness import HarnessTasks
 
 
 @click.command("eval")
@@ -53,7 +50,10 @@ def evaluate(
     if task and task not in TASKS:
         if data:
             raise InputError(f"--data goes with a --task of {', '.join(TASKS)}, and '{task}' is none of them.")
-        tasks = _harness_tasks(task, task_folder)
+        require_harness(f"'{task}' is none of {', '.join(TASKS)}, and any other task")
+        from jaxmodels.evaluation.harness_tasks import HarnessTasks
+
+        tasks = HarnessTasks(split_names(task), task_folder)
         with contextlib.redirect_stdout(sys.stderr):  # Some tasks print.
             results = tasks.run(common.load_for("generate"), options, limit, examples)
     elif task_folder or examples is not None:
@@ -86,18 +86,6 @@ def _run_own_tasks(
     checkpoint.parts_for(*(use for each in tasks.values() for use in each.uses))
     model = common.load(checkpoint)
     return {name: each.run(model) for name, each in tasks.items()}
-
-
-def _harness_tasks(names: str, folder: Path | None) -> "HarnessTasks":
-    require_harness(f"'{names}' is none of {', '.join(TASKS)}, and any other task")
-    from jaxmodels.evaluation.harness import HarnessTasks
-
-    try:
-        return HarnessTasks(split_names(names), folder)
-    except KeyError as error:
-        raise InputError(
-            f"There is no task {error}. Give {', '.join(TASKS)}, or one that `jaxmodels harness ls tasks` lists."
-        ) from error
 
 
 def _report(common: Common, results: dict[str, Result]) -> None:

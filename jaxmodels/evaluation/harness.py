@@ -3,21 +3,18 @@
 import dataclasses
 import itertools
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
-import lm_eval.models  # The harness lists its own back ends only if nothing is registered yet.
+import lm_eval.models  # noqa: F401  The harness lists its own back ends only if nothing is registered yet.
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
-from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from jaxmodels.api import Model, load
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.evaluation.likelihood import score_continuations
-from jaxmodels.evaluation.metrics import Metric
-from jaxmodels.evaluation.task import EvalOptions, Result, batches
+from jaxmodels.evaluation.task import batches
 from jaxmodels.inputs.prompt import Prompt
 from jaxmodels.progress import log
 
@@ -132,36 +129,3 @@ class Backend(TemplateLM):
         prompts = [Prompt(tuple(each[-room:])) for each in ids]
         *_, replies = generator.steps(self._model._reader(len(prompts)), prompts, first_row)
         return [postprocess_generated_text(reply.text, until, None) for reply in replies]
-
-
-class HarnessTasks:
-    """Looks the names up when it is made, so that a wrong one is reported before the model is loaded."""
-
-    def __init__(self, names: tuple[str, ...], folder: Path | None) -> None:
-        self._manager = TaskManager(include_path=folder)
-        if unknown := [name for name in names if not self._manager.match_tasks([name])]:
-            raise KeyError(first_few(unknown))
-        self._names = self._manager.match_tasks(list(names))
-
-    def run(self, model: Model, options: EvalOptions, limit: int | None, examples: int | None) -> dict[str, Result]:
-        backend = Backend(model, options.batch_size or 8, options.window)
-        try:
-            found = lm_eval.simple_evaluate(
-                backend, tasks=self._names, limit=limit, num_fewshot=examples, task_manager=self._manager
-            )
-        except OSError as error:
-            raise InputError(f"The harness cannot get the data of {first_few(self._names)}: {error}") from error
-        return {name: _result(name, found) for name in found["results"]}
-
-
-def _result(task: str, found: dict[str, Any]) -> Result:
-    values, samples, metrics = found["results"][task], found["samples"].get(task, []), {}
-    count = values.get("sample_len") or len(samples)
-    for key, value in values.items():
-        name, _, selection = key.partition(",")
-        if selection and not name.endswith("_stderr") and isinstance(value, int | float):
-            stderr = values.get(f"{name}_stderr,{selection}")
-            label = f"{task}/{key.removesuffix(',none')}"
-            metrics[label] = Metric(float(value), stderr if isinstance(stderr, float) else None, count)
-    kept = ("doc_id", "target", "filtered_resps")
-    return Result(metrics, [{key: each[key] for key in (*kept, *each["metrics"])} for each in samples])

@@ -10,7 +10,8 @@ from jaxmodels.api import Model
 from jaxmodels.errors import InputError
 from jaxmodels.evaluation.metrics import perplexity, ratio
 from jaxmodels.evaluation.task import Result, Task, batches
-from jaxmodels.inference.reader import Scores, check_prompt
+from jaxmodels.inference.passes import Scores
+from jaxmodels.inference.reader import check_prompt
 from jaxmodels.inputs.prompt import Message, Prompt, shared_length
 from jaxmodels.inputs.rows import Row
 from jaxmodels.progress import log

@@ -1,27 +1,22 @@
-"""A batch of token sequences, read by a model a chunk at a time into its cache.
-
-Prefill, scoring and decoding are each one jitted function that is given the cache to overwrite.
-"""
+"""A batch of token sequences, read by a model a chunk at a time into its cache."""
 
 import copy
-import functools
-import math
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxmodels.errors import InputError
+from jaxmodels.inference import passes
 from jaxmodels.inference.compilation import bucket
+from jaxmodels.inference.passes import Scores
 from jaxmodels.inference.programs import FlatModule, RowProgram
-from jaxmodels.inference.sampling import Sampling, sample
+from jaxmodels.inference.sampling import Sampling
 from jaxmodels.inference.towers import require_finite, run_frames
 from jaxmodels.inputs.prompt import Prompt
 from jaxmodels.layers.backend import tokens_per_chunk
-from jaxmodels.layers.loss import token_logprobs
 from jaxmodels.models.language_model import Cache, LanguageModel, SoftTokens
 from jaxmodels.progress import progress
 from jaxmodels.sharding import ONE_DEVICE, Devices
@@ -29,68 +24,6 @@ from jaxmodels.sharding import ONE_DEVICE, Devices
 _SMALLEST_CACHE = 256
 _SMALL_CHUNK = 32
 _MOST_STEPS = 32
-
-
-class Scores(NamedTuple):
-    logprobs: Any
-    greedy: Any
-    """Whether each token is the one that the model would have chosen."""
-
-
-@functools.partial(RowProgram, static=1, donate=False)
-def _grown(module: LanguageModel, cache: Cache, rows: Array, _: None, length: int) -> tuple[None, Cache]:
-    empty = module.empty_cache(len(rows), length)
-    if not cache:
-        return None, empty
-    # A ring that can still grow has not wrapped, so its entries keep their slots.
-    return None, jax.tree.map(lambda new, old: jax.lax.dynamic_update_slice(new, old, (0,) * new.ndim), empty, cache)
-
-
-@RowProgram
-def _prefill(module: LanguageModel, cache: Cache, chunk: Any, _: None) -> tuple[None, Cache]:
-    # With only the cache returned, XLA drops the head and every layer that shares keys and values.
-    tokens, positions, soft, _targets = chunk
-    return None, module.decode(tokens, positions, soft, cache)[1]
-
-
-@RowProgram
-def _score(module: LanguageModel, cache: Cache, chunk: Any, _: None) -> tuple[Scores, Cache]:
-    tokens, positions, soft, targets = chunk
-    hidden, cache = module.decode(tokens, positions, soft, cache)
-    # Logits are large, so a chunk's worth is shared out over the rows at a time.
-    batch, pieces = len(tokens), math.gcd(*tokens.shape)
-    columns = tuple(each.reshape(batch, pieces, -1, *each.shape[2:]).swapaxes(0, 1) for each in (hidden, targets))
-
-    def scores(at: tuple[Array, ...]) -> Scores:
-        logits = module.logits(at[0])
-        chosen = jnp.take_along_axis(logits, at[1][..., None], axis=-1)[..., 0]
-        return Scores(chosen - jax.nn.logsumexp(logits, axis=-1), chosen >= logits.max(axis=-1))
-
-    return Scores(*(each.swapaxes(0, 1).reshape(tokens.shape) for each in jax.lax.map(scores, columns))), cache
-
-
-@RowProgram
-def _steps(module: LanguageModel, cache: Cache, rows: Any, shared: Any) -> tuple[tuple[Array, Array], Cache]:
-    """Each row's next tokens [B, most], with -1 past its count or a stop token, and their log-probabilities."""
-    (first_tokens, starts, counts, numbers, shifts), (sampling, stop_ids) = rows, shared
-
-    def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        done, going, tokens, (all_chosen, logprobs), cache = state
-        positions = jnp.where(going, starts + done, -1)
-        soft = SoftTokens(jnp.zeros(1), jnp.zeros(1, bool), shifts[:, done, None]) if module.reads_shifts else None
-        # Tied to the step, or XLA would move the weights' widening out of the loop, and keep a float32 copy of all.
-        model, tokens = jax.lax.optimization_barrier((module, tokens))
-        hidden, cache = model.decode(tokens[:, None], positions[:, None], soft, cache)
-        logits = model.logits(hidden[:, 0])
-        chosen = sample(logits, sampling, numbers, positions)
-        results = (
-            all_chosen.at[:, done].set(jnp.where(going, chosen, -1)),
-            logprobs.at[:, done].set(token_logprobs(logits, chosen)),
-        )
-        return done + 1, going & (done + 1 < counts) & ~jnp.isin(chosen, stop_ids), chosen, results, cache
-
-    blank = jnp.full(shifts.shape[:2], -1), jnp.zeros(shifts.shape[:2])
-    return jax.lax.while_loop(lambda state: state[1].any(), step, (0, counts > 0, first_tokens, blank, cache))[3:]
 
 
 class Reader:
@@ -116,19 +49,19 @@ class Reader:
     def reserve(self, length: int) -> None:
         if length > self._capacity:
             self._capacity = bucket(length, _SMALLEST_CACHE)
-            self._run(_grown, np.zeros(self.batch, np.int32), None, self._capacity)
+            self._run(passes.grow_cache, np.zeros(self.batch, np.int32), None, self._capacity)
 
     def read(self, prompts: Sequence[Prompt], stops: Sequence[int]) -> None:
         """Reads each row's prompt from where the row stands up to, and without, the position in `stops`."""
         for chunk in self._chunks(prompts, stops):
-            self._run(_prefill, chunk)
+            self._run(passes.prefill, chunk)
             jax.block_until_ready(self._cache)
 
     def score(self, prompts: Sequence[Prompt]) -> list[Scores]:
         """Reads on to each prompt's last token, and scores the token after each one read."""
         rows = [Scores([], []) for _ in prompts]
         for chunk in self._chunks(prompts, [len(each.token_ids) - 1 for each in prompts]):
-            for row, logprobs, greedy, real in zip(rows, *self._run(_score, chunk), chunk[1] >= 0, strict=False):
+            for row, logprobs, greedy, real in zip(rows, *self._run(passes.score, chunk), chunk[1] >= 0, strict=False):
                 row.logprobs.extend(require_finite(logprobs[real], "logits"))
                 row.greedy.extend(greedy[real])
         return [Scores(np.array(row.logprobs, np.float64), np.array(row.greedy, bool)) for row in rows]
@@ -147,7 +80,7 @@ class Reader:
         counts = np.minimum(counts, min(_MOST_STEPS, self._capacity - int(starts.max())))
         numbers = np.arange(first_row, first_row + self.batch, dtype=np.int32)
         shared = sampling, np.array(sorted(stop_ids), np.int32)
-        chosen, logprobs = self._run(_steps, (ids, starts, counts, numbers, shifts), shared)
+        chosen, logprobs = self._run(passes.steps, (ids, starts, counts, numbers, shifts), shared)
         require_finite(logprobs[chosen >= 0], "logits")
         found = {}
         for row, (token, _) in wanted.items():

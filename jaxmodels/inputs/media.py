@@ -27,7 +27,6 @@ class Media:
     """The text and token ids that take the place of the template's one token."""
     grid_width: int = 0
     """Tokens in a row of the frame, for a decoder that gives them rows and columns in place of positions."""
-
     enclosure: tuple[int, ...] = ()
     """Two tokens that a template may write around `token`, and whose place the expansion then takes too."""
 

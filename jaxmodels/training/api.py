@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from os import fspath
-from typing import Any, get_args
+from typing import Any
 
 import jax
 from jax.typing import DTypeLike
@@ -12,7 +12,8 @@ from jaxmodels.formats.tensor import compute_dtype
 from jaxmodels.layers.specs import Quant
 from jaxmodels.settings import split_names
 from jaxmodels.sharding import Devices
-from jaxmodels.training.finetune import Run, run_recipe
+from jaxmodels.training.finetune import run_recipe
+from jaxmodels.training.loop import Run
 from jaxmodels.training.recipe import Recipe
 from jaxmodels.weights.checkpoint import Checkpoint
 from jaxmodels.weights.locate import PathLike
@@ -70,9 +71,6 @@ def make_recipe(
     if checkpoint.family.with_classes and "finetune" not in checkpoint.uses:
         raise InputError(f"{checkpoint.name} is a backbone with no head. Name the classes of a new one with --classes.")
     usual_parts = checkpoint.parts_for("finetune")
-    quant = quant or checkpoint.default_quant
-    if quant not in get_args(Quant):
-        raise InputError(f"quant is {quant!r}. Give one of {', '.join(get_args(Quant))}.")
     from_scratch = settings.get("from_scratch")
     parts = _names(train or (checkpoint.parts if from_scratch else usual_parts))
     for part in parts:
@@ -84,7 +82,7 @@ def make_recipe(
         steps=steps,
         train=parts,
         dtype=compute_dtype(dtype).name,
-        quant=quant,
+        quant=checkpoint.choose_quant(quant),
         learning_rate=usual_rate if learning_rate is None else learning_rate,
         warmup_steps=steps // 20 if warmup_steps is None else warmup_steps,
         lora_targets=_names(lora_targets),

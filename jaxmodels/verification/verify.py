@@ -18,7 +18,7 @@ from jaxmodels.progress import log, ticking
 from jaxmodels.verification.compare import Comparison, Trace, compare, same_prompt
 from jaxmodels.verification.inputs import TEXT, clip_for, picture_for
 from jaxmodels.weights.checkpoint import Checkpoint
-from jaxmodels.weights.export import export_merged
+from jaxmodels.weights.export import export_merged, known_to_transformers
 from jaxmodels.weights.load import named
 
 _NEEDED = ("transformers", "torch", "torchvision", "timm")
@@ -116,8 +116,7 @@ def _folder_for_transformers(checkpoint: Checkpoint, scratch: Path) -> Path:
 
 
 def _lift_ranges_unknown_to_transformers(model: Model) -> None:
-    checkpoint = model._checkpoint
-    known = {link.variable for link in checkpoint.family.schemes["safetensors"].table(checkpoint.whole_config)}
+    known = known_to_transformers(model._checkpoint)
     unknown = {name: bound for name, bound in named(model.module, ClipRange).items() if name not in known}
     for name, bound in unknown.items():
         bound.set_value(np.full(bound.shape, -np.inf if name.endswith("min") else np.inf, np.float32))

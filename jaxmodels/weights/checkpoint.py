@@ -6,14 +6,14 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.formats import mlx
 from jaxmodels.formats.tensor import LazyTensor, TensorSet, is_float
 from jaxmodels.inputs.media import TOWER_OF, Processor
 from jaxmodels.inputs.tokenizer import Tokenizer
-from jaxmodels.layers.specs import ADAPTER
+from jaxmodels.layers.specs import ADAPTER, Quant
 from jaxmodels.models.family import Family
 from jaxmodels.models.table import Link, Table
 from jaxmodels.settings import Settings
@@ -94,9 +94,11 @@ class Checkpoint:
     def has_adapters(self) -> bool:
         return any(name.endswith(ADAPTER) for name in self.tensors)
 
-    @property
-    def default_quant(self) -> Any:
-        return "int8" if self.is_int8 or self.run.section("settings").values.get("quant") == "int8" else "clamp"
+    def choose_quant(self, wanted: Quant | None) -> Quant:
+        if wanted and wanted not in get_args(Quant):
+            raise InputError(f"quant is {wanted!r}. Give one of {', '.join(get_args(Quant))}.")
+        trained_in_int8 = self.run.section("settings").values.get("quant") == "int8"
+        return wanted or ("int8" if self.is_int8 or trained_in_int8 else "clamp")
 
     @cached_property
     def fingerprint(self) -> str:

@@ -15,7 +15,7 @@ from jaxmodels.progress import log
 from jaxmodels.weights.adapters import plain_weights
 from jaxmodels.weights.checkpoint import Checkpoint
 from jaxmodels.weights.load import plan_module, quantizable_weights
-from jaxmodels.weights.save import require_new_folder, save
+from jaxmodels.weights.save import require_new_folder, save, table_for
 from jaxmodels.weights.variables import FLOAT32, Source
 
 
@@ -26,12 +26,15 @@ def merged_variables(checkpoint: Checkpoint) -> dict[str, Source]:
     return plain_weights(sources, axes, BFLOAT16)
 
 
+def known_to_transformers(checkpoint: Checkpoint) -> set[str]:
+    return {link.variable for link in table_for(checkpoint, "safetensors")}
+
+
 def export_merged(checkpoint: Checkpoint, out: Path, dtype: np.dtype | None) -> int:
     """Float32 unless told otherwise, because bfloat16 would round away much of what a short run has changed."""
     dtype = dtype or (FLOAT32 if checkpoint.run else None)
     sources = merged_variables(checkpoint)
-    known = {link.variable for link in checkpoint.family.schemes["safetensors"].table(checkpoint.whole_config)}
-    if sources.keys() - known:
+    if sources.keys() - known_to_transformers(checkpoint):
         log.warning("transformers will ignore this model's clip ranges. They are written, and jaxmodels reads them.")
     return len(save(checkpoint, sources | checkpoint.dead_variables(), "safetensors", out, dtype))
 

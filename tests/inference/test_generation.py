@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import jaxmodels
-from jaxmodels.inference import generation
+from jaxmodels.inference import generation, passes
 from jaxmodels.inference.programs import FlatModule
-from jaxmodels.inference.reader import Reader, _steps
+from jaxmodels.inference.reader import Reader
 from jaxmodels.inference.sampling import Sampling
 from jaxmodels.inference.towers import run_frames
 from jaxmodels.inputs.prompt import Prompt, user_turn
@@ -203,5 +203,7 @@ def test_the_decoding_loop_keeps_no_wider_copy_of_the_weights(copy_of):
     module = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, "bfloat16"), module)
     cache, row = jax.eval_shape(lambda module: module.empty_cache(1, 256), module), np.zeros(1, np.int32)
     rows = row, row, row, row, np.zeros((1, 4, 3), np.int32)
-    memory = _steps.jitted.lower(FlatModule.of(module), cache, rows, (Sampling(), row)).compile().memory_analysis()
+    memory = (
+        passes.steps.jitted.lower(FlatModule.of(module), cache, rows, (Sampling(), row)).compile().memory_analysis()
+    )
     assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 2

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxmodels.inference import reader
+from jaxmodels.inference import passes
 from jaxmodels.inference.programs import FlatModule
 from jaxmodels.inference.sampling import Sampling
 from jaxmodels.sharding import Devices
@@ -27,11 +27,12 @@ def exported_for_cuda(function, *arguments):
 
 @pytest.mark.parametrize("family", ["gemma4", pytest.param("gemma3n", marks=pytest.mark.slow)])
 def test_generation_and_training_lower_for_cuda(family):
-    module, rows = tiny(family, "bfloat16").module, (*[np.zeros(2, np.int32)] * 3, np.zeros((2, 3), np.int32))
-    step = exported_for_cuda(
-        reader._step.jitted.__wrapped__, FlatModule.of(module), module.empty_cache(2, 256), rows, Sampling(1.0)
+    module, rows = tiny(family, "bfloat16").module, (*[np.zeros(2, np.int32)] * 4, np.zeros((2, 8, 3), np.int32))
+    shared = Sampling(1.0), np.ones(1, np.int32)
+    steps = exported_for_cuda(
+        passes.steps.jitted.__wrapped__, FlatModule.of(module), module.empty_cache(2, 256), rows, shared
     )
-    assert [each.shape for each in step.out_avals[:2]] == [(2,), (2,)]
+    assert [each.shape for each in steps.out_avals[:2]] == [(2, 8), (2, 8)]
 
     rig = Rig(family, lora_rank=2, dtype="bfloat16", batch_size=1)
     program = rig.program(Devices.choose("data=1", False, 1))

@@ -4,7 +4,8 @@ from jaxmodels.inputs.template import gemma_template
 from jaxmodels.models.family import Family, Scheme, native_scheme
 from jaxmodels.models.gemma3n.config import read_config
 from jaxmodels.models.gemma3n.gemma_package import STAND_IN_TOWER, gemma_package_table, text_settings
-from jaxmodels.models.gemma3n.gguf import GGUF, mmproj_table
+from jaxmodels.models.gemma3n.gguf import GGUF
+from jaxmodels.models.gemma3n.mmproj import mmproj_table
 from jaxmodels.models.gemma3n.processor import Gemma3nProcessor
 from jaxmodels.models.gemma3n.tables import transformers_table
 
