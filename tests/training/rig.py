@@ -49,8 +49,8 @@ class Rig:
             feed = make_feed(checkpoint, recipe, data, 0)
         self.recipe, self.batch = recipe, feed.batch(range(recipe.batch_size))
         ranges = _calibrated_ranges(checkpoint, data, {}) if recipe.quant == "fake" else {}
-        # A bound that is exactly one of this batch's values would make a gradient hang on that value's last bit.
-        ranges = {name: ArraySource(0.85 * source.read(np.float32)) for name, source in ranges.items()}
+        # Narrowed, so that they bite.
+        ranges = {name: ArraySource(0.9 * source.read(np.float32)) for name, source in ranges.items()}
         self.trainee = plan_trainee(checkpoint, recipe, ranges)
         set_quant(self.trainee.module, recipe.quant, self.trainee.sources)
         for name in self.trainee.trained:

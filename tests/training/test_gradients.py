@@ -49,12 +49,19 @@ def unrounded(monkeypatch):
     """Rounding an activation turns the last bit of a sum into a whole level, and deep models amplify that to several
     percent of a gradient. Without it, the int8 weights, the ranges and the backward passes are held to a tight limit.
     """
+    clamp, constant = Range.clamp, jax.lax.stop_gradient
+
+    def ramped(self, x):
+        # Of ten million activations some lie on a bound to the last bit, where the true gradient jumps from 1 to 0.
+        inside = jnp.clip(0.5 + 100 * jnp.minimum(x - self.low, self.high - x), 0, 1)
+        return constant(clamp(self, x)) + constant(inside) * (x - constant(x))
 
     def widened(x, w, scales, inputs, weights):
         return backend.project(x, w.astype(x.dtype), inputs, weights) * scales
 
     monkeypatch.setattr(backend.project_scaled, "fun", widened)
     monkeypatch.setattr(Range, "level", lambda self, x: jnp.clip((x - self.low) / self.step, 0, 255))
+    monkeypatch.setattr(Range, "clamp", ramped)
     monkeypatch.setattr(einsum, "_with_value", lambda floats, integers: floats)
 
 
