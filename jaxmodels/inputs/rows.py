@@ -14,6 +14,9 @@ from jaxmodels.inputs.media import TOWER_OF
 from jaxmodels.inputs.prompt import Message, content_parts, user_turn
 from jaxmodels.settings import Settings
 
+# Templates print any role as it is, so a reply under another name would be misspelt and go unscored.
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
 
 @dataclass(frozen=True)
 class Row:
@@ -41,7 +44,10 @@ class Row:
             sources = {kind: self.fields.several(kind, str, []) for kind in TOWER_OF}
             messages = [user_turn(self.fields.text("prompt", default_prompt), **sources)]
         with self.blamed():
-            return [{**each, "content": [self._located(part) for part in content_parts(each)]} for each in messages]
+            turns = [{**each, "content": [self._located(part) for part in content_parts(each)]} for each in messages]
+            if unknown := [turn["role"] for turn in turns if turn["role"] not in _ROLES]:
+                raise InputError(f"a message has the role {unknown[0]!r}. Use one of {', '.join(_ROLES)}.")
+        return turns
 
     def file(self, key: str) -> Path:
         name = self.fields.text(key)

@@ -140,6 +140,7 @@ def test_rows_however_they_were_saved(tmp_path, content):
         ("perplexity", b'"text"', "JSON object"),
         ("perplexity", b'{"txt": "a"}', "`text` is absent"),
         ("perplexity", b'{"text": "caf\xe9"}', "UTF-8"),
+        ("perplexity", b'{"messages": [{"role": "User", "content": "a"}]}', "the role 'User'"),
         ("multiple-choice", b'{"prompt": "a", "choices": ["b", "c"], "answer": 2}', "`answer` is 2"),
         ("multiple-choice", b'{"prompt": "a", "choices": ["b"], "answer": 0}', "`choices`"),
         ("exact-match", b'{"prompt": "a"}', "`answer` is absent"),
