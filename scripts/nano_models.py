@@ -82,7 +82,7 @@ def gemma3n(folder: Path) -> tuple[dict, dict]:
             **{"conf_num_attention_heads": 2, "conf_num_hidden_layers": 2, "sscp_conv_channel_size": [16, 16]},
         },
     }
-    return config, {"size": {"height": 32, "width": 32}}
+    return config, {"size": {"height": 32, "width": 32}, "resample": 2, "do_normalize": False}
 
 
 def gemma4(folder: Path) -> tuple[dict, dict]:
@@ -108,16 +108,17 @@ def gemma4(folder: Path) -> tuple[dict, dict]:
             "subsampling_conv_channels": [MEL_BINS, 8],
         },
     }
-    return config, {"max_soft_tokens": 4}
+    return config, {"max_soft_tokens": 4, "patch_size": 8, "pooling_kernel_size": 2}
 
 
 def main(name: str, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     config, image = {"gemma3n": gemma3n, "gemma4": gemma4}[name](folder)
+    special = {"bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<pad>"}
     files = {
         "config.json": config,
         "generation_config.json": {"eos_token_id": [1, 4]},
-        "tokenizer_config.json": {"bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<pad>"},
+        "tokenizer_config.json": {"tokenizer_class": "TokenizersBackend", **special},
         "processor_config.json": {"image_processor": image, "feature_extractor": {"feature_size": MEL_BINS}},
     }
     for file, values in files.items():

@@ -44,7 +44,9 @@ class Row:
             sources = {kind: self.fields.several(kind, str, []) for kind in TOWER_OF}
             messages = [user_turn(self.fields.text("prompt", default_prompt), **sources)]
         with self.blamed():
-            turns = [{**each, "content": [self._located(part) for part in content_parts(each)]} for each in messages]
+            turns: list[Message] = [
+                {**each, "content": [self._located(part) for part in content_parts(each)]} for each in messages
+            ]
             if unknown := [turn["role"] for turn in turns if turn["role"] not in _ROLES]:
                 raise InputError(f"a message has the role {unknown[0]!r}. Use one of {', '.join(_ROLES)}.")
         return turns

@@ -6,6 +6,7 @@ It is run as a script, so it needs neither JAX nor the rest of this package: pyt
 import json
 import re
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -88,6 +89,10 @@ def _vision(model: Any, job: dict[str, Any], saved: dict[str, Any]) -> tuple[Any
         if (logits := getattr(model(**inputs), "logits", None)) is not None:
             _keep(saved, "head/output", logits.permute(0, 2, 3, 1))
         return saved.pop("tokens"), rows
+    if model.config.model_type == "gemma3n":
+        # timm counts resolutions but then picks stages, which differ where a stage has no stride, as in gemma3n-nano.
+        tower = model.model.vision_tower.timm_model
+        tower.msfa_indices = [each + len(tower.blocks) + 1 - len(tower.feature_info) for each in tower.msfa_indices]
     inputs.pop("num_soft_tokens_per_image", None)
     if "image_position_ids" in inputs:
         # jaxmodels orders Gemma 4's patches by the square that they are pooled into.
@@ -127,8 +132,18 @@ def _trace(job: dict[str, Any], part: str, saved: dict[str, Any]) -> None:
     _keep(saved, f"{part}/output", output)
 
 
+def _allow_small_towers() -> None:
+    """Lifts two limits on shapes, which the bundled models break. Neither touches the arithmetic."""
+    timm_blocks = import_module("timm.models._efficientnet_blocks")
+    # timm cannot tell the width of a stage that ends in attention.
+    timm_blocks.MobileAttention.feature_info = lambda block, _: {"module": "", "num_chs": block.norm.weight.numel()}
+    processing: Any = import_module("transformers.models.gemma4.image_processing_gemma4")
+    processing._SUPPORTED_SOFT_TOKENS = range(1, 1 << 16)
+
+
 def main(job: dict[str, Any]) -> None:
     transformers.logging.set_verbosity_error()
+    _allow_small_towers()
     saved: dict[str, Any] = {"version": transformers.__version__}
     for part in (part for part in job["parts"] if part != "head"):
         _trace(job, part, saved)

@@ -43,3 +43,10 @@ def test_a_difference_exits_with_1(run):
     outcome = run("verify", "--ckpt", FIXTURES / "qwen3_5", "--reference-python", REFERENCE_PYTHON, "--tolerance", 1e-9)
     assert outcome.status == 1
     assert "model.language_model.layers.0" in outcome.out and "model.visual.blocks.0" in outcome.out
+
+
+@needs_references
+@pytest.mark.parametrize("name", ["gemma3n-nano", "gemma4-nano"])
+def test_the_bundled_gemmas_agree(run, name):
+    report = run("verify", "--ckpt", name, "--reference-python", REFERENCE_PYTHON, "--json").json
+    assert report["agrees"] and list(report["parts"]) == ["decoder", "vision", "audio"]
