@@ -1,4 +1,4 @@
-"""The one place that knows a mesh. Weights and activations only name logical axes."""
+"""How weights and activations are split over a mesh. They themselves only name logical axes."""
 
 import contextlib
 import math
@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxmodels.errors import InputError
+from jaxmodels.mesh import build_mesh, default_sizes, parse_mesh
 
 Axes = tuple[str | None, ...]
 
-MESH_AXES = ("data", "fsdp", "tensor")
 _BATCH_AXES = ("data", "fsdp")
 # Tables are cut by rows alone, so that a lookup moves the rows it finds and never the table.
 _MESH_AXES_OF = {
@@ -98,18 +98,6 @@ def look_up(take: Callable[[Any, jax.Array], jax.Array], tables: Any, ids: jax.A
     return constrain(jax.shard_map(from_own_rows, in_specs=specs, out_specs=specs[1], check_vma=False)(tables, ids))
 
 
-def parse_mesh(text: str, devices: int) -> dict[str, int]:
-    sizes = dict.fromkeys(MESH_AXES, 1)
-    for entry in text.split(","):
-        if not (match := re.fullmatch(rf"({'|'.join(MESH_AXES)})=([1-9]\d*)", entry.strip())):
-            raise InputError(f"--mesh has '{entry}'. Give sizes such as data=2,fsdp=2,tensor=2.")
-        sizes[match[1]] = int(match[2])
-    wanted = math.prod(sizes.values())
-    if wanted > devices or (wanted < devices and jax.process_count() > 1):
-        raise InputError(f"--mesh {text} takes {wanted} devices, and there are {devices}. Give sizes of that product.")
-    return sizes
-
-
 @dataclass(frozen=True)
 class Devices:
     """How work is spread: over a mesh under jit, by pmap, or with no mesh on one device."""
@@ -120,25 +108,17 @@ class Devices:
 
     @classmethod
     def choose(cls, mesh: str | None, pmap: bool, batch: int | None, devices: Any = None) -> Self:
-        """Without a flag, a batch's rows share out the devices by FSDP as far as they go, and tensors take the rest.
-
-        `batch` is None for inference, which stays on one CPU and splits tensors over accelerators.
-        """
-        devices = list(jax.devices() if devices is None else devices)
+        """`batch` is None for inference, which by default splits tensors over this host's accelerators."""
         if mesh and pmap:
             raise InputError("Give --mesh or --pmap, not both.")
+        if devices is None:
+            devices = jax.local_devices() if pmap or (batch is None and not mesh) else jax.devices()
         if pmap:
-            own = devices if jax.process_count() == 1 else jax.local_devices()
-            return cls(Mesh(own, ("data",)), pmap=True)
-        if mesh:
-            sizes = parse_mesh(mesh, len(devices))
-        elif batch is None and devices[0].platform == "cpu":
+            return cls(Mesh(devices, ("data",)), pmap=True)
+        if batch is None and not mesh and (len(devices) == 1 or devices[0].platform == "cpu"):
             return cls()
-        else:
-            rows = math.gcd(batch or 1, len(devices))
-            sizes = {"data": 1, "fsdp": rows, "tensor": len(devices) // rows}
-        used = devices[: math.prod(sizes.values())]
-        return cls(jax.make_mesh(tuple(sizes.values()), MESH_AXES, (AxisType.Auto,) * 3, devices=used))
+        sizes = parse_mesh(mesh, len(devices)) if mesh else default_sizes(batch or 1, devices)
+        return cls(build_mesh(sizes, devices))
 
     @property
     def row_shards(self) -> int:

@@ -37,10 +37,11 @@ def load(
 
     `quant` says what clip ranges do; the default is "clamp", or "int8" for an int8 checkpoint.
     `config` and `tokenizer` stand in for files that the checkpoint lacks. `parts` picks from those that `inspect`
-    lists; the default is all. A `mesh` is written as "data=2,fsdp=2,tensor=2", or has those axes.
+    lists; the default is all. A `mesh` is written as "data=2,fsdp=2,tensor=2", or has those axes. Without one,
+    tensors are split over all of this host's accelerators.
     """
     dtype = compute_dtype(dtype)
-    devices = Devices.choose(mesh, False, None) if isinstance(mesh, str) else Devices(mesh)
+    devices = Devices(mesh) if isinstance(mesh, Mesh) else Devices.choose(mesh, False, None)
     return Model(open_checkpoint(checkpoint, config, tokenizer), dtype, parts, devices, quant)
 
 

@@ -33,7 +33,7 @@ _FLAGS = (
         type=click.Choice(get_args(Quant)),
         help="What clip ranges do.  [default: clamp, or int8 for an int8 checkpoint]",
     ),
-    click.option("--mesh", metavar="SIZES", help="Shard over devices, as in data=2,fsdp=2,tensor=2."),
+    click.option("--mesh", metavar="SIZES", help="Shard over devices, as in data=2,fsdp=2,tensor=2. -1 takes the rest."),
     click.option("--pmap", is_flag=True, help="Copy the model to every device, and share out the batch."),
     click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else on stdout."),
 )

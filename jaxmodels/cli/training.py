@@ -19,7 +19,7 @@ from jaxmodels.progress import log
 _CLOSE_CALL = 0.1
 _POSITIVE = click.FloatRange(min=0, min_open=True)
 _with_recipe_flags = with_flags(
-    click.option("--train", metavar="PARTS", help="Such as decoder,vision,audio.  [default: by the family]"),
+    click.option("--train", metavar="PARTS", help="Such as decoder,vision, or all.  [default: by the family]"),
     click.option("--classes", metavar="NAMES", help="For Sapiens2: other classes, such as background,cat,dog."),
     click.option("--from-scratch", is_flag=True, help="Start from random weights. --ckpt then needs none."),
     click.option("--lora-rank", type=click.IntRange(min=0), help="Train adapters of this rank, and not the weights."),
@@ -98,7 +98,8 @@ def finetune(common: Common, distributed: bool, **flags: Any) -> None:
 
 @click.command()
 @with_common_flags
-@click.option("--topology", required=True, help="Such as v5e-1, v5e-8 or v6e-256.")
+@click.option("--topology", required=True, help="Such as v5e-1, v6e-256, v4-32 or v5p-128.")
+@click.option("--slices", type=COUNT, default=1, show_default=True, help="How many such slices work together.")
 @click.option("--images", type=click.IntRange(min=0), default=1, show_default=True, help="In each example.")
 @click.option("--clips", type=click.IntRange(min=0), default=1, show_default=True, help="Of 30 s, in each example.")
 @click.option("--exact", is_flag=True, help="Optimise as fully as `finetune` does, which takes several times as long.")
@@ -106,7 +107,7 @@ def finetune(common: Common, distributed: bool, **flags: Any) -> None:
 @click.option("--data", hidden=True)
 @click.option("--out", hidden=True)
 @_with_recipe_flags
-def plan(common: Common, topology: str, images: int, clips: int, exact: bool, **flags: Any) -> None:
+def plan(common: Common, topology: str, slices: int, images: int, clips: int, exact: bool, **flags: Any) -> None:
     """Compile the step of `finetune` for a TPU, with no TPU and no weights, and say whether it fits."""
     from jaxmodels.training.topology import Topology
 
@@ -114,7 +115,7 @@ def plan(common: Common, topology: str, images: int, clips: int, exact: bool, **
     for unused in ("data", "out", "validation_data", "save_every"):
         del flags[unused]
     with _native_output_to_stderr():
-        chips = target.devices()
+        chips = target.devices(slices)
         from jaxmodels.training.plan import plan_run
         from jaxmodels.weights.opening import open_without_weights
 

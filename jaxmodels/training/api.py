@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from os import fspath
 from typing import Any
 
-import jax
 from jax.typing import DTypeLike
 
 from jaxmodels.errors import InputError
@@ -43,7 +42,7 @@ def finetune(
     return run_recipe(
         opened,
         recipe,
-        Devices.choose(mesh, pmap, max(recipe.batch_size // accumulate, 1), jax.devices()),
+        Devices.choose(mesh, pmap, max(recipe.batch_size // accumulate, 1)),
         data=fspath(data),
         out=fspath(out),
         validation_data=fspath(validation_data) if validation_data else None,
@@ -73,6 +72,7 @@ def make_recipe(
     usual_parts = checkpoint.parts_for("finetune")
     from_scratch = settings.get("from_scratch")
     parts = _names(train or (checkpoint.parts if from_scratch else usual_parts))
+    parts = _names(checkpoint.parts) if parts == ("all",) else parts
     for part in parts:
         checkpoint.require(part)
     if from_scratch and set(parts) != set(checkpoint.parts):

@@ -1,0 +1,80 @@
+"""Arranges devices into a mesh, so that the busiest axes get the fastest links.
+
+A slice is a group of devices with fast links between them: a TPU slice, or a node of GPUs.
+"""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh
+
+from jaxmodels.errors import InputError
+from jaxmodels.progress import log
+
+MESH_AXES = ("data", "fsdp", "tensor")
+"""From the axis that sends the least to the one that sends the most."""
+
+
+def parse_mesh(text: str, devices: int) -> dict[str, int]:
+    """The size of each axis. One may be given as -1, which takes the devices that the others leave."""
+    given: dict[str, int] = {}
+    for entry in text.split(","):
+        match = re.fullmatch(rf"({'|'.join(MESH_AXES)})=([1-9]\d*|-1)", entry.strip())
+        if not match or match[1] in given or (match[2] == "-1" and -1 in given.values()):
+            raise InputError(
+                f"--mesh has '{entry}'. Give each axis once, as in data=2,fsdp=2,tensor=2, and at most one as -1."
+            )
+        given[match[1]] = int(match[2])
+    fixed = abs(math.prod(given.values()))
+    sizes = {axis: given.get(axis, 1) for axis in MESH_AXES}
+    sizes = {axis: math.ceil(devices / fixed) if size == -1 else size for axis, size in sizes.items()}
+    wanted = math.prod(sizes.values())
+    if wanted > devices or (wanted < devices and jax.process_count() > 1):
+        raise InputError(f"--mesh {text} takes {wanted} devices, and there are {devices}. Give sizes of that product.")
+    return sizes
+
+
+def default_sizes(batch: int, devices: Sequence[Any]) -> dict[str, int]:
+    """Each slice holds a copy of the model. In it, FSDP goes as far as the rows divide, and tensors take the rest."""
+    slices = _slice_count(devices)
+    rows = math.gcd(max(batch // slices, 1), len(devices) // slices)
+    return {"data": slices, "fsdp": rows, "tensor": len(devices) // slices // rows}
+
+
+def build_mesh(sizes: dict[str, int], devices: Sequence[Any]) -> Mesh:
+    shape, count = tuple(sizes.values()), math.prod(sizes.values())
+    if count < len(devices):
+        grid = np.reshape(devices[:count], shape)  # Part of a slice need not be a box, which JAX's layouts require.
+    elif (slices := _slice_count(devices)) == 1:
+        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    else:
+        across = _across_slices(sizes, slices)
+        within = tuple(size // share for size, share in zip(shape, across, strict=True))
+        grid = mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
+    return Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * len(shape))
+
+
+def _slice_count(devices: Sequence[Any]) -> int:
+    _, counts = np.unique([getattr(device, "slice_index", 0) for device in devices], return_counts=True)
+    if len(set(counts)) > 1:
+        raise InputError(f"The nodes or slices have {', '.join(map(str, counts))} devices. Give each the same number.")
+    return len(counts)
+
+
+def _across_slices(sizes: dict[str, int], slices: int) -> list[int]:
+    """How many slices each axis spans. `data` takes as many as it can, since it sums gradients only once a step."""
+    shares: list[int] = []
+    for size in sizes.values():
+        shares.append(math.gcd(size, slices // math.prod(shares)))
+    if shares[0] < slices:
+        log.warning(
+            "Weights will cross the slow links between the %d nodes or slices. If the model fits in one, it is faster "
+            "to make `data` in --mesh a multiple of that number.",
+            slices,
+        )
+    return shares
