@@ -1,12 +1,13 @@
 """How weights and activations are split over a mesh. They themselves only name logical axes."""
 
 import contextlib
+import functools
 import math
 import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
@@ -15,6 +16,7 @@ from jaxmodels.errors import InputError
 from jaxmodels.mesh import build_mesh, default_sizes, parse_mesh
 
 Axes = tuple[str | None, ...]
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 _BATCH_AXES = ("data", "fsdp")
 # Tables are cut by rows alone, so that a lookup moves the rows it finds and never the table.
@@ -62,6 +64,25 @@ def active_mesh() -> Any:
     """The mesh that the current trace is partitioned over. There is none on one device or inside pmap."""
     mesh = jax.sharding.get_abstract_mesh()
     return None if mesh.empty or mesh.size == 1 or not mesh.are_all_axes_auto else mesh
+
+
+def on_own_mesh(method: Method) -> Method:
+    """For a module's method that users call under their own `jit`, where no mesh has been entered.
+
+    It enters the mesh that the weights lie on. Without that, `constrain` would do nothing, and kernels fail to split.
+    """
+    jitted = jax.jit(method)  # Only under jit can an argument that lies on one device be constrained to a mesh.
+
+    @functools.wraps(method)
+    def call(module: Any, *arguments: Any, **keywords: Any) -> Any:
+        if jax.sharding.get_abstract_mesh().empty:
+            mesh = jax.typeof(jax.tree.leaves(module)[0]).sharding.mesh
+            if mesh.size > 1:
+                with jax.sharding.use_abstract_mesh(mesh):
+                    return jitted(module, *arguments, **keywords)
+        return method(module, *arguments, **keywords)
+
+    return cast(Method, call)
 
 
 def batch_axes(mesh: Any, rows: int) -> tuple[str, ...] | None:

@@ -18,7 +18,7 @@ from jaxmodels.layers.loss import summed_cross_entropy
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.layers.ordering import gradients_together
 from jaxmodels.models.decoder_config import DecoderConfig
-from jaxmodels.sharding import constrain
+from jaxmodels.sharding import constrain, on_own_mesh
 
 # Up to this many values in all the MLPs, the products' results take about a gigabyte, and are kept.
 _FEW_ACTIVATIONS = 1 << 25
@@ -61,6 +61,7 @@ class LanguageModel(nnx.Module):
     reads_shifts = False
     """Whether a picture's tokens have rows and columns, which moves the places of the text after them."""
 
+    @on_own_mesh
     def __call__(self, tokens: Array, positions: Array | None = None, soft: SoftTokens | None = None) -> Array:
         """Float32 logits [B, T, V] for tokens [B, T].
 

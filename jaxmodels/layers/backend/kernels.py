@@ -5,6 +5,7 @@ Queries are [B, T, N, H], keys and values [B, K, T, H], and `examples` [B, T] nu
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -45,18 +46,21 @@ def splash_attention(
         segments = splash.SegmentIds(examples, examples)
         return jax.vmap(kernel)((queries * scale).swapaxes(1, 2), keys, values, segments).swapaxes(1, 2)
 
+    return _on_each_chip(on_one_chip, queries, keys, values, examples)
+
+
+def _on_each_chip(kernel: Callable[..., Array], queries: Array, keys: Array, values: Array, by_row: Array) -> Array:
+    """Tells the partitioner how to split a kernel, which it cannot work out. `by_row` is split by its rows alone."""
     if (mesh := active_mesh()) is None:
-        return on_one_chip(queries, keys, values, examples)
-    # The partitioner cannot split a kernel, so it is told how. One key head serves every share of the query heads.
+        return kernel(queries, keys, values, by_row)
     ways, rows = mesh.shape.get("tensor", 1), batch_axes(mesh, len(queries))
     split_keys = ways > 1 and keys.shape[1] % ways == 0
+    # One key head serves every share of the query heads.
     split_queries = split_keys or (ways > 1 and keys.shape[1] == 1 and queries.shape[2] % ways == 0)
     of_queries = PartitionSpec(rows, None, "tensor" if split_queries else None)
     of_keys = PartitionSpec(rows, "tensor" if split_keys else None)
     specs = (of_queries, of_keys, of_keys, PartitionSpec(rows))
-    return jax.shard_map(on_one_chip, in_specs=specs, out_specs=of_queries, check_vma=False)(
-        queries, keys, values, examples
-    )
+    return jax.shard_map(kernel, in_specs=specs, out_specs=of_queries, check_vma=False)(queries, keys, values, by_row)
 
 
 @functools.cache
@@ -75,7 +79,10 @@ def fits_cudnn(queries: Array) -> bool:
 
 
 def cudnn_attention(queries: Array, keys: Array, values: Array, mask: Array, *, scale: float) -> Array:
-    keys, values = keys.swapaxes(1, 2), values.swapaxes(1, 2)
-    return jax.nn.dot_product_attention(
-        queries, keys, values, mask=mask[:, None], scale=scale, is_causal=True, implementation="cudnn"
-    )
+    def on_one_chip(queries: Array, keys: Array, values: Array, mask: Array) -> Array:
+        keys, values = keys.swapaxes(1, 2), values.swapaxes(1, 2)
+        return jax.nn.dot_product_attention(
+            queries, keys, values, mask=mask[:, None], scale=scale, is_causal=True, implementation="cudnn"
+        )
+
+    return _on_each_chip(on_one_chip, queries, keys, values, mask)

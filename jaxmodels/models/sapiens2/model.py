@@ -22,7 +22,7 @@ from jaxmodels.layers.stacked import StackedLayers
 from jaxmodels.layers.weights import Constant, random_weight
 from jaxmodels.models.picture_batch import PictureBatch
 from jaxmodels.models.sapiens2.config import BackboneConfig, HeadConfig, Sapiens2Config
-from jaxmodels.sharding import constrain
+from jaxmodels.sharding import constrain, on_own_mesh
 
 
 class AngleAttention(Attention):
@@ -106,6 +106,7 @@ class Sapiens2(nnx.Module):
         if config.head:
             self.head = Head(config.head, rngs=rngs)
 
+    @on_own_mesh
     def __call__(self, pixels: Array) -> Array:
         """Float32 logits [B, height, width, C] for normalised pixels. A backbone alone gives its tokens."""
         tokens, backbone = self.encode_image(pixels), self.vision_encoder.config

@@ -12,7 +12,7 @@ from jaxmodels.models.picture_batch import PictureBatch
 from jaxmodels.models.unitok.config import UniTokConfig
 from jaxmodels.models.unitok.quantizer import Quantizer, unit_length
 from jaxmodels.models.unitok.towers import Decoder, Encoder, TextEncoder
-from jaxmodels.sharding import constrain
+from jaxmodels.sharding import constrain, on_own_mesh
 
 _L1_WEIGHT = 0.2
 
@@ -30,6 +30,7 @@ class UniTok(nnx.Module):
             self.text_encoder = TextEncoder(config.text, rngs=rngs)
             self.logit_scale = nnx.Param(jnp.array(-math.log(0.07), jnp.float32), float32=True)
 
+    @on_own_mesh
     def __call__(self, pixels: Array) -> Array:
         """The picture, rebuilt from its codes."""
         return self.decode(self.encode(pixels))
