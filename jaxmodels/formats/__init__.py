@@ -8,17 +8,20 @@ from jaxmodels.files import PARTIAL_PREFIX
 from jaxmodels.formats import gguf, listing, pytorch, safetensors
 from jaxmodels.formats.tensor import TensorSet
 
-RUN_FILE = "run.json"
+RUN_FILE, METRICS_FILE = "run.json", "metrics.jsonl"
 # Any one of these marks an Orbax folder, so that a half-written one is reported as such.
 ORBAX_MARKERS = ("_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt", "ocdbt.process_0")
 WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".pth")
 _COMPANION = re.compile(r"(mmproj.*|-(?!00001)\d{5}-of-\d{5})\.gguf$", re.IGNORECASE)
 
 
-def read_tensors(path: Path, only: str = "") -> TensorSet:
-    """Reads the headers of a checkpoint file or folder. Shards in which no name matches `only` stay unopened."""
+def read_tensors(path: Path, only: str = "", *, step: int | None = None) -> TensorSet:
+    """Reads the headers of a checkpoint file or folder.
+
+    Shards in which no name matches `only` stay unopened. `step` picks among a run's checkpoints.
+    """
     try:
-        return _read_folder(path, only) if path.is_dir() else _read_file(path)
+        return _read_folder(path, only, step) if path.is_dir() else _read_file(path)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}. Check it.") from error
 
@@ -36,13 +39,13 @@ def _read_file(path: Path) -> TensorSet:
     )
 
 
-def _read_folder(folder: Path, only: str) -> TensorSet:
+def _read_folder(folder: Path, only: str, step: int | None) -> TensorSet:
     if folder.name.startswith(PARTIAL_PREFIX):
         raise InputError(f"{folder} was left half-written by an interrupted command. Delete it, and run that again.")
     if any((folder / marker).exists() for marker in (*ORBAX_MARKERS, RUN_FILE)):
         from jaxmodels.formats import orbax  # TensorStore is slow to import.
 
-        return orbax.read_folder(folder, run=(folder / RUN_FILE).exists())
+        return orbax.read_folder(folder, run=(folder / RUN_FILE).exists(), step=step)
     if (index := folder / safetensors.INDEX).is_file():
         return safetensors.read_shards([folder / name for name in safetensors.shard_names(index, only)])
     files = sorted(path for path in folder.iterdir() if not path.name.startswith("."))

@@ -17,18 +17,20 @@ METADATA = "_METADATA"
 _LARGEST_BAND_BYTES = 1 << 30
 
 
-def read_folder(folder: Path, *, run: bool = False) -> TensorSet:
+def read_folder(folder: Path, *, run: bool = False, step: int | None = None) -> TensorSet:
     store = ts.KvStore.open({"driver": "file", "path": f"{folder.resolve()}/"}).result()
-    return (read_run if run else read_tree)(store, str(folder))
+    return read_run(store, str(folder), step) if run else read_tree(store, str(folder))
 
 
-def read_run(store: ts.KvStore, label: str) -> TensorSet:
-    """The trained weights in a run's last whole checkpoint."""
+def read_run(store: ts.KvStore, label: str, step: int | None = None) -> TensorSet:
+    """The trained weights in one of a run's whole checkpoints, by default the last."""
     commits = (re.fullmatch(rb"checkpoints/(\d+)/commit_success\.txt", key) for key in store.list().result())
-    steps = [int(match[1]) for match in commits if match]
+    steps = sorted(int(match[1]) for match in commits if match)
     if not steps:
         raise InputError(f"The run in {label} has saved nothing yet. Run its `finetune` command again.")
-    return read_tree(store / f"checkpoints/{max(steps)}/weights/", label)
+    if step is not None and step not in steps:
+        raise InputError(f"The run in {label} has no whole step {step}. Give {' or '.join(map(str, steps))}.")
+    return read_tree(store / f"checkpoints/{step or steps[-1]}/weights/", label)
 
 
 def read_tree(store: ts.KvStore, label: str) -> TensorSet:
@@ -64,6 +66,8 @@ def _open_arrays(store: ts.KvStore, label: str) -> dict[str, LazyTensor]:
             store = store / folder
             break
     else:
+        if _json(store, f"weights/{METADATA}", label):
+            raise InputError(f"{label} is one step of a run, without the run's other files. Give the run's folder.")
         raise _damaged(label, f"it has no {METADATA}")
     if metadata.get("use_ocdbt", True):
         store = ts.KvStore.open(

@@ -4,7 +4,7 @@ import json
 import math
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +13,12 @@ from safetensors.numpy import save_file
 
 from jaxmodels import limits
 from jaxmodels.errors import InputError, first_few
-from jaxmodels.formats.tensor import BFLOAT16, LazyTensor, TensorSet, mapped_rows
+from jaxmodels.files import parse_json
+from jaxmodels.formats.tensor import BFLOAT16, FlatTensor, LazyTensor, TensorSet, mapped_rows
+from jaxmodels.progress import log
 from jaxmodels.settings import Settings
 
-INDEX = "model.safetensors.index.json"
+SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 # No model loads from these, but a quantised export that holds them can be inspected and grafted onto.
 _EIGHT_BIT_FLOATS = {
     f"F8_{code}": np.dtype(f"float8_{name}")
@@ -62,6 +64,32 @@ def read_file(path: Path) -> TensorSet:
     return TensorSet("safetensors", tensors)
 
 
+def read_ranges(name: str, size: int, read: Callable[[int, int], bytes]) -> TensorSet:
+    """A file that is not on this machine, which the library cannot open. `read` fetches a range of its bytes."""
+    damaged = InputError(f"{name} is truncated or damaged. Upload it again.")
+    if size < 8 or (start := 8 + int.from_bytes(read(0, 8), "little")) > size:
+        raise damaged
+    limits.require_within(limits.HEADER_BYTES, start, "bytes of header", name)
+    if not isinstance(entries := parse_json(read(8, start).decode(errors="replace"), name), dict):
+        raise damaged
+    limits.require_within(limits.TENSORS, len(entries), "tensors", name)
+
+    def lazy(key: str, entry: Settings) -> LazyTensor:
+        shape, dtype = entry.several("shape", int), numpy_dtype(entry.text("dtype"), key, name)
+        limits.require_within(limits.AXES, len(shape), "axes in a tensor", name)
+        first, last = (start + offset for offset in entry.several("data_offsets", int, count=2))
+        if first < start or last > size or last - first != math.prod(shape) * dtype.itemsize:
+            raise damaged
+
+        def read_values(begin: int, end: int) -> np.ndarray:
+            return np.frombuffer(read(first + begin * dtype.itemsize, first + end * dtype.itemsize), dtype)
+
+        return FlatTensor.of(shape, dtype, name, read_values)
+
+    header = Settings(entries, name)
+    return TensorSet("safetensors", {key: lazy(key, header.section(key)) for key in entries if key != "__metadata__"})
+
+
 def _check_header_size(path: Path) -> None:
     """Counts the tensors without parsing them, which would take ten times the header's size in memory."""
     with path.open("rb") as file:
@@ -91,18 +119,31 @@ def whole_series(paths: list[Path]) -> list[Path]:
     return sorted(series)
 
 
+def require_shards(folder: object, names: Iterable[str], present: Collection[str]) -> None:
+    if absent := [name for name in names if name not in present]:
+        raise InputError(f"{folder} lacks the shard {first_few(absent)}. Download or copy it there.")
+
+
 def read_shards(paths: list[Path]) -> TensorSet:
-    if absent := [path.name for path in paths if not path.is_file()]:
-        raise InputError(f"{paths[0].parent} lacks the shard {first_few(absent)}. Download or copy it there.")
+    require_shards(paths[0].parent, [path.name for path in paths], {path.name for path in paths if path.is_file()})
+    return joined([read_file(path) for path in paths])
+
+
+def joined(shards: Sequence[TensorSet]) -> TensorSet:
+    """The tensors of all the files. Where they hold the model twice, transformers' usual file is the one to read."""
     tensors: dict[str, LazyTensor] = {}
-    for path in paths:
-        shard = read_file(path).tensors
-        if twice := sorted(shard.keys() & tensors.keys()):
+    for shard in shards:
+        if twice := sorted(shard.tensors.keys() & tensors.keys()):
+            files = {tensor.file: each for each in shards for tensor in each.tensors.values()}
+            if usual := next((file for file in files if Path(file).name == SINGLE_FILE), None):
+                others = first_few(Path(file).name for file in files if file != usual)
+                log.info("Reading %s, and not %s, which holds some of the same tensors.", usual, others)
+                return files[usual]
             raise InputError(
-                f"Tensor {twice[0]} is in both {tensors[twice[0]].file} and {path}. "
+                f"Tensor {twice[0]} is in both {tensors[twice[0]].file} and {shard.tensors[twice[0]].file}. "
                 "Remove the file that does not belong, or give one file as the checkpoint."
             )
-        tensors |= shard
+        tensors |= shard.tensors
     return TensorSet("safetensors", tensors)
 
 
@@ -143,7 +184,7 @@ def write_shards(
     folder.mkdir()
     files: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
-        file = shard_name(number, len(shards)) if len(shards) > 1 else "model.safetensors"
+        file = shard_name(number, len(shards)) if len(shards) > 1 else SINGLE_FILE
         write_file(folder / file, {name: tensors[name].read() for name in names}, writer)
         files |= dict.fromkeys(names, file)
     if len(shards) > 1:

@@ -71,6 +71,25 @@ class LazyTensor:
 
 
 @dataclass(frozen=True)
+class FlatTensor(LazyTensor):
+    """A tensor that reads any range of its values without the rest of their rows, which may be megabytes."""
+
+    read_values: RowReader
+
+    @classmethod
+    def of(cls, shape: Shape, dtype: np.dtype, file: str, read_values: RowReader) -> "FlatTensor":
+        row = math.prod(shape[1:])
+
+        def read_rows(start: int, stop: int) -> np.ndarray:
+            return read_values(start * row, stop * row).reshape(-1, row)
+
+        return cls(shape, dtype, file, read_rows, read_values)
+
+    def read_flat(self, start: int, stop: int) -> np.ndarray:
+        return self.read_values(start, stop)
+
+
+@dataclass(frozen=True)
 class TensorSet:
     format: str
     tensors: dict[str, LazyTensor]

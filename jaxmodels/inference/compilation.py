@@ -14,8 +14,12 @@ def bucket(size: int, smallest: int = 1) -> int:
 
 
 def use_persistent_cache() -> None:
-    """Leaves alone a cache that the user has set up, and goes without one where the disk is read-only."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+    """Leaves alone a cache that the user has set up, and goes without one where the disk is read-only.
+
+    Several hosts go without too. Only the first would write to its own disk, and on GPUs, which share out the tuning
+    of a program, the others could then wait for a host that is not compiling.
+    """
+    if jax.config.values["jax_compilation_cache_dir"] is None and jax.process_count() == 1:
         folder = cache_folder() / "compiled"
         with contextlib.suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)

@@ -11,6 +11,7 @@ from jaxmodels.formats.tensor import compute_dtype
 from jaxmodels.layers.specs import Quant
 from jaxmodels.settings import split_names
 from jaxmodels.sharding import Devices
+from jaxmodels.training import hosts
 from jaxmodels.training.finetune import run_recipe
 from jaxmodels.training.loop import Run
 from jaxmodels.training.recipe import Recipe
@@ -37,6 +38,7 @@ def finetune(
     """Trains, or resumes the run in `out`. The keywords are the flags of `jaxmodels finetune`, such as `lora_rank`."""
     if min(save_every, accumulate) < 1:
         raise InputError("save_every and accumulate must be at least 1.")
+    hosts.require_joined()
     opened = (open_blank if settings.get("from_scratch") else open_checkpoint)(checkpoint, config, tokenizer)
     opened, recipe = make_recipe(opened, steps=steps, **settings)
     return run_recipe(

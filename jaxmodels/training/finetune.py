@@ -8,6 +8,7 @@ from jaxmodels.inference.compilation import use_persistent_cache
 from jaxmodels.progress import log
 from jaxmodels.quantization.calibrate import calibrate, range_sources
 from jaxmodels.sharding import Devices
+from jaxmodels.training import hosts
 from jaxmodels.training.corpus import Corpus
 from jaxmodels.training.feeds import check_parts_have_data, make_feed, open_corpus
 from jaxmodels.training.loop import Loop, Run
@@ -36,8 +37,9 @@ def run_recipe(
 ) -> Run:
     check_batch(recipe.batch_size, accumulate, devices)
     use_persistent_cache()
-    folder, settings = RunFolder(out), dataclasses.asdict(recipe) | {"model": checkpoint.fingerprint}
-    folder.check_settings(settings)
+    folder, settings = RunFolder(out, checkpoint), dataclasses.asdict(recipe)
+    with hosts.failing_together():
+        folder.check(settings)
     corpus = open_corpus(checkpoint, data)
     feed = make_feed(checkpoint, recipe, corpus, recipe.seed)
     check_parts_have_data(recipe, feed)
@@ -52,17 +54,14 @@ def run_recipe(
     log.info("Training %s, on %s.", trainee.summary(), devices)
     log.info("An epoch is %s.", feed)
 
-    record = {
-        "base": None if recipe.from_scratch else checkpoint.origin,
-        "calibrated": bool(ranges),
-        "settings": settings | {"data": corpus.fingerprint},
-    }
-    with folder.opened(checkpoint, record):
+    notes = {"base": None if recipe.from_scratch else checkpoint.origin, "calibrated": bool(ranges)}
+    with folder.opened(settings | {"data": corpus.fingerprint}, notes):
         run = Run(out, folder.step)
         if run.step:
             log.info("%s has done %d of %d steps.", out, run.step, recipe.steps)
         if run.step < recipe.steps:
             Loop(program, folder, feed, validation, save_every).run(run)
+    hosts.gather("Done")  # The first host has more to write, and the others would not wait long at exit.
     run.finished = run.step == recipe.steps
     return run
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxmodels.errors import InputError
@@ -89,11 +90,22 @@ class Loop:
         return float(totals[0] / totals[1])
 
     def _save(self, step: int) -> None:
+        # The loss shows only the weights before a step's update.
+        if not _all_finite(self._state.weights):
+            raise InputError(
+                f"Step {step} left NaN or infinite weights, which are not saved. The checkpoints in "
+                f"{self._folder.name} are whole. Start a new run with a lower --learning-rate or --weight-decay."
+            )
         constants = {name: self._frozen[name] for name in self._program.trainee.constants}
         state, constants = jax.device_get((self._state, constants)) if self._via_host else (self._state, constants)
         # Shuffling is the only randomness, so these numbers are the whole random state and data position.
         position = {"step": step, "seed": self._recipe.seed, "sequences": step * self._recipe.batch_size}
         self._folder.save(step, state, constants, position)
+
+
+@jax.jit
+def _all_finite(weights: Arrays) -> jax.Array:
+    return jnp.array([jnp.isfinite(each).all() for each in weights.values()]).all()
 
 
 @contextlib.contextmanager

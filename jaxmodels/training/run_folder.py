@@ -1,7 +1,6 @@
 """A run's folder: its settings, checkpoints and metrics. Whenever the process dies, what is there can resume."""
 
 import contextlib
-import fcntl
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,71 +9,79 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
-from tensorboardX import SummaryWriter
 
 from jaxmodels.errors import InputError
 from jaxmodels.files import PARTIAL_PREFIX, written_whole
-from jaxmodels.formats import RUN_FILE
+from jaxmodels.formats import METRICS_FILE, RUN_FILE
 from jaxmodels.settings import Settings
 from jaxmodels.training import hosts
+from jaxmodels.training.metrics_log import MetricsLog
+from jaxmodels.training.run_lock import LEASE_FILE, locked
+from jaxmodels.training.run_record import changed_model, changed_settings
 from jaxmodels.training.step import Arrays, State
 from jaxmodels.weights.checkpoint import Checkpoint
-from jaxmodels.weights.locate import is_url
-from jaxmodels.weights.remote import Remote
+from jaxmodels.weights.remote import Remote, is_url
 from jaxmodels.weights.save import write_sidecars
 from jaxmodels.weights.sidecars import Sidecars
 
-METRICS_FILE = "metrics.jsonl"
 _CHUNK_BYTES = 1 << 26
 
 
 class RunFolder:
     """Small files are written locally, and for a URL copied there with each checkpoint."""
 
-    def __init__(self, out: str) -> None:
-        self.name = out
-        self._remote = Remote(out) if is_url(out) else None
-        if self._remote:
-            self._local, names = self._remote.mirror(METRICS_FILE), self._remote.names
-        else:
-            self._local = Path(out).expanduser().resolve()
-            if self._local.is_file():
-                raise InputError(f"{out} is a file. Give --out a new folder.")
-            names = {file.name for file in self._local.glob("*") if not file.name.startswith(PARTIAL_PREFIX)}
-        if names and RUN_FILE not in names:
+    def __init__(self, out: str, model: Checkpoint) -> None:
+        self.name, self._model = out, model
+        self._fingerprints = model.fingerprints  # Now, while no other host is waiting for this one.
+
+    def check(self, settings: dict[str, Any]) -> None:
+        """Reads the folder as it is now, and refuses one that is not empty or a run of this model and settings."""
+        self._remote = Remote(self.name) if is_url(self.name) else None
+        self._local = self._remote.mirror(METRICS_FILE) if self._remote else Path(self.name).expanduser().resolve()
+        if self._remote.is_file if self._remote else self._local.is_file():
+            raise InputError(f"{self.name} is a file. Give --out a new folder.")
+        found = self._remote.names if self._remote else [file.name for file in self._local.glob("*")]
+        self._names = {name for name in found if not name.startswith((PARTIAL_PREFIX, LEASE_FILE))}
+        if not self._names:
+            return
+        if RUN_FILE not in self._names:
             raise InputError(
-                f"{out} holds other files than a run's, and nothing is overwritten. Give --out a new folder."
+                f"{self.name} holds other files than a run's, and nothing is overwritten. Give --out a new folder."
             )
         Sidecars(self._local).check_version()
-        self._record = Settings.read(self._local / RUN_FILE) if names else None
-
-    def check_settings(self, settings: dict[str, Any]) -> None:
-        """Refuses to go on with any of these other than the run began with."""
-        began = self._record.section("settings").values if self._record else {}
-        now = json.loads(json.dumps(settings))
-        if changed := [
-            f"{key} was {began[key]} and is now {now[key]}" for key in now if began.get(key, now[key]) != now[key]
-        ]:
+        record = Settings.read(self._local / RUN_FILE)
+        changes = changed_settings(record, settings) or changed_model(record, self._model, self._described_in)
+        if changes:
             raise InputError(
-                f"{self.name} holds a run with other settings: {'; '.join(changed)}. "
+                f"{self.name} holds a run with other settings: {'; '.join(changes)}. "
                 "Give the same settings to resume it, or another --out to start a new one."
             )
 
+    @property
+    def _described_in(self) -> Path | None:
+        """The folder with the run's sidecars. Until it has a place for checkpoints, they may be half-written."""
+        return self._local if "checkpoints" in self._names else None
+
     @contextlib.contextmanager
-    def opened(self, origin: Checkpoint, record: dict[str, Any]) -> Iterator[None]:
-        self.check_settings(record["settings"])
+    def opened(self, settings: dict[str, Any], notes: dict[str, Any]) -> Iterator[None]:
+        """Takes the folder for this job. `notes` go into a new run's record beside its settings."""
         with contextlib.ExitStack() as stack:
-            hosts.gather("Every host has looked at the folder")
-            with self._saving():
+            with hosts.failing_together(), self._saving():
                 if hosts.is_first():
-                    self._begin(origin, record, stack)
-                hosts.gather("The folder is ready")
+                    self._require_lock = stack.enter_context(locked(self.name))
+                    self.check(settings)  # Another job may have come and gone while the data was being checked.
+                    self._begin(notes | {"settings": settings | self._fingerprints})
+            with hosts.failing_together():
+                if not hosts.is_first():
+                    self._join(settings)
+            with self._saving():
                 root = self._remote.orbax_path if self._remote else str(self._local)
                 options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
                 self._manager = ocp.CheckpointManager(f"{root}/checkpoints", options=options)
             self.step: int = self._manager.latest_step() or 0
-            if hosts.is_first():
-                self._open_metrics(stack)
+            with hosts.failing_together(), self._saving():
+                if hosts.is_first():
+                    self._metrics = stack.enter_context(contextlib.closing(MetricsLog(self._local, self.step)))
             try:
                 yield
             finally:
@@ -110,44 +117,41 @@ class RunFolder:
             optimizer=ocp.args.PyTreeSave(state.optimizer),
             position=ocp.args.JsonSave(position),
         )
+        with hosts.failing_together():
+            if hosts.is_first():
+                self._require_lock()
         with self._saving():
             self._manager.save(step, args=items, force=True)
             self._publish()
 
     def log(self, step: int, values: dict[str, float]) -> None:
         if hosts.is_first():
-            with self._saving(), (self._local / METRICS_FILE).open("a") as file:
-                file.write(json.dumps({"step": step, **values}) + "\n")
-            for name, value in values.items():
-                self._board.add_scalar(name, value, step)
+            with self._saving():
+                self._metrics.write(step, values)
 
-    def _begin(self, origin: Checkpoint, record: dict[str, Any], stack: contextlib.ExitStack) -> None:
-        if self._record is None:
+    def _begin(self, record: dict[str, Any]) -> None:
+        if not self._names:
             with written_whole(self._local / RUN_FILE) as scratch:
                 scratch.write_text(json.dumps(record, indent=2) + "\n")
-        try:
-            fcntl.flock(stack.enter_context((self._local / RUN_FILE).open("r+")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise InputError(f"Another process is training in {self.name}. Stop it, or give another --out.") from error
-        except OSError:
-            pass  # Some network file systems have no locks.
-        write_sidecars(origin, self._local)
+        if not self._described_in:
+            write_sidecars(self._model, self._local)
         if self._remote:
             self._remote.upload(first=RUN_FILE)
 
-    def _open_metrics(self, stack: contextlib.ExitStack) -> None:
-        """Drops what was logged after the checkpoint, since those steps run again."""
-        file = self._local / METRICS_FILE
-        whole_lines = file.read_text().split("\n")[:-1] if file.exists() else []
-        with written_whole(file) as scratch:
-            scratch.write_text("".join(f"{line}\n" for line in whole_lines if json.loads(line)["step"] <= self.step))
-        self._board = SummaryWriter(str(self._local / "tensorboard"), purge_step=self.step + 1, flush_secs=10)
-        stack.callback(self._board.close)
+    def _join(self, settings: dict[str, Any]) -> None:
+        """On the other hosts, once the first has written the record."""
+        self.check(settings)
+        if not self._names:
+            raise InputError(
+                f"{self.name} is not the same folder on every host. Give --out a gs:// URL or a shared file system."
+            )
 
     def _publish(self) -> None:
-        if self._remote and hosts.is_first():
-            self._board.flush()
-            self._remote.upload()
+        if hosts.is_first():
+            self._metrics.flush()
+            if self._remote:
+                self._require_lock()
+                self._remote.upload()
 
     @contextlib.contextmanager
     def _saving(self) -> Iterator[None]:
@@ -155,13 +159,8 @@ class RunFolder:
             yield
         except InputError:
             raise
-        except (OSError, ValueError, ImportError) as error:
-            cure = (
-                "Run `pip install gcsfs`"
-                if isinstance(error, ImportError)
-                else "Free some space or mend the permissions"
-            )
+        except (OSError, ValueError) as error:
             raise InputError(
-                f"Cannot write to {self.name}: {str(error).split(' [source')[0][-300:]}. "
-                f"Earlier checkpoints are whole. {cure}, and run the same command to resume."
+                f"Cannot write to {self.name}: {str(error).split(' [source')[0][-300:]}. Earlier checkpoints are "
+                "whole. Free some space or mend the permissions, and run the same command to resume."
             ) from error

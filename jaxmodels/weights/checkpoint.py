@@ -1,6 +1,6 @@
 """Accounts for each tensor of a checkpoint, from headers alone and without JAX."""
 
-import hashlib
+import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,9 @@ from jaxmodels.inputs.tokenizer import Tokenizer
 from jaxmodels.layers.specs import ADAPTER, Quant
 from jaxmodels.models.family import Family
 from jaxmodels.models.table import Link, Table
+from jaxmodels.progress import ticking
 from jaxmodels.settings import Settings
+from jaxmodels.weights.fingerprint import quick_fingerprint, weights_fingerprint
 from jaxmodels.weights.locate import tokenizer_of_bucket, tokenizer_of_hub
 from jaxmodels.weights.sidecars import Sidecars
 from jaxmodels.weights.variables import StoredVariable, stored_variables
@@ -101,15 +103,18 @@ class Checkpoint:
         return wanted or ("int8" if self.is_int8 or trained_in_int8 else "clamp")
 
     @cached_property
-    def fingerprint(self) -> str:
-        """Of the tensors' shapes and the first values of a few, which tells one model from another in no time."""
+    def fingerprints(self) -> dict[str, str]:
+        """Of the weights, under the names that a run's record has for them."""
         if self.base:
-            return self.base.fingerprint
-        names = sorted(self.tensors)
-        digest = hashlib.sha256(repr([(name, self.tensors[name].shape) for name in names]).encode())
-        for name in () if self.stored.format == "blank" else names[:: max(len(names) // 16, 1)]:
-            digest.update(self.tensors[name].read_flat(0, min(self.tensors[name].size, 256)).tobytes())
-        return digest.hexdigest()[:16]
+            return self.base.fingerprints
+        stored = self.tensors, self.stored.format
+        with ticking("Fingerprinting the weights"):
+            return {"model": quick_fingerprint(*stored), "weights": weights_fingerprint(*stored)}
+
+    def is_base_of(self, run: Settings) -> bool:
+        """Whether these are the weights that the run with this record began with."""
+        key = "weights" if "weights" in run.section("settings") else "model"
+        return run.section("settings").text(key) == self.fingerprints[key]
 
     @cached_property
     def stop_ids(self) -> set[int]:
@@ -176,11 +181,26 @@ class Checkpoint:
 
     def require(self, part: str) -> None:
         if part not in self.parts:
+            self.refuse_other_names()
             held = " and ".join(self.parts)
             raise InputError(f"{self.name} has no {part} weights, only {held}. Give a checkpoint that has them.")
 
+    def refuse_other_names(self) -> None:
+        """Refuses tensors that are this model's but for how their names start, which no other config would mend."""
+        absent = {link.name for link in self.table if not link.dead and link.name not in self.stored.tensors}
+        wanted = {_without_prefix(name): name for name in sorted(absent)}
+        twins = {name: wanted[tail] for name in self.unexpected if (tail := _without_prefix(name)) in wanted}
+        if 2 * len(twins) > len(self.unexpected):
+            stored, usual = max(twins.items(), key=lambda pair: len(os.path.commonprefix([n[::-1] for n in pair])))
+            raise InputError(
+                f"{self.name} names its tensors in a way that is not read: it has {stored} where a {self.family.name} "
+                f"model has {usual}, and {len(twins) - 1} more like it. Another tool has renamed them. Give the model "
+                "as transformers saves it, or rename the tensors."
+            )
+
     def check(self) -> None:
         """Refuses a checkpoint that does not match its config exactly."""
+        self.refuse_other_names()
         cure = f"Check that the files are whole and that {self.settings.source} is this model's config."
         if method := self.settings.section("quantization_config").values.get("quant_method"):
             cure = (
@@ -194,9 +214,17 @@ class Checkpoint:
                 f"{f', and {others} more differ' if others else ''}. {cure}"
             )
         if self.missing:
+            if not method:
+                cure = f"Download or copy it again. If it is whole, it is not what {self.settings.source} describes."
             raise InputError(f"{self.name} lacks the tensor {first_few(self.missing)}. {cure}")
         if self.unexpected:
             raise InputError(f"{self.name} holds {first_few(self.unexpected)}, which the model cannot use. {cure}")
+
+
+def _without_prefix(name: str) -> str:
+    """Tools wrap a model in modules of their own, which changes only the words in front of a layer's number."""
+    numbered = re.search(r"[^.]+\.\d+\..*", name)
+    return numbered[0] if numbered else ".".join(name.split(".")[-2:])
 
 
 def _command(use: str) -> str:

@@ -1,31 +1,41 @@
-"""Checkpoints on the Hugging Face hub, kept in its usual cache."""
+"""Checkpoints on the Hugging Face hub, kept in its usual cache or streamed."""
 
 import contextlib
-import re
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 import httpx2
 import huggingface_hub as hub
-from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
-from huggingface_hub.file_download import http_get, repo_folder_name
-from huggingface_hub.utils import WeakFileLock, build_hf_headers
+import tenacity
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled
 
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.formats import WEIGHT_SUFFIXES, read_tensors, safetensors
-from jaxmodels.formats.tensor import TensorSet, header_only
+from jaxmodels.formats.tensor import TensorSet
 from jaxmodels.progress import log
 from jaxmodels.weights.catalogue import BUNDLED_MODEL, OPEN_MODELS, terms
-from jaxmodels.weights.sidecars import SIDECAR_FILES
+from jaxmodels.weights.sidecars import FETCHED_FIRST
+from jaxmodels.weights.streaming import RemoteFile, should_stream, streamed_tensors
 
-_PATIENCE_SECONDS = 6
+Result = TypeVar("Result")
+
+_PATIENCE_SECONDS, _READ_SECONDS = 6, 60
+_FILES_AT_ONCE = 4
+# A rate limit lasts five minutes, which these many tries outlast. A machine that is offline should hear so at once.
+_TRIES, _FIRST_TRIES_WITHOUT_AN_ANSWER = 12, 2
 _LOCAL_COPY = "give a local copy with --ckpt FOLDER"
 
 
 class _UnreachableError(InputError):
-    pass
+    """A failure that may pass."""
+
+    def __init__(self, message: str, response: httpx2.Response | None = None) -> None:
+        super().__init__(message)
+        self.response = response
 
 
 class Repository:
@@ -34,26 +44,23 @@ class Repository:
     def __init__(self, name: str) -> None:
         self.id, _, revision = name.partition("@")
         self.revision = revision or "main"
-        self.cache = Path(hub.constants.HF_HUB_CACHE) / repo_folder_name(repo_id=self.id, repo_type="model")
+        self.cache = Path(hub.constants.HF_HUB_CACHE, f"models--{self.id.replace('/', '--')}")
         self._reference = self.cache / "refs" / self.revision
         self._commit: str | None = None
         self._files: list[str] = []
 
     @cached_property
     def _folder(self) -> Path:
+        ask = partial(hub.model_info, self.id, revision=self.revision, timeout=_PATIENCE_SECONDS)
         try:
-            with self._explained_errors():
-                info = hub.model_info(self.id, revision=self.revision, timeout=_PATIENCE_SECONDS)
+            info = self._explained(ask) if self.is_cached() else self._retried(ask)
         except _UnreachableError:
             if not (cached := self._last_snapshot()).is_dir():
                 raise
             log.warning("The hub cannot be reached, so the cached copy of %s is used.", self.id)
             return cached
         self._commit, self._files = str(info.sha), [sibling.rfilename for sibling in info.siblings or ()]
-        with self._explained_errors():
-            for name in (*SIDECAR_FILES, safetensors.INDEX):
-                if name in self._files:
-                    self._fetch(name, self._commit)
+        self._download(name for name in FETCHED_FIRST if name in self._files)
         return self.cache / "snapshots" / self._commit
 
     def _last_snapshot(self) -> Path:
@@ -79,19 +86,21 @@ class Repository:
         return file
 
     def tensors(self, only: str = "", *, weights: bool) -> TensorSet:
-        """Without `weights`, safetensors files that are not yet here give only their headers."""
-        folder, commit = self._folder, self._commit
-        if commit is None:
+        """Without `weights`, safetensors files that are not yet here are not downloaded."""
+        folder = self._folder
+        if self._commit is None:
             return read_tensors(folder, only)
-        shards = self._weight_files(folder, self._files, only)
-        absent = [name for name in shards if not (folder / name).exists()]
-        with self._explained_errors():
-            if absent and not weights and shards[0].endswith(".safetensors"):
-                return self._headers(shards, commit)
-            if absent and (notice := terms(self.id)):
+        shards = self._weight_files(only)
+        if absent := [name for name in shards if not (folder / name).exists()]:
+            with ThreadPool(_FILES_AT_ONCE) as pool:
+                files = pool.map(self._remote_file, absent)
+            if weights and (notice := terms(self.id)):
                 log.warning(notice)
-            for name in absent:
-                self._fetch(name, commit)
+            headers_will_do = not weights and shards[0].endswith(".safetensors")
+            if headers_will_do or should_stream(files, self.cache, self.id):
+                here = (read_tensors(folder / name) for name in shards if name not in absent)
+                return safetensors.joined([*here, streamed_tensors(files)])
+            self._download(absent)
         self._remember()
         return read_tensors(folder if safetensors.INDEX in self._files else folder / shards[0], only)
 
@@ -102,76 +111,112 @@ class Repository:
                 self._reference.parent.mkdir(parents=True, exist_ok=True)
                 self._reference.write_text(str(self._commit))
 
-    def _weight_files(self, folder: Path, files: list[str], only: str) -> list[str]:
-        if safetensors.INDEX in files:
-            return safetensors.shard_names(folder / safetensors.INDEX, only)
-        if "model.safetensors" in files:
-            return ["model.safetensors"]
-        by_suffix = ([name for name in files if "/" not in name and name.endswith(each)] for each in WEIGHT_SUFFIXES)
+    def _weight_files(self, only: str) -> list[str]:
+        if safetensors.INDEX in self._files:
+            return safetensors.shard_names(self._folder / safetensors.INDEX, only)
+        if safetensors.SINGLE_FILE in self._files:
+            return [safetensors.SINGLE_FILE]
+        top_level = [name for name in self._files if "/" not in name]
+        by_suffix = ([name for name in top_level if name.endswith(suffix)] for suffix in WEIGHT_SUFFIXES)
         candidates: list[str] = next(filter(None, by_suffix), [])
         if len(candidates) != 1:
             found = first_few(candidates) or "no safetensors or GGUF file"
             raise InputError(f"{self.id} holds {found}. Download the file you want, and give its path to --ckpt.")
         return candidates
 
-    def _headers(self, shards: list[str], commit: str) -> TensorSet:
-        tensors = {}
-        for shard in shards:
-            for name, info in hub.parse_safetensors_file_metadata(self.id, shard, revision=commit).tensors.items():
-                tensors[name] = header_only(tuple(info.shape), safetensors.numpy_dtype(info.dtype, name, shard), shard)
-        return TensorSet("safetensors", tensors)
+    def _download(self, names: Iterable[str]) -> None:
+        def download(name: str) -> None:
+            self._retried(partial(hub.hf_hub_download, self.id, name, revision=self._commit))
 
-    def _fetch(self, name: str, commit: str) -> None:
-        """The library starts a file afresh in every process, so the bytes are fetched here and it only links them."""
-        if (self.cache / "snapshots" / commit / name).exists():
-            return
-        url = hub.hf_hub_url(self.id, name, revision=commit)
-        remote = hub.get_hf_file_metadata(url, timeout=_PATIENCE_SECONDS)
-        if not re.fullmatch(r"[\w-]+", remote.etag or ""):
-            raise InputError(f"The hub gave no usable checksum for {url}. Check HF_ENDPOINT, or {_LOCAL_COPY}.")
-        blob = self.cache / "blobs" / str(remote.etag)
-        partial, lock = (
-            blob.with_suffix(".resumable"),
-            self.cache.parent / ".locks" / self.cache.name / f"{blob.name}.lock",
-        )
-        for folder in (blob.parent, lock.parent):
-            folder.mkdir(parents=True, exist_ok=True)
-        headers = build_hf_headers()
-        if urlsplit(remote.location).netloc != urlsplit(url).netloc:
-            headers.pop("authorization", None)  # The token is for the hub, not for its storage hosts.
-        with WeakFileLock(lock):
-            if not blob.exists():
-                with partial.open("ab") as file:
-                    done = file.tell()
-                    http_get(
-                        remote.location,
-                        file,
-                        resume_size=done,
-                        headers=headers,
-                        expected_size=remote.size,
-                        displayed_filename=name,
-                    )
-                partial.replace(blob)
-        hub.hf_hub_download(self.id, name, revision=commit)
+        with ThreadPool(_FILES_AT_ONCE) as pool:  # Unlike an executor's, its threads do not hold up Ctrl-C.
+            pool.map(download, names, chunksize=1)
 
-    @contextlib.contextmanager
-    def _explained_errors(self) -> Iterator[None]:
-        again = f"Run the command again to resume, or {_LOCAL_COPY}."
+    def _remote_file(self, name: str) -> RemoteFile:
+        """Ranges are read from the storage host that the hub points to, which spares the hub's rate limit."""
+        url = hub.hf_hub_url(self.id, name, revision=self._commit)
+        resolve = partial(hub.get_hf_file_metadata, url, timeout=_READ_SECONDS)
+        found = self._retried(resolve)
+
+        def read(start: int, stop: int) -> bytes:
+            nonlocal found
+            try:
+                return _read_range(found.location, url, start, stop)
+            except HfHubHTTPError as error:
+                if error.response.status_code not in (401, 403):
+                    raise
+                found = resolve()  # The storage host's signed address has expired.
+                return _read_range(found.location, url, start, stop)
+
+        return RemoteFile(f"{self.id}/{name}", found.size or 0, lambda *span: self._retried(partial(read, *span)))
+
+    def _retried(self, call: Callable[[], Result]) -> Result:
+        def gives_up(state: tenacity.RetryCallState) -> bool:
+            offline = self._commit is None and _failure(state).response is None
+            return state.attempt_number >= (_FIRST_TRIES_WITHOUT_AN_ANSWER if offline else _TRIES)
+
+        def announce(state: tenacity.RetryCallState) -> None:
+            if (response := _failure(state).response) is not None or self._commit:
+                cause = "did not answer" if response is None else f"answered HTTP {response.status_code}"
+                log.warning("The hub %s for %s. Trying again in %.0f s.", cause, self.id, state.upcoming_sleep)
+
+        retry = tenacity.retry_if_exception_type(_UnreachableError)
+        retrying = tenacity.Retrying(retry=retry, stop=gives_up, wait=_pause, before_sleep=announce, reraise=True)
+        return retrying(self._explained, call)
+
+    def _explained(self, call: Callable[[], Result]) -> Result:
         try:
-            yield
-        except HfHubHTTPError as error:
+            return call()
+        except (httpx2.HTTPError, OSError) as error:
+            # A download reports any failure to ask the hub as a file that the cache lacks.
+            cause = error.__cause__ or error if isinstance(error, LocalEntryNotFoundError) else error
+            raise self._explanation(cause) from error
+
+    def _explanation(self, error: BaseException) -> InputError:
+        again = f"Run the command again, which keeps the files that have arrived, or {_LOCAL_COPY}."
+        if isinstance(error, HfHubHTTPError):
             status = error.response.status_code
-            if status not in (401, 403, 404):
-                raise _UnreachableError(f"The hub answered HTTP {status} for {self.id}. {again}") from error
-            raise InputError(
-                f"The hub refused {self.id} (HTTP {status}): it is gated, private or misspelt, and no local path has "
-                f"that name.\n  - Accept its terms at https://huggingface.co/{self.id} and log in with `hf auth login`,"
-                f"\n  - or {_LOCAL_COPY},\n  - or try {OPEN_MODELS}, which need neither terms nor a login."
-            ) from error
-        except (httpx2.TransportError, OfflineModeIsEnabled) as error:
+            if status in (401, 403, 404):
+                return InputError(
+                    f"The hub refused {self.id} (HTTP {status}): it is gated, private or misspelt, and no local path "
+                    f"has that name.\n  - Accept its terms at https://huggingface.co/{self.id} and log in with "
+                    f"`hf auth login`,\n  - or {_LOCAL_COPY},\n  - or try {OPEN_MODELS}, which need neither terms nor "
+                    "a login."
+                )
+            message = f"The hub answered HTTP {status} for {self.id}. {again}"
+            return (
+                _UnreachableError(message, error.response)
+                if status in (408, 429) or status >= 500
+                else InputError(message)
+            )
+        if isinstance(error, httpx2.HTTPError | OfflineModeIsEnabled):
             cause = f"{type(error).__name__}: {error}"
-            raise _UnreachableError(
+            return _UnreachableError(
                 f"Cannot reach the hub for {self.id} ({cause}). {again} {BUNDLED_MODEL} needs no network."
-            ) from error
-        except OSError as error:
-            raise InputError(f"Cannot download {self.id} into {self.cache}: {error}. {again}") from error
+            )
+        return InputError(f"Cannot download {self.id} into {self.cache}: {error}. {again}")
+
+
+def _failure(state: tenacity.RetryCallState) -> _UnreachableError:
+    error = state.outcome and state.outcome.exception()
+    assert isinstance(error, _UnreachableError)
+    return error
+
+
+def _pause(state: tenacity.RetryCallState) -> float:
+    """As long as the hub asks, or else twice as long each time. Jitter keeps a slice's hosts from returning at once."""
+    response = _failure(state).response
+    asked = "" if response is None else response.headers.get("Retry-After", "")
+    return int(asked) if asked.isdigit() else tenacity.wait_exponential_jitter(max=60)(state)
+
+
+def _read_range(location: str, hub_url: str, start: int, stop: int) -> bytes:
+    headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+    # The token is for the hub, not for its storage hosts.
+    if urlsplit(location).netloc == urlsplit(hub_url).netloc and (token := hub.get_token()):
+        headers["Authorization"] = f"Bearer {token}"
+    with hub.get_session().stream("GET", location, headers=headers, timeout=_READ_SECONDS) as response:
+        if response.is_error:
+            raise HfHubHTTPError(f"HTTP {response.status_code}", response=response)
+        if response.status_code != httpx2.codes.PARTIAL_CONTENT:
+            raise InputError(f"{hub_url} cannot be read in parts. Check HF_ENDPOINT, or {_LOCAL_COPY}.")
+        return response.read()

@@ -6,17 +6,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from urllib.parse import quote
 
 from jaxmodels.errors import InputError
 from jaxmodels.files import folder_of
-from jaxmodels.formats import WEIGHT_SUFFIXES, read_tensors
+from jaxmodels.formats import RUN_FILE, WEIGHT_SUFFIXES, read_tensors
 from jaxmodels.formats.tensor import TensorSet
 from jaxmodels.weights.catalogue import refuse_unsupported, releases
+from jaxmodels.weights.remote import Remote, child_url, is_url
 
 PathLike = str | os.PathLike[str]
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?")
+_STEP_OF_A_RUN = re.compile(r"(?P<run>.+)/checkpoints(/(?P<step>\d+)(/weights)?)?/?")
 
 
 @dataclass(frozen=True)
@@ -27,21 +28,20 @@ class Location:
     """Takes the `only` of `read_tensors`."""
     origin: str
     """A name that finds these very files again, from any folder."""
+    is_file: bool = False
 
 
 def locate(checkpoint: PathLike, *, weights: bool) -> Location:
     """A local path wins over a short name, and that over a hub id. Without `weights`, headers are enough."""
     name, path = os.fspath(checkpoint), Path(checkpoint).expanduser()
+    if step_of_a_run := _step_of_a_run(name if is_url(name) else path.absolute().as_posix()):
+        return step_of_a_run
     if name and path.exists():
-        return Location(folder_of(path), partial(read_tensors, path), str(path.absolute()))
+        return Location(folder_of(path), partial(read_tensors, path), str(path.absolute()), path.is_file())
     refuse_unsupported(name)
-    # The two modules below are slow to import.
     if is_url(name):
-        from jaxmodels.weights.remote import Remote
-
         remote = Remote(name)
-        copy = remote.small_files()
-        return Location(folder_of(copy), remote.tensors, name)
+        return Location(remote.small_files(), partial(remote.tensors, weights=weights), name, remote.is_file)
     if name in releases():
         if bundled := releases()[name].folder:
             return Location(bundled, partial(read_tensors, bundled), name)
@@ -51,20 +51,28 @@ def locate(checkpoint: PathLike, *, weights: bool) -> Location:
             f"The checkpoint '{name}' does not exist. Give a local file or folder, a gs:// URL, a hub id such as "
             f"owner/name, or a short name: {', '.join(releases())}."
         )
-    from jaxmodels.weights.hub import Repository
+    from jaxmodels.weights.hub import Repository  # Slow to import.
 
     repository = Repository(name)
     folder = repository.small_files()
     return Location(folder, partial(repository.tensors, weights=weights), f"{repository.id}@{folder.name}")
 
 
+def _step_of_a_run(name: str) -> Location | None:
+    """RUN/checkpoints/STEP holds only trained weights. The rest of the model is described in RUN."""
+    if not (match := _STEP_OF_A_RUN.fullmatch(name)):
+        return None
+    run, step = match["run"], int(match["step"]) if match["step"] else None
+    if not is_url(run) and Path(run, RUN_FILE).is_file():
+        return Location(Path(run), partial(read_tensors, Path(run), step=step), name)
+    if is_url(run) and (remote := Remote(run)).read(RUN_FILE):
+        return Location(remote.small_files(), partial(remote.tensors, step=step), name)
+    return None
+
+
 def local_copy(source: PathLike) -> Path:
     """A config, a tokenizer or a folder of them, fetched first if it is behind a URL."""
-    if not is_url(os.fspath(source)):
-        return Path(source).expanduser()
-    from jaxmodels.weights.remote import Remote
-
-    return Remote(os.fspath(source)).small_files()
+    return Remote(name).local_copy() if is_url(name := os.fspath(source)) else Path(source).expanduser()
 
 
 def sibling_fetcher(source: str) -> Callable[[str], Path]:
@@ -73,7 +81,7 @@ def sibling_fetcher(source: str) -> Callable[[str], Path]:
         root = folder_of(Path(source).expanduser())
         return lambda name: local_copy(name) if is_url(name) else root / name
     folder = source.rpartition("/")[0]
-    return lambda name: local_copy(name if is_url(name) else f"{folder}/{quote(name)}")
+    return lambda name: local_copy(name if is_url(name) else child_url(folder, name))
 
 
 def tokenizer_of_bucket(checkpoint: PathLike, family: str) -> Path | None:
@@ -85,9 +93,7 @@ def tokenizer_of_bucket(checkpoint: PathLike, family: str) -> Path | None:
     file = f"{root}/tokenizers/tokenizer_{family}.model"
     if not is_url(file):
         return Path(file) if Path(file).is_file() else None
-    from jaxmodels.weights.remote import Remote
-
-    return remote.small_files() if (remote := Remote(file)).exists() else None
+    return remote.local_copy() if (remote := Remote(file)).is_file else None
 
 
 def tokenizer_of_hub(repository: str) -> Path:
@@ -100,10 +106,6 @@ def tokenizer_of_hub(repository: str) -> Path:
             f"This model's tokenizer comes from {repository}, which cannot be fetched. "
             "Try again with a connection, or give a copy of its tokenizer.json with --tokenizer."
         ) from error
-
-
-def is_url(name: str) -> bool:
-    return name.startswith(("gs://", "file://"))
 
 
 def _could_be_on_hub(checkpoint: PathLike, path: Path) -> bool:

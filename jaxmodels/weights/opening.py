@@ -17,7 +17,7 @@ from jaxmodels.weights.catalogue import released_configs, releases
 from jaxmodels.weights.checkpoint import Checkpoint
 from jaxmodels.weights.gguf_opening import is_text_file, open_text_file
 from jaxmodels.weights.locate import Location, PathLike, local_copy, locate
-from jaxmodels.weights.sidecars import Sidecars
+from jaxmodels.weights.sidecars import PEFT_FILE, Sidecars
 
 
 def open_checkpoint(
@@ -40,6 +40,8 @@ def open_checkpoint(
         family_of(settings).read_config(settings)
         only = family_of(settings).tower_names.get(tower or "", "")
     stored = location.tensors(only)
+    if any(".lora_A." in name for name in stored.tensors):
+        raise _peft_adapter(checkpoint)
     if only and (wanted := {name: each for name, each in stored.tensors.items() if re.search(only, name)}):
         stored = replace(stored, tensors=wanted)
     if is_text_file(stored):
@@ -64,6 +66,8 @@ def open_checkpoint(
                 f"{checkpoint} is {stored.format}, which this family is not read from. {supported_formats()}"
             )
         if best is None or not best.parts:
+            if best:
+                best.refuse_other_names()
             raise InputError(
                 f"{checkpoint} holds {first_few(stored.tensors) or 'no tensors'}, but {settings.source} describes "
                 f"a {family_of(settings).name} model, which has no such tensors. Give the right config with --config."
@@ -73,11 +77,17 @@ def open_checkpoint(
     def errors(reading: Checkpoint) -> int:
         return len(reading.misshapen) + len(reading.unexpected) + len(reading.missing)
 
-    candidates = []
-    for reading in (each for file in released_configs() for each in readings(Settings.read(file)) if each.parts):
-        if not errors(reading):
-            return reading
-        candidates.append(reading)
+    candidates, unreadable = [], None
+    for reading in (each for file in released_configs() for each in readings(Settings.read(file))):
+        try:
+            if reading.parts and not errors(reading):
+                return reading
+        except InputError as error:  # Packed weights cannot even be listed as a size that they are not.
+            unreadable = unreadable or error
+        else:
+            candidates += [reading] if reading.parts else []
+    if unreadable and not candidates:
+        raise unreadable
     nearest = min(candidates, key=errors, default=None)
     # A few wrong tensors mean a damaged copy of a released size, for which `check` has the better message.
     if nearest and len(nearest.misshapen) + len(nearest.unexpected) <= len(stored.tensors) // 20:
@@ -102,7 +112,8 @@ def open_without_weights(checkpoint: str, config: str | None, tokenizer: str | N
     """A short name or its hub id needs no network, since the catalogue knows its size."""
     known = releases() | {release.repository: release for release in releases().values()}
     if (release := known.get(checkpoint)) and not release.folder and not Path(checkpoint).exists():
-        return _blank(checkpoint, Sidecars(release.config.parent), Settings.read(release.config), checkpoint)
+        sidecars = Sidecars(release.config.parent, local_copy(tokenizer) if tokenizer else None)
+        return _blank(checkpoint, sidecars, Settings.read(local_copy(config or release.config)), checkpoint)
     return (
         open_blank(checkpoint, config, tokenizer)
         if blank
@@ -129,12 +140,22 @@ def _small_files(
     checkpoint: PathLike, config: PathLike | None, tokenizer: PathLike | None, weights: bool
 ) -> tuple[Location, Sidecars, Settings]:
     location = locate(checkpoint, weights=weights)
+    if not location.is_file and (location.folder / PEFT_FILE).is_file():
+        raise _peft_adapter(checkpoint)
     sidecars = Sidecars(location.folder, local_copy(tokenizer) if tokenizer else None)
     sidecars.check_version()
     settings = (
         Settings.read(local_copy(config)) if config else Settings.read_if_present(location.folder / "config.json")
     )
     return location, sidecars, settings
+
+
+def _peft_adapter(checkpoint: PathLike) -> InputError:
+    return InputError(
+        f"{checkpoint} holds a PEFT adapter, which jaxmodels cannot apply. Merge it into its base with PEFT's "
+        "`merge_and_unload`, and give the result. For an adapter that `export` wrote, give its run's folder. To use "
+        f"the base alone, give a folder without {PEFT_FILE}."
+    )
 
 
 def _blank(checkpoint: PathLike, sidecars: Sidecars, settings: Settings, origin: str) -> Checkpoint:
@@ -158,7 +179,7 @@ def _open_run(blank: Checkpoint, trained: TensorSet, weights: bool) -> Checkpoin
             raise InputError(
                 f"{error} The run in {blank.name} needs it: if it has moved, mend `base` in {run.source}."
             ) from error
-        if weights and base.fingerprint != run.section("settings").text("model"):
+        if weights and not base.is_base_of(run):
             raise InputError(f"{base.name} is no longer the model that {blank.name} was trained from. Restore it.")
         # A prefix keeps the base's names apart from the run's, which may be the same.
         inherited = [link.but(name=f"base/{link.name}") for link in base.table if link.variable not in tensors]

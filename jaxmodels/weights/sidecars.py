@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jaxmodels.errors import InputError
-from jaxmodels.formats import RUN_FILE
+from jaxmodels.formats import METRICS_FILE, ORBAX_MARKERS, RUN_FILE, WEIGHT_SUFFIXES, safetensors
 from jaxmodels.settings import Settings
 
 FORMAT_FILE = "jaxmodels.json"
@@ -25,6 +25,20 @@ SIDECAR_FILES = (
     "chat_template.json",
     *PROCESSOR_FILES,
 )
+PEFT_FILE = "adapter_config.json"
+FETCHED_FIRST = (*SIDECAR_FILES, safetensors.INDEX, PEFT_FILE)
+"""What is fetched of a remote checkpoint before its weights, since it may be a reason to refuse them."""
+
+
+def is_checkpoint_file(file: Path) -> bool:
+    """Whether some model or run needs this file, to judge by its name and its place."""
+    if file.name in (*FETCHED_FIRST, *ORBAX_MARKERS) or file.suffix.lower() in WEIGHT_SUFFIXES:
+        return True
+    if file.name == METRICS_FILE and file.with_name(RUN_FILE).exists():
+        return True
+    # Orbax names its files by hashes. People also keep their results beside them.
+    in_tree = any((folder / marker).exists() for folder in file.parents for marker in ORBAX_MARKERS)
+    return in_tree and file.suffix not in (".jsonl", ".npy", ".png")
 
 
 @dataclass(frozen=True)

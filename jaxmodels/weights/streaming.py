@@ -1,0 +1,84 @@
+"""Decides whether remote weights are stored on this host, and reads those that are not by byte ranges."""
+
+import functools
+import os
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import NamedTuple
+
+from jaxmodels.errors import InputError
+from jaxmodels.formats import safetensors
+from jaxmodels.formats.tensor import TensorSet
+from jaxmodels.progress import log
+
+_LARGE_BYTES = 20e9
+_USABLE_SHARE_OF_DISK = 0.9
+_PART_BYTES, _PARTS_KEPT, _CONNECTIONS = 1 << 22, 128, 8
+
+
+class RemoteFile(NamedTuple):
+    name: str
+    size: int
+    read: Callable[[int, int], bytes]
+    """Fetches the bytes from a start up to, and without, a stop."""
+
+
+def should_stream(absent: Sequence[RemoteFile], cache: Path, source: str) -> bool:
+    """Whether to read these weight files in place. They are otherwise to be copied into `cache`."""
+    size = sum(file.size for file in absent)
+    if not absent or not all(file.name.endswith(".safetensors") for file in absent):
+        require_room(size, cache, source)
+        return False
+    jax = sys.modules.get("jax")  # Without it there is no cluster, and importing it is slow.
+    if os.environ.get("JAXMODELS_STREAM") == "1":
+        reason = "JAXMODELS_STREAM is set"
+    elif size > _LARGE_BYTES and jax and jax.distributed.is_initialized():
+        reason = "each host needs only its share"
+    elif size > _room(cache):
+        reason = f"{cache} has no room for it"
+    else:
+        return False
+    log.info("%s (%.1f GB) is streamed and not stored, since %s.", source, size / 1e9, reason)
+    return True
+
+
+def require_room(size: int, cache: Path, source: str) -> None:
+    if size and size > (room := _room(cache)):
+        raise InputError(
+            f"{source} takes {size / 1e9:.2f} GB, and {cache} has room for {room / 1e9:.2f}. Free some space, or set "
+            "HF_HOME (for the hub) or JAXMODELS_CACHE (for a bucket) to a larger disk."
+        )
+
+
+def streamed_tensors(files: Sequence[RemoteFile]) -> TensorSet:
+    """Reads the headers of safetensors files. Values are fetched only when they are asked for."""
+
+    def open_file(file: RemoteFile) -> TensorSet:
+        return safetensors.read_ranges(file.name, file.size, functools.partial(_read, file))
+
+    with ThreadPool(_CONNECTIONS) as pool:
+        return safetensors.joined(pool.map(open_file, files))
+
+
+def _room(cache: Path) -> float:
+    existing = next(folder for folder in (cache, *cache.absolute().parents) if folder.exists())
+    return _USABLE_SHARE_OF_DISK * shutil.disk_usage(existing).free
+
+
+def _read(file: RemoteFile, start: int, stop: int) -> bytes:
+    parts = [(file, first, min(first + _PART_BYTES, stop)) for first in range(start, stop, _PART_BYTES)]
+    if len(parts) == 1:
+        return _part(*parts[0])
+    with ThreadPool(_CONNECTIONS) as pool:
+        return b"".join(pool.starmap(_part, parts))
+
+
+# Devices that share a matrix by its columns each read the same rows, one device after the other.
+@functools.lru_cache(maxsize=_PARTS_KEPT)
+def _part(file: RemoteFile, start: int, stop: int) -> bytes:
+    if len(data := file.read(start, stop)) != stop - start:
+        raise InputError(f"{file.name} was changed or cut short while it was being read. Run the command again.")
+    return data
