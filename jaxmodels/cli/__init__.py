@@ -1,5 +1,7 @@
 """The command line: argument parsing and printing only. JAX is imported when a command needs it."""
 
+import errno
+import os
 import sys
 from collections.abc import Sequence
 
@@ -8,6 +10,7 @@ import click
 from jaxmodels.cli.catalogue import list_models
 from jaxmodels.cli.chat import chat
 from jaxmodels.cli.convert import convert
+from jaxmodels.cli.doctor import doctor
 from jaxmodels.cli.embed import embed
 from jaxmodels.cli.evaluate import evaluate
 from jaxmodels.cli.generate import generate
@@ -23,7 +26,7 @@ from jaxmodels.errors import InputError
 
 @click.group(
     commands=[
-        *(list_models, inspect, verify, convert, graft, quantize),
+        *(doctor, list_models, inspect, verify, convert, graft, quantize),
         *(embed, generate, chat, segment, encode, decode, classify),
         *(evaluate, harness, finetune, export, plan),
     ],
@@ -39,4 +42,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         cli(arguments, prog_name="jaxmodels")
     except InputError as error:
         click.echo(f"Error: {error}", err=True)
+        sys.exit(2)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        what = error.filename or "the output"
+        click.echo(f"Error: Cannot write {what}: {error.strerror}. Free some space, or write elsewhere.", err=True)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # At exit, Python would try to write the output again.
         sys.exit(2)

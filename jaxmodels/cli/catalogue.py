@@ -1,14 +1,13 @@
-import json
 import math
 from typing import Any
 
 import click
 
-from jaxmodels.cli.common import table
+from jaxmodels.cli.common import json_flag, report, table
 
 
 @click.command("list")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else on stdout.")
+@json_flag
 def list_models(as_json: bool) -> None:
     """List the short names, with their sizes and licences, and whether they are on this machine."""
     from jaxmodels.weights.catalogue import releases
@@ -30,7 +29,7 @@ def list_models(as_json: bool) -> None:
         for name, each in models.items()
     ]
     text = table([("name", "licence", "cached", "parameters", "in bfloat16"), *rows], left=3)
-    click.echo(json.dumps({"models": models}) if as_json else text)
+    report({"models": models}, text, as_json)
 
 
 def _where(model: dict[str, object]) -> str:

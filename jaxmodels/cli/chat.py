@@ -35,6 +35,7 @@ def chat(common: Common, system: str | None, **flags: Any) -> None:
     model, options = common.load(checkpoint), {key: value for key, value in flags.items() if value is not None}
     conversation, attached, replies = model.chat(system), dict[str, list[Any]](), []
     log.info(_HELP)
+    failures = 0
     for line in _messages():
         word, _, rest = line.partition(" ")
         try:
@@ -46,17 +47,25 @@ def chat(common: Common, system: str | None, **flags: Any) -> None:
                 # Prepared at once, so that a bad file does not cost the message. Terminals quote a dropped file.
                 media = model._media(word[1:], Path(rest.strip().strip("'\"")).expanduser())
                 attached.setdefault(word[1:], []).append(media)
-            elif word[0] == "/" and word[1:].isalpha():
+            elif word == "/help":
                 log.info(_HELP)
+            elif word[0] == "/" and word[1:].isalpha():
+                raise InputError(f"There is no command {word}. {_HELP}")
             else:
                 replies.append(_answer(conversation, line, options | attached, quiet=common.as_json))
                 attached = {}
         except InputError as error:
             log.error("Error: %s", error)
+            failures += 1
         except KeyboardInterrupt:
             log.info("\nStopped. That turn is not part of the conversation.")
+    if attached:
+        log.error("Error: the last %s was never sent. Put a message after it.", " and ".join(attached))
     if common.as_json:
         click.echo(json.dumps({"replies": [dataclasses.asdict(reply) for reply in replies]}))
+    # A person has seen each error and dealt with it. A script has only the exit status.
+    if (failures or attached) and not sys.stdin.isatty():
+        sys.exit(2)
 
 
 def _answer(conversation: "Chat", text: str, request: Any, *, quiet: bool) -> "Reply":
@@ -75,7 +84,9 @@ def _messages() -> Iterator[str]:
         try:
             lines.append(input((". " if lines else "> ") if interactive else ""))
         except EOFError:
-            return
+            if not lines:
+                return
+            lines.append("")  # Ends a message whose last line asked to go on.
         except KeyboardInterrupt:
             click.echo(err=True)
             lines = []

@@ -13,6 +13,8 @@ import numpy as np
 from jaxmodels.errors import InputError
 from jaxmodels.formats.tensor import compute_dtype
 from jaxmodels.layers.specs import Quant
+from jaxmodels.progress import log
+from jaxmodels.weights.sidecars import is_checkpoint_file
 
 if TYPE_CHECKING:
     from jaxmodels.api import Model
@@ -21,22 +23,9 @@ if TYPE_CHECKING:
 PATH = click.Path(path_type=Path)
 COUNT = click.IntRange(min=1)
 
-_FLAGS = (
-    click.option(
-        "--ckpt", required=True, help="A short name such as gemma3n, a hub id, a file or folder, or a gs:// URL."
-    ),
-    click.option("--config", metavar="FILE", help="A config.json, for a checkpoint without one."),
-    click.option("--tokenizer", metavar="PATH", help="A tokenizer file or its folder, for a checkpoint without one."),
-    click.option("--dtype", metavar="[bfloat16|float32]", help="Compute dtype.  [default: bfloat16]"),
-    click.option(
-        "--quant",
-        type=click.Choice(get_args(Quant)),
-        help="What clip ranges do.  [default: clamp, or int8 for an int8 checkpoint]",
-    ),
-    click.option("--mesh", metavar="SIZES", help="Shard over devices, as in data=2,fsdp=2,tensor=2. -1 takes the rest."),
-    click.option("--pmap", is_flag=True, help="Copy the model to every device, and share out the batch."),
-    click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else on stdout."),
-)
+DEVICE_FLAGS = ("mesh", "pmap")
+_MODEL_FLAGS = ("ckpt", "config", "tokenizer")
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else on stdout.")
 
 
 @dataclass(frozen=True)
@@ -74,7 +63,11 @@ class Common:
         return self.load(checkpoint, checkpoint.parts_for(*uses))
 
     def report(self, result: dict[str, Any], text: str) -> None:
-        click.echo(json.dumps(result) if self.as_json else text)
+        report(result, text, self.as_json)
+
+
+def report(result: dict[str, Any], text: str, as_json: bool) -> None:
+    click.echo(json.dumps(result) if as_json else text)
 
 
 def with_flags(*flags: Callable[..., Any]) -> Callable[..., Any]:
@@ -82,25 +75,62 @@ def with_flags(*flags: Callable[..., Any]) -> Callable[..., Any]:
     return lambda command: functools.reduce(lambda function, flag: flag(function), reversed(flags), command)
 
 
-def with_common_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Hands them to the command as its first argument."""
+def common_flags(
+    dtype: str = "Compute dtype.  [default: bfloat16]", unused: Collection[str] = ()
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Hands them to a command as its first argument. `dtype` is that flag's help.
 
-    @functools.wraps(command)
-    def run(**flags: Any) -> None:
-        command(Common(*(flags.pop(field.name) for field in fields(Common))), **flags)
+    Scripts give every command the same flags, so the `unused` ones are taken too, with a notice.
+    """
 
-    return with_flags(*_FLAGS)(run)
+    def flag(name: str, **options: Any) -> Callable[..., Any]:
+        return click.option(f"--{name}", hidden=name in unused, **options)
+
+    add_flags = with_flags(
+        flag("ckpt", required=True, help="A short name such as gemma3n, a hub id, a file or folder, or a gs:// URL."),
+        flag("config", metavar="FILE", help="A config.json, for a checkpoint without one."),
+        flag("tokenizer", metavar="PATH", help="A tokenizer file or its folder, for a checkpoint without one."),
+        flag("dtype", metavar="[bfloat16|float32]", help=dtype),
+        flag(
+            "quant",
+            type=click.Choice(get_args(Quant)),
+            help="What clip ranges do.  [default: clamp, or int8 for an int8 checkpoint]",
+        ),
+        flag("mesh", metavar="SIZES", help="Shard over devices, as in data=2,fsdp=2,tensor=2. -1 takes the rest."),
+        flag("pmap", is_flag=True, help="Copy the model to every device, and share out the batch."),
+        json_flag,
+    )
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def run(**flags: Any) -> None:
+            for name in filter(flags.get, unused):
+                log.warning("--%s has no effect on `%s`.", name, click.get_current_context().info_name)
+            command(Common(*(flags.pop(field.name) for field in fields(Common))), **flags)
+
+        return add_flags(run)
+
+    return decorate
+
+
+with_common_flags = common_flags()
 
 
 def check_paths(inputs: Sequence[Path | None], output: Path | None = None) -> None:
-    """Reports a wrong path before minutes go into loading."""
+    """Reports a wrong path before minutes go into loading, and an output that would replace an input or a model."""
     for path in filter(None, inputs):
         if not path.is_file():
             raise InputError(f"The file {path} does not exist. Check the path.")
-        if output and output.exists() and output.samefile(path):
-            raise InputError(f"{output} is also an input, and would be lost. Give another --out.")
-    if output and output.is_dir():
+    if output is None or not output.exists():
+        return
+    if output.is_dir():
         raise InputError(f"{output} is a folder. Give --out the name of a file.")
+    given = filter(None, map(click.get_current_context().params.get, _MODEL_FLAGS))
+    model_files = (Path(name.removeprefix("file://")).expanduser() for name in given)
+    if any(path and path.exists() and output.samefile(path) for path in (*inputs, *model_files)):
+        raise InputError(f"{output} is also an input, and would be lost. Give another --out.")
+    if any(map(is_checkpoint_file, (output.absolute(), output.resolve()))):
+        raise InputError(f"{output} is part of a checkpoint, and would be lost. Give another --out.")
 
 
 def table(rows: Sequence[Sequence[str]], left: int) -> str:

@@ -2,13 +2,13 @@ from pathlib import Path
 
 import click
 
-from jaxmodels.cli.common import PATH, Common, with_common_flags
+from jaxmodels.cli.common import DEVICE_FLAGS, PATH, Common, common_flags
 from jaxmodels.errors import InputError
 from jaxmodels.formats import mlx
 
 
 @click.command()
-@with_common_flags
+@common_flags(dtype="The dtype to write.  [default: each tensor's own]", unused=DEVICE_FLAGS)
 @click.option(
     "--to", type=click.Choice(["orbax", "safetensors", "gguf", "mlx"]), required=True, help="The format to write."
 )
@@ -16,7 +16,7 @@ from jaxmodels.formats import mlx
 @click.option("--bits", type=click.Choice(mlx.BITS), help="For MLX: quantise the blocks' projections.")
 @click.option("--group-size", type=click.Choice(mlx.GROUPS), help="With --bits: values to a scale.  [default: 64]")
 def convert(common: Common, to: str, out: Path, bits: int | None, group_size: int | None) -> None:
-    """Write the same model in another format. Tensors keep their dtypes unless --dtype is given."""
+    """Write the same model in another format."""
     from jaxmodels.weights import convert, save
 
     if common.quant == "int8":

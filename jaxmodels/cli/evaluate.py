@@ -45,6 +45,8 @@ def evaluate(
 ) -> None:
     """Score a model on the bundled suite, on your own data, or on tasks of lm-evaluation-harness."""
     check_paths([None if data and data.is_dir() else data], out)
+    if out and out.is_file():
+        _refuse_to_replace_data(out, data, task_folder)
     flags["labels"] = split_names(flags["labels"]) if flags["labels"] else None
     options = EvalOptions(**{key: value for key, value in flags.items() if value is not None})
     if task and task not in TASKS:
@@ -65,6 +67,15 @@ def evaluate(
         samples = ({"data": name, **sample} for name, result in results.items() for sample in result.samples)
         with written_whole(out) as scratch:
             scratch.write_text("".join(f"{json.dumps(sample, default=str)}\n" for sample in samples))
+
+
+def _refuse_to_replace_data(out: Path, data: Path | None, task_folder: Path | None) -> None:
+    """Earlier results are text, unlike the pictures and clips that rows name. A folder's text files are inputs too."""
+    with out.open("rb") as file:
+        is_binary = b"\0" in file.read(4096)
+    folders = [task_folder, data if out.suffix != ".jsonl" else None]
+    if is_binary or any(folder and out.resolve().is_relative_to(folder.resolve()) for folder in folders):
+        raise InputError(f"{out} may be part of the data, and would be lost. Give --out a new .jsonl file.")
 
 
 def _run_own_tasks(

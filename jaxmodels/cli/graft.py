@@ -2,11 +2,11 @@ from pathlib import Path
 
 import click
 
-from jaxmodels.cli.common import PATH, Common, with_common_flags
+from jaxmodels.cli.common import DEVICE_FLAGS, PATH, Common, common_flags
 
 
 @click.command()
-@with_common_flags
+@common_flags(unused=("dtype", "quant", *DEVICE_FLAGS))
 @click.option("--tower", required=True, help="A checkpoint that has the tower, named as --ckpt is.")
 @click.option("--tower-config", metavar="FILE", help="Its config.json, if it has none and is not a released size.")
 @click.option("--out", type=PATH, required=True, help="A new folder.")

@@ -1,11 +1,11 @@
 import click
 
-from jaxmodels.cli.common import Common, table, with_common_flags
+from jaxmodels.cli.common import DEVICE_FLAGS, Common, common_flags, table
 from jaxmodels.errors import first_few
 
 
 @click.command()
-@with_common_flags
+@common_flags(unused=("dtype", "quant", *DEVICE_FLAGS))
 def inspect(common: Common) -> None:
     """Say what a checkpoint holds, from its headers alone."""
     checkpoint = common.open(weights=False)

@@ -3,13 +3,13 @@ from pathlib import Path
 
 import click
 
-from jaxmodels.cli.common import COUNT, PATH, Common, table, with_common_flags
+from jaxmodels.cli.common import COUNT, DEVICE_FLAGS, PATH, Common, common_flags, table
 
 _LAYERS_SHOWN = 10
 
 
 @click.command()
-@with_common_flags
+@common_flags(unused=("quant", *DEVICE_FLAGS))
 @click.option("--data", type=PATH, required=True, help="Typical inputs: a .txt or JSON Lines file, as for eval.")
 @click.option("--limit", type=COUNT, help="Use only the first rows. A few dozen are enough.")
 @click.option("--out", type=PATH, required=True, help="A new folder.")

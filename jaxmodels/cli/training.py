@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from jaxmodels.cli.common import COUNT, PATH, Common, table, with_common_flags, with_flags
+from jaxmodels.cli.common import COUNT, DEVICE_FLAGS, PATH, Common, common_flags, table, with_common_flags, with_flags
 from jaxmodels.errors import InputError
 from jaxmodels.progress import log
 
@@ -135,7 +135,7 @@ def plan(common: Common, topology: str, slices: int, images: int, clips: int, ex
 
 
 @click.command()
-@with_common_flags
+@common_flags(dtype="The dtype to write.  [default: float32 for a run, else the checkpoint's]", unused=DEVICE_FLAGS)
 @click.option("--to", type=click.Choice(["safetensors", "peft"]), required=True, help="Merged, or an adapter.")
 @click.option("--out", type=PATH, required=True, help="A new folder.")
 def export(common: Common, to: str, out: Path) -> None:
@@ -144,6 +144,8 @@ def export(common: Common, to: str, out: Path) -> None:
 
     if common.quant == "int8":
         raise InputError("transformers cannot load int8 weights of this kind. Use `jaxmodels quantize` for those.")
+    if to == "peft" and common.dtype not in (None, "float32"):
+        log.warning("An adapter is small, and is written in float32 whatever --dtype says.")
     checkpoint = common.open()
     count = (
         export_peft(checkpoint, out)

@@ -1,9 +1,10 @@
 import dataclasses
+import math
 import sys
 
 import click
 
-from jaxmodels.cli.common import Common, table, with_common_flags
+from jaxmodels.cli.common import Common, common_flags, table
 from jaxmodels.errors import InputError
 from jaxmodels.formats.tensor import compute_dtype
 from jaxmodels.settings import split_names
@@ -12,7 +13,7 @@ _TOLERANCES = {"float32": 1e-4, "bfloat16": 0.1}
 
 
 @click.command()
-@with_common_flags
+@common_flags(dtype="Compute dtype.  [default: float32]")
 @click.option("--parts", metavar="NAMES", help="Such as vision,audio.  [default: all that `inspect` lists]")
 @click.option(
     "--tolerance", type=click.FloatRange(min=0), help="Of the relative error.  [default: 1e-4; bfloat16: 0.1]"
@@ -24,6 +25,8 @@ def verify(common: Common, parts: str | None, tolerance: float | None, reference
 
     if common.quant not in (None, "clamp") or common.mesh or common.pmap:
         raise InputError("`verify` runs as transformers does, on one device. Leave out --quant, --mesh and --pmap.")
+    if tolerance is not None and not math.isfinite(tolerance):
+        raise InputError(f"--tolerance is {tolerance}, which decides nothing. Give a finite number.")
     checkpoint, dtype = common.open(), compute_dtype(common.dtype or "float32")
     limit = _TOLERANCES[dtype.name] if tolerance is None else tolerance
     report = verify.verify(checkpoint, split_names(parts) if parts else checkpoint.parts, dtype, reference_python)

@@ -1,0 +1,25 @@
+import collections
+import dataclasses
+import sys
+
+import click
+
+from jaxmodels.cli.common import json_flag, report, table
+
+
+@click.command()
+@json_flag
+def doctor(as_json: bool) -> None:
+    """Check the installation and this host's devices, in a few minutes and offline. Exits with 1 if a check fails."""
+    from jaxmodels.doctor.report import examine
+
+    found = examine()
+    kinds = collections.Counter(device["kind"] for device in found.devices)
+    devices = ", ".join("the CPU" if kind == "cpu" else f"{count} x {kind}" for kind, count in kinds.items())
+    about = table([*found.versions.items(), ("running on", devices or "nothing")], left=2)
+    checks = table([(each.name, "ok" if each.ok else "FAILED", each.detail) for each in found.checks], left=3)
+    verdict = "All is well." if found.ok else "Some checks failed."
+    note = "Figures are relative errors against one CPU in float32."
+    report(dataclasses.asdict(found), f"{about}\n\n{checks}\n\n{note} {verdict}", as_json)
+    if not found.ok:
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""Checks an installation, and the hardware that it runs on."""
