@@ -1,3 +1,4 @@
-# AdamW on every weight, towers included, sharded over one host's chips.
+# AdamW on every weight, towers included, sharded over all the chips.
 topology=v5e-8
-flags=(--train decoder,vision,audio --mesh fsdp=8 --batch-size 8)
+flags=(--train all --mesh fsdp=-1)
+cluster=(--batch-size 8)
