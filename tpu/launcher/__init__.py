@@ -1,0 +1,1 @@
+"""The part of launch.sh and job.sh that runs on your own machine."""

@@ -1,0 +1,93 @@
+"""The arguments of launch.sh and job.sh."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import click
+
+from jaxmodels.errors import InputError
+from tpu.launcher import job as jobs
+from tpu.launcher.gcloud import Tpu, UnreachableError
+from tpu.launcher.job import State
+
+
+def _with_tpu(command: Callable[..., Any]) -> Callable[..., Any]:
+    return click.argument("name")(click.argument("zone")(command))
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--dry-run", is_flag=True, help="Check what can be checked here, and print gcloud's commands.")
+@click.option("--timeout", type=click.FloatRange(min=0), default=3600, help="Seconds to wait for the first step.")
+@_with_tpu
+@click.argument("recipe")
+@click.argument("flags", nargs=-1)
+def launch(dry_run: bool, timeout: float, name: str, zone: str, recipe: str, flags: tuple[str, ...]) -> None:
+    """Start or resume a recipe on every host of a TPU. FLAGS are those of `jaxmodels finetune`."""
+    from tpu.launcher import launch as steps  # Slow to import, which job.sh need not pay.
+
+    sys.exit(steps.launch(Tpu(name, zone, dry_run), recipe, list(flags), timeout))
+
+
+@click.group()
+def job() -> None:
+    """Follow or stop the job that launch.sh started."""
+
+
+@job.command()
+@_with_tpu
+def status(name: str, zone: str) -> None:
+    """Show each host's state and the newest line of its log."""
+    now = jobs.status(Tpu(name, zone))
+    click.echo(now.text)
+    sys.exit(now.state.exit_status)
+
+
+@job.command()
+@_with_tpu
+def wait(name: str, zone: str) -> None:
+    """Show the status until the job ends."""
+    tpu, shown = Tpu(name, zone), ""
+    for now in jobs.watch(tpu):
+        if now.text != shown:
+            click.echo(shown := now.text)
+        # Hosts that outlive an interrupted one soon fail, and until then would be in the way of a new launch.
+        if not now.any_running and now.state is not State.UNREACHABLE:
+            break
+    if now.state is State.FAILED:
+        click.echo(jobs.log_of_culprit(tpu, now))
+    sys.exit(now.state.exit_status)
+
+
+@job.command()
+@_with_tpu
+@click.option("--lines", type=click.IntRange(min=1), default=40, show_default=True)
+@click.option("--worker", type=click.IntRange(min=0), default=0, show_default=True)
+def logs(name: str, zone: str, lines: int, worker: int) -> None:
+    """Show the end of one host's log of the last launch."""
+    reply = jobs.log(Tpu(name, zone), lines, worker)
+    if reply.status != 0:
+        raise UnreachableError(f"Cannot read the log of worker {worker}: {reply.text}")
+    click.echo("No job has been launched on this host." if reply.text == "none" else reply.text)
+
+
+@job.command()
+@_with_tpu
+@click.option("--force", is_flag=True, help="Kill it, and lose the steps since the last checkpoint.")
+@click.option("--timeout", type=click.IntRange(min=0), default=600, show_default=True, help="Seconds to wait.")
+def stop(name: str, zone: str, force: bool, timeout: int) -> None:
+    """Have the job save a checkpoint and end. The TPU itself stays, and still costs money."""
+    now = jobs.stop(Tpu(name, zone), "KILL" if force else "TERM", timeout)
+    click.echo(now.text)
+    if now.any_running:
+        click.echo(f"It has not ended in {timeout} s, and may still be saving. Wait, or add --force.", err=True)
+        sys.exit(State.TRAINING.exit_status)
+    sys.exit(now.state.exit_status if now.state in (State.UNREACHABLE, State.FAILED) else 0)
+
+
+def main(script: str, arguments: Sequence[str]) -> None:
+    try:
+        {"launch": launch, "job": job}[script](arguments, prog_name=f"tpu/{script}.sh")
+    except InputError as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(State.UNREACHABLE.exit_status if isinstance(error, UnreachableError) else 2)

@@ -1,0 +1,83 @@
+"""Turns a recipe and the user's flags into the command for one slice, and checks it with jaxmodels' own code."""
+
+import dataclasses
+import math
+import shlex
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import click
+
+from jaxmodels.cli.training import finetune
+from jaxmodels.errors import InputError
+from jaxmodels.training.topology import Topology
+from tpu.launcher.gcloud import Node
+
+Flags = dict[str, Any]
+
+
+def read_recipe(name: str) -> tuple[list[str], str]:
+    """Its flags and its usual slice. They are what it plans with, so a run matches its plan."""
+    script = Path(__file__).parents[1] / "recipe.sh"
+    done = subprocess.run([script, "--dry-run", "plan", name], capture_output=True, text=True)
+    if done.returncode:
+        raise InputError(done.stderr.strip())
+    _jaxmodels, _plan, *flags, _option, topology = shlex.split(done.stdout)
+    return flags, topology
+
+
+def parse(arguments: list[str]) -> Flags:
+    try:
+        flags = finetune.make_context("jaxmodels finetune", list(arguments)).params
+    except click.UsageError as error:
+        raise InputError(f"{error.format_message()} `jaxmodels finetune --help` lists the flags.") from error
+    if any(flags[name] is not None for name in ("coordinator", "processes", "process_id")):
+        raise InputError("The hosts of a slice find each other. Leave out --coordinator, --processes and --process-id.")
+    return flags
+
+
+def for_slice(flags: Flags, node: Node) -> list[str]:
+    """The flags to add: one example a chip, as `plan` assumes, and joining the other hosts if there are any."""
+    added = ["--distributed"] if node.hosts > 1 and not flags["distributed"] else []
+    try:
+        chips = Topology.parse(node.accelerator).chips
+    except InputError as error:
+        if flags["batch_size"] is None:
+            raise InputError(f"jaxmodels cannot count the chips of a {node.accelerator}. Give --batch-size.") from error
+        click.echo(f"jaxmodels does not know a {node.accelerator}, so the hosts will check the mesh.", err=True)
+        return added
+    accumulate = flags["accumulate"] or 1
+    batch = flags["batch_size"] or chips * accumulate
+    _check_mesh(flags, batch, accumulate, chips, node)
+    return added if flags["batch_size"] else [*added, "--batch-size", str(batch)]
+
+
+def _check_mesh(flags: Flags, batch: int, accumulate: int, chips: int, node: Node) -> None:
+    from jax.sharding import AbstractMesh
+
+    from jaxmodels.mesh import default_sizes, parse_mesh
+    from jaxmodels.sharding import Devices
+    from jaxmodels.training.program import check_batch
+
+    if flags["mesh"] and flags["pmap"]:
+        raise InputError("--pmap cannot go with a --mesh, which this recipe may set. Use lora, or leave out --pmap.")
+    mesh = "data=-1" if flags["pmap"] else flags["mesh"]
+    sizes = parse_mesh(mesh, chips) if mesh else default_sizes(max(batch // accumulate, 1), range(chips))
+    if node.hosts > 1 and math.prod(sizes.values()) < chips:
+        raise InputError(
+            f"--mesh {mesh} leaves out some of the {chips} chips of a {node.accelerator}. Give a -1 in it."
+        )
+    stand_in: Any = AbstractMesh(tuple(sizes.values()), tuple(sizes))
+    check_batch(batch, accumulate, Devices(stand_in))
+
+
+def check_against_model(flags: Flags) -> None:
+    """Reads no weights, and for a short name nothing from the network."""
+    from jaxmodels.training.api import make_recipe
+    from jaxmodels.training.recipe import Recipe
+    from jaxmodels.weights.opening import open_without_weights
+
+    model = open_without_weights(flags["ckpt"], flags["config"], flags["tokenizer"], blank=flags["from_scratch"])
+    names = (field.name for field in dataclasses.fields(Recipe))
+    make_recipe(model, **{name: flags[name] for name in names if flags.get(name) is not None})

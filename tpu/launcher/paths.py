@@ -1,0 +1,157 @@
+"""Works out how each path among the flags gets to the hosts: as a copy, from a bucket, or by being there already."""
+
+import os
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from jaxmodels.errors import InputError
+from jaxmodels.inputs.rows import stream_rows
+from jaxmodels.weights.catalogue import releases
+from jaxmodels.weights.locate import is_url
+from jaxmodels.weights.sidecars import SIDECAR_FILES
+from tpu.launcher.flags import Flags, check_against_model
+
+# Every launch uploads its files once for each host.
+_LARGEST_COPY = 1 << 30
+_DATA = ("data", "validation_data")
+_MODEL = ("ckpt", "config", "tokenizer")
+_USE_A_BUCKET = "Copy it to a bucket with `gcloud storage cp -r`, and give its gs:// URL."
+_SHARED_DISKS = "nfs|fuse|lustre|smb|cifs|ceph|gpfs"
+
+
+@dataclass(frozen=True)
+class HostCheck:
+    command: str
+    """Succeeds on a host where all is well."""
+    problem: str
+
+
+@dataclass
+class Paths:
+    arguments: list[str] = field(default_factory=list)
+    """Flags that name the copies. They go last, and so override the user's."""
+    copies: list[Path] = field(default_factory=list)
+    urls: dict[str, str] = field(default_factory=dict)
+    host_checks: list[HostCheck] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+
+def place_on_host(path: Path) -> str:
+    """Under the checkout. The whole path is kept, so that a row's ../pictures/a.png still leads to its file."""
+    return f".inputs{path}"
+
+
+def files_under(path: Path) -> list[Path]:
+    walked = (Path(folder, name) for folder, _, names in os.walk(path, followlinks=True) for name in names)
+    return [file for file in (walked if path.is_dir() else [path]) if file.is_file()]
+
+
+def is_too_large(paths: list[Path]) -> bool:
+    return sum(file.stat().st_size for path in paths for file in files_under(path)) > _LARGEST_COPY
+
+
+def find_inputs(flags: Flags, *, can_ask_hosts: bool) -> Paths:
+    paths = Paths()
+    is_here = {name: _add_input(paths, name, flags[name], can_ask_hosts) for name in (*_DATA, *_MODEL) if flags[name]}
+    if all(is_here.get(name, True) for name in _MODEL):
+        check_against_model(flags)
+    else:
+        paths.notices.append("The model is not read from this machine, so the hosts will check the flags against it.")
+    return paths
+
+
+def _add_input(paths: Paths, name: str, value: str, can_ask_hosts: bool) -> bool:
+    """Returns whether this machine can read it."""
+    option = f"--{name.replace('_', '-')}"
+    if value.startswith("gs://"):
+        paths.urls[option] = value
+        return False
+    # Not resolved: the files in the hub's cache are links to blobs with no useful name.
+    local = Path(os.path.abspath(Path(value.removeprefix("file://")).expanduser()))  # noqa: PTH100
+    if local.exists():
+        if not is_too_large([local]) and not is_too_large(needed := [local, *_companions(name, local)]):
+            paths.copies += needed
+            paths.arguments += [option, place_on_host(local)]
+            return True
+        problem = f"{option} {value} is too large to copy to each host, at over 1 GiB. {_USE_A_BUCKET}"
+    elif name != "ckpt":
+        problem = f"{option} {value} is not on this machine. Give a local path, a gs:// URL or a path on every host."
+    elif value in releases() or not (problem := _why_not_on_hub(value)):
+        return True
+    if not can_ask_hosts and _is_relative(value):
+        raise InputError(problem)
+    paths.host_checks.append(HostCheck(f"test -e {_on_host(value)}", problem))
+    return False
+
+
+def add_output(paths: Paths, out: str, hosts: int) -> None:
+    if out.startswith("gs://"):
+        paths.urls["--out"] = out
+        return
+    nearest_folder = f'p={_on_host(out)}; until [ -e "$p" ]; do p=$(dirname "$p"); done'
+    unwritable = f"--out {out} is a path on the hosts, and they cannot write there. Give a gs:// URL."
+    paths.host_checks.append(HostCheck(f'{nearest_folder}; test -w "$p"', unwritable))
+    if hosts == 1:
+        paths.notices.append(f"--out {out} is on the TPU's host, and may be lost with it. A gs:// URL is safe.")
+        return
+    unshared = f"--out {out} is on each host's own disk, but all {hosts} must write to one folder. Give a gs:// URL."
+    if _is_relative(out):
+        raise InputError(unshared)
+    paths.host_checks.append(
+        HostCheck(f"{nearest_folder}; stat -f -c %T \"$p\" | grep -qE '{_SHARED_DISKS}'", unshared)
+    )
+
+
+def _is_relative(value: str) -> bool:
+    return not value.startswith(("/", "~/", "file://"))
+
+
+def _on_host(value: str) -> str:
+    """A shell word for where the job, which runs in the checkout, will look."""
+    path = value.removeprefix("file://")
+    if path.startswith("~/"):
+        return f'"$HOME"/{shlex.quote(path[2:])}'
+    return shlex.quote(path) if path.startswith("/") else f'"$HOME"/jaxmodels/{shlex.quote(path)}'
+
+
+def _why_not_on_hub(name: str) -> str:
+    from jaxmodels.weights.locate import locate
+
+    try:
+        locate(name, weights=False)
+    except InputError as error:
+        return str(error)
+    return ""
+
+
+def _companions(name: str, path: Path) -> list[Path]:
+    """The other files that jaxmodels reads when it is given this one."""
+    if path.is_dir():
+        return []
+    if name in _DATA:
+        return _media(path)
+    return [file for each in SIDECAR_FILES if (file := path.with_name(each)).is_file()]
+
+
+def _media(data: Path) -> list[Path]:
+    found: dict[Path, None] = {}
+
+    def fetch(name: str) -> Path:
+        if is_url(name) or Path(name).is_absolute():
+            if not name.startswith("gs://") and Path(name.removeprefix("file://")).exists():
+                raise InputError(f"the hosts cannot read {name} on this machine. Name it relative to the data file.")
+            return data  # The hosts fetch it. Any file that exists will do until then.
+        found[file := Path(os.path.normpath(data.parent / name))] = None
+        return file
+
+    # A text names no files, and may be too large to read here.
+    for row in () if data.suffix.lower() == ".txt" else stream_rows(data, str(data), fetch):
+        if isinstance(row, InputError):
+            raise row
+        if "messages" in row.fields or "prompt" in row.fields:
+            row.messages()
+        else:
+            for key in (key for key in ("image", "mask") if key in row.fields):
+                row.file(key)
+    return list(found)
