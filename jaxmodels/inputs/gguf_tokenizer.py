@@ -1,170 +1,176 @@
-"""A tokenizer as GGUF's metadata holds it, to and from the files that transformers keeps."""
+"""From the tokenizer in a GGUF file's metadata to the files that transformers keeps. Defaults are llama.cpp's."""
 
 import itertools
 import json
 from typing import Any
 
 from jaxmodels.errors import InputError
-from jaxmodels.inputs.tokenizer import Tokenizer
+from jaxmodels.inputs.gguf_vocabulary import (
+    BYTE,
+    BYTE_LEVEL,
+    BYTE_TOKENS,
+    CONTROL,
+    GENERIC,
+    NORMAL,
+    PREFIX,
+    SPACE,
+    SPLITTERS,
+    UNKNOWN,
+    UNUSED,
+    USER_DEFINED,
+)
+from jaxmodels.inputs.tokenizer import bos_adder
+from jaxmodels.progress import log
 from jaxmodels.settings import Settings
 
-_PREFIX = "tokenizer.ggml."
-# GGUF numbers the kinds of token as SentencePiece does.
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
-_LLAMA3_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+# llama.cpp knows the usual ends of a text or a turn by their spelling, so files need not name them.
+_ENDS = frozenset(
+    ("<eos>", "<end_of_turn>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
 )
-_BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-_SPLITTERS: dict[str, list[dict[str, Any]]] = {
-    "gpt-2": [_BYTES],
-    "smollm": [{"type": "Digits", "individual_digits": True}, _BYTES],
-    "llama-bpe": [
-        {"type": "Split", "pattern": {"Regex": _LLAMA3_WORDS}, "behavior": "Isolated", "invert": False},
-        _BYTES | {"use_regex": False},
-    ],
-}
-"""What splits a text into words, under llama.cpp's name for it."""
+_GEMMAS_BOS = "<bos>"
 
 
-def tokenizer_files(metadata: Settings, markers: dict[int, str], generation: Settings) -> dict[str, bytes]:
+def tokenizer_files(
+    metadata: Settings, markers: dict[int, str], generation: Settings, usual_template: str | None = None
+) -> dict[str, bytes]:
     """`markers` are added where their ids lie past the file's, and the file's stop ids to `generation`."""
-    metadata.only(f"{_PREFIX}model", "llama", "gpt2")
-    is_sentencepiece, tokens = metadata.text(f"{_PREFIX}model") == "llama", metadata.several(f"{_PREFIX}tokens", str)
-    kinds = metadata.several(f"{_PREFIX}token_type", int, _NORMAL, count=len(tokens))
-    added = range(len(tokens), max(markers, default=0) + 1)
-    tokens += tuple(markers.get(number, f"[PAD{number}]") for number in added)
-    kinds += tuple(_CONTROL if number in markers else _UNUSED for number in added)
-
-    def named(*roles: str) -> dict[str, int]:
-        ids = {
-            role: metadata.integer(key, least=0) for role in roles if (key := f"{_PREFIX}{role}_token_id") in metadata
-        }
-        return {role: number for role, number in ids.items() if number < len(tokens)}
-
-    settings: dict[str, Any] = {f"{role}_token": tokens[number] for role, number in named("bos", "eos").items()}
-    settings["add_bos_token"] = metadata.flag(f"{_PREFIX}add_bos_token", is_sentencepiece)
-    # llama.cpp knows the usual ends of a turn by their spelling, so files need not name them.
-    ends = (tokens.index(end) for end in ("<end_of_turn>", "<|im_end|>", "<|eot_id|>") if end in tokens)
-    stop_ids = {*named("eos", "eot", "eom").values(), *metadata.several(f"{_PREFIX}eos_token_ids", int, []), *ends}
+    metadata.only(f"{PREFIX}model", "llama", "gpt2")
+    is_sentencepiece = metadata.text(f"{PREFIX}model") == "llama"
+    tokens, kinds = _vocabulary(metadata, markers)
+    ids = _special_ids(metadata, tokens, is_sentencepiece)
+    settings: dict[str, Any] = {f"{role}_token": tokens[ids[role]] for role in ("bos", "eos") if role in ids}
+    settings["add_bos_token"] = adds_bos = _adds_bos(metadata, tokens, is_sentencepiece)
+    if adds_bos and "bos" not in ids:
+        metadata.refuse(f"{PREFIX}bos_token_id", "the id of the token that starts a text. Give --tokenizer")
+    if metadata.flag(f"{PREFIX}add_eos_token", False):
+        log.warning("%s asks for an end token after every prompt. jaxmodels adds none.", metadata.source)
+    stop_ids = {ids[role] for role in ("eos", "eot", "eom") if role in ids}
+    stop_ids |= {number for number, token in enumerate(tokens) if token in _ENDS}
+    stop_ids |= {*metadata.several(f"{PREFIX}eos_token_ids", int, [])}
     files = {
         "tokenizer_config.json": json.dumps(settings).encode(),
         "generation_config.json": json.dumps({**generation.values, "eos_token_id": sorted(stop_ids)}).encode(),
     }
-    if "tokenizer.chat_template" in metadata:
-        files["chat_template.jinja"] = metadata.text("tokenizer.chat_template").encode()
+    # Ollama keeps its template outside the file, and in another language.
+    if template := metadata.text("tokenizer.chat_template", usual_template or ""):
+        files["chat_template.jinja"] = template.encode()
     if is_sentencepiece:
-        return files | {"tokenizer.model": _sentencepiece_model(metadata, tokens, kinds)}
-    return files | {"tokenizer.json": json.dumps(_byte_pair_model(metadata, tokens, kinds)).encode()}
+        return files | {"tokenizer.model": _sentencepiece_model(metadata, tokens, kinds, ids)}
+    model = _byte_pair_model(metadata, tokens, kinds)
+    if adds_bos:
+        model["post_processor"] = bos_adder(tokens[ids["bos"]], ids["bos"])
+    return files | {"tokenizer.json": json.dumps(model).encode()}
 
 
-def _sentencepiece_model(metadata: Settings, tokens: tuple[str, ...], kinds: tuple[int, ...]) -> bytes:
+def _vocabulary(metadata: Settings, markers: dict[int, str]) -> tuple[list[str], list[int]]:
+    tokens = list(metadata.several(f"{PREFIX}tokens", str))
+    kinds = list(metadata.several(f"{PREFIX}token_type", int, NORMAL, count=len(tokens)))
+    for number in range(len(tokens), max(markers, default=0) + 1):
+        tokens.append(markers.get(number, f"[PAD{number}]"))
+        kinds.append(CONTROL if number in markers else UNUSED)
+    # Some converters call these normal, and llama.cpp goes by their spelling.
+    spelt = dict.fromkeys(_ENDS, CONTROL) | dict.fromkeys(BYTE_TOKENS, BYTE)
+    return tokens, [spelt.get(token, kind) for token, kind in zip(tokens, kinds, strict=True)]
+
+
+def _special_ids(metadata: Settings, tokens: list[str], is_sentencepiece: bool) -> dict[str, int]:
+    ids = {"unknown": 0, "bos": 1, "eos": 2} if is_sentencepiece else {}
+    # Those are Llama 2's. Gemma numbers the same tokens otherwise.
+    spellings = {"unknown": "<unk>", "bos": _GEMMAS_BOS, "eos": "<eos>"}
+    ids |= {role: tokens.index(token) for role, token in spellings.items() if token in tokens}
+    for role in ("unknown", "bos", "eos", "eot", "eom"):
+        if (number := metadata.integer(f"{PREFIX}{role}_token_id", len(tokens), least=0)) < len(tokens):
+            ids[role] = number
+    return {role: number for role, number in ids.items() if number < len(tokens)}
+
+
+def _splitter_name(metadata: Settings) -> str:
+    name = metadata.text(f"{PREFIX}pre", GENERIC)
+    if name not in SPLITTERS:
+        metadata.refuse(f"{PREFIX}pre", "that of GPT-2, SmolLM or Llama 3. Give the model's tokenizer with --tokenizer")
+    return name
+
+
+def _adds_bos(metadata: Settings, tokens: list[str], is_sentencepiece: bool) -> bool:
+    usual = is_sentencepiece or _is_sentencepiece_as_pairs(metadata, tokens)
+    return metadata.flag(f"{PREFIX}add_bos_token", usual or SPLITTERS[_splitter_name(metadata)].adds_bos)
+
+
+def _is_sentencepiece_as_pairs(metadata: Settings, tokens: list[str]) -> bool:
+    """Ollama calls whatever it converts from a tokenizer.json "gpt2", even if that began as a SentencePiece model."""
+    return _splitter_name(metadata) == GENERIC and BYTE_TOKENS.issubset(tokens)
+
+
+def _sentencepiece_model(metadata: Settings, tokens: list[str], kinds: list[int], ids: dict[str, int]) -> bytes:
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     model, seen = ModelProto(), {""}
-    scores = itertools.chain(metadata.several(f"{_PREFIX}scores", float), itertools.repeat(0.0))
-    unknown = metadata.integer(f"{_PREFIX}unknown_token_id", tokens.index("<unk>") if "<unk>" in tokens else 0, least=0)
+    scores = itertools.chain(metadata.several(f"{PREFIX}scores", float, []), itertools.repeat(0.0))
     for number, (token, score, kind) in enumerate(zip(tokens, scores, kinds, strict=False)):
         # Converters spell Gemma's runs of spaces plainly, and the library wants one unknown token and no two alike.
-        piece = token.replace(" ", "\u2581")
-        if piece in seen or (kind == _UNKNOWN and number != unknown) or not _NORMAL <= kind <= _BYTE:
-            piece, kind = f"<unused piece {number}>", _UNUSED
-        model.pieces.add(piece=piece, score=score, type=_UNKNOWN if number == unknown else kind)
+        piece = token.replace(" ", SPACE)
+        if piece in seen or (kind == UNKNOWN and number != ids["unknown"]) or not NORMAL <= kind <= BYTE:
+            piece, kind = f"<unused piece {number}>", UNUSED
+        model.pieces.add(piece=piece, score=score, type=UNKNOWN if number == ids["unknown"] else kind)
         seen.add(piece)
-    model.trainer_spec.model_type, model.trainer_spec.byte_fallback = model.trainer_spec.BPE, _BYTE in kinds
-    model.normalizer_spec.add_dummy_prefix = metadata.flag(f"{_PREFIX}add_space_prefix", True)
-    model.normalizer_spec.remove_extra_whitespaces = metadata.flag(f"{_PREFIX}remove_extra_whitespaces", False)
+    spec, prefixed = model.trainer_spec, metadata.flag(f"{PREFIX}add_space_prefix", True)
+    spec.model_type, spec.byte_fallback = spec.BPE, BYTE in kinds
+    # transformers would add the usual spellings of these to a vocabulary that lacks them.
+    for role, field in {"unknown": "unk", "bos": "bos", "eos": "eos"}.items():
+        if role in ids:
+            setattr(spec, f"{field}_piece", model.pieces[ids[role]].piece)
+    # llama.cpp cuts a text at these too, and gives what follows a space of its own.
+    cuts = (UNKNOWN, USER_DEFINED) if prefixed else (UNKNOWN,)
+    spec.control_symbols.extend(each.piece for each in model.pieces if each.type in cuts)
+    model.normalizer_spec.add_dummy_prefix, model.normalizer_spec.remove_extra_whitespaces = prefixed, False
     return model.SerializeToString()
 
 
-def _byte_pair_model(metadata: Settings, tokens: tuple[str, ...], kinds: tuple[int, ...]) -> dict[str, Any]:
-    metadata.only(f"{_PREFIX}pre", *_SPLITTERS)
-    splitter, plain = (
-        metadata.text(f"{_PREFIX}pre"),
-        dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False),
-    )
+def _byte_pair_model(metadata: Settings, tokens: list[str], kinds: list[int]) -> dict[str, Any]:
+    name, as_sentencepiece = _splitter_name(metadata), _is_sentencepiece_as_pairs(metadata, tokens)
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return {
         "version": "1.0",
         "added_tokens": [
-            {"id": number, "content": tokens[number], "special": kind == _CONTROL, **plain}
+            {"id": number, "content": tokens[number], "special": kind != USER_DEFINED, **plain}
             for number, kind in enumerate(kinds)
-            if kind in (_CONTROL, _USER_DEFINED)
+            if kind in (UNKNOWN, CONTROL, USER_DEFINED)
         ],
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": _SPLITTERS[splitter]},
-        "decoder": _BYTES,
+        **(_gemmas_steps(metadata, tokens) if as_sentencepiece else _byte_level_steps(metadata, name)),
         "model": {
             "type": "BPE",
             "vocab": {token: number for number, token in enumerate(tokens)},
-            "merges": [merge.split(" ") for merge in metadata.several(f"{_PREFIX}merges", str)],
-            "ignore_merges": splitter == "llama-bpe",
+            "merges": [merge.split(" ") for merge in metadata.several(f"{PREFIX}merges", str)],
+            "ignore_merges": SPLITTERS[name].keeps_known_words,
+            "byte_fallback": as_sentencepiece,
         },
     }
 
 
-def tokenizer_metadata(tokenizer: Tokenizer, vocabulary: int, stop_ids: set[int]) -> dict[str, Any]:
-    """Filled up to the model's `vocabulary` with unused tokens."""
-    describe = _describe_sentencepiece if tokenizer.is_sentencepiece else _describe_json
-    pieces, values = describe(tokenizer)
-    filled = (pieces.get(number, (f"[PAD{number}]", -1e9, _UNUSED)) for number in range(vocabulary))
-    values["tokens"], scores, values["token_type"] = map(list, zip(*filled, strict=True))
-    values |= {"add_bos_token": tokenizer.bos_id is not None} | (
-        {"scores": scores} if values["model"] == "llama" else {}
-    )
-    ids = {
-        "bos": tokenizer.token_id(tokenizer.special_tokens.get("bos_token", "<bos>")),
-        "eos": tokenizer.eos_id,
-        **dict(zip(("eot", "eom"), sorted(stop_ids - {tokenizer.eos_id}, reverse=True), strict=False)),
-    }
-    values |= {f"{role}_token_id": number for role, number in ids.items() if number is not None}
-    template = {"tokenizer.chat_template": tokenizer.template.text} if tokenizer.template else {}
-    return {_PREFIX + key: value for key, value in values.items()} | template
-
-
-_Description = tuple[dict[int, tuple[str, float, int]], dict[str, Any]]
-
-
-def _describe_sentencepiece(tokenizer: Tokenizer) -> _Description:
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
-
-    model = ModelProto.FromString(tokenizer.file.read_bytes())
-    pieces = {
-        number: (each.piece.replace("\u2581", " ") if each.type == _USER_DEFINED else each.piece, each.score, each.type)
-        for number, each in enumerate(model.pieces)
-    }
-    return pieces, {"model": "llama", "pre": "default", "add_space_prefix": model.normalizer_spec.add_dummy_prefix}
-
-
-def _describe_json(tokenizer: Tokenizer) -> _Description:
-    file = json.loads(tokenizer.file.read_text("utf-8-sig"))
-    model, splitter = file["model"], file.get("pre_tokenizer") or {}
-    if model.get("byte_fallback"):
-        # A converted SentencePiece model, whose pieces are numbered in the order of their scores.
-        prefixed = any(word in json.dumps([file.get("normalizer"), splitter]) for word in ("Prepend", "Metaspace"))
-        values = {"model": "llama", "pre": "default", "add_space_prefix": prefixed}
-    else:
-        steps = [
-            step | ({"trim_offsets": True} if step.get("type") == "ByteLevel" else {})
-            for step in splitter.get("pretokenizers", [splitter])
-        ]
-        if model.get("type") != "BPE" or steps not in _SPLITTERS.values():
-            raise InputError(
-                f"{tokenizer.file} splits text in a way that GGUF has no name for here. Use --to safetensors."
-            )
-        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
-        values = {
-            "model": "gpt2",
-            "pre": next(name for name in _SPLITTERS if _SPLITTERS[name] == steps),
-            "merges": merges,
-        }
-    bytes_spelt = {f"<0x{byte:02X}>" for byte in range(256)}
-    pieces = {
-        number: (token, -float(number), _BYTE if token in bytes_spelt else _NORMAL)
-        for token, number in model["vocab"].items()
-    }
-    for added in file["added_tokens"]:
-        pieces[added["id"]] = (
-            added["content"].replace("\u2581", " "),
-            0.0,
-            _CONTROL if added["special"] else _USER_DEFINED,
+def _byte_level_steps(metadata: Settings, name: str) -> dict[str, Any]:
+    if name == GENERIC:
+        log.warning(
+            "%s does not say how its model splits words, so llama.cpp's generic rule applies. "
+            "For the tokens that the model was trained on, give its tokenizer with --tokenizer.",
+            metadata.source,
         )
-    return pieces, values
+    return {"pre_tokenizer": {"type": "Sequence", "pretokenizers": SPLITTERS[name].steps}, "decoder": BYTE_LEVEL}
+
+
+def _gemmas_steps(metadata: Settings, tokens: list[str]) -> dict[str, Any]:
+    """Merges run over the whole text, which gets no space in front."""
+    if metadata.flag(f"{PREFIX}add_space_prefix", _GEMMAS_BOS not in tokens):
+        raise InputError(
+            f"{metadata.source} holds a SentencePiece vocabulary as byte pairs, which leaves out where spaces go. "
+            "Give the model's tokenizer with --tokenizer."
+        )
+
+    def replacing(old: str, new: str) -> list[dict[str, Any]]:
+        # A vocabulary without the sign spells a space as its byte.
+        return [{"type": "Replace", "pattern": {"String": old}, "content": new}] if SPACE in tokens else []
+
+    decoders = [*replacing(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": replacing(" ", SPACE)},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import sentencepiece
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from jaxmodels.errors import InputError
 
@@ -15,12 +16,15 @@ class Encoding(NamedTuple):
 
 class SentencePiece:
     def __init__(self, file: Path) -> None:
+        content = file.read_bytes()
         try:
-            self._model = model = sentencepiece.SentencePieceProcessor(model_proto=file.read_bytes())
+            self._model = model = sentencepiece.SentencePieceProcessor(model_proto=content)
         except RuntimeError as error:
             raise InputError(f"{file} is neither a tokenizer.json nor a SentencePiece model. Give one.") from error
         # The library never reads control tokens such as <bos> from text, but chat templates spell them.
         controls = [model.id_to_piece(token) for token in range(len(model)) if model.is_control(token)]
+        # A model made from a GGUF file lists further tokens at which llama.cpp cuts a text.
+        controls += filter(self._has, ModelProto.FromString(content).trainer_spec.control_symbols)
         self._control = re.compile(f"({'|'.join(map(re.escape, sorted(controls, key=len, reverse=True))) or '$^'})")
 
     def encode(self, text: str, add_special_tokens: bool) -> Encoding:
@@ -38,3 +42,6 @@ class SentencePiece:
 
     def id_to_token(self, number: int) -> str | None:
         return self._model.id_to_piece(number) if number < len(self._model) else None
+
+    def _has(self, token: str) -> bool:
+        return self.token_to_id(token) is not None

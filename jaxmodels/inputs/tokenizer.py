@@ -49,11 +49,26 @@ class Tokenizer:
     def token_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
 
+    def has(self, token_id: int) -> bool:
+        return self._backend.id_to_token(token_id) is not None
+
     def token(self, token_id: int) -> str:
         token = self._backend.id_to_token(token_id)
         if token is None:
             raise InputError(f"{self.file} has no token {token_id}, which the model uses. Give the model's tokenizer.")
         return token
+
+
+def bos_adder(token: str, number: int) -> dict[str, Any]:
+    """The `post_processor` of a tokenizer.json that starts each text with `token`. transformers heeds nothing else."""
+    bos = {"SpecialToken": {"id": token, "type_id": 0}}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    return {
+        "type": "TemplateProcessing",
+        "single": [bos, first],
+        "pair": [bos, first, bos, second],
+        "special_tokens": {token: {"id": token, "ids": [number], "tokens": [token]}},
+    }
 
 
 def _is_sentencepiece(file: Path) -> bool:

@@ -36,7 +36,8 @@ def open_text_file(name: str, stored: TensorSet, sidecars: Sidecars, beside: Set
     config = family.read_config(settings)
     if not sidecars.tokenizer:
         try:
-            files = tokenizer_files(metadata, form.marker_tokens(config), sidecars.generation_settings())
+            markers, generation = form.marker_tokens(config), sidecars.generation_settings()
+            files = tokenizer_files(metadata, markers, generation, family.usual_template)
             sidecars = replace(sidecars, tokenizer=_cached(files))
         except InputError as error:
             log.warning("The file's own tokenizer cannot be used. %s", error)

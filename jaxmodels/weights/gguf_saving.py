@@ -11,7 +11,7 @@ from jaxmodels.errors import InputError
 from jaxmodels.files import written_whole
 from jaxmodels.formats import gguf
 from jaxmodels.formats.tensor import LazyTensor
-from jaxmodels.inputs.gguf_tokenizer import tokenizer_metadata
+from jaxmodels.inputs.gguf_tokenizer_writer import tokenizer_metadata
 from jaxmodels.models.family import Tensors
 from jaxmodels.progress import log, progress
 from jaxmodels.weights.checkpoint import Checkpoint

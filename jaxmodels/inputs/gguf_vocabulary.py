@@ -1,0 +1,53 @@
+"""What GGUF's tokenizer keys mean: the kinds of token, and llama.cpp's names for the ways to split text into words."""
+
+from dataclasses import dataclass
+from typing import Any
+
+PREFIX = "tokenizer.ggml."
+# GGUF numbers the kinds of token as SentencePiece does.
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+SPACE = "\u2581"
+"""How SentencePiece spells a space."""
+BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
+"""How it spells the bytes of a character that has no token."""
+BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+
+_GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LLAMA3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+@dataclass(frozen=True)
+class Splitter:
+    steps: list[dict[str, Any]]
+    """As tokenizer.json lists its pre-tokenizers."""
+    keeps_known_words: bool = False
+    """A word that is a token stays whole, even if the merges do not lead to it."""
+    adds_bos: bool = False
+    """Where the file does not say."""
+
+
+def _splitting_at(*patterns: str) -> list[dict[str, Any]]:
+    split = {"type": "Split", "behavior": "Isolated", "invert": False}
+    return [*(split | {"pattern": {"Regex": each}} for each in patterns), BYTE_LEVEL | {"use_regex": False}]
+
+
+GENERIC = "default"
+SPLITTERS: dict[str, Splitter] = {
+    name: splitter
+    for names, splitter in {
+        "gpt-2 phi-2 gigachat a.x-4.0 mellum exaone4 mpt olmo jais trillion granite-docling": Splitter([BYTE_LEVEL]),
+        "smollm starcoder refact command-r codeshell exaone minerva-7b": Splitter(
+            [{"type": "Digits", "individual_digits": True}, BYTE_LEVEL]
+        ),
+        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": Splitter(
+            _splitting_at(_LLAMA3_WORDS), keeps_known_words=True, adds_bos=True
+        ),
+        "smaug-bpe dbrx": Splitter(_splitting_at(_LLAMA3_WORDS)),
+        GENERIC: Splitter(_splitting_at(r"[\p{P}$+<=>^~|]+", _GPT2_WORDS, r"\p{N}+", "[0-9]{3}")),
+    }.items()
+    for name in names.split()
+}
+"""By the value of the key `pre`. Of the names for one splitter, the first is the one that is written."""
