@@ -129,6 +129,10 @@ def _sentencepiece_model(metadata: Settings, tokens: list[str], kinds: list[int]
 def _byte_pair_model(metadata: Settings, tokens: list[str], kinds: list[int]) -> dict[str, Any]:
     name, as_sentencepiece = _splitter_name(metadata), _is_sentencepiece_as_pairs(metadata, tokens)
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    numbers = {token: number for number, token in enumerate(tokens)}
+    pairs = (merge.split(" ") for merge in metadata.several(f"{PREFIX}merges", str))
+    # llama.cpp bears with a merge that makes no token, and the tokenizers library does not.
+    merges = [pair for pair in pairs if len(pair) == 2 and all(each in numbers for each in (*pair, "".join(pair)))]
     return {
         "version": "1.0",
         "added_tokens": [
@@ -139,8 +143,8 @@ def _byte_pair_model(metadata: Settings, tokens: list[str], kinds: list[int]) ->
         **(_gemmas_steps(metadata, tokens) if as_sentencepiece else _byte_level_steps(metadata, name)),
         "model": {
             "type": "BPE",
-            "vocab": {token: number for number, token in enumerate(tokens)},
-            "merges": [merge.split(" ") for merge in metadata.several(f"{PREFIX}merges", str)],
+            "vocab": numbers,
+            "merges": merges,
             "ignore_merges": SPLITTERS[name].keeps_known_words,
             "byte_fallback": as_sentencepiece,
         },

@@ -138,13 +138,19 @@ def wider_model(family, folder):
             FIXTURES / "llama", folder, ignore=shutil.ignore_patterns("config.json", "model.*"), dirs_exist_ok=True
         )
         return folder
+    train_sentencepiece(folder)
+    return folder
+
+
+def train_sentencepiece(folder):
+    """With Gemma's settings."""
     sentencepiece.SentencePieceTrainer.train(
         **{"input": BUNDLED / "text.txt", "model_prefix": folder / "tokenizer", "model_type": "bpe", "vocab_size": 512},
         **{"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3, "bos_piece": "<bos>", "eos_piece": "<eos>"},
         **{"byte_fallback": True, "add_dummy_prefix": False, "remove_extra_whitespaces": False, "minloglevel": 2},
         **{"normalization_rule_name": "identity", "user_defined_symbols": ["\n\n", "\u2581\u2581"]},
     )
-    return folder
+    return folder / "tokenizer.model"
 
 
 def test_a_sentencepiece_tokenizer_survives(tmp_path):
