@@ -9,6 +9,7 @@ from pathlib import Path
 
 from make_suite import DIGIT_NAMES, DIGIT_PROMPT, SPEECH_PROMPT
 
+from jaxmodels.inputs.tokenizer import bos_adder
 from jaxmodels.models import FAMILIES
 
 WIDTH, MEL_BINS = 64, 32
@@ -42,6 +43,7 @@ def write_tokenizer(folder: Path, first: list[str], last: list[str]) -> dict[str
     tokenizer = {
         "version": "1.0",
         "added_tokens": added,
+        "post_processor": bos_adder("<bos>", ids["<bos>"]),
         "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
         "model": {"type": "BPE", "byte_fallback": True, "vocab": ids, "merges": []},
     }

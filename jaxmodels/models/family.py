@@ -84,6 +84,12 @@ class Family:
     """The config for other classes. The module's `head.classifier` then starts afresh."""
     peft_table: Callable[[Any], Table] | None = None
     """The names of transformers' modules, where its files use others."""
+    peft_classes: Mapping[str, str] = field(default_factory=dict)
+    """transformers' class for each `model_type` of which AutoModelForCausalLM would not load the whole model."""
+    token_roles: Callable[[Any], dict[str, int]] = lambda config: {}
+    """The ids that transformers' processor asks the tokenizer for, such as "boi" for its `boi_token`."""
+    transformers_limit: Callable[[Any], str | None] = lambda processor: None
+    """A warning, for a model of unusual sizes that transformers does not run as it is."""
     gguf: GgufForm | None = None
     architectures: Mapping[str, str] = field(default_factory=dict)
     """transformers' class for each `model_type` that has towers, where they can be grafted on."""

@@ -68,20 +68,8 @@ def _decoder(model: Any, job: dict[str, Any], saved: dict[str, Any]) -> tuple[An
     return model(input_ids=torch.tensor([ids]), use_cache=False).logits, slice(None)
 
 
-def _preprocessor(job: dict[str, Any], model: Any, kind: str) -> Any:
-    """A checkpoint with no settings has its family's released ones."""
-    try:
-        return getattr(transformers, f"Auto{kind}").from_pretrained(job["folder"])
-    except OSError:
-        family = model.config.model_type.capitalize()
-    if (family, kind) == ("Gemma3n", "ImageProcessor"):
-        size = {"height": 768, "width": 768}
-        return transformers.SiglipImageProcessor(size=size, do_normalize=False, resample=Image.Resampling.BILINEAR)
-    return getattr(transformers, family + kind.replace("Feature", "AudioFeature"))()
-
-
 def _vision(model: Any, job: dict[str, Any], saved: dict[str, Any]) -> tuple[Any, Any]:
-    processor = _preprocessor(job, model, "ImageProcessor")
+    processor = transformers.AutoImageProcessor.from_pretrained(job["processor"])
     inputs, rows = processor(Image.open(job["image"]), return_tensors="pt").to(model.dtype), slice(None)
     if model.config.model_type == "sapiens2":
         backbone = model.model if "head" in job["parts"] else model
@@ -103,7 +91,7 @@ def _vision(model: Any, job: dict[str, Any], saved: dict[str, Any]) -> tuple[Any
 
 
 def _audio(model: Any, job: dict[str, Any], saved: dict[str, Any]) -> tuple[Any, Any]:
-    extractor = _preprocessor(job, model, "FeatureExtractor")
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(job["processor"])
     inputs = extractor([np.load(job["audio"])], return_tensors="pt").to(model.dtype)
     valid = inputs.input_features_mask.bool()
     mask = ~valid if model.config.model_type == "gemma3n" else valid
@@ -132,18 +120,15 @@ def _trace(job: dict[str, Any], part: str, saved: dict[str, Any]) -> None:
     _keep(saved, f"{part}/output", output)
 
 
-def _allow_small_towers() -> None:
-    """Lifts two limits on shapes, which the bundled models break. Neither touches the arithmetic."""
+def _allow_stages_that_end_in_attention() -> None:
+    """timm cannot tell the width of such a stage, which gemma3n-nano has. This touches no arithmetic."""
     timm_blocks = import_module("timm.models._efficientnet_blocks")
-    # timm cannot tell the width of a stage that ends in attention.
     timm_blocks.MobileAttention.feature_info = lambda block, _: {"module": "", "num_chs": block.norm.weight.numel()}
-    processing: Any = import_module("transformers.models.gemma4.image_processing_gemma4")
-    processing._SUPPORTED_SOFT_TOKENS = range(1, 1 << 16)
 
 
 def main(job: dict[str, Any]) -> None:
     transformers.logging.set_verbosity_error()
-    _allow_small_towers()
+    _allow_stages_that_end_in_attention()
     saved: dict[str, Any] = {"version": transformers.__version__}
     for part in (part for part in job["parts"] if part != "head"):
         _trace(job, part, saved)

@@ -12,13 +12,14 @@ import numpy as np
 
 from jaxmodels.api import Model
 from jaxmodels.errors import InputError
-from jaxmodels.formats import safetensors
 from jaxmodels.layers.ranges import ClipRange
 from jaxmodels.progress import log, ticking
 from jaxmodels.verification.compare import Comparison, Trace, compare, same_prompt
 from jaxmodels.verification.inputs import TEXT, clip_for, picture_for
 from jaxmodels.weights.checkpoint import Checkpoint
-from jaxmodels.weights.export import export_merged, known_to_transformers
+from jaxmodels.weights.export import known_to_transformers, save_merged
+from jaxmodels.weights.for_transformers import obstacle
+from jaxmodels.weights.input_files import json_files, processor_files, write_files
 from jaxmodels.weights.load import named
 
 _NEEDED = ("transformers", "torch", "torchvision", "timm")
@@ -59,12 +60,15 @@ def record(checkpoint: Checkpoint, parts: Sequence[str], dtype: np.dtype, python
             picture_for(processor).save(image)
         if "audio" in parts:
             np.save(audio, clip_for(processor)[0])
+        # The checkpoint's own settings, with whatever transformers needs and they leave out.
+        settings = processor_files(checkpoint) | json_files({"config.json": checkpoint.settings.values})
+        write_files(Path(scratch, "processor"), settings)
         has_text = "decoder" in parts and checkpoint.tokenizer_file is not None
         job = {
             **{"folder": _folder_for_transformers(checkpoint, Path(scratch, "model")), "dtype": dtype.name},
             **{"parts": list(dict.fromkeys(("vision", *parts) if "head" in parts else parts)), "out": out},
             **{"text": has_text and TEXT, "chat": has_text and checkpoint.tokenizer.template is not None},
-            **{"image": image, "audio": audio, "held": checkpoint.parts},
+            **{"image": image, "audio": audio, "held": checkpoint.parts, "processor": Path(scratch, "processor")},
         }
         command = [python, "-P", str(Path(__file__).with_name("reference.py")), json.dumps(job, default=str)]
         with ticking("Running transformers"):
@@ -102,16 +106,12 @@ def _require_transformers(python: str) -> None:
 
 
 def _folder_for_transformers(checkpoint: Checkpoint, scratch: Path) -> Path:
-    folder = checkpoint.sidecars.folder
-    files = {Path(tensor.file).name for tensor in checkpoint.stored.tensors.values()}
-    usual_files = files == {"model.safetensors"} or (len(files) > 1 and (folder / safetensors.INDEX).is_file())
-    own_settings = checkpoint.settings.source == str(folder / "config.json") and not checkpoint.sidecars.tokenizer
-    if checkpoint.stored.format == "safetensors" and usual_files and own_settings:
-        return folder
+    if not obstacle(checkpoint) and not checkpoint.sidecars.tokenizer:
+        return checkpoint.sidecars.folder
     log.warning(
         "transformers cannot read %s, so it gets a converted copy. That leaves the reading unchecked.", checkpoint.name
     )
-    export_merged(checkpoint, scratch, None)
+    save_merged(checkpoint, scratch, None)
     return scratch
 
 

@@ -1,6 +1,5 @@
 """A fine-tuned model for transformers: merged, or as a PEFT adapter."""
 
-import json
 import math
 from pathlib import Path
 
@@ -14,6 +13,8 @@ from jaxmodels.layers.specs import ADAPTER
 from jaxmodels.progress import log
 from jaxmodels.weights.adapters import plain_weights
 from jaxmodels.weights.checkpoint import Checkpoint
+from jaxmodels.weights.for_transformers import peft_base, peft_task
+from jaxmodels.weights.input_files import json_files, processor_files, tokenizer_files, write_files
 from jaxmodels.weights.load import plan_module, quantizable_weights
 from jaxmodels.weights.save import require_new_folder, save, table_for
 from jaxmodels.weights.variables import FLOAT32, Source
@@ -31,6 +32,12 @@ def known_to_transformers(checkpoint: Checkpoint) -> set[str]:
 
 
 def export_merged(checkpoint: Checkpoint, out: Path, dtype: np.dtype | None) -> int:
+    written = save_merged(checkpoint, out, dtype)
+    _warn_of_limits(checkpoint)
+    return written
+
+
+def save_merged(checkpoint: Checkpoint, out: Path, dtype: np.dtype | None) -> int:
     """Float32 unless told otherwise, because bfloat16 would round away much of what a short run has changed."""
     dtype = dtype or (FLOAT32 if checkpoint.run else None)
     sources = merged_variables(checkpoint)
@@ -70,14 +77,34 @@ def export_peft(checkpoint: Checkpoint, out: Path) -> int:
         log.warning("An adapter holds no clip ranges or int8 weights, so PEFT will run this one without them.")
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM" if family.generates else None,
-        "base_model_name_or_path": checkpoint.run.values.get("base"),
+        **peft_task(checkpoint),
+        **peft_base(checkpoint),
         "r": rank,
         "lora_alpha": round(float(gain) * rank, 4),
         "target_modules": targets,
     }
+    _warn_of_limits(checkpoint)
+    files = _adapters_tokenizer(checkpoint) | processor_files(checkpoint) | json_files({"adapter_config.json": config})
     with written_whole(out) as scratch:
         scratch.mkdir()
         safetensors.write_file(scratch / "adapter_model.safetensors", tensors)
-        (scratch / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
+        write_files(scratch, files)
     return len(tensors)
+
+
+def _adapters_tokenizer(checkpoint: Checkpoint) -> dict[str, bytes]:
+    if not checkpoint.family.generates:
+        return {}
+    files = tokenizer_files(checkpoint)
+    if checkpoint.tokenizer_file and checkpoint.tokenizer.has(checkpoint.whole_config.decoder.vocabulary):
+        log.warning(
+            "The tokenizer has more tokens than the model, to which PEFT would add random embeddings. "
+            'So it is in a folder of its own: load it with subfolder="tokenizer".'
+        )
+        return {f"tokenizer/{name}": content for name, content in files.items()}
+    return files
+
+
+def _warn_of_limits(checkpoint: Checkpoint) -> None:
+    if limit := checkpoint.family.transformers_limit(checkpoint.processor(checkpoint.parts)):
+        log.warning(limit)

@@ -1,6 +1,5 @@
 """Writes a model's variables as a checkpoint, by running a weight table backwards."""
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -11,15 +10,16 @@ import numpy as np
 
 from jaxmodels.errors import InputError
 from jaxmodels.files import written_whole
-from jaxmodels.formats import RUN_FILE, mlx, safetensors
+from jaxmodels.formats import mlx, safetensors
 from jaxmodels.formats.tensor import LazyTensor, is_float
 from jaxmodels.models import supported_formats
 from jaxmodels.models.extras import with_extras
 from jaxmodels.models.table import Link, Table
-from jaxmodels.progress import log, progress
+from jaxmodels.progress import progress
 from jaxmodels.weights.checkpoint import Checkpoint
+from jaxmodels.weights.input_files import json_files, processor_files, tokenizer_files, write_files
 from jaxmodels.weights.quantized import check_ranges
-from jaxmodels.weights.sidecars import FORMAT_FILE, FORMAT_VERSION, SIDECAR_FILES, TOKENIZER_FILES
+from jaxmodels.weights.sidecars import FORMAT_FILE, FORMAT_VERSION
 from jaxmodels.weights.variables import Source
 
 
@@ -125,24 +125,9 @@ def write_sidecars(
         config.pop("torch_dtype", None)
         config["dtype"] = dtype.name
     written = {"config.json": config, FORMAT_FILE: {"format_version": FORMAT_VERSION}}
-    written |= origin.processor(origin.parts).files()
     if origin.family.generates:
         written["generation_config.json"] = generation = dict(origin.sidecars.generation_settings().values)
         if stop_ids := sorted(origin.stop_ids if origin.tokenizer_file else origin.sidecars.stop_ids(origin.settings)):
             generation["eos_token_id"] = stop_ids
-    copied = set(SIDECAR_FILES) - {*TOKENIZER_FILES, RUN_FILE}
-    files = {name: file.read_bytes() for name in copied if (file := origin.sidecars.find(name))}
-    files |= {
-        name: f"{json.dumps(values, indent=2)}\n".encode()
-        for name, values in {**written, **(extra_files or {})}.items()
-    }
-    if origin.tokenizer_file:
-        tokenizer = origin.tokenizer
-        files[TOKENIZER_FILES[tokenizer.is_sentencepiece]] = tokenizer.file.read_bytes()
-        if tokenizer.template:
-            files["chat_template.jinja"] = tokenizer.template.text.encode()
-    elif origin.family.generates and "decoder" in origin.parts:
-        log.warning("%s has no tokenizer, so the new checkpoint has none. --tokenizer adds one.", origin.name)
-    for name, content in files.items():
-        with written_whole(folder / name) as scratch:
-            scratch.write_bytes(content)
+    files = processor_files(origin) | tokenizer_files(origin) | json_files(written | dict(extra_files or {}))
+    write_files(folder, files)

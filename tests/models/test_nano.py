@@ -1,13 +1,19 @@
 """The bundled models, on the bundled suite, none of whose pictures or voices they were trained on."""
 
 import itertools
+import json
+import shutil
 
+import numpy as np
 import pytest
+from PIL import Image
 
+import jaxmodels
 from jaxmodels.evaluation.suite import BUNDLED
 from jaxmodels.inputs.rows import read_rows
 from jaxmodels.weights.catalogue import releases
-from tests.support import write_rows
+from jaxmodels.weights.opening import open_checkpoint
+from tests.support import CLIP, SQUARE, TEXT_PROMPT, WIDE, edit_json, error, needs_references, run_reference, write_rows
 
 NANO = ["gemma3n-nano", "gemma4-nano"]
 
@@ -29,3 +35,76 @@ def test_it_reads_and_hears_digits_and_not_their_prompts(run, tmp_path, name):
 @pytest.mark.parametrize(("name", "metric", "least"), [("sapiens2-nano", "mean_iou", 0.9), ("unitok-nano", "psnr", 24)])
 def test_the_picture_models_on_figures_that_they_were_not_trained_on(run, name, metric, least):
     assert run("eval", "--ckpt", name, "--data", BUNDLED / "figures", "--json").json["metrics"][metric]["value"] > least
+
+
+def with_bare_settings(name, tmp_path):
+    """A copy that says only what jaxmodels needs, as the model's first release and the runs on it do."""
+    folder = shutil.copytree(releases()[name].folder, tmp_path / f"bare-{name}")
+    image = {
+        "gemma3n-nano": {"size": {"height": 32, "width": 32}, "resample": 2, "do_normalize": False},
+        "gemma4-nano": {"max_soft_tokens": 4, "patch_size": 8, "pooling_kernel_size": 2},
+    }[name]
+    settings = {"image_processor": image, "feature_extractor": {"feature_size": 32}}
+    (folder / "processor_config.json").write_text(json.dumps(settings))
+    markers = [f"{role}_token" for role in ("boi", "image", "eoi", "boa", "audio", "eoa")]
+    edit_json(folder / "tokenizer_config.json", lambda values: [values.pop(key) for key in markers])
+    return folder
+
+
+def media_for(name, tmp_path):
+    """Those of references/logits.py. transformers cannot resize for gemma4-nano, so that is done here."""
+    media = [("image", SQUARE), ("image", WIDE), ("audio", CLIP)]
+    for number, size in enumerate([(32, 32), (32, 16)] if name == "gemma4-nano" else []):
+        Image.open(media[number][1]).resize(size, Image.Resampling.BICUBIC).save(file := tmp_path / f"{number}.png")
+        media[number] = "image", file
+    return media
+
+
+@pytest.mark.parametrize(("name", "limit"), [("gemma3n-nano", "timm needs"), ("gemma4-nano", "will not resize")])
+def test_an_export_completes_bare_settings_to_the_bundled_ones_and_prepares_media_alike(run, tmp_path, name, limit):
+    bare, out = with_bare_settings(name, tmp_path), tmp_path / "out"
+    assert limit in run("export", "--ckpt", bare, "--to", "safetensors", "--out", out).err
+    for file in ("processor_config.json", "tokenizer_config.json"):
+        assert json.loads((out / file).read_text()) == json.loads((releases()[name].folder / file).read_text())
+    assert json.loads((out / "tokenizer_config.json").read_text())["audio_token"] in ("<audio_soft_token>", "<|audio|>")
+    before, after = (open_checkpoint(each).processor(["vision", "audio"]) for each in (bare, name))
+    for kind, source in (("image", WIDE), ("audio", CLIP)):
+        first, second = before.prepare(kind, source), after.prepare(kind, source)
+        assert first.same_content(second) and first.expansion == second.expansion
+
+
+def assert_same_inputs(theirs, model):
+    prompt = model._prompt("What do they share?", request={"image": [SQUARE, WIDE], "audio": CLIP})
+    assert theirs["input_ids"][0].tolist() == list(prompt.token_ids)
+    assert theirs["raw"].tolist() == model.tokenizer.encode(TEXT_PROMPT)
+    mel, real = prompt.media[2].arrays
+    assert error(theirs["input_features"][theirs["input_features_mask"].astype(bool)], mel[real]) < 1e-5
+    for number, picture in enumerate(prompt.media[:2]):
+        if "image_position_ids" in theirs:
+            ours = by_position(*(each[0] for each in picture.arrays))
+            pixels = by_position(theirs["pixel_values"][number], theirs["image_position_ids"][number])
+        else:
+            ours, pixels = picture.arrays[0][0], theirs["pixel_values"][number].transpose(1, 2, 0)
+        np.testing.assert_allclose(pixels, ours, atol=1e-6)
+
+
+def by_position(patches, positions):
+    """Without the padding, and in one order."""
+    order = np.lexsort(positions.T)
+    return np.concatenate([patches, positions], axis=1)[order[positions[order, 0] >= 0]]
+
+
+@needs_references
+def test_autoprocessor_gives_our_tokens_and_inputs(run, tmp_path):
+    folders = []
+    for name in NANO:
+        flags = ("--to", "safetensors", "--out", out := tmp_path / name)
+        assert run("export", "--ckpt", with_bare_settings(name, tmp_path), *flags).status == 0
+        folders += [(name, releases()[name].folder), (name, out)]
+    jobs = [
+        {"folder": folder, "media": media_for(name, tmp_path), "inputs_only": True, "out": tmp_path / f"{number}.npz"}
+        for number, (name, folder) in enumerate(folders)
+    ]
+    run_reference("logits.py", jobs)
+    for job, (name, _) in zip(jobs, folders, strict=True):
+        assert_same_inputs(np.load(job["out"]), jaxmodels.load(name))

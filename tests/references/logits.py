@@ -1,4 +1,4 @@
-"""Run in the references' environment: saves the logits of folders in transformers or PEFT."""
+"""Run in the references' environment: saves what transformers or PEFT makes of a prompt, with a folder as it is."""
 
 import json
 import sys
@@ -12,16 +12,29 @@ import transformers
 sys.path.insert(0, str(Path(__file__).parents[1] / "fixtures"))
 from record import PROMPTS, inputs_for
 
-for job in json.loads(sys.argv[1]):
-    multimodal = (Path(job["model"]) / "processor_config.json").exists()
+
+def load(job, multimodal):
+    if "peft_class" in job:
+        model = getattr(peft, job["peft_class"]).from_pretrained(job["folder"], dtype=torch.float32)
+        stored = peft.load_peft_weights(job["folder"])
+        assert peft.get_peft_model_state_dict(model, save_embedding_layers=False).keys() == stored.keys()
+        return model
     auto = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
-    model, found = auto.from_pretrained(job["model"], dtype=torch.float32, output_loading_info=True)
+    model, found = auto.from_pretrained(job["folder"], dtype=torch.float32, output_loading_info=True)
     assert not found["missing_keys"] and not found["mismatched_keys"], found
-    if "adapter" in job:
-        model = peft.PeftModel.from_pretrained(model, job["adapter"])
-    processor = transformers.AutoProcessor.from_pretrained(job["model"])
+    return model
+
+
+for job in json.loads(sys.argv[1]):
+    folder = job["folder"]
+    multimodal = (Path(folder) / "processor_config.json").exists()
+    processor = transformers.AutoProcessor.from_pretrained(folder, subfolder=job.get("subfolder", ""))
     if multimodal:
-        processor.image_processor = transformers.AutoImageProcessor.from_pretrained(job["model"], backend="pil")
-    inputs = inputs_for(processor, *PROMPTS["media" if multimodal else "text"])
-    with torch.no_grad():
-        np.savez(job["out"], logits=model.eval()(**inputs).logits[0])
+        processor.image_processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+    text, media = PROMPTS["media" if multimodal else "text"]
+    inputs = inputs_for(processor, text, job.get("media", media))
+    saved = {**inputs, "raw": getattr(processor, "tokenizer", processor)(PROMPTS["text"][0]).input_ids}
+    if not job.get("inputs_only"):
+        with torch.no_grad():
+            saved["logits"] = load(job, multimodal).eval()(**inputs).logits[0]
+    np.savez(job["out"], **saved)

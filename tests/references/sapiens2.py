@@ -22,12 +22,13 @@ for job in json.loads(sys.argv[1]):
             job["out"], **{f"{name}.weight": np.array(mx.dequantize(*each, **packing)) for name, each in pieces.items()}
         )
         continue
-    auto = transformers.Sapiens2ForSemanticSegmentation
-    model, found = auto.from_pretrained(job["model"], dtype=torch.float32, output_loading_info=True)
-    assert not any(found.values()), found
     if "adapter" in job:
-        model = peft.PeftModel.from_pretrained(model, job["adapter"])
-    inputs = transformers.AutoImageProcessor.from_pretrained(job["model"])(
+        model = peft.AutoPeftModel.from_pretrained(job["adapter"], dtype=torch.float32)
+    else:
+        auto = transformers.Sapiens2ForSemanticSegmentation
+        model, found = auto.from_pretrained(job["model"], dtype=torch.float32, output_loading_info=True)
+        assert not any(found.values()), found
+    inputs = transformers.AutoImageProcessor.from_pretrained(job.get("adapter") or job["model"])(
         Image.open(job["image"]), return_tensors="pt"
     )
     with torch.no_grad():

@@ -6,7 +6,7 @@ from jaxmodels.models.gemma3n.config import read_config
 from jaxmodels.models.gemma3n.gemma_package import STAND_IN_TOWER, gemma_package_table, text_settings
 from jaxmodels.models.gemma3n.gguf import GGUF
 from jaxmodels.models.gemma3n.mmproj import mmproj_table
-from jaxmodels.models.gemma3n.processor import Gemma3nProcessor
+from jaxmodels.models.gemma3n.processor import Gemma3nProcessor, token_roles
 from jaxmodels.models.gemma3n.tables import transformers_table
 
 GEMMA3N = Family(
@@ -22,6 +22,8 @@ GEMMA3N = Family(
     module="jaxmodels.models.gemma3n.model:Gemma3n",
     make_processor=Gemma3nProcessor,
     starts_with_bos=True,
+    token_roles=token_roles,
+    transformers_limit=Gemma3nProcessor.transformers_limit,
     gguf=GGUF,
     architectures={"gemma3n": "Gemma3nForConditionalGeneration"},
     usual_template=gemma_template("<start_of_turn>", "<end_of_turn>", "<{}_soft_token>", system_turn=False),

@@ -1,6 +1,7 @@
 """Gemma 3n's image and audio preprocessing."""
 
 import math
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -10,6 +11,8 @@ from jaxmodels.inputs.image import ImageSource, PixelSettings, load_image, resiz
 from jaxmodels.inputs.media import Media, Processor, padded_frames
 from jaxmodels.inputs.mel import MelSpectrogram
 from jaxmodels.models.gemma3n.config import Gemma3nConfig, MediaTokens
+from jaxmodels.models.gemma3n.mobilenet_spec import MultiQuerySpec
+from jaxmodels.models.processor_files import completed
 from jaxmodels.settings import Settings
 
 _RELEASED_MEL = MelSpectrogram(512, 1024, min_frequency=125, max_frequency=7600, preemphasis=0.97, floor=1e-5)
@@ -20,7 +23,7 @@ class Gemma3nProcessor(Processor):
     kinds = ("image", "audio")
 
     def __init__(self, config: Gemma3nConfig, settings: Settings) -> None:
-        self.config = config
+        self.config, self._settings = config, settings
         self.mel = _RELEASED_MEL.updated(settings.section("feature_extractor"), config.audio and config.audio.tower)
         image = settings.section("image_processor")
         self.size = image.section("size").integer("width", 768), image.section("size").integer("height", 768)
@@ -43,6 +46,37 @@ class Gemma3nProcessor(Processor):
         samples = np.pad(samples, (0, -len(samples) % _SAMPLE_MULTIPLE))
         mel = np.log(np.maximum(self.mel.magnitudes(samples), self.mel.floor))
         return _media("audio", padded_frames(mel), math.ceil(len(mel) / frames_per_token), tokens)
+
+    def files(self) -> dict[str, Any]:
+        towers = {"image": self.config.vision, "audio": self.config.audio}
+        slots = {f"{kind}_seq_length": tower.tokens.slots for kind, tower in towers.items() if tower}
+        # The defaults of transformers' image processor are another model's.
+        size = {"height": self.size[1], "width": self.size[0]}
+        image = {"size": size, "resample": self.pixels.resample, "do_normalize": False}
+        usual = {
+            "processor_class": "Gemma3nProcessor",
+            "image_processor": {"image_processor_type": "SiglipImageProcessor", **image},
+            "feature_extractor": {"feature_extractor_type": "Gemma3nAudioFeatureExtractor"},
+        }
+        return completed(self._settings, usual, slots) if slots else {}
+
+    def transformers_limit(self) -> str | None:
+        for stage in self.config.vision.tower.stages if self.config.vision else ():
+            first, last = stage[0].blocks[0], stage[-1].blocks[-1]
+            if isinstance(first, MultiQuerySpec) or isinstance(last, MultiQuerySpec) or first.stride == 1:
+                return (
+                    "transformers cannot run this model: timm needs each stage of the vision tower to start with a "
+                    "stride and not to end in attention. For a model that it runs, start from gemma4-nano or a release."
+                )
+        return None
+
+
+def token_roles(config: Gemma3nConfig) -> dict[str, int]:
+    roles: dict[str, int] = {}
+    for kind, tower in {"image": config.vision, "audio": config.audio}.items():
+        if tower:
+            roles |= {f"bo{kind[0]}": tower.tokens.begin, kind: tower.tokens.slot, f"eo{kind[0]}": tower.tokens.end}
+    return roles
 
 
 def _media(kind: str, arrays: tuple[np.ndarray, ...], rows: int, tokens: MediaTokens) -> Media:

@@ -3,7 +3,7 @@
 from jaxmodels.inputs.template import gemma_template
 from jaxmodels.models.family import Family, Scheme
 from jaxmodels.models.gemma4.config import read_config
-from jaxmodels.models.gemma4.processor import Gemma4Processor
+from jaxmodels.models.gemma4.processor import Gemma4Processor, token_roles
 from jaxmodels.models.gemma4.tables import gemma_package_table, orbax_table, transformers_table
 
 GEMMA4 = Family(
@@ -18,6 +18,8 @@ GEMMA4 = Family(
     module="jaxmodels.models.gemma4.model:Gemma4",
     make_processor=Gemma4Processor,
     starts_with_bos=True,
+    token_roles=token_roles,
+    transformers_limit=Gemma4Processor.transformers_limit,
     architectures={"gemma4": "Gemma4ForConditionalGeneration"},
     usual_template=gemma_template("<|turn>", "<turn|>", "<|{}|>", system_turn=True),
 )

@@ -1,6 +1,7 @@
 """Gemma 4's image, video and audio preprocessing."""
 
 import math
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -12,18 +13,23 @@ from jaxmodels.inputs.media import Media, Processor, padded_frames
 from jaxmodels.inputs.mel import MelSpectrogram
 from jaxmodels.inputs.video import VideoSource, load_video
 from jaxmodels.models.gemma4.config import Gemma4Config, Markers
+from jaxmodels.models.processor_files import completed
 from jaxmodels.settings import Settings
 
 _RELEASED_MEL = MelSpectrogram(320, 512, min_frequency=0, max_frequency=8000, preemphasis=0, floor=1e-3)
+# transformers resizes to no other counts of tokens. For another, it is given a count that it accepts and told not to
+# resize, and the true count goes under a key that only jaxmodels reads.
+_TRANSFORMERS_BUDGETS = (70, 140, 280, 560, 1120)
+_TRUE_BUDGET = "jaxmodels_soft_tokens"
 
 
 class Gemma4Processor(Processor):
     kinds = ("image", "audio", "video")
 
     def __init__(self, config: Gemma4Config, settings: Settings) -> None:
-        self.config = config
+        self.config, self._settings = config, settings
         self.mel = _RELEASED_MEL.updated(settings.section("feature_extractor"), config.audio and config.audio.tower)
-        image, video = settings.section("image_processor"), settings.section("video_processor")
+        image, video = (_with_true_budget(settings.section(f"{kind}_processor")) for kind in ("image", "video"))
         self.image_pixels, self.video_pixels = (
             PixelSettings.read(each, Image.Resampling.BICUBIC) for each in (image, video)
         )
@@ -66,6 +72,30 @@ class Gemma4Processor(Processor):
     def natural_size(self) -> tuple[int, int]:
         return self._size(Image.new("1", (1, 1)), self.image_budget)
 
+    def files(self) -> dict[str, Any]:
+        vision = self.config.vision
+        if not (vision or self.config.audio):
+            return {}
+        usual = {
+            "processor_class": "Gemma4Processor",
+            "image_processor": {"image_processor_type": "Gemma4ImageProcessor"},
+            "video_processor": {"video_processor_type": "Gemma4VideoProcessor"},
+            "feature_extractor": {"feature_extractor_type": "Gemma4AudioFeatureExtractor"},
+        }
+        sizes = {"patch_size": vision.patch, "pooling_kernel_size": vision.pool} if vision else {}
+        budgets = {"image_processor": self.image_budget, "video_processor": self.frame_budget}
+        return completed(self._settings, usual, {key: sizes | _accepted_budget(each) for key, each in budgets.items()})
+
+    def transformers_limit(self) -> str | None:
+        budget = next((each for each in (self.image_budget, self.frame_budget) if _accepted_budget(each)), None)
+        if budget is None or self.config.vision is None:
+            return None
+        width, height = self._size(Image.new("1", (1, 1)), budget)
+        return (
+            f"transformers cannot resize a picture to this model's {budget} tokens, so its processor will not resize. "
+            f"Do that first: a square picture becomes {width} by {height}, bicubic."
+        )
+
     def _size(self, image: Image.Image, budget: int) -> tuple[int, int]:
         """The largest size of about the image's shape that yields at most `budget` tokens."""
         assert self.config.vision
@@ -90,6 +120,32 @@ class Gemma4Processor(Processor):
         padding = ((0, budget * pool**2 - len(positions)), (0, 0))
         patches = np.pad(squares.reshape(len(positions), -1), padding)
         return patches, np.pad(positions, padding, constant_values=-1), down * across
+
+
+def token_roles(config: Gemma4Config) -> dict[str, int]:
+    roles: dict[str, int] = {}
+    if config.vision:
+        roles |= {"boi": config.vision.image.begin, "image": config.vision.image.slot, "eoi": config.vision.image.end}
+    if config.audio:
+        roles |= {
+            "boa": config.audio.markers.begin,
+            "audio": config.audio.markers.slot,
+            "eoa": config.audio.markers.end,
+        }
+    return roles
+
+
+def _accepted_budget(budget: int) -> dict[str, Any]:
+    if budget in _TRANSFORMERS_BUDGETS:
+        return {}
+    room = next((each for each in _TRANSFORMERS_BUDGETS if each > budget), _TRANSFORMERS_BUDGETS[-1])
+    return {"max_soft_tokens": room, "do_resize": False, _TRUE_BUDGET: budget}
+
+
+def _with_true_budget(settings: Settings) -> Settings:
+    if _TRUE_BUDGET not in settings:
+        return settings
+    return settings.updated({"max_soft_tokens": settings.integer(_TRUE_BUDGET)}, without=("do_resize",))
 
 
 def _marked(markers: Markers, slots: int) -> tuple[int, ...]:

@@ -7,6 +7,8 @@ from jaxmodels.models.qwen3_5.config import read_config
 from jaxmodels.models.qwen3_5.processor import QwenProcessor
 from jaxmodels.models.qwen3_5.tables import TOWER_NAMES, recognise, release_table
 
+_WITH_TOWER = {"qwen3_5": "Qwen3_5ForConditionalGeneration", "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration"}
+
 QWEN3_5 = Family(
     name="qwen3_5",
     model_types=("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"),
@@ -18,5 +20,6 @@ QWEN3_5 = Family(
     needs={"generate": ("decoder",), "image": ("vision",), "video": ("vision",), "finetune": ("decoder",)},
     recognise=recognise,
     tower_names={"vision": TOWER_NAMES},
-    architectures={"qwen3_5": "Qwen3_5ForConditionalGeneration", "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration"},
+    architectures=_WITH_TOWER,
+    peft_classes=_WITH_TOWER,
 )

@@ -21,4 +21,5 @@ SAPIENS2 = Family(
     recognise=recognise,
     with_classes=with_classes,
     peft_table=transformers_table,
+    peft_classes={"sapiens2": "Sapiens2ForSemanticSegmentation"},
 )
