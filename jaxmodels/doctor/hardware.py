@@ -81,7 +81,9 @@ def check_attention() -> Iterator[Measure]:
     for size in (128, 256, 512):
         shapes = [(len(examples), tokens, 4, size), *[(len(examples), 1, tokens, size)] * 2]
         arrays = [*map(np.random.default_rng(0).standard_normal, shapes)]
-        fused = functools.partial(backend.attend_causally, examples=examples, window=window, scale=size**-0.5)
+        fused = functools.partial(
+            backend.attend_causally, examples=jnp.asarray(examples), window=window, scale=size**-0.5
+        )
         with devices.scope():
             rounded = [each.astype(jnp.bfloat16) for each in arrays]
             lowered = _with_gradients(fused).lower(*rounded)

@@ -30,7 +30,7 @@ def examine() -> Report:
     versions, attached = installation.versions(), installation.attached_accelerators()
     checks = [installation.check_versions(versions), installation.check_plugins(versions)]
     events, failure = _run_child(_child_environment(versions, attached))
-    devices = next((event["devices"] for event in events if "devices" in event), [])
+    devices: list[dict[str, Any]] = next((event["devices"] for event in events if "devices" in event), [])
     checks.append(installation.check_devices(attached, [device["platform"] for device in devices], versions))
     checks += [Check(**event["check"]) for event in events if "check" in event]
     if failure:

@@ -1,9 +1,9 @@
 """Accounts for each tensor of a checkpoint, from headers alone and without JAX."""
 
-import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from difflib import SequenceMatcher
 from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args
@@ -191,7 +191,7 @@ class Checkpoint:
         wanted = {_without_prefix(name): name for name in sorted(absent)}
         twins = {name: wanted[tail] for name in self.unexpected if (tail := _without_prefix(name)) in wanted}
         if 2 * len(twins) > len(self.unexpected):
-            stored, usual = max(twins.items(), key=lambda pair: len(os.path.commonprefix([n[::-1] for n in pair])))
+            stored, usual = max(twins.items(), key=lambda pair: SequenceMatcher(None, *pair).quick_ratio())
             raise InputError(
                 f"{self.name} names its tensors in a way that is not read: it has {stored} where a {self.family.name} "
                 f"model has {usual}, and {len(twins) - 1} more like it. Another tool has renamed them. Give the model "
