@@ -96,14 +96,21 @@ class BandedAttention(nnx.Module):
         )
         # A block's queries see its own steps and those of the block before.
         keys, values = (jnp.concatenate([jnp.roll(each, 1, axis=1), each], axis=3) for each in (keys, values))
+        by_distance = contract("BCNIH,SNH->BCNIS", queries, self.relative_position_embedding(x.dtype))
+        logits = contract("BCNIH,BCNJH->BCNIJ", queries, keys) + _relative_shift(by_distance)
         distances = np.arange(spec.span)[:, None] - np.arange(-spec.span, spec.span)
-        offsets = self.relative_position_embedding(x.dtype)[distances % spec.span]
-        logits = contract("BCNIH,BCNJH->BCNIJ", queries, keys) + contract("BCNIH,IJNH->BCNIJ", queries, offsets)
         steps_so_far = np.arange(queries.shape[1] * spec.span).reshape(-1, 1, spec.span, 1)
         visible = (distances >= 0) & (distances < spec.span) & (distances <= steps_so_far)
         weights = jax.nn.softmax(jnp.where(visible, soft_cap(logits, spec.logit_cap), MASKED))
         mixed = contract("BCNIJ,BCNJH->BCNIH", weights.astype(x.dtype), values).swapaxes(2, 3)
         return mixed.reshape(batch, -1, *mixed.shape[3:])[:, :steps].astype(x.dtype)
+
+
+def _relative_shift(by_distance: Array) -> Array:
+    """From [..., I, S] to [..., I, J], as in Transformer-XL: rows of J + 1 slide right when read J at a time."""
+    *leading, span, _ = by_distance.shape
+    padded = jnp.pad(by_distance[..., ::-1], [(0, 0)] * (len(leading) + 1) + [(1, span)])
+    return padded.reshape(*leading, -1)[..., :-span].reshape(*leading, span, 2 * span)
 
 
 def _blocks(x: Array, size: int) -> Array:
