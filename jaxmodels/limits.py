@@ -15,8 +15,10 @@ PIXELS = 250_000_000
 """Phones take pictures of up to 200 million."""
 CLIP_SAMPLES = 100_000_000
 """Over all channels. Each model limits a clip's length too."""
-TEMPLATE_STEPS = 1_000_000
-"""Calls, and items from `range`, in rendering a conversation. Real templates take a few for each message."""
+TEMPLATE_SECONDS = 30
+"""To render a conversation. Real templates take about a millisecond for a few messages."""
+TEMPLATE_BYTES = 500_000_000
+"""Of the process that renders it."""
 TEMPLATE_CHARACTERS = 50_000_000
 
 

@@ -101,8 +101,16 @@ def test_a_shard_cannot_leave_its_folder(run, copy_of, name):
         "{{ 'a' * 10000000000 }}",
         "{{ 9 ** (9 ** 9) }}",
         "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}",
+        "{% set s = 'a' * 99999 %}{% for i in s %}{% for j in s %}{% endfor %}{% endfor %}",
+        "{% set n = namespace(s='a') %}{% for i in range(30) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+        "{{ 'a' | center(10 ** 9) | length }}",
+        "{{ 'a'.ljust(1000000000) | length }}",
+        "{% for i in range(99999) %}{{ 'a' * 99999 }}{% endfor %}",
         "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}",
     ],
 )
-def test_a_template_runs_no_code_and_ends(text):
+def test_a_template_runs_no_code_and_ends(monkeypatch, text):
+    monkeypatch.setattr(limits, "TEMPLATE_SECONDS", 1)
     assert_refused_cheaply(ChatTemplate(text, "there").render, [], match="template in there failed")
+    monkeypatch.undo()
+    assert ChatTemplate("{{ messages[0].content }}", "here").render([{"content": "Still works"}]) == "Still works"

@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxmodels import limits
 from jaxmodels.errors import InputError
+from jaxmodels.inputs import audio_file
 
 AudioSource = str | os.PathLike[str] | tuple[np.ndarray, int]
+
+_LOUDEST = 8
+"""Lossy codecs, filters and mixing overshoot 1 a little. Integers cast to floats overshoot it by far more."""
 
 
 def load_audio(source: AudioSource, rate: int, shortest: int, longest: int) -> np.ndarray:
@@ -18,42 +21,25 @@ def load_audio(source: AudioSource, rate: int, shortest: int, longest: int) -> n
 
     if isinstance(source, str | os.PathLike):
         label = f"The clip {source}"
-        samples, source_rate = _decode(Path(source), longest / rate)
+        samples, source_rate = audio_file.decode(Path(source), longest / rate)
     else:
         label = "An audio array"
         samples, source_rate = _from_array(source)
     if not np.isfinite(samples).all():
         raise InputError(f"{label} holds NaN or infinite samples. Export it again.")
+    if (peak := np.abs(samples).max(initial=0)) > _LOUDEST:
+        raise InputError(
+            f"{label} holds floats that reach {peak:g}, where full scale is 1. "
+            "Scale them to -1..1: divide by 32768 if they were 16-bit integers."
+        )
     mono = samples.mean(axis=1, dtype=np.float32)
     if source_rate != rate and len(mono):
         mono = soxr.resample(mono, source_rate, rate)
     if len(mono) < shortest:
         raise InputError(f"{label} lasts {len(mono) / rate:.3f} s. Give at least {shortest / rate:.3f} s of sound.")
     if len(mono) > longest:
-        raise _too_long(label, len(mono) / rate, longest / rate)
+        raise audio_file.too_long(label, f"{len(mono) / rate:.2f}", longest / rate)
     return mono
-
-
-def _too_long(label: str, seconds: float, limit: float) -> InputError:
-    return InputError(
-        f"{label} lasts {seconds:.2f} s and the model's limit is {limit:g} s. Split it into shorter clips."
-    )
-
-
-def _decode(path: Path, limit_seconds: float) -> tuple[np.ndarray, int]:
-    import soundfile
-
-    if not path.is_file():
-        raise InputError(f"The clip {path} does not exist. Check the path.")
-    try:
-        with soundfile.SoundFile(path) as file:
-            # Hours of sound are refused from the header. Compressed formats only estimate it, hence the margin.
-            if file.frames / file.samplerate > 2 * limit_seconds:
-                raise _too_long(f"The clip {path}", file.frames / file.samplerate, limit_seconds)
-            limits.require_within(limits.CLIP_SAMPLES, file.frames * file.channels, "samples", path)
-            return file.read(dtype="float32", always_2d=True), file.samplerate
-    except (soundfile.SoundFileError, TypeError) as error:
-        raise InputError(f"Cannot decode the clip {path}: {error} Give a WAV, FLAC, Ogg or MP3 file.") from error
 
 
 def _from_array(source: Any) -> tuple[np.ndarray, int]:
@@ -68,6 +54,8 @@ def _from_array(source: Any) -> tuple[np.ndarray, int]:
     samples = samples[:, None] if samples.ndim == 1 else samples
     if samples.ndim != 2 or not 1 <= samples.shape[1] <= 8:
         raise InputError(f"An audio array has shape {samples.shape}. Give [samples] or [samples, channels].")
+    if samples.dtype == np.int32 and samples.any() and samples.min() >= -32768 and samples.max() <= 32767:
+        raise InputError("An audio array is int32 with only 16-bit values, which is silence. Give it as int16.")
     if samples.dtype in (np.int16, np.int32):
         samples = samples / -float(np.iinfo(samples.dtype).min)
     elif samples.dtype.kind != "f":

@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 from jaxmodels import limits
 from jaxmodels.errors import InputError
 from jaxmodels.files import files_in
+from jaxmodels.progress import log
 from jaxmodels.settings import Settings
 
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
@@ -62,18 +63,28 @@ def _from_array(array: np.ndarray) -> Image.Image:
     if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[-1] <= 4)):
         raise InputError(f"An image array has shape {array.shape}. Give [height, width] or [height, width, channels].")
     white = 65535 if array.dtype == np.uint16 else 255 if array.dtype.kind in "iu" else 1
-    if not (array.min() >= 0 and array.max() <= white):
-        raise InputError(f"An image of {array.dtype} runs from {array.min()} to {array.max()}. Scale it to 0..{white}.")
+    return _as_bytes(array, white, f"An image of {array.dtype}")
+
+
+def _as_bytes(array: np.ndarray, white: int, label: str) -> Image.Image:
+    darkest, lightest = array.min(), array.max()
+    if not (darkest >= 0 and lightest <= white):
+        raise InputError(f"{label} runs from {darkest} to {lightest}. Scale it to 0..{white}.")
+    if white == 65535 and 0 < lightest <= 255:
+        log.warning(f"{label} has 16 bits and no value over {lightest}, so it is black. If 255 is white, use 8 bits.")
     return Image.fromarray(array if array.dtype == np.uint8 else np.rint(array * (255 / white)).astype(np.uint8))
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
+    label = f"The image {name}" if (name := getattr(image, "filename", "")) else "An image"
+    # Mode I is any integers, and states no depth. Pillow also opens 16-bit PGM files in it.
+    sixteen_bits = image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
     image = ImageOps.exif_transpose(image)
     # Pillow's own conversion clips deep greys at 255, which turns them white.
-    if image.mode.startswith("I"):
-        image = _from_array(np.asarray(image).clip(0, 65535).astype(np.uint16))
-    elif image.mode == "F":
-        image = _from_array(np.asarray(image))
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(image)
+        white = 1 if image.mode == "F" else 65535 if sixteen_bits or values.max() > 255 else 255
+        image = _as_bytes(values, white, label)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -1,9 +1,12 @@
 """Frames from an animated picture or a video file."""
 
 import os
+import struct
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+import numpy as np
 from PIL import Image, ImageSequence
 
 from jaxmodels import limits
@@ -11,11 +14,16 @@ from jaxmodels.errors import InputError
 from jaxmodels.inputs.image import load_image, open_image
 from jaxmodels.progress import progress
 
+if TYPE_CHECKING:
+    import av
+
 VideoSource = str | os.PathLike[str]
 # Each frame's start in seconds, and a function that converts it, since most frames are skipped.
 _Frames = Iterator[tuple[float, Callable[[], Image.Image]]]
 
 _USUAL_GIF_MILLISECONDS = 100
+_SLACK_SECONDS = 0.5
+"""Whole files state a little more than their packets last, through rounding and the delay of sound codecs."""
 
 
 def load_video(
@@ -53,7 +61,7 @@ def _picture_frames(path: Path) -> _Frames:
                 frame.load()
                 yield milliseconds / 1000, frame.copy
                 milliseconds += frame.info.get("duration") or _USUAL_GIF_MILLISECONDS
-    except (OSError, SyntaxError, ValueError, IndexError, Image.DecompressionBombError) as error:
+    except (OSError, SyntaxError, ValueError, IndexError, struct.error, Image.DecompressionBombError) as error:
         raise InputError(f"Cannot decode the video {path}: {error}. Give a whole file.") from error
 
 
@@ -67,9 +75,33 @@ def _container_frames(path: Path) -> _Frames:
         with path.open("rb") as file, av.open(file, "r", options={"protocol_whitelist": "none"}) as container:
             stream, first = container.streams.video[0], None
             limits.require_within(limits.PIXELS, stream.width * stream.height, "pixels in a frame", path)
-            for index, frame in enumerate(container.decode(stream)):
+            for index, frame in enumerate(_decode_whole(container, path)):
                 time = index / float(stream.average_rate or 24) if frame.time is None else frame.time
                 first = time if first is None else first
                 yield time - first, lambda frame=frame: frame.to_image().rotate(frame.rotation, expand=True)  # type: ignore[misc]
     except (av.FFmpegError, IndexError) as error:
         raise InputError(f"Cannot decode the video {path}: {error}. Give an MP4, WebM or GIF file.") from error
+
+
+def _decode_whole(container: "av.container.InputContainer", path: Path) -> Iterator["av.VideoFrame"]:
+    """FFmpeg ends a cut file as it does a whole one, so this checks the last packet and the stated duration."""
+    video = container.streams.video[0]
+    end, torn, times = 0.0, False, []
+    # All streams count, since sound may outlast the picture.
+    for packet in container.demux():
+        torn = packet.is_corrupt if packet.size else torn
+        if packet.pts is not None:
+            end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+        for frame in video.decode(packet) if packet.stream is video else ():
+            times.append(frame.time or 0)
+            yield frame
+    # Other containers' durations are FFmpeg's estimates, or placeholders.
+    stated = 0.0
+    if "matroska" in container.format.name:
+        stated = (container.duration or 0) / 1e6
+    elif "mp4" in container.format.name and video.duration and video.time_base:
+        stated = float(video.duration * video.time_base)
+    # The last frame may not say how long it is shown.
+    longest_frame = np.diff(times).max(initial=0)
+    if torn or end + longest_frame + _SLACK_SECONDS < stated:
+        raise InputError(f"The video {path} is cut short after {end:.2f} s. Copy or export it again.")

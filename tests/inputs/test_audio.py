@@ -1,3 +1,7 @@
+import io
+import struct
+
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -54,3 +58,62 @@ def test_an_undecodable_clip_is_named(tmp_path):
     (path := tmp_path / "clip.wav").write_text("not sound")
     with pytest.raises(InputError, match=r"decode the clip .*clip\.wav"):
         load_audio(path, 16_000, 1, 32_000)
+
+
+NOISE = np.random.default_rng(0).uniform(-0.5, 0.5, 48_000).astype(np.float32)
+
+
+@pytest.mark.parametrize("kept", [0.4, 0.9])
+@pytest.mark.parametrize("suffix", ["wav", "aiff", "au", "w64", "flac", "ogg", "mp3"])
+def test_a_file_that_is_cut_short_is_refused(tmp_path, suffix, kept):
+    soundfile.write(path := tmp_path / f"clip.{suffix}", NOISE, 16_000)
+    assert len(load_audio(path, 16_000, 1, 96_000)) == len(NOISE)
+    path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
+    with pytest.raises(InputError, match=rf"clip\.{suffix}.*(cut short|whole)"):
+        load_audio(path, 16_000, 1, 96_000)
+
+
+class Pipe(io.BytesIO):
+    def seekable(self):
+        return False
+
+
+@pytest.mark.parametrize(
+    ("form", "codec", "options"),
+    [
+        ("wav", "pcm_s16le", {}),
+        ("flac", "flac", {}),
+        ("ogg", "libopus", {}),
+        ("mp3", "libmp3lame", {"flags": "+qscale", "global_quality": "236"}),
+    ],
+)
+@pytest.mark.parametrize("loud_first", [True, False])
+def test_a_file_that_ffmpeg_wrote_to_a_pipe_states_no_length_and_is_read_whole(
+    tmp_path, form, codec, options, loud_first
+):
+    """Where the bit rate varies, a length guessed from the first frame is far too short or far too long."""
+    sound = np.concatenate([NOISE, 0 * NOISE][:: 1 if loud_first else -1])
+    with av.open(pipe := Pipe(), "w", form) as container:
+        stream = container.add_stream(codec, 16_000, options, layout="mono")
+        frame = av.AudioFrame.from_ndarray(sound[None], "flt", "mono")
+        frame.sample_rate = 16_000
+        container.mux([*stream.encode(frame), *stream.encode()])
+    (path := tmp_path / f"piped.{form}").write_bytes(pipe.getvalue())
+    assert len(load_audio(path, 16_000, 1, 200_000)) == pytest.approx(len(sound), abs=2000)
+
+
+def test_a_wav_whose_sizes_count_its_header_is_whole(tmp_path):
+    soundfile.write(path := tmp_path / "clip.wav", tone(16_000), 16_000)
+    content = path.read_bytes()
+    path.write_bytes(content[:40] + struct.pack("<I", len(content)) + content[44:])
+    assert_is_the_tone(path, 1e-3)
+
+
+def test_samples_at_another_scale_are_refused(tmp_path):
+    soundfile.write(path := tmp_path / "loud.wav", loud := tone(16_000) * 32_768, 16_000, "FLOAT")
+    for source in (path, (loud, 16_000)):
+        with pytest.raises(InputError, match="divide by 32768"):
+            load_audio(source, 16_000, 1, 32_000)
+    with pytest.raises(InputError, match="Give it as int16"):
+        load_audio((loud.astype(np.int32), 16_000), 16_000, 1, 32_000)
+    assert load_audio((tone(16_000) * 2.4, 16_000), 16_000, 1, 32_000).max() == pytest.approx(1.2)

@@ -59,3 +59,17 @@ def test_bad_images_are_named(tmp_path):
             load_image(tmp_path / name)
     with pytest.raises(InputError, match="shape"):
         load_image(np.zeros((3, 20, 20)))
+
+
+@pytest.mark.parametrize("scale", [1, 257])
+def test_integers_of_no_stated_depth_are_scaled_by_their_range(tmp_path, scale):
+    (image := Image.fromarray(GREY.astype(np.int32) * scale)).save(tmp_path / "grey.tiff")
+    assert image.mode == "I"
+    assert_loads_as(image, GREY)
+    assert_loads_as(tmp_path / "grey.tiff", GREY)
+
+
+def test_integers_beyond_16_bits_are_refused_not_clipped(tmp_path):
+    Image.fromarray(GREY.astype(np.int32) * 1000).save(tmp_path / "deep.tiff")
+    with pytest.raises(InputError, match=r"deep\.tiff runs from .* Scale it to 0\.\.65535"):
+        load_image(tmp_path / "deep.tiff")

@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -77,3 +78,16 @@ def test_a_tokenizers_own_truncation_is_ignored(copy_of):
 def test_a_template_is_sandboxed_and_its_errors_are_ours(text, cause):
     with pytest.raises(InputError, match=f"somewhere failed.*{cause}"):
         ChatTemplate(text, "somewhere").render([])
+
+
+@pytest.mark.parametrize("text", ["", " \n", "{{ bos_token }}", "{# messages #}{{ bos_token }}"])
+def test_a_template_that_drops_the_question_is_refused(copy_of, text):
+    (folder := copy_of("gemma4")).joinpath("chat_template.jinja").write_text(text)
+    with pytest.raises(InputError, match=r"chat_template\.jinja (is empty|leaves out the messages).*--raw"):
+        jaxmodels.load(folder, parts=["decoder"]).generate("Hi")
+
+
+def test_a_template_reads_a_client_librarys_objects_as_it_does_dictionaries():
+    template = ChatTemplate("{{ messages[0].tool_calls[0].function.name }}", "here")
+    call = SimpleNamespace(function=SimpleNamespace(name="look_up"))
+    assert template.render([{"tool_calls": [call]}]) == "look_up"

@@ -32,3 +32,38 @@ def test_an_undecodable_video_is_named(tmp_path, content):
 def test_a_family_without_video_says_so():
     with pytest.raises(InputError, match="takes no video"):
         tiny("gemma3n").embed(video=VIDEO)
+
+
+def write_noise(path, codec, **options):
+    with av.open(path, "w", options=options) as container:
+        stream = container.add_stream(codec, rate=8, width=48, height=32)
+        for pixels in np.random.default_rng(0).integers(0, 256, (40, 32, 48, 3), np.uint8):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+        container.mux(stream.encode())
+
+
+def every_frame(path):
+    return list(load_video(path, lambda times: range(len(times))))
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options"),
+    [
+        ("a.mkv", "mpeg4", {}),
+        ("a.webm", "libvpx", {}),
+        ("a.mp4", "mpeg4", {}),
+        ("a.mp4", "mpeg4", {"movflags": "faststart"}),
+        ("a.avi", "mpeg4", {}),
+    ],
+)
+def test_a_video_that_is_cut_short_is_refused(tmp_path, name, codec, options):
+    write_noise(path := tmp_path / name, codec, **options)
+    assert len(every_frame(path)) == 40
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    with pytest.raises(InputError, match=rf"{name} is cut short|Cannot decode the video .*{name}"):
+        every_frame(path)
+
+
+def test_a_recording_that_states_no_duration_is_read_whole(tmp_path):
+    write_noise(path := tmp_path / "browser.webm", "libvpx", live="1")
+    assert len(every_frame(path)) == 40

@@ -1,0 +1,84 @@
+"""Decodes a sound file whole, or refuses it: libsndfile alone would read a cut file short without a word."""
+
+import io
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+
+from jaxmodels import limits
+from jaxmodels.errors import InputError
+
+_UNSTATED_LENGTH = 2**63 - 1
+_PLACEHOLDER_BYTES = 10**9
+"""A program that writes to a pipe cannot go back to fill in the size, so it states 2 or 4 GB."""
+_HEADER_BYTES = 64
+"""Some programs count the header in the size of the samples."""
+_BLOCK_FRAMES = 1 << 16
+
+
+def too_long(label: str, seconds: str, limit: float) -> InputError:
+    return InputError(f"{label} lasts {seconds} s and the model's limit is {limit:g} s. Split it into shorter clips.")
+
+
+def decode(path: Path, limit_seconds: float) -> tuple[np.ndarray, int]:
+    import soundfile
+
+    class Stream(soundfile.SoundFile):
+        def seekable(self) -> bool:
+            """Otherwise soundfile seeks after each read, which fails in a FLAC file that states no length."""
+            return False
+
+    if not path.is_file():
+        raise InputError(f"The clip {path} does not exist. Check the path.")
+    try:
+        with _UnsizedMp3(path) as mp3, Stream(mp3 if soundfile.info(path).format == "MP3" else path) as file:
+            stated = 0 if file.frames == _UNSTATED_LENGTH else file.frames
+            blocks: list[np.ndarray] = []
+            frames = 0
+            while not blocks or len(blocks[-1]):
+                # Hours of sound are refused from the header, or else as they are read.
+                if (seconds := max(stated, frames) / file.samplerate) > 2 * limit_seconds:
+                    raise too_long(f"The clip {path}", f"{'' if stated else 'over '}{seconds:.2f}", limit_seconds)
+                limits.require_within(limits.CLIP_SAMPLES, max(stated, frames) * file.channels, "samples", path)
+                blocks.append(file.read(_BLOCK_FRAMES, dtype="float32", always_2d=True))
+                frames += len(blocks[-1])
+            torn = file.format == "OGG" and _ends_inside_an_ogg_page(path)
+            if torn or frames < stated or _is_smaller_than_stated(file.extra_info, file.format):
+                raise InputError(
+                    f"The clip {path} is cut short after {frames / file.samplerate:.2f} s. Copy or export it again."
+                )
+            return np.concatenate(blocks), file.samplerate
+    except (soundfile.SoundFileError, OSError, TypeError) as error:
+        raise InputError(f"Cannot decode the clip {path}: {error} Give a whole WAV, FLAC, Ogg or MP3 file.") from error
+
+
+class _UnsizedMp3(io.FileIO):
+    """Makes the decoder count the frames of an MP3 that states no length.
+
+    Given the file's size, it guesses the length from the first frame's bit rate, and reads no further than its guess.
+    So only libsndfile, which asks first, is told the size.
+    """
+
+    _asked = False
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        if (offset, whence) == (0, os.SEEK_END):
+            whence, self._asked = os.SEEK_SET if self._asked else whence, True
+        return super().seek(offset, whence)
+
+
+def _is_smaller_than_stated(log: str, form: str) -> bool:
+    """For WAV and its kin, libsndfile gives the length of what is left, and only its log tells that more was meant."""
+    sizes = re.findall(r"^ *(?:RIFF|riff|Riff size|data|SSND|Data Size) *: (\d+)(?: \(should be (\d+)\))?$", log, re.M)
+    # The samples' size comes after the whole file's, unless long tags have filled the log. W64 checks only the first.
+    stated, found = sizes[0 if form == "W64" else -1] if sizes else ("", "")
+    return bool(found) and int(found) + _HEADER_BYTES < int(stated) < _PLACEHOLDER_BYTES
+
+
+def _ends_inside_an_ogg_page(path: Path) -> bool:
+    """Ogg states no total length. A page is 27 bytes of header, a table of its segments' sizes, and those segments."""
+    data = path.read_bytes()
+    page = data[data.rfind(b"OggS") :]
+    return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])

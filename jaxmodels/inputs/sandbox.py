@@ -1,0 +1,91 @@
+"""Renders Jinja in a worker process whose time and memory are limited.
+
+Jinja's sandbox keeps a template from Python's internals, but not from running without end or filling the memory. One
+filter, method or operator can do either in a single call, and only another process can be stopped inside a call.
+"""
+
+import atexit
+import contextlib
+import functools
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from jaxmodels import limits
+
+_ONE_AT_A_TIME = threading.Lock()
+
+
+class LimitError(jinja2.TemplateError):
+    """The template asked for more than `limits` allows."""
+
+
+def render(text: str, variables: Mapping[str, Any]) -> str:
+    """Any failure is a `TemplateError`."""
+    request = json.dumps([text, variables, limits.TEMPLATE_SECONDS, limits.TEMPLATE_CHARACTERS], default=_as_json)
+    with _ONE_AT_A_TIME:
+        start = time.monotonic()
+        line = _ask_worker(request)
+    if not line:
+        late = time.monotonic() - start >= limits.TEMPLATE_SECONDS
+        raise LimitError(f"it takes over {limits.TEMPLATE_SECONDS:g} s" if late else "the process that runs it died")
+    outcome, answer = json.loads(line)
+    if outcome != "text":
+        raise (LimitError if outcome == "limit" else jinja2.TemplateError)(answer)
+    return answer
+
+
+def _as_json(value: Any) -> Any:
+    """A client library's tool calls come as objects. Jinja reads `call.name` from a dictionary as it does from them."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return {name: field for name, field in getattr(value, "__dict__", {}).items() if name[0] != "_"} or str(value)
+
+
+def _ask_worker(request: str) -> str:
+    """Gives the worker's line of answer, or nothing if it has ended."""
+    worker, line = _worker(os.getpid()), ""
+    assert worker.stdin and worker.stdout
+    try:
+        with contextlib.suppress(BrokenPipeError):
+            print(request, file=worker.stdin, flush=True)
+            line = worker.stdout.readline()
+    finally:
+        # After Ctrl-C too, or the next request would get this one's answer.
+        if not line.endswith("\n"):
+            line = ""
+            _stop(worker)
+            _worker.cache_clear()
+    return line
+
+
+@functools.cache
+def _worker(owner: int) -> subprocess.Popen[str]:
+    """One for each `owner` process, so that a fork does not share its parent's. It ends when its input closes."""
+    worker = subprocess.Popen(
+        # -P keeps the script's neighbours, such as sentencepiece.py, from being imported in place of libraries.
+        [sys.executable, "-P", Path(__file__).with_name("sandbox_worker.py"), str(limits.TEMPLATE_BYTES)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+        start_new_session=True,  # Ctrl-C is for the program, which may need more prompts before it can save and stop.
+    )
+    atexit.register(_stop, worker)
+    return worker
+
+
+def _stop(worker: subprocess.Popen[str]) -> None:
+    with contextlib.suppress(BrokenPipeError), worker:
+        worker.kill()
