@@ -119,6 +119,11 @@ def look_up(take: Callable[[Any, jax.Array], jax.Array], tables: Any, ids: jax.A
     return constrain(jax.shard_map(from_own_rows, in_specs=specs, out_specs=specs[1], check_vma=False)(tables, ids))
 
 
+def _is_accelerator(device: Any) -> bool:
+    """A host's CPU devices share its cores, so splitting a model over them gains nothing."""
+    return device.platform != "cpu"
+
+
 @dataclass(frozen=True)
 class Devices:
     """How work is spread: over a mesh under jit, by pmap, or with no mesh on one device."""
@@ -136,7 +141,7 @@ class Devices:
             devices = jax.local_devices() if pmap or (batch is None and not mesh) else jax.devices()
         if pmap:
             return cls(Mesh(devices, ("data",)), pmap=True)
-        if batch is None and not mesh and (len(devices) == 1 or devices[0].platform == "cpu"):
+        if batch is None and not mesh and (len(devices) == 1 or not _is_accelerator(devices[0])):
             return cls()
         sizes = parse_mesh(mesh, len(devices)) if mesh else default_sizes(batch or 1, devices)
         return cls(build_mesh(sizes, devices))

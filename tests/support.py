@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import tempfile
 import zlib
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +34,11 @@ REFERENCE_PYTHON = os.environ.get("REFERENCE_PYTHON")
 def needs_references(test):
     reason = "`make test-reference` installs transformers, PEFT and MLX"
     return pytest.mark.reference(pytest.mark.skipif(not REFERENCE_PYTHON, reason=reason)(test))
+
+
+def needs_libtpu(test):
+    reason = "`make test-tpu` installs the TPU compiler"
+    return pytest.mark.libtpu(pytest.mark.skipif(find_spec("libtpu") is None, reason=reason)(test))
 
 
 def run_reference(script, jobs):

@@ -36,9 +36,10 @@ def changed_model(record: Settings, model: Checkpoint, folder: Path | None) -> l
 def _description(checkpoint: Checkpoint, model: Checkpoint) -> dict[str, Any]:
     """The files as they are understood, since another spelling of the same settings is no change."""
     tokenizer = checkpoint.tokenizer if checkpoint.tokenizer_file else None
+    processor = vars(checkpoint.processor(model.parts))
     return {
         "config": checkpoint.whole_config,
-        "processor settings": vars(checkpoint.processor(model.parts)),
+        "processor settings": {key: value for key, value in processor.items() if not isinstance(value, Settings)},
         "tokenizer": tokenizer and tokenizer.encode(_SAMPLE_TEXT),
         "chat template": tokenizer and tokenizer.template and tokenizer.template.text,
     }

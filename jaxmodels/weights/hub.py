@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 import httpx2
 import huggingface_hub as hub
 import tenacity
+from huggingface_hub import constants
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled
 
 from jaxmodels.errors import InputError, first_few
@@ -44,7 +45,7 @@ class Repository:
     def __init__(self, name: str) -> None:
         self.id, _, revision = name.partition("@")
         self.revision = revision or "main"
-        self.cache = Path(hub.constants.HF_HUB_CACHE, f"models--{self.id.replace('/', '--')}")
+        self.cache = Path(constants.HF_HUB_CACHE, f"models--{self.id.replace('/', '--')}")
         self._reference = self.cache / "refs" / self.revision
         self._commit: str | None = None
         self._files: list[str] = []

@@ -24,15 +24,32 @@ def test_turns_attachments_and_starting_again(chat):
     options, conversation = {"max_new_tokens": 4, "temperature": 0}, tiny("gemma4").chat()
     expected = [conversation.send("What is\nthis?", image=SQUARE, **options), conversation.send("Why?", **options)]
     expected.append(tiny("gemma4").generate("Hi", **options))
-    for reply, want in zip(outcome.json["replies"], expected, strict=True):
+    for reply, want in zip(json.loads(outcome.out)["replies"], expected, strict=True):
         assert (reply["prompt_token_ids"], reply["token_ids"]) == (want.prompt_token_ids, want.token_ids)
     assert "absent.wav does not exist" in outcome.err
 
 
 def test_replies_alone_go_to_stdout(chat):
-    outcome = chat("/typo\nHi\n")
+    outcome = chat("/help\nHi\n")
     assert outcome.out == tiny("gemma4").generate("Hi", max_new_tokens=4, temperature=0).text + "\n"
     assert outcome.err.count("/new starts again") == 2
+    assert outcome.status == 0
+
+
+@pytest.mark.parametrize(
+    ("typed", "phrase"),
+    [
+        ("/image absent.png\n", "absent.png does not exist"),
+        ("a " * 9000, "context"),
+        ("/typo\n", "no command /typo"),
+        (f"/image {SQUARE}\n", "never sent"),
+    ],
+    ids=["attachment", "long", "command", "unsent"],
+)
+def test_a_script_learns_of_a_failure_from_the_exit_status(chat, typed, phrase):
+    outcome = chat(typed, "--json")
+    assert (outcome.status, json.loads(outcome.out)) == (2, {"replies": []})
+    assert phrase in outcome.err
 
 
 def test_list_says_what_is_cached(run, tmp_path, monkeypatch):

@@ -1,10 +1,12 @@
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.support import FIXTURES, LISTINGS, SQUARE, TEXT_PROMPT, edit_tensors, recorded, tiny
+from tests.support import FIXTURES, LISTINGS, SQUARE, TEXT_PROMPT, edit_tensors, recorded, tiny, write_rows
 
 LLAMA = ("--ckpt", FIXTURES / "llama", "--dtype", "float32")
 GEMMA = ("--ckpt", FIXTURES / "gemma3n", "--dtype", "float32")
@@ -85,3 +87,42 @@ def test_embed(run, tmp_path):
 )
 def test_bad_input_exits_with_2(run, arguments, phrase):
     run(*arguments).assert_refused(phrase)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json", "../link.npy"])
+@pytest.mark.parametrize("checkpoint", ["", "model.safetensors"])
+@pytest.mark.parametrize("command", [["eval"], ["embed", "--image", SQUARE]], ids=lambda each: each[0])
+def test_no_output_replaces_a_file_of_the_model(run, copy_of, command, checkpoint, name):
+    ((folder := copy_of("gemma4")).parent / "link.npy").symlink_to(folder / "model.safetensors")
+    before = (folder / name).read_bytes()
+    run(*command, "--ckpt", folder / checkpoint, "--out", folder / name).assert_refused("would be lost")
+    assert (folder / name).read_bytes() == before
+
+
+def test_no_result_replaces_a_picture_that_the_data_names(run, tmp_path):
+    picture = shutil.copy(SQUARE, tmp_path)
+    data = write_rows(tmp_path / "rows.jsonl", [{"image": "square.png", "question": "What?", "answer": "A box"}])
+    run("eval", *GEMMA, "--task", "vqa", "--data", data, "--out", picture).assert_refused("would be lost")
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux")
+@pytest.mark.parametrize(
+    "arguments", [["generate", *LLAMA, "--prompt", "Hi", "--max-new-tokens", "1", "--json"], ["list"]]
+)
+def test_output_to_a_full_disk_is_a_plain_error(arguments):
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run(
+            [sys.executable, "-m", "jaxmodels", *arguments], stdout=full, stderr=subprocess.PIPE, text=True
+        )
+    assert done.returncode == 2
+    assert done.stderr.splitlines()[-1].startswith("Error: Cannot write the output: No space left")
+    assert "Traceback" not in done.stderr
+
+
+def test_help_gives_each_commands_own_dtype(run):
+    assert "default: float32 for a run" in " ".join(run("export", "--help").out.split())
+    assert all("default: bfloat16" not in run(name, "--help").out for name in ("export", "convert"))
+
+
+def test_a_flag_that_has_no_effect_says_so(run):
+    assert "--pmap has no effect on `inspect`" in run("inspect", *LLAMA, "--pmap").err

@@ -1,5 +1,9 @@
+import jax
+import numpy as np
 import pytest
+from flax import nnx
 
+import jaxmodels
 from tests.support import FIXTURES, SQUARE, error, tiny, write_rows
 from tests.training.rig import TEXT_ROWS
 
@@ -33,3 +37,17 @@ def test_generate_and_eval_equal_one_device(run, tmp_path, flags):
         data,
     )
     assert run(*command, *flags).json["perplexity"] == pytest.approx(run(*command).json["perplexity"], 1e-5)
+
+
+def test_load_uses_all_of_a_hosts_chips_and_the_module_works_under_a_users_own_jit(monkeypatch):
+    monkeypatch.setattr("jaxmodels.sharding._is_accelerator", lambda device: True)
+    model = jaxmodels.load(FIXTURES / "gemma4", dtype="float32")
+    assert {len(each.devices()) for each in jax.tree.leaves(model.module)} == {8}
+
+    def gradients(module):
+        graph, params, rest = nnx.split(module, nnx.Param, ...)
+        loss = jax.grad(lambda params, rest, tokens: nnx.merge(graph, params, rest)(tokens).var())
+        found = jax.jit(loss)(params, rest, np.arange(5, 21, dtype=np.int32)[None])
+        return np.concatenate([np.ravel(each) for each in jax.tree.leaves(found)])
+
+    assert error(gradients(model.module), gradients(tiny("gemma4").module)) < 1e-4

@@ -42,9 +42,11 @@ def test_splash_in_interpret_mode(kv_heads, window, mesh):
     assert max(map(error, got, want)) < 1e-5
 
 
-def lowered(platform, size):
+def lowered(platform, size, kv_heads=2):
     gradient = jax.grad(lambda *each: backend.attend_causally(*each, EXAMPLES, 40, 0.1).astype("f").sum(), (0, 1, 2))
-    return jax.jit(gradient).trace(*arrays(2, size, jnp.bfloat16)).lower(lowering_platforms=(platform,)).as_text()
+    return (
+        jax.jit(gradient).trace(*arrays(kv_heads, size, jnp.bfloat16)).lower(lowering_platforms=(platform,)).as_text()
+    )
 
 
 def test_the_kernel_follows_the_platform_compiled_for_and_the_shapes():
@@ -52,10 +54,40 @@ def test_the_kernel_follows_the_platform_compiled_for_and_the_shapes():
     assert "tpu_custom_call" not in lowered("tpu", 64) + lowered("cpu", 128) + lowered("cuda", 128)
 
 
-def test_cudnn_lowers_where_the_host_has_it(monkeypatch):
+@pytest.fixture
+def host_with_cudnn(monkeypatch):
     monkeypatch.setattr(kernels, "_largest_cudnn_head", lambda: 128)
     monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 92_000)
     for check in ("check_compute_capability", "is_cuda_compute_capability_equal"):
         monkeypatch.setattr(cudnn, check, lambda capability: capability < "9", raising=False)
+
+
+def test_cudnn_lowers_where_the_host_has_it(host_with_cudnn):
     assert "__cudnn$fmha" in lowered("cuda", 128)
     assert "__cudnn$fmha" not in lowered("cuda", 256)
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "mesh", "shares"),
+    [(1, "tensor=4", (2, 1, 1)), (2, "tensor=4", (2, 4, 2)), (2, "fsdp=2,tensor=2", (1, 2, 1))],
+)
+def test_cudnn_gets_whole_key_heads_on_any_mesh(host_with_cudnn, monkeypatch, kv_heads, mesh, shares):
+    """Its own partitioner refuses keys that are split otherwise than queries, so it must never be asked."""
+    options, attend, seen = {"window": 40, "scale": 0.1}, jax.nn.dot_product_attention, set()
+
+    def on_the_cpu(queries, keys, values, implementation, **rest):
+        seen.add((len(queries), queries.shape[2], keys.shape[2]))
+        return attend(queries, keys, values, **rest)
+
+    def fused(queries, keys, values, examples):
+        distance = np.arange(256)[:, None] - np.arange(256)
+        mask = (examples[:, :, None] == examples[:, None]) & (distance < 40)
+        return kernels.cudnn_attention(queries, keys, values, mask, scale=0.1)
+
+    want = result_and_gradients(functools.partial(backend.attend_causally, **options), *arrays(kv_heads))
+    with Devices.choose(mesh, False, 2).scope():
+        assert "__cudnn$fmha" in lowered("cuda", 128, kv_heads)
+        monkeypatch.setattr(jax.nn, "dot_product_attention", on_the_cpu)
+        got = result_and_gradients(fused, *arrays(kv_heads))
+    assert seen == {shares}
+    assert max(map(error, got, want)) < 1e-5

@@ -98,7 +98,7 @@ def test_local_files_are_copied_with_the_media_and_sidecars_that_they_need(cloud
     assert images == ["data/a cat.png", "pictures/dog.png"]
     assert not there["data"].with_name("unused.png").exists()
     assert [file.name for file in there["validation_data"].iterdir()] == ["x.png"]
-    assert open_checkpoint(there["ckpt"]).fingerprint == open_checkpoint(model).fingerprint
+    assert open_checkpoint(there["ckpt"]).fingerprints == open_checkpoint(model).fingerprints
 
 
 def test_a_job_that_dies_on_one_host_fails_the_launch_with_its_log_and_frees_the_others(cloud, usual):

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import jax
 import numpy as np
@@ -13,10 +12,9 @@ from jaxmodels.inference import passes
 from jaxmodels.inference.programs import FlatModule
 from jaxmodels.inference.sampling import Sampling
 from jaxmodels.sharding import Devices
-from tests.support import FIXTURES, edit_json, tiny
+from jaxmodels.weights.opening import open_checkpoint, open_without_weights
+from tests.support import FIXTURES, edit_json, needs_libtpu, tiny
 from tests.training.rig import Rig
-
-needs_libtpu = pytest.mark.skipif(find_spec("libtpu") is None, reason="`make test-tpu` installs the TPU compiler")
 
 
 def exported_for_cuda(function, *arguments):
@@ -89,5 +87,24 @@ def test_plan_counts_idle_towers():
     )
 
 
-def test_an_unknown_topology(run):
-    run("plan", "--ckpt", "gemma4", "--topology", "v5e-3").assert_refused("v5e-8")
+@needs_libtpu
+@pytest.mark.parametrize(
+    ("slice_flags", "gibibytes"), [(["v6e-16"], 32), (["v4-16"], 32), (["v5p-16"], 96), (["v5e-4", "--slices", 2], 16)]
+)
+def test_plan_compiles_for_each_generation_and_for_several_slices(configured, slice_flags, gibibytes):
+    report = plan(*configured(head_dim=128), "--topology", *slice_flags, "--batch-size", 8)
+    assert report["fits"]
+    assert report["chip_bytes"] == pytest.approx(gibibytes * 2**30, rel=0.05)
+
+
+def test_plan_follows_the_config_given_with_a_short_name():
+    config = FIXTURES / "gemma4/config.json"
+    assert (
+        open_without_weights("gemma4", config, None, blank=False).whole_config
+        == open_checkpoint(config.parent).whole_config
+    )
+
+
+@pytest.mark.parametrize("name", ["v5e-3", "v4-12", "v6e-512", "v7-8"])
+def test_an_unknown_topology(run, name):
+    run("plan", "--ckpt", "gemma4", "--topology", name).assert_refused("v5e-8")

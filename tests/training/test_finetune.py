@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import jaxmodels
+from jaxmodels.training.metrics_log import MetricsLog
 from jaxmodels.training.program import Program
 from tests.support import FIXTURES, edit_tensors, tiny, weights, write_rows
 from tests.training.rig import MEDIA_ROWS, TEXT_ROWS
@@ -68,6 +69,12 @@ def wait_for_step(process, folder, step):
     while len(logged(folder)) < step:
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.002)
+
+
+def two_hosts():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return "--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--processes", "2"
 
 
 def stop_at(monkeypatch, step):
@@ -135,9 +142,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(start, finetune, unbroken,
 
 @pytest.mark.parametrize("flags", [("--mesh", "fsdp=2,tensor=2"), pytest.param(("--pmap",), marks=pytest.mark.slow)])
 def test_two_hosts_save_the_same_step_when_one_gets_sigterm(start, finetune, unbroken, tmp_path, flags):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        cluster = ("--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--processes", "2")
+    cluster = two_hosts()
     hosts = [start(*flags, *cluster, "--process-id", str(number), devices=2) for number in range(2)]
     wait_for_step(hosts[0], tmp_path / "run", 2)
     hosts[1].terminate()
@@ -146,6 +151,29 @@ def test_two_hosts_save_the_same_step_when_one_gets_sigterm(start, finetune, unb
     first, second = (json.loads(out) for out, _ in outputs)
     assert first == second
     np.testing.assert_allclose(first["losses"] + finetune(mesh="data=1").losses, unbroken.losses, rtol=1e-3)
+
+
+def test_two_hosts_stop_together_when_they_do_not_share_the_folder(start, tmp_path):
+    cluster = two_hosts()
+    hosts = [start(*cluster, "--process-id", str(number), "--out", tmp_path / str(number)) for number in range(2)]
+    errors = [host.communicate(timeout=200)[1] for host in hosts]
+    assert [host.returncode for host in hosts] == [2, 2], errors
+    assert all("not the same folder on every host" in each for each in errors)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux")
+def test_a_disk_that_fills_between_two_saves_ends_the_run(finetune, unbroken, tmp_path, monkeypatch):
+    def fill_at_step_12(log, step, values, write=MetricsLog.write):
+        if step == 12:  # From here on, TensorBoard's open file takes nothing more.
+            with Path("/dev/full").open("wb") as full:
+                os.dup2(full.fileno(), log._events._py_recordio_writer._writer.fileno())
+        write(log, step, values)
+
+    with monkeypatch.context() as patch, pytest.raises(jaxmodels.InputError, match=r"Cannot write to .*No space left"):
+        patch.setattr(MetricsLog, "write", fill_at_step_12)
+        finetune(mesh="data=1")
+    finetune(mesh="data=1")
+    assert [row["loss"] for row in logged(tmp_path / "run")] == unbroken.losses
 
 
 def test_a_non_finite_loss_is_never_saved(finetune, tmp_path):
@@ -222,6 +250,11 @@ def test_quantisation_aware_training_of_one_tower_moves_it_alone_and_keeps_range
         (("--quant", "int8"), "--lora-rank"),
         (("--sequence-length", 5000), "context, 1024"),
         (("--processes", 2), "--coordinator"),
+        (("--weight-decay", "nan"), "--weight-decay"),
+        (("--weight-decay", "inf"), "--weight-decay"),
+        (("--max-grad-norm", "nan"), "--max-grad-norm"),
+        (("--learning-rate", "nan"), "--learning-rate"),
+        (("--lora-rank", 2, "--lora-alpha", "nan"), "--lora-alpha"),
         (("--out", FIXTURES / "llama"), "nothing is overwritten"),
     ],
 )
@@ -229,3 +262,9 @@ def test_impossible_runs_are_refused_before_anything_is_written(run, data, tmp_p
     command = ("finetune", "--ckpt", FIXTURES / "llama", "--data", data, "--out", tmp_path / "run", "--steps", 2)
     run(*command, *flags).assert_refused(phrase)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("setting", [{"max_grad_norm": -1}, {"weight_decay": -1}, {"batch_size": 2.5}, {"seed": "1"}])
+def test_python_is_held_to_the_same_ranges_as_the_flags(finetune, setting):
+    with pytest.raises(jaxmodels.InputError, match=f"--{next(iter(setting)).replace('_', '-')} is"):
+        finetune(**setting)

@@ -13,6 +13,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         hub.requests.append((self.command, self.path, self.headers.get("Range")))
+        if hub.is_busy(self.command, self.path):
+            return self.answer(429, b"slow down", {"Retry-After": 0})
         if self.path.startswith("/api/models/"):
             files = [{"rfilename": file.name} for file in hub.folder.iterdir()]
             return self.answer(200, json.dumps({"id": "any/any", "sha": COMMIT, "siblings": files}).encode())
@@ -50,10 +52,14 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def serving(folder):
-    """Set `token` on the result to gate the files, and `stall_after` to hang part-way through large ones."""
+    """Set `token` on the result to gate the files, and `stall_after` to hang part-way through large ones.
+
+    Requests for which its `is_busy(method, path)` holds are answered as the hub's rate limit answers them.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.folder, hub.requests, hub.closing = folder, [], threading.Event()
         hub.token = hub.stall_after = hub.stalled = None
+        hub.is_busy = lambda method, path: False
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         try:
             yield hub

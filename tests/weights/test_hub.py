@@ -29,6 +29,10 @@ def call(command, env):
     return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
 
 
+def stored_weights(tmp_path):
+    return [*tmp_path.glob("hf/**/snapshots/*/*.safetensors")]
+
+
 def test_eval_of_gemma3n_gated_then_logged_in_then_offline(copy_of, tmp_path):
     shard(folder := copy_of("gemma3n"))
     (folder / "demo.mp4").write_text("not needed")
@@ -58,28 +62,51 @@ def test_eval_of_gemma3n_gated_then_logged_in_then_offline(copy_of, tmp_path):
     assert "Cannot reach the hub for google/gemma-3n-E4B-it" in never_fetched.stderr
 
 
-def test_a_killed_download_resumes(copy_of, tmp_path):
+def test_a_killed_download_keeps_its_whole_files_and_never_passes_for_complete(copy_of, tmp_path):
     folder, filler = copy_of("llama"), np.random.default_rng(0).random(3_000_000)
     edit_tensors(folder, lambda tensors: tensors.update(filler=filler))
-    command = [
-        sys.executable,
-        "-c",
-        "from jaxmodels.weights.locate import locate; locate('a/b', weights=True).tensors()",
-    ]
+    shard(folder)
+    fetch = "from jaxmodels.weights.locate import locate; locate('a/b', weights=True).tensors()"
     with serving(folder) as hub:
         hub.stall_after = 15_000_000
-        with subprocess.Popen(command, env=environment(hub, tmp_path)) as process:
-            while not (hub.stalled and any(file.stat().st_size for file in tmp_path.glob("hf/**/*.resumable"))):
+        with subprocess.Popen([sys.executable, "-c", fetch], env=environment(hub, tmp_path)) as process:
+            while not (hub.stalled and len(stored_weights(tmp_path)) == 2):
                 if process.poll() is not None:
                     pytest.fail("The download ended before it could be killed.")
                 time.sleep(0.1)
             process.kill()
-        hub.stall_after, (partial,) = None, tmp_path.glob("hf/**/*.resumable")
-        fetched = partial.stat().st_size
-        assert call(command, environment(hub, tmp_path)).returncode == 0
-    assert f"bytes={fetched}-" in [wanted for _, _, wanted in hub.requests]
-    (copy,) = tmp_path.glob("hf/**/snapshots/*/model.safetensors")
-    assert copy.read_bytes() == (folder / "model.safetensors").read_bytes()
+        offline = environment(hub, tmp_path, HF_HUB_OFFLINE="1")
+        assert "Cannot reach the hub" in call([*COMMAND, "inspect", "--ckpt", "a/b"], offline).stderr
+        hub.stall_after, hub.requests = None, []
+        assert call([sys.executable, "-c", fetch], environment(hub, tmp_path)).returncode == 0
+    assert len({path for _, path, _ in hub.requests if path.endswith(".safetensors")}) == 1
+    assert [file.read_bytes() == (folder / file.name).read_bytes() for file in stored_weights(tmp_path)] == [True] * 3
+
+
+@pytest.mark.parametrize(("stream", "stored"), [("0", 3), ("1", 0)])
+def test_weights_arrive_though_every_request_first_meets_the_rate_limit(copy_of, tmp_path, stream, stored):
+    shard(folder := copy_of("llama"))
+    flags = ("--ckpt", "a/b", "--to", "safetensors", "--out", tmp_path / "copy")
+    with serving(folder) as hub:
+        hub.token = "secret"
+        hub.is_busy = lambda *request: [each[:2] for each in hub.requests].count(request) == 1
+        done = call(
+            [*COMMAND, "convert", *flags], environment(hub, tmp_path, JAXMODELS_STREAM=stream, HF_TOKEN="secret")
+        )
+    assert done.returncode == 0, done.stderr
+    assert "HTTP 429" in done.stderr
+    assert len(stored_weights(tmp_path)) == stored
+    np.testing.assert_equal(
+        *(load_file(each / "model.safetensors") for each in (tmp_path / "copy", FIXTURES / "llama"))
+    )
+
+
+def test_a_rate_limit_that_never_lifts_is_a_plain_error(copy_of, tmp_path):
+    with serving(copy_of("llama")) as hub:
+        hub.is_busy = lambda method, path: True
+        done = call([*COMMAND, "inspect", "--ckpt", "a/b"], environment(hub, tmp_path))
+    assert done.returncode == 2
+    assert done.stderr.splitlines()[-1].startswith("Error: The hub answered HTTP 429 for a/b")
 
 
 def test_inspect_reads_only_headers_from_the_hub(copy_of, tmp_path):

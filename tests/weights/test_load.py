@@ -1,4 +1,5 @@
 import json
+import shutil
 import tracemalloc
 
 import gguf
@@ -199,6 +200,15 @@ FAULTS = {
         "norm.weight has shape [7], not [48]",
     ),
     "dtype": ([tensors(lambda each: each.update({"model.norm.weight": np.ones(48, "i")}))], "norm.weight is int32"),
+    "PEFT beside an index": ([shard, overwrite("adapter_config.json", b"{}")], "holds a PEFT adapter"),
+    "PEFT alone": (
+        [remove("model.safetensors"), remove("config.json"), overwrite("adapter_config.json", b"{}")],
+        "holds a PEFT adapter",
+    ),
+    "PEFT's tensors": (
+        [tensors(lambda each: each.update({"base_model.model.lm_head.lora_A.weight": np.ones(2)}))],
+        "holds a PEFT adapter",
+    ),
     "no config": ([remove("config.json")], "--config"),
     "broken config": ([overwrite("config.json", b"{,}")], "config.json, line 1"),
     "other family": ([configure(model_type="bert")], '`model_type` is "bert"'),
@@ -215,3 +225,40 @@ def test_a_faulty_checkpoint_is_refused_by_name(run, copy_of, fault):
     for step in steps:
         step(folder)
     run("generate", "--ckpt", folder, "--prompt", "Hi").assert_refused(folder, phrase)
+
+
+@pytest.mark.parametrize(
+    ("family", "usual", "renamed"),
+    [
+        ("gemma3n", "model.language_model.", "language_model.model."),
+        ("gemma4", "model.language_model.", "language_model.model."),
+        ("qwen3_5", "model.language_model.", "model.language_model.language_model.language_model."),
+    ],
+)
+def test_tensors_that_another_tool_renamed_are_blamed_not_the_config(run, copy_of, family, usual, renamed):
+    file = (folder := copy_of(family)) / "model.safetensors"
+    save_file(
+        {
+            name.replace(usual, renamed).removeprefix("model." * (family != "qwen3_5")): each
+            for name, each in load_file(file).items()
+        },
+        file,
+    )
+    outcome = run("generate", "--ckpt", folder, "--prompt", "Hi")
+    outcome.assert_refused("names its tensors in a way that is not read")
+    assert "config" not in outcome.err
+
+
+def test_a_packed_listing_that_lacks_a_tensor_names_it(run, tmp_path):
+    lines = (LISTINGS / "sapiens2-0.4b-seg.mlx.tsv").read_text().splitlines(keepends=True)
+    (file := tmp_path / "cut.tsv").write_text(
+        "".join(line for line in lines if "blocks.3.attn.proj.weight" not in line)
+    )
+    outcome = run("inspect", "--ckpt", file)
+    assert "blocks.3.attn.proj.weight" in outcome.out + outcome.err
+
+
+def test_a_folder_that_holds_the_model_under_two_namings_is_read_once(copy_of):
+    own_names = next((FIXTURES / "sapiens2_own_names").glob("*.safetensors"))
+    shutil.copy(own_names, (folder := copy_of("sapiens2")) / "sapiens2_0.4b_seg.safetensors")
+    assert_same_weights(jaxmodels.load(folder, dtype="float32"), tiny("sapiens2"))

@@ -1,0 +1,121 @@
+"""Meshes on stand-ins for GPUs, and on the slices that the TPU compiler describes."""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from jaxmodels import InputError
+from jaxmodels.mesh import parse_mesh
+from jaxmodels.sharding import Devices
+from jaxmodels.training.topology import Topology
+from tests.support import needs_libtpu
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """JAX gives the GPUs of one node the same `slice_index`."""
+
+    id: int
+    process_index: int
+    slice_index: int
+    platform: str = "gpu"
+    device_kind: str = "NVIDIA H100 80GB HBM3"
+
+
+def nodes_of(mesh_text, batch, gpus=(8, 8, 8, 8)):
+    nodes = np.repeat(range(len(gpus)), gpus).tolist()
+    mesh = Devices.choose(mesh_text, False, batch, [Gpu(number, node, node) for number, node in enumerate(nodes)]).mesh
+    assert len({each.id for each in mesh.devices.flat}) == len(nodes)
+    return np.vectorize(lambda each: each.slice_index)(mesh.devices)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "batch", "shape"),
+    [
+        (None, 64, (4, 8, 1)),
+        (None, 8, (4, 2, 4)),
+        ("data=8,fsdp=2,tensor=2", 16, (8, 2, 2)),
+        ("data=-1,fsdp=8", 32, (4, 8, 1)),
+    ],
+)
+def test_only_data_crosses_between_gpu_nodes(mesh, batch, shape, caplog):
+    nodes = nodes_of(mesh, batch)
+    assert nodes.shape == shape
+    assert (nodes == nodes[:, :1, :1]).all()
+    assert "slow links" not in caplog.text
+
+
+def test_weights_cross_nodes_only_when_asked_and_tensors_stay_inside(caplog):
+    nodes = nodes_of("fsdp=-1,tensor=4", 8)
+    assert (nodes == nodes[..., :1]).all()
+    assert "slow links between the 4 nodes" in caplog.text
+
+
+def test_uneven_nodes_are_refused():
+    with pytest.raises(InputError, match="have 8, 4 devices"):
+        nodes_of(None, 12, gpus=(8, 4))
+
+
+@pytest.mark.parametrize("text", ["data=2,data=2", "data=-1,fsdp=-1", "data=0", "fsdp=-1,tensor=3"])
+def test_impossible_meshes_are_refused(text):
+    with pytest.raises(InputError, match="--mesh"):
+        parse_mesh(text, 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "grid", "hosts"),
+    [
+        ("v5litepod-8", "2x4", 1),
+        ("v6e-256", "16x16", 64),
+        ("v4-8", "2x2x1", 1),
+        ("v4-32", "2x2x4", 4),
+        ("v5p-128", "4x4x4", 16),
+        ("v5p-512", "4x8x8", 64),
+    ],
+)
+def test_slices_have_the_shapes_that_google_sells(name, grid, hosts):
+    assert (Topology.parse(name).grid, Topology.parse(name).hosts) == (grid, hosts)
+
+
+EVERY_MESH = """
+import json, sys
+from jaxmodels.training.topology import Topology
+
+chips = Topology.parse(sys.argv[1]).devices(slices := int(sys.argv[2]))
+from jaxmodels.sharding import Devices
+
+sizes = [2**power for power in range(10) if 2**power <= len(chips) // slices]
+asked = [(None, slices * batch) for batch in sizes]
+asked += [(f"data=-1,fsdp={f},tensor={t}", 1) for f in sizes for t in sizes if f * t <= sizes[-1]]
+grids = [Devices.choose(mesh, False, batch, chips).mesh.devices for mesh, batch in asked]
+places = lambda row: [(each.id, getattr(each, "slice_index", 0)) for each in row.flat]
+print(json.dumps([[places(row) for row in grid] for grid in grids]))
+"""
+
+
+@needs_libtpu
+@pytest.mark.parametrize(
+    ("name", "slices"),
+    [
+        ("v4-32", 1),
+        ("v5e-16", 1),
+        ("v5e-256", 1),
+        ("v5p-128", 1),
+        ("v6e-16", 1),
+        ("v6e-256", 1),
+        ("v5e-16", 2),
+        ("v5p-32", 4),
+    ],
+)
+def test_every_mesh_builds_on_the_compilers_topologies(name, slices):
+    done = subprocess.run([sys.executable, "-c", EVERY_MESH, name, str(slices)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    for grid in map(np.array, json.loads(done.stdout)):
+        ids, slice_of = grid[..., 0], grid[..., 1]
+        assert len(np.unique(ids)) == Topology.parse(name).chips * slices
+        assert len(np.unique(slice_of)) == slices
+        assert (slice_of == slice_of[:, :1]).all()
