@@ -142,7 +142,8 @@ def _small_files(
     location = locate(checkpoint, weights=weights)
     if not location.is_file and (location.folder / PEFT_FILE).is_file():
         raise _peft_adapter(checkpoint)
-    sidecars = Sidecars(location.folder, local_copy(tokenizer) if tokenizer else None)
+    # Some are read only when first needed, by which time the program may have changed its working folder.
+    sidecars = Sidecars(location.folder.absolute(), local_copy(tokenizer).absolute() if tokenizer else None)
     sidecars.check_version()
     settings = (
         Settings.read(local_copy(config)) if config else Settings.read_if_present(location.folder / "config.json")

@@ -258,7 +258,14 @@ def test_a_packed_listing_that_lacks_a_tensor_names_it(run, tmp_path):
     assert "blocks.3.attn.proj.weight" in outcome.out + outcome.err
 
 
-def test_a_folder_that_holds_the_model_under_two_namings_is_read_once(copy_of):
-    own_names = next((FIXTURES / "sapiens2_own_names").glob("*.safetensors"))
-    shutil.copy(own_names, (folder := copy_of("sapiens2")) / "sapiens2_0.4b_seg.safetensors")
+def test_a_folder_that_holds_the_model_twice_is_read_once(copy_of, caplog):
+    shutil.copy((folder := copy_of("sapiens2")) / "model.safetensors", folder / "sapiens2_0.4b_seg.safetensors")
     assert_same_weights(jaxmodels.load(folder, dtype="float32"), tiny("sapiens2"))
+    assert "not sapiens2_0.4b_seg.safetensors" in caplog.text
+
+
+def test_a_model_from_a_relative_path_outlasts_a_change_of_folder(monkeypatch, tmp_path):
+    monkeypatch.chdir(FIXTURES)
+    model = jaxmodels.load("llama", dtype="float32")
+    monkeypatch.chdir(tmp_path)
+    assert model.generate("Hi", max_new_tokens=2) == tiny("llama").generate("Hi", max_new_tokens=2)
