@@ -7,22 +7,27 @@ TESTS ?= tests
 LLAMA_CPP ?= .venv-llama/bin
 PYTEST = $(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: eval test test-slow test-tpu test-reference test-install lint benchmark
+.PHONY: eval test test-slow test-compiler test-tpu test-reference test-install lint benchmark
 
 eval: $(VENV)/.installed
 	$(VENV)/bin/python eval.py --ckpt $(CKPT)
 
 test: $(VENV)/.installed
-	$(PYTEST) -m "not slow and not install" $(TESTS)
+	$(PYTEST) -m "not slow and not install and not compiler" $(TESTS)
 
 # Sharded gradients for every family and mode, and the notebooks.
 test-slow: $(VENV)/.installed
 	PJRT_NPROC=64 $(PYTEST) -m slow
 
+# The other tests compile without optimising, for speed. Empty XLA_FLAGS give the compiler that users get.
+test-compiler: TESTS = tests/test_compiler_settings.py tests/models/test_parity.py
+test-compiler: $(VENV)/.installed
+	XLA_FLAGS= $(PYTEST) $(TESTS)
+
 # Compiles for TPU. libtpu stays in a folder of its own, since wherever JAX can see it, it looks for a TPU.
 test-tpu: $(VENV)/.installed
 	$(VENV)/bin/python scripts/install_libtpu.py $(VENV)/libtpu
-	PYTHONPATH=$(VENV)/libtpu JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 $(PYTEST) tests/training/test_accelerators.py -k test_plan
+	PYTHONPATH=$(VENV)/libtpu JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 $(PYTEST) -m libtpu
 
 # Runs transformers, PEFT, MLX, lm-evaluation-harness and llama.cpp, which get environments of their own.
 test-reference: $(VENV)/.installed .venv-reference/.installed $(LLAMA_CPP)
@@ -53,9 +58,10 @@ $(VENV)/.installed: pyproject.toml
 	.venv-reference/bin/python -m pip install --no-compile -r $< -e '.[harness,verify]'
 	touch $@
 
-.venv-gemma/.installed:
+# With jaxmodels, so that both run on its pinned jax and flax.
+.venv-gemma/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-gemma
-	.venv-gemma/bin/python -m pip install --no-compile gemma==4.0.1 sentencepiece==0.2.1
+	.venv-gemma/bin/python -m pip install --no-compile gemma==4.0.1 sentencepiece==0.2.1 -e .
 	touch $@
 
 .venv-llama/bin:

@@ -1,9 +1,9 @@
-"""Meshes on stand-ins for GPUs, and on the slices that the TPU compiler describes."""
+"""Meshes on stand-ins for GPUs and TPUs, and on the slices that the TPU compiler describes."""
 
-import json
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -81,41 +81,58 @@ def test_slices_have_the_shapes_that_google_sells(name, grid, hosts):
     assert (Topology.parse(name).grid, Topology.parse(name).hosts) == (grid, hosts)
 
 
-EVERY_MESH = """
-import json, sys
-from jaxmodels.training.topology import Topology
+@dataclass(frozen=True)
+class Chip:
+    """What JAX's layout code reads of a TPU."""
 
-chips = Topology.parse(sys.argv[1]).devices(slices := int(sys.argv[2]))
-from jaxmodels.sharding import Devices
+    id: int
+    coords: tuple[int, ...]
+    slice_index: int
+    device_kind: str
+    core_on_chip: int = 0
+    process_index: int = 0
+    platform: str = "tpu"
 
-sizes = [2**power for power in range(10) if 2**power <= len(chips) // slices]
-asked = [(None, slices * batch) for batch in sizes]
-asked += [(f"data=-1,fsdp={f},tensor={t}", 1) for f in sizes for t in sizes if f * t <= sizes[-1]]
-grids = [Devices.choose(mesh, False, batch, chips).mesh.devices for mesh, batch in asked]
-places = lambda row: [(each.id, getattr(each, "slice_index", 0)) for each in row.flat]
-print(json.dumps([[places(row) for row in grid] for grid in grids]))
-"""
+
+def stand_in_chips(name, slices):
+    topology = Topology.parse(name)
+    kind = {"v4": "TPU v4", "v5e": "TPU v5 lite", "v5p": "TPU v5", "v6e": "TPU v6 lite"}[topology.generation]
+    x, y, z = [*map(int, topology.grid.split("x")), 1][:3]
+    places = enumerate(np.ndindex(slices, z, y, x))
+    return [Chip(number, place[:0:-1], place[0], kind) for number, place in places]
+
+
+def assert_every_mesh_builds(chips, slices):
+    sizes = [2**power for power in range(10) if 2**power <= len(chips) // slices]
+    defaults = [(None, slices * batch) for batch in sizes]
+    given = [(f"data=-1,fsdp={f},tensor={t}", 1) for f in sizes for t in sizes if f * t <= sizes[-1]]
+    for mesh, batch in defaults + given:
+        grid = Devices.choose(mesh, False, batch, chips).mesh.devices
+        slice_of = np.vectorize(lambda chip: getattr(chip, "slice_index", 0))(grid)
+        assert (len({chip.id for chip in grid.flat}), len(np.unique(slice_of))) == (len(chips), slices)
+        assert (slice_of == slice_of[:, :1, :1]).all()
+
+
+SLICES = [(name, 1) for name in ("v4-32", "v5e-16", "v5e-256", "v5p-128", "v6e-16", "v6e-256")]
+SLICES += [("v5e-16", 2), ("v5p-32", 4)]
+
+
+@pytest.mark.parametrize(("name", "slices"), SLICES)
+def test_every_mesh_builds_on_stand_in_chips(name, slices):
+    assert_every_mesh_builds(stand_in_chips(name, slices), slices)
 
 
 @needs_libtpu
-@pytest.mark.parametrize(
-    ("name", "slices"),
-    [
-        ("v4-32", 1),
-        ("v5e-16", 1),
-        ("v5e-256", 1),
-        ("v5p-128", 1),
-        ("v6e-16", 1),
-        ("v6e-256", 1),
-        ("v5e-16", 2),
-        ("v5p-32", 4),
-    ],
-)
+@pytest.mark.parametrize(("name", "slices"), SLICES)
 def test_every_mesh_builds_on_the_compilers_topologies(name, slices):
-    done = subprocess.run([sys.executable, "-c", EVERY_MESH, name, str(slices)], capture_output=True, text=True)
+    program = (
+        "from jaxmodels.training.topology import Topology\n"
+        f"chips = Topology.parse({name!r}).devices({slices})\n"
+        f"assert len(chips) == {Topology.parse(name).chips * slices}\n"
+        "from tests.test_mesh import assert_every_mesh_builds\n"
+        f"assert_every_mesh_builds(chips, {slices})"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=Path(__file__).parents[1], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
-    for grid in map(np.array, json.loads(done.stdout)):
-        ids, slice_of = grid[..., 0], grid[..., 1]
-        assert len(np.unique(ids)) == Topology.parse(name).chips * slices
-        assert len(np.unique(slice_of)) == slices
-        assert (slice_of == slice_of[:, :1]).all()

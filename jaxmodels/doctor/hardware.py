@@ -40,7 +40,7 @@ MODELS = {
 }
 _MEDIA = {"image": BUNDLED / "figures/images/0.png", "audio": BUNDLED / "speech/03.flac"}
 # Of the relative error. Rounding alone stays well under these, and a wrong result is off by about 1.
-_FLOAT32, _BFLOAT16, _INT8, _KERNEL = 1e-3, 0.15, 0.1, 0.03
+_FLOAT32, _BFLOAT16, _INT8, _KERNEL = 1e-3, 0.06, 0.1, 0.03
 
 
 class Measure(NamedTuple):
@@ -171,6 +171,7 @@ def main(file: Path) -> None:
         with file.open("a") as events:
             events.write(json.dumps(event) + "\n")
 
+    tell(checks=len(CHECKS))
     tell(devices=[{"id": each.id, "platform": each.platform, "kind": each.device_kind} for each in jax.local_devices()])
     for name in CHECKS:
         tell(begun=name)

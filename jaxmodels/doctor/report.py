@@ -59,10 +59,17 @@ def _run_child(environment: dict[str, str]) -> tuple[list[dict[str, Any]], str |
         with subprocess.Popen(command, env=environment, stdout=2) as child:
             while child.poll() is None:
                 time.sleep(0.2)
-                bar.update(file.read_text().count('{"check"') - bar.n)
+                events = _events(file)
+                bar.total = events[0]["checks"] if events else None
+                bar.update(sum("check" in event for event in events) - bar.n)
                 if time.time() - file.stat().st_mtime > _SECONDS_A_CHECK:
                     failure = "It hung. On a slice of several hosts, run `doctor` on all of them at once."
                     child.kill()
         if child.returncode and not failure:
             failure = f"It ended the process with status {child.returncode}. The messages above may say why."
-        return [json.loads(line) for line in file.read_text().splitlines()], failure
+        return _events(file), failure
+
+
+def _events(file: Path) -> list[dict[str, Any]]:
+    """The last line may be half-written."""
+    return [json.loads(line) for line in file.read_text().split("\n")[:-1]]

@@ -33,7 +33,12 @@ def test_a_compilers_error_is_the_finding(monkeypatch):
 @pytest.mark.parametrize(("ending", "finding"), [("kill -ABRT $$", "status -6"), ("exec sleep 60", "It hung")])
 def test_a_crash_or_a_hang_is_laid_to_its_check_and_keeps_the_others(run, tmp_path, monkeypatch, ending, finding):
     passed = {"name": "llama", "ok": True, "detail": "fine"}
-    events = [{"devices": [{"id": 0, "platform": "cpu", "kind": "cpu"}]}, {"check": passed}, {"begun": "attention"}]
+    events = [
+        {"checks": 9},
+        {"devices": [{"id": 0, "platform": "cpu", "kind": "cpu"}]},
+        {"check": passed},
+        {"begun": "attention"},
+    ]
     (lines := tmp_path / "events").write_text("".join(f"{json.dumps(event)}\n" for event in events))
     (python := tmp_path / "python").write_text(f'#!/bin/sh\nulimit -c 0\ncat "{lines}" >"$3"\n{ending}\n')
     python.chmod(0o755)

@@ -92,7 +92,7 @@ def test_plan_counts_idle_towers():
     ("slice_flags", "gibibytes"), [(["v6e-16"], 32), (["v4-16"], 32), (["v5p-16"], 96), (["v5e-4", "--slices", 2], 16)]
 )
 def test_plan_compiles_for_each_generation_and_for_several_slices(configured, slice_flags, gibibytes):
-    report = plan(*configured(head_dim=128), "--topology", *slice_flags, "--batch-size", 8)
+    report = plan(*configured(), "--topology", *slice_flags, "--batch-size", 8)
     assert report["fits"]
     assert report["chip_bytes"] == pytest.approx(gibibytes * 2**30, rel=0.05)
 
