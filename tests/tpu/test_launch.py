@@ -34,7 +34,7 @@ def test_one_host_on_two_networks_is_not_distributed_and_gets_the_python_named(c
     cloud.python("my python", "3.13", "pip,ensurepip")
     monkeypatch.setenv("PYTHON", "my python")
     assert cloud.launch("lora", *usual).status == 0
-    assert (cloud.flags()["distributed"], cloud.flags()["batch_size"]) == (False, 8)
+    assert (cloud.flags()["distributed"], cloud.flags()["batch_size"]) == (False, 1)
     assert (cloud.homes[0] / "installs").read_text().startswith("3.13 -m venv")
 
 

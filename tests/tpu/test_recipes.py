@@ -25,9 +25,10 @@ def dry_run(action, recipe, *arguments):
 
 
 def launched(recipe, accelerator, *arguments):
-    given = [*flags.read_recipe(recipe)[0], *JOB, *arguments]
+    recipe_flags, usual_slice = flags.read_recipe(recipe)
+    given = [*recipe_flags, *JOB, *arguments]
     node = Node("READY", accelerator, Topology.parse(accelerator).hosts)
-    return flags.parse([*given, *flags.for_slice(flags.parse(given), node)])
+    return flags.parse([*given, *flags.for_slice(flags.parse(given), node, usual_slice)])
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -47,13 +48,15 @@ def test_a_recipe_plans_what_it_runs_with_one_example_a_chip(recipe):
 )
 def test_every_recipe_fills_a_slice_of_any_size(recipe, accelerator, chips, distributed):
     run = launched(recipe, accelerator)
-    assert (run["batch_size"], run["distributed"]) == (chips, distributed)
+    # On one host, runs of the LoRA recipes have always had a batch of one, and must resume.
+    batch = 1 if recipe.startswith("lora") and not distributed else chips
+    assert (run["batch_size"], run["distributed"]) == (batch, distributed)
     sizes = parse_mesh(run["mesh"] or "fsdp=-1", chips)
     assert sizes["data"] * sizes["fsdp"] == chips
 
 
 def test_the_users_flags_override_the_recipes():
-    assert launched("lora", "v5e-8", "--accumulate", "4")["batch_size"] == 32
+    assert launched("full", "v5e-8", "--accumulate", "4")["batch_size"] == 32
     run = launched("pod", "v5e-16", "--batch-size", "64", "--lora-rank", "4")
     assert (run["batch_size"], run["lora_rank"]) == (64, 4)
 

@@ -37,8 +37,8 @@ def parse(arguments: list[str]) -> Flags:
     return flags
 
 
-def for_slice(flags: Flags, node: Node) -> list[str]:
-    """The flags to add: one example a chip, as `plan` assumes, and joining the other hosts if there are any."""
+def for_slice(flags: Flags, node: Node, usual_slice: str) -> list[str]:
+    """The flags to add: a batch of at most one example a chip, and joining the other hosts if there are any."""
     added = ["--distributed"] if node.hosts > 1 and not flags["distributed"] else []
     try:
         chips = Topology.parse(node.accelerator).chips
@@ -48,7 +48,9 @@ def for_slice(flags: Flags, node: Node) -> list[str]:
         click.echo(f"jaxmodels does not know a {node.accelerator}, so the hosts will check the mesh.", err=True)
         return added
     accumulate = flags["accumulate"] or 1
-    batch = flags["batch_size"] or chips * accumulate
+    # One host keeps to the recipe's own batch, as recipe.sh does there, so that either script resumes the other's run.
+    examples = chips if node.hosts > 1 else min(chips, Topology.parse(usual_slice).chips)
+    batch = flags["batch_size"] or examples * accumulate
     _check_mesh(flags, batch, accumulate, chips, node)
     return added if flags["batch_size"] else [*added, "--batch-size", str(batch)]
 

@@ -26,7 +26,7 @@ def launch(tpu: Tpu, recipe: str, given: list[str], patience: float) -> int:
     parsed = flags.parse([*recipe_flags, *given])
     found = paths.find_inputs(parsed, can_ask_hosts=not tpu.dry_run)
     node = _ready_node(tpu, usual_slice)
-    added = flags.for_slice(parsed, node)
+    added = flags.for_slice(parsed, node, usual_slice)
     paths.add_output(found, parsed["out"], node.hosts)
     for notice in found.notices:
         _say(notice)
