@@ -2,10 +2,12 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
+from urllib.parse import unquote
 
 import click
 import numpy as np
@@ -20,7 +22,19 @@ if TYPE_CHECKING:
     from jaxmodels.api import Model
     from jaxmodels.weights.checkpoint import Checkpoint
 
-PATH = click.Path(path_type=Path)
+
+class _LocalPath(click.Path):
+    """As a path, a URL would quietly name a local folder such as `gs:`."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if str(value).startswith("file://"):
+            value = unquote(value.removeprefix("file://"))
+        elif re.match(r"\w+://", str(value)):
+            self.fail(f"{value} is a URL. Give a local path, and copy the files yourself.", param, ctx)
+        return super().convert(value, param, ctx)
+
+
+PATH = _LocalPath(path_type=Path)
 COUNT = click.IntRange(min=1)
 
 DEVICE_FLAGS = ("mesh", "pmap")

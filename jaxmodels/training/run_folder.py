@@ -79,6 +79,8 @@ class RunFolder:
                 options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
                 self._manager = ocp.CheckpointManager(f"{root}/checkpoints", options=options)
             self.step: int = self._manager.latest_step() or 0
+            if self.step > settings["steps"]:
+                raise InputError(f"{self.name}/checkpoints/{self.step} is past the run's last step. Move it elsewhere.")
             with hosts.failing_together(), self._saving():
                 if hosts.is_first():
                     self._metrics = stack.enter_context(contextlib.closing(MetricsLog(self._local, self.step)))

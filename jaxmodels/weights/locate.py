@@ -17,7 +17,7 @@ from jaxmodels.weights.remote import Remote, child_url, is_url
 PathLike = str | os.PathLike[str]
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?")
-_STEP_OF_A_RUN = re.compile(r"(?P<run>.+)/checkpoints(/(?P<step>\d+)(/weights)?)?/?")
+STEP_OF_A_RUN = re.compile(r"(?P<run>.+)/checkpoints(/(?P<step>\d+)(/weights)?)?/?")
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def locate(checkpoint: PathLike, *, weights: bool) -> Location:
 
 def _step_of_a_run(name: str) -> Location | None:
     """RUN/checkpoints/STEP holds only trained weights. The rest of the model is described in RUN."""
-    if not (match := _STEP_OF_A_RUN.fullmatch(name)):
+    if not (match := STEP_OF_A_RUN.fullmatch(name)):
         return None
     run, step = match["run"], int(match["step"]) if match["step"] else None
     if not is_url(run) and Path(run, RUN_FILE).is_file():

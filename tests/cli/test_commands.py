@@ -126,3 +126,11 @@ def test_help_gives_each_commands_own_dtype(run):
 
 def test_a_flag_that_has_no_effect_says_so(run):
     assert "--pmap has no effect on `inspect`" in run("inspect", *LLAMA, "--pmap").err
+
+
+def test_a_url_never_becomes_a_local_folder(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command = ("convert", *LLAMA, "--to", "safetensors", "--out")
+    run(*command, "bucket://b/model").assert_refused("is a URL")
+    assert run(*command, (tmp_path / "my model").as_uri()).status == 0
+    assert [each.name for each in tmp_path.iterdir()] == ["my model"]

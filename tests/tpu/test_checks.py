@@ -34,6 +34,7 @@ def test_a_dry_run_needs_no_gcloud_and_catches_a_typo_and_a_file_that_no_host_ha
         ("lora --warmup-steps 100", "fewer than the 100 steps"),
         ("lora --dtype float8", "float8"),
         ("lora --ckpt smollm2 --train audio", "audio"),
+        ("lora --lora-targets bogus", "matches 'bogus'"),
         ("full --quant int8", "Int8 weights cannot be trained"),
         ("lora --coordinator host:1", "Leave out --coordinator"),
         ("pod --batch-size 12", "multiple of 8"),

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import jaxmodels
 from jaxmodels.inputs.prompt import user_turn
 from jaxmodels.inputs.rows import read_rows
 from jaxmodels.weights.opening import open_checkpoint
@@ -99,6 +100,14 @@ def test_local_files_are_copied_with_the_media_and_sidecars_that_they_need(cloud
     assert not there["data"].with_name("unused.png").exists()
     assert [file.name for file in there["validation_data"].iterdir()] == ["x.png"]
     assert open_checkpoint(there["ckpt"]).fingerprints == open_checkpoint(model).fingerprints
+
+
+def test_a_step_of_a_run_is_copied_with_what_describes_its_model(cloud, usual):
+    data = write_rows(Path("rows.jsonl"), [{"text": "One row"}])
+    jaxmodels.finetune("gemma4-nano", data=data, out="first", steps=1, batch_size=1, mesh="data=1")
+    cloud.behave("exit 0")
+    assert cloud.launch("lora", *usual, "--ckpt", "first/checkpoints/1").status == 0
+    assert not open_checkpoint(cloud.homes[0] / "jaxmodels" / cloud.flags()["ckpt"]).missing
 
 
 def test_a_job_that_dies_on_one_host_fails_the_launch_with_its_log_and_frees_the_others(cloud, usual):

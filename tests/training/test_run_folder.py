@@ -10,7 +10,7 @@ import jaxmodels
 from jaxmodels import InputError
 from jaxmodels.training import finetune as trainer
 from jaxmodels.training.run_lock import locked
-from tests.support import assert_same_weights, edit_json, write_rows
+from tests.support import FIXTURES, assert_same_weights, edit_json, write_rows
 from tests.training.rig import TEXT_ROWS
 
 SETTINGS = {"steps": 2, "save_every": 1, "lora_rank": 2, "lora_targets": "mlp", "dtype": "float32", "mesh": "data=1"}
@@ -112,3 +112,14 @@ def test_a_step_of_a_run_is_a_checkpoint(finetune, out, spell):
         jaxmodels.load(spell(out / "checkpoints/90"))
     shutil.rmtree(out / "checkpoints/2")
     assert_same_weights(first, jaxmodels.load(out))
+
+
+@pytest.mark.parametrize("number", [3, 400])
+def test_a_numbered_folder_that_is_not_a_step_is_named_and_kept(finetune, out, number):
+    finetune(steps=4)
+    shutil.rmtree(out / "checkpoints/3")
+    shutil.rmtree(out / "checkpoints/4")
+    shutil.copytree(FIXTURES / "llama", stray := out / f"checkpoints/{number}")
+    with pytest.raises(InputError, match=f"checkpoints/{number} .*Move"):
+        finetune(steps=4)
+    assert (stray / "model.safetensors").exists()

@@ -78,8 +78,9 @@ def check_against_model(flags: Flags) -> None:
     """Reads no weights, and for a short name nothing from the network."""
     from jaxmodels.training.api import make_recipe
     from jaxmodels.training.recipe import Recipe
+    from jaxmodels.training.trainee import plan_trainee
     from jaxmodels.weights.opening import open_without_weights
 
     model = open_without_weights(flags["ckpt"], flags["config"], flags["tokenizer"], blank=flags["from_scratch"])
     names = (field.name for field in dataclasses.fields(Recipe))
-    make_recipe(model, **{name: flags[name] for name in names if flags.get(name) is not None})
+    plan_trainee(*make_recipe(model, **{name: flags[name] for name in names if flags.get(name) is not None}), {})

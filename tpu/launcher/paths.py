@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from jaxmodels.errors import InputError
+from jaxmodels.files import folder_of
+from jaxmodels.formats import RUN_FILE
 from jaxmodels.inputs.rows import stream_rows
 from jaxmodels.weights.catalogue import releases
-from jaxmodels.weights.locate import is_url
+from jaxmodels.weights.locate import STEP_OF_A_RUN, is_url
 from jaxmodels.weights.sidecars import SIDECAR_FILES
 from tpu.launcher.flags import Flags, check_against_model
 
@@ -81,6 +83,8 @@ def _add_input(paths: Paths, name: str, value: str, can_ask_hosts: bool) -> bool
         return True
     if not can_ask_hosts and _is_relative(value):
         raise InputError(problem)
+    if not can_ask_hosts:
+        paths.notices.append(f"{option} {value} is not copied, so it must be on every host. A dry run cannot look.")
     paths.host_checks.append(HostCheck(f"test -e {_on_host(value)}", problem))
     return False
 
@@ -127,11 +131,12 @@ def _why_not_on_hub(name: str) -> str:
 
 def _companions(name: str, path: Path) -> list[Path]:
     """The other files that jaxmodels reads when it is given this one."""
-    if path.is_dir():
-        return []
     if name in _DATA:
-        return _media(path)
-    return [file for each in SIDECAR_FILES if (file := path.with_name(each)).is_file()]
+        return [] if path.is_dir() else _media(path)
+    folder, step = folder_of(path), STEP_OF_A_RUN.fullmatch(path.as_posix())
+    if step and Path(step["run"], RUN_FILE).is_file():
+        folder = Path(step["run"])
+    return [file for each in SIDECAR_FILES if (file := folder / each).is_file()]
 
 
 def _media(data: Path) -> list[Path]:
