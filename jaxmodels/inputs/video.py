@@ -74,7 +74,8 @@ def _container_frames(path: Path) -> _Frames:
         # An open file, and no protocols: a playlist must not make FFmpeg fetch anything else.
         with path.open("rb") as file, av.open(file, "r", options={"protocol_whitelist": "none"}) as container:
             stream, first = container.streams.video[0], None
-            limits.require_within(limits.PIXELS, stream.width * stream.height, "pixels in a frame", path)
+            pixels = stream.codec_context.width * stream.codec_context.height
+            limits.require_within(limits.PIXELS, pixels, "pixels in a frame", path)
             for index, frame in enumerate(_decode_whole(container, path)):
                 time = index / float(stream.average_rate or 24) if frame.time is None else frame.time
                 first = time if first is None else first

@@ -34,4 +34,5 @@ class Range(NamedTuple):
         return lax.stop_gradient(rounded) + (clamped - lax.stop_gradient(clamped))
 
     def share_outside(self, x: Array) -> Array:
-        return jnp.mean((x < self.low) | (x > self.high))
+        """A calibrated bound is one of the values, and may differ in its last bits when it is computed again."""
+        return jnp.mean((x < self.low - 1e-5 * abs(self.low)) | (x > self.high + 1e-5 * abs(self.high)))

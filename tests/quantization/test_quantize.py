@@ -62,7 +62,7 @@ def test_a_tower_without_ranges_is_calibrated_if_the_data_has_its_medium(quantiz
         assert is_bounded(einsum) == (einsum.quant == "int8") == path.startswith("audio_encoder")
     heard = [layer for name, layer in report.items() if name.startswith("audio_encoder")]
     assert len(heard) == 1 + 2 * 11
-    assert all(layer["clipped_input"] < 1e-3 and layer["error"] < 0.05 for layer in heard)
+    assert all(layer["clipped_input"] == 0 and layer["error"] < 0.05 for layer in heard)
     assert error(model.embed(audio=CLIP), tiny("gemma3n").embed(audio=CLIP)) < 0.1
 
 
