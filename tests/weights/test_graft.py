@@ -117,6 +117,6 @@ def test_an_interrupted_graft_leaves_nothing_and_harms_nothing(graft, copy_of, t
 @pytest.mark.parametrize(("family", "prefix"), [("qwen3_5", "model."), (MOE, "model.language_model.")])
 def test_transformers_gives_the_originals_logits_on_pictures(graft, copy_of, tmp_path, family, prefix):
     assert graft(text_only(copy_of(family), prefix), FIXTURES / family).status == 0
-    jobs = [{"model": model, "out": tmp_path / f"{model.name}.npz"} for model in (tmp_path / "out", FIXTURES / family)]
+    jobs = [{"folder": model, "out": tmp_path / f"{model.name}.npz"} for model in (tmp_path / "out", FIXTURES / family)]
     run_reference("logits.py", jobs)
     np.testing.assert_equal(*(np.load(job["out"])["logits"] for job in jobs))
