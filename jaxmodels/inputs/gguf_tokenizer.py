@@ -10,6 +10,8 @@ from jaxmodels.inputs.gguf_vocabulary import (
     BYTE_LEVEL,
     BYTE_TOKENS,
     CONTROL,
+    GEMMA4,
+    GEMMA4_MARKERS,
     GENERIC,
     NORMAL,
     PREFIX,
@@ -18,15 +20,17 @@ from jaxmodels.inputs.gguf_vocabulary import (
     UNKNOWN,
     UNUSED,
     USER_DEFINED,
+    isolating,
 )
 from jaxmodels.inputs.tokenizer import bos_adder
 from jaxmodels.progress import log
 from jaxmodels.settings import Settings
 
 # llama.cpp knows the usual ends of a text or a turn by their spelling, so files need not name them.
-_ENDS = frozenset(
-    ("<eos>", "<end_of_turn>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
-)
+_ENDS = {
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
+    *("<|im_end|>", "<|end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
+}
 _GEMMAS_BOS = "<bos>"
 
 
@@ -34,8 +38,8 @@ def tokenizer_files(
     metadata: Settings, markers: dict[int, str], generation: Settings, default_template: str | None = None
 ) -> dict[str, bytes]:
     """Returns the files. `markers` are added where their ids lie past the file's, and stop ids to `generation`."""
-    metadata.require_one_of(f"{PREFIX}model", "llama", "gpt2")
-    is_sentencepiece = metadata.text(f"{PREFIX}model") == "llama"
+    metadata.require_one_of(f"{PREFIX}model", "llama", "gpt2", GEMMA4)
+    is_sentencepiece = metadata.text(f"{PREFIX}model") == "llama" and not _is_gemma4(metadata)
     tokens, kinds = _vocabulary(metadata, markers)
     ids = _special_ids(metadata, tokens, is_sentencepiece)
     settings: dict[str, Any] = {f"{role}_token": tokens[ids[role]] for role in ("bos", "eos") if role in ids}
@@ -62,14 +66,19 @@ def tokenizer_files(
     return files | {"tokenizer.json": json.dumps(model).encode()}
 
 
+def _is_gemma4(metadata: Settings) -> bool:
+    """Ollama gives that name as `pre`, beside the same merges, and calls the model "llama"."""
+    return GEMMA4 in (metadata.text(f"{PREFIX}model"), metadata.text(f"{PREFIX}pre", GENERIC))
+
+
 def _vocabulary(metadata: Settings, markers: dict[int, str]) -> tuple[list[str], list[int]]:
     tokens = list(metadata.list_of(f"{PREFIX}tokens", str))
     kinds = list(metadata.list_of(f"{PREFIX}token_type", int, NORMAL, count=len(tokens)))
     for number in range(len(tokens), max(markers, default=0) + 1):
         tokens.append(markers.get(number, f"[PAD{number}]"))
         kinds.append(CONTROL if number in markers else UNUSED)
-    # Some converters call these normal, and llama.cpp goes by their spelling.
-    spelt = dict.fromkeys(_ENDS, CONTROL) | dict.fromkeys(BYTE_TOKENS, BYTE)
+    # Converters give these other kinds, so their spelling decides.
+    spelt = dict.fromkeys(_ENDS | GEMMA4_MARKERS, CONTROL) | dict.fromkeys(BYTE_TOKENS, BYTE)
     return tokens, [spelt.get(token, kind) for token, kind in zip(tokens, kinds, strict=True)]
 
 
@@ -85,20 +94,22 @@ def _special_ids(metadata: Settings, tokens: list[str], is_sentencepiece: bool) 
 
 
 def _splitter_name(metadata: Settings) -> str:
-    name = metadata.text(f"{PREFIX}pre", GENERIC)
+    name = GENERIC if _is_gemma4(metadata) else metadata.text(f"{PREFIX}pre", GENERIC)
     if name not in SPLITTERS:
-        metadata.refuse(f"{PREFIX}pre", "that of GPT-2, SmolLM or Llama 3. Give the model's tokenizer with --tokenizer")
+        metadata.refuse(f"{PREFIX}pre", "that of GPT-2, SmolLM, Llama 3 or Qwen. Give the model's own with --tokenizer")
     return name
 
 
 def _adds_bos(metadata: Settings, tokens: list[str], is_sentencepiece: bool) -> bool:
+    if _is_gemma4(metadata):  # The first files said no, and llama.cpp overrules them.
+        return True
     by_default = is_sentencepiece or _is_sentencepiece_as_pairs(metadata, tokens)
     return metadata.flag(f"{PREFIX}add_bos_token", by_default or SPLITTERS[_splitter_name(metadata)].adds_bos)
 
 
 def _is_sentencepiece_as_pairs(metadata: Settings, tokens: list[str]) -> bool:
     """Detects a SentencePiece model that Ollama calls "gpt2", as it does whatever came from a tokenizer.json."""
-    return _splitter_name(metadata) == GENERIC and BYTE_TOKENS.issubset(tokens)
+    return _is_gemma4(metadata) or (_splitter_name(metadata) == GENERIC and BYTE_TOKENS.issubset(tokens))
 
 
 def _sentencepiece_model(metadata: Settings, tokens: list[str], kinds: list[int], ids: dict[str, int]) -> bytes:
@@ -162,8 +173,8 @@ def _byte_level_steps(metadata: Settings, name: str) -> dict[str, Any]:
 
 
 def _gemmas_steps(metadata: Settings, tokens: list[str]) -> dict[str, Any]:
-    """Returns Gemma's normalizer and decoder. Merges run over the whole text, which gets no space in front."""
-    if metadata.flag(f"{PREFIX}add_space_prefix", _GEMMAS_BOS not in tokens):
+    """Returns Gemma's steps around the merges, which run across words. A text gets no space in front."""
+    if not _is_gemma4(metadata) and metadata.flag(f"{PREFIX}add_space_prefix", _GEMMAS_BOS not in tokens):
         raise InputError(
             f"{metadata.source} holds a SentencePiece vocabulary as byte pairs, which leaves out where spaces go. "
             "Give the model's tokenizer with --tokenizer."
@@ -176,5 +187,6 @@ def _gemmas_steps(metadata: Settings, tokens: list[str]) -> dict[str, Any]:
     decoders = [*replacing(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
     return {
         "normalizer": {"type": "Sequence", "normalizers": replacing(" ", SPACE)},
+        "pre_tokenizer": isolating(r"\n+") if _is_gemma4(metadata) else None,
         "decoder": {"type": "Sequence", "decoders": decoders},
     }

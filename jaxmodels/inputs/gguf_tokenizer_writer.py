@@ -8,6 +8,8 @@ from jaxmodels.inputs.gguf_vocabulary import (
     BYTE,
     BYTE_TOKENS,
     CONTROL,
+    GEMMA4,
+    GEMMA4_MARKERS,
     GENERIC,
     NORMAL,
     PREFIX,
@@ -17,6 +19,7 @@ from jaxmodels.inputs.gguf_vocabulary import (
     USER_DEFINED,
 )
 from jaxmodels.inputs.tokenizer import Tokenizer
+from jaxmodels.progress import log
 
 
 def tokenizer_metadata(tokenizer: Tokenizer, vocabulary: int, stop_ids: set[int]) -> dict[str, Any]:
@@ -24,7 +27,9 @@ def tokenizer_metadata(tokenizer: Tokenizer, vocabulary: int, stop_ids: set[int]
     describe = _describe_sentencepiece if tokenizer.is_sentencepiece else _describe_json
     pieces, values = describe(tokenizer)
     filled = (pieces.get(number, (f"[PAD{number}]", -1e9, UNUSED)) for number in range(vocabulary))
-    values["tokens"], scores, values["token_type"] = map(list, zip(*filled, strict=True))
+    tokens, scores, kinds = map(list, zip(*filled, strict=True))
+    kinds = [USER_DEFINED if token in GEMMA4_MARKERS else kind for token, kind in zip(tokens, kinds, strict=True)]
+    values |= {"tokens": tokens, "token_type": kinds}
     values |= {"add_bos_token": tokenizer.bos_id is not None} | (
         {"scores": scores} if values["model"] == "llama" else {}
     )
@@ -55,14 +60,18 @@ def _describe_sentencepiece(tokenizer: Tokenizer) -> _Description:
 def _describe_json(tokenizer: Tokenizer) -> _Description:
     file = json.loads(tokenizer.file.read_text("utf-8-sig"))
     model, splitter = file["model"], file.get("pre_tokenizer") or {}
-    if model.get("byte_fallback"):
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model.get("merges", ())]
+    values: dict[str, Any]
+    if model.get("byte_fallback") and tokenizer.token_id("<|turn>") is not None:
+        values = {"model": GEMMA4, "merges": merges, "add_space_prefix": False}
+    elif model.get("byte_fallback"):
         # A converted SentencePiece model, whose pieces are numbered in the order of their scores.
         prefixed = any(word in json.dumps([file.get("normalizer"), splitter]) for word in ("Prepend", "Metaspace"))
         values = {"model": "llama", "pre": GENERIC, "add_space_prefix": prefixed}
     else:
-        name = _splitter_name(tokenizer, model, splitter)
-        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
-        values = {"model": "gpt2", "pre": name, "merges": merges}
+        values = {"model": "gpt2", "pre": _splitter_name(tokenizer, model, splitter), "merges": merges}
+        if kind := (file.get("normalizer") or {}).get("type"):
+            log.warning("GGUF has no place for the tokenizer's %s normalizer, so it takes text as it is typed.", kind)
     pieces = {
         number: (token, -float(number), BYTE if token in BYTE_TOKENS else NORMAL)
         for token, number in model["vocab"].items()

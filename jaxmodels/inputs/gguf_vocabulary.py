@@ -11,12 +11,21 @@ SPACE = "\u2581"
 BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 """How it spells the bytes of a character that has no token."""
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+GEMMA4 = "gemma4"
+"""The `model` whose merges join SentencePiece's pieces, and which always starts a text with BOS."""
+GEMMA4_MARKERS = frozenset(
+    ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>')
+)
+"""Special tokens that files call user-defined, since llama.cpp hides control tokens from its parser of replies."""
 
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_QWEN2_WORDS = _LLAMA3_WORDS.replace("{1,3}", "")
+# Combining marks count as letters.
+_QWEN35_WORDS = _QWEN2_WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
 
 
 @dataclass(frozen=True)
@@ -29,9 +38,12 @@ class Splitter:
     """Whether a text starts with BOS, where the file does not say."""
 
 
+def isolating(pattern: str) -> dict[str, Any]:
+    return {"type": "Split", "behavior": "Isolated", "invert": False, "pattern": {"Regex": pattern}}
+
+
 def _splitting_at(*patterns: str) -> list[dict[str, Any]]:
-    split = {"type": "Split", "behavior": "Isolated", "invert": False}
-    return [*(split | {"pattern": {"Regex": each}} for each in patterns), BYTE_LEVEL | {"use_regex": False}]
+    return [*map(isolating, patterns), BYTE_LEVEL | {"use_regex": False}]
 
 
 GENERIC = "default"
@@ -46,6 +58,8 @@ SPLITTERS: dict[str, Splitter] = {
             _splitting_at(_LLAMA3_WORDS), keeps_known_words=True, adds_bos=True
         ),
         "smaug-bpe dbrx": Splitter(_splitting_at(_LLAMA3_WORDS)),
+        "qwen2 deepseek-r1-qwen": Splitter(_splitting_at(_QWEN2_WORDS)),
+        "qwen35": Splitter(_splitting_at(_QWEN35_WORDS)),
         GENERIC: Splitter(_splitting_at(r"[\p{P}$+<=>^~|]+", _GPT2_WORDS, r"\p{N}+", "[0-9]{3}")),
     }.items()
     for name in names.split()

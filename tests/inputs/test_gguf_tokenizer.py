@@ -23,6 +23,7 @@ from tests.checkpoint.test_gguf import AWKWARD_TEXT, LLAMA_CPP, rewritten, train
 from tests.support import CLIP, SQUARE
 
 TEXT = f" {AWKWARD_TEXT} WE'LL pay $1234567.50+x², (a_b)\r\n\t\n 🙂🙂<unk> river<|im_end|>ok <tag>ok   "
+TEXT += "e\u0301\u0301!\u0301  "  # Only Qwen3.5 takes combining marks for letters.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
 LETTERS = {byte: chr(byte) for byte in _PRINTABLE} | {byte: chr(256 + i) for i, byte in enumerate(_OTHERS)}
@@ -44,6 +45,18 @@ def pieces(**keys):
     tokens = ["<unk>", "<s>", "</s>", "<tag>", *(f"<0x{byte:02X}>" for byte in range(256)), "<|im_end|>", *normal]
     kinds = [UNKNOWN, CONTROL, CONTROL, USER_DEFINED] + [BYTE] * 256 + [NORMAL] * (len(normal) + 1)
     return {"model": "llama", "tokens": tokens, "token_type": kinds, **keys}
+
+
+def gemma4(**keys):
+    """As `byte_pairs`, over characters. The digit 7 and those outside ASCII have no token."""
+    spelt = TEXT.replace(" ", "▁")
+    letters = [*dict.fromkeys(each for each in spelt if each.isascii() and each != "7"), "▁"]
+    pairs = list(dict.fromkeys(pair for pair in itertools.pairwise(spelt) if {*pair} <= {*letters}))
+    added = {"<eos>": CONTROL, "<bos>": CONTROL, "<|turn>": CONTROL, "<turn|>": CONTROL, "<|channel>": USER_DEFINED}
+    tokens = [*added, *(f"<0x{byte:02X}>" for byte in range(256)), *letters, *map("".join, pairs)]
+    kinds = [*added.values()] + [BYTE] * 256 + [NORMAL] * (len(letters) + len(pairs))
+    ids = {"bos_token_id": 1, "eos_token_id": 0}
+    return {"model": "gemma4", "tokens": tokens, "token_type": kinds, "merges": [*map(" ".join, pairs)], **ids, **keys}
 
 
 def prefixed(keys):
@@ -72,6 +85,7 @@ def spelling(tokenizer, text):
         ({"pre": "llama-bpe", "add_bos_token": False}, "Ġriver Ġ 12 3 4"),
         ({"pre": "smaug-bpe"}, "Ġr iv er Ġ 12 3 4"),
         ({"pre": "gpt-2"}, "Ġr iv er Ġ1 23 4"),
+        ({"pre": "qwen35"}, "Ġr iv er Ġ 1 2 3 4"),
         ({"pre": "smollm"}, "Ġr iv er Ġ 1 2 3 4"),
         ({}, "Ġr iv er Ġ 12 3 4"),
     ],
@@ -92,10 +106,26 @@ def test_ends_of_a_turn_are_known_by_their_spelling(read):
     assert json.loads(tokenizer.file.with_name("generation_config.json").read_text())["eos_token_id"] == [1, 2]
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "smollm", "llama-bpe", "smaug-bpe", "default"])
+@pytest.mark.parametrize("name", ["gpt-2", "smollm", "llama-bpe", "smaug-bpe", "qwen2", "qwen35", "default"])
 def test_a_splitter_is_written_under_the_name_that_it_was_read_from(read, name):
     keys = byte_pairs(pre=name)
     assert tokenizer_metadata(read(keys), len(keys["tokens"]), set())[f"{PREFIX}pre"] == name
+
+
+@pytest.mark.parametrize("keys", [{"add_bos_token": False}, {"model": "llama", "pre": "gemma4"}])
+def test_gemma4s_merges_are_read_and_written_back(read, keys):
+    tokenizer, want = read(gemma4(**keys)), gemma4()
+    assert spelling(tokenizer, "<|channel>ok 7") == "<bos> <|channel> ok ▁ <0x37>"
+    assert tokenizer.decode(tokenizer.encode(f"<|channel>{TEXT}")) == TEXT
+    assert json.loads(tokenizer.file.with_name("generation_config.json").read_text())["eos_token_id"] == [0, 3]
+    assert want.items() <= unprefixed(tokenizer_metadata(tokenizer, len(want["tokens"]), set())).items()
+
+
+def test_qwens_normalizer_is_announced_as_lost(read, caplog):
+    file = read(byte_pairs(pre="qwen35")).file
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"normalizer": {"type": "NFC"}}))
+    tokenizer_metadata(Tokenizer(file), 8, set())
+    assert "NFC normalizer" in caplog.text
 
 
 def test_what_cannot_be_tokenised_faithfully_is_refused_or_announced(read, caplog):
@@ -153,6 +183,7 @@ def test_llama_tokenize_gives_our_tokens_for_every_splitter_and_default(read, tm
     vocabularies = [byte_pairs(pre=name) for name in SPLITTERS]
     vocabularies += [byte_pairs(), byte_pairs(pre="llama-bpe", add_bos_token=False), byte_pairs(add_bos_token=True)]
     vocabularies += [pieces(), pieces(add_space_prefix=False), pieces(remove_extra_whitespaces=True)]
+    vocabularies += [gemma4(), gemma4(add_bos_token=False)]
     (text := tmp_path / "text.txt").write_bytes(TEXT.encode())
     tensors = {"unused": LazyTensor((1,), np.dtype("f"), "", lambda *_: np.zeros(1, "f"))}
     for keys in vocabularies:
