@@ -7,7 +7,7 @@ from jaxmodels.models.gemma3n.gemma_package import STAND_IN_TOWER, gemma_package
 from jaxmodels.models.gemma3n.gguf import GGUF
 from jaxmodels.models.gemma3n.mmproj import mmproj_table
 from jaxmodels.models.gemma3n.processor import Gemma3nProcessor, token_roles
-from jaxmodels.models.gemma3n.tables import transformers_table
+from jaxmodels.models.gemma3n.tables import mlx_table, transformers_table
 
 GEMMA3N = Family(
     name="gemma3n",
@@ -16,6 +16,7 @@ GEMMA3N = Family(
     schemes={
         "safetensors": NamingScheme("safetensors", transformers_table),
         "orbax": native_scheme(transformers_table),
+        "mlx-vlm": NamingScheme("mlx", mlx_table),
         "mmproj": NamingScheme("gguf", mmproj_table),
         "gemma package": NamingScheme("orbax", gemma_package_table, text_settings, ignored=STAND_IN_TOWER),
     },

@@ -111,7 +111,7 @@ def _read_text(text: Settings, tied_head: bool) -> TextConfig:
     )
 
 
-def _read_vision(settings: Settings) -> VisionConfig:
+def _read_vision(settings: Settings) -> VisionConfig | None:
     vision = settings.section("vision_config")
     tokens = MediaTokens(
         first_id=vision.integer("vocab_offset", 262_144),
@@ -124,6 +124,8 @@ def _read_vision(settings: Settings) -> VisionConfig:
     )
     tower = read_mobilenet(vision)
     if tokens.slots != tower.resolution**2:
+        if "vision_config" not in settings:  # mlx-lm drops that section with the tower, and keeps the count.
+            return None
         settings.refuse("vision_soft_tokens_per_image", f"{tower.resolution**2}, which is what the tower yields")
     return VisionConfig(tower, tokens)
 

@@ -5,6 +5,7 @@ from jaxmodels.models.gemma3n.vision_table import mobilenet_table
 from jaxmodels.models.tables.layers import (
     conformer_block_table,
     gemma_decoder_table,
+    gemma_mlx_table,
     subsampler_table,
 )
 from jaxmodels.models.tables.links import TRANSPOSED, Table, in_part, link, norms, stacked, under
@@ -28,6 +29,11 @@ def transformers_table(config: Gemma3nConfig) -> Table:
     if config.audio:
         table += in_part("audio", _audio(config.audio, config.width))
     return table
+
+
+def mlx_table(config: Gemma3nConfig) -> Table:
+    """Follows mlx-vlm. mlx-lm, which drops the towers, keeps transformers' names."""
+    return gemma_mlx_table(transformers_table(config))
 
 
 def _decoder(text: TextConfig, prefix: str) -> Table:

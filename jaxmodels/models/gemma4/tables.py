@@ -16,6 +16,7 @@ from jaxmodels.models.tables.layers import (
     experts_table,
     gemma_block_table,
     gemma_decoder_table,
+    gemma_mlx_table,
     subsampler_table,
 )
 from jaxmodels.models.tables.links import (
@@ -66,11 +67,15 @@ _unified_module_name = substituting(
 
 def recognise(stored: TensorSet) -> list[NamingScheme[Gemma4Config]]:
     by_module = any(".multimodal_embedder." in name for name in stored.tensors)
-    table = functools.partial(transformers_table, experts=experts_form(stored.tensors))
-    return [
-        NamingScheme("safetensors", module_table if by_module else table),
+    experts = experts_form(stored.tensors)
+    table = functools.partial(transformers_table, experts=experts)
+    schemes = [
+        NamingScheme("mlx" if experts == "stacked" else "safetensors", module_table if by_module else table),
         NamingScheme("orbax", functools.partial(_orbax_table_of, stored.tensors)),
     ]
+    if any(name.startswith(("language_model.", "embed_vision.", "embed_audio.")) for name in stored.tensors):
+        schemes.append(NamingScheme("mlx", lambda config: gemma_mlx_table(table(config))))
+    return schemes
 
 
 def transformers_table(config: Gemma4Config, experts: ExpertsForm = "fused") -> Table:
@@ -130,7 +135,7 @@ def _mixture(width: int, spec: ExpertsSpec, form: ExpertsForm) -> Table:
         *link("router_norm.scale", (width,), "router.scale"),
         *link("router.w", (width, spec.count), "router.proj.weight", TRANSPOSED),
         *link("per_expert_scale", (spec.count,), "router.per_expert_scale"),
-        *under("experts", "experts", experts_table(width, spec, form)),
+        *under("experts", "experts.switch_glu" if form == "stacked" else "experts", experts_table(width, spec, form)),
     ]
 
 

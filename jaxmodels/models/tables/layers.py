@@ -1,4 +1,4 @@
-"""Weight tables of the shared layers, with the names that transformers gives them in every family."""
+"""Weight tables of the shared layers, with the names that transformers gives them, and MLX's for both Gemmas."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,6 +16,8 @@ from jaxmodels.models.tables.links import (
     linear,
     link,
     norms,
+    renamed,
+    substituting,
     under,
     unused,
     with_bias,
@@ -26,6 +28,13 @@ ExpertsForm = Literal["fused", "apart", "stacked"]
 
 _INTO_HEADS = "NDH -> (NH)D"
 _OUT_OF_HEADS = "NHD -> D(NH)"
+_gemma_mlx_name = substituting(
+    [
+        (r"^model\.(?=vision_|audio_tower|embed_(vision|audio))", ""),
+        (r"^model\.(language_model\.)?", "language_model.model."),
+        (r"^lm_head\.", "language_model.lm_head."),
+    ]
+)
 
 
 def attention_table(spec: AttentionSpec) -> Table:
@@ -125,6 +134,13 @@ def gemma_decoder_table(config: GemmaDecoderConfig, prefix: str, in_every_layer:
         table += under(f"layer_{index}", f"layers.{index}", gemma_block_table(spec, hidden) + in_every_layer)
     head = link("head.w", (config.vocabulary, width), "lm_head.weight")
     return in_part("decoder", under("", prefix, table) + unused(head, when=config.tied_head))
+
+
+def gemma_mlx_table(table: Table) -> Table:
+    """Gives a Gemma's table the names and layouts of mlx-vlm, whose convolutions have their inputs last."""
+    # The depthwise and pointwise kernels differ only in where their axes of length 1 are, which moves no value.
+    table = [row.replace(layout_text="HWIO -> OHWI") if row.layout_text == CONVOLUTION else row for row in table]
+    return renamed(table, _gemma_mlx_name)
 
 
 def conformer_block_table(spec: ConformerSpec, names: Mapping[str, str]) -> Table:
