@@ -16,7 +16,18 @@ import numpy as np
 
 from jaxmodels import limits
 from jaxmodels.errors import InputError
-from jaxmodels.formats.tensor import BFLOAT16, LazyTensor, Shape, TensorSet, mapped_rows
+from jaxmodels.formats import gguf_blocks
+from jaxmodels.formats.tensor import (
+    BFLOAT16,
+    Groups,
+    LazyTensor,
+    QuantizedTensor,
+    RowReader,
+    Shape,
+    TensorSet,
+    mapped_rows,
+    row_blocks,
+)
 
 ARCHITECTURE = "general.architecture"
 TOWERS_ARCHITECTURE = "clip"
@@ -28,7 +39,6 @@ BLOCK_SIZE = 32
 EXPORT_TYPES = ("F16", *BLOCK_TYPES)
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_VALUES_AT_ONCE = 1 << 23
 
 
 def recognises(head: bytes) -> bool:
@@ -122,7 +132,24 @@ def _lazy(path: Path, name: str, shape: Shape, type_number: int, offset: int, fi
         except NotImplementedError as error:
             raise InputError(f"{path}: tensor {name} is {kind.name}. Use an F16, Q8_0 or Q4_K_M file.") from error
 
-    return LazyTensor(shape, np.dtype(np.float32), str(path), read)
+    block_type, groups = gguf_blocks.DECODERS.get(kind.name), None
+    if block_type and len(shape) > 1:
+        blocks = mapped_rows(path, offset, math.prod(shape[1:]) // block_values, block_type.fields)
+        blank = np.zeros(1, block_type.fields)
+        groups = Groups(
+            *(_decoded(each, blank, blocks, (*shape[:-1], shape[-1] // block_values), path) for each in block_type[1:])
+        )
+    return QuantizedTensor(shape, np.dtype(np.float32), str(path), read, groups, kind.name in gguf_blocks.FOUR_BIT)
+
+
+def _decoded(decode: gguf_blocks.Decoder, blank: np.ndarray, blocks: RowReader, shape: Shape, path: Path) -> LazyTensor:
+    """Returns a tensor of what `decode` takes out of blocks of this shape. A `blank` block shows how much that is."""
+    sample = decode(blank)
+
+    def read_rows(start: int, stop: int) -> np.ndarray:
+        return decode(blocks(start, stop).ravel()).reshape(stop - start, -1)
+
+    return LazyTensor((*shape[:-1], shape[-1] * sample.size), sample.dtype, str(path), read_rows)
 
 
 def write_file(
@@ -165,7 +192,6 @@ def write_file(
 def _quantized(tensor: LazyTensor, block_type: str) -> np.ndarray:
     import gguf
 
-    kind, rows = gguf.GGMLQuantizationType[block_type], tensor.shape[0]
-    step = max(_VALUES_AT_ONCE * rows // tensor.size, 1)
-    pieces = (tensor.read_rows(start, min(start + step, rows)) for start in range(0, rows, step))
+    kind = gguf.GGMLQuantizationType[block_type]
+    pieces = (tensor.read_rows(rows.start, rows.stop) for rows in row_blocks(range(tensor.shape[0]), tensor.shape))
     return np.concatenate([gguf.quantize(each.astype(np.float32), kind) for each in pieces])

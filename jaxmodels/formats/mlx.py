@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmodels.errors import InputError
-from jaxmodels.formats.tensor import LazyTensor
+from jaxmodels.formats.tensor import Groups, LazyTensor, QuantizedTensor
 
 BITS, GROUPS = (2, 3, 4, 5, 6, 8), (32, 64, 128)
 NOT_AFFINE = "Only MLX's affine mode is supported: use a -bf16, -8bit or -4bit export."
@@ -44,12 +44,17 @@ def unpacked(name: str, words: LazyTensor, scales: LazyTensor, biases: LazyTenso
             f"{inputs} inputs at 2 to 8 bits. Check that the files are whole and the config is this model's."
         )
 
+    shape, bits = (*words.shape[:-1], inputs), 32 * words.shape[-1] // inputs
+
+    def read_levels(start: int, stop: int) -> np.ndarray:
+        return unpack_bits(words.read_rows(start, stop), bits).reshape(stop - start, -1)
+
     def read_rows(start: int, stop: int) -> np.ndarray:
         scale, bias = (each.read_rows(start, stop).reshape(-1, 1).astype(np.float32) for each in (scales, biases))
-        levels = unpack_bits(words.read_rows(start, stop), 32 * words.shape[-1] // inputs)
-        return (levels.reshape(len(scale), -1) * scale + bias).reshape(stop - start, -1)
+        return (read_levels(start, stop).reshape(len(scale), -1) * scale + bias).reshape(stop - start, -1)
 
-    return LazyTensor((*words.shape[:-1], inputs), np.dtype(np.float32), words.file, read_rows)
+    groups = Groups(LazyTensor(shape, np.dtype(np.uint8), words.file, read_levels), scales, biases)
+    return QuantizedTensor(shape, np.dtype(np.float32), words.file, read_rows, groups, bits <= 4)
 
 
 def packed(name: str, weight: LazyTensor, bits: int, group: int) -> dict[str, LazyTensor]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -15,7 +15,15 @@ Shape = tuple[int, ...]
 RowReader = Callable[[int, int], np.ndarray]
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+# This bounds the memory that reading takes beside the result. One of Gemma's embedding tables is half of the model.
+VALUES_PER_READ = 1 << 23
 _NEAR_ROWS = 1024
+
+
+def row_blocks(rows: range, shape: Shape, multiple: int = 1) -> list[slice]:
+    """Splits rows of an array of this shape into blocks that are small enough to read at once."""
+    step = max(VALUES_PER_READ // math.prod(shape[1:]) // multiple, 1) * multiple
+    return [slice(start, min(start + step, rows.stop)) for start in rows[::step]]
 
 
 def is_float(dtype: np.dtype) -> bool:
@@ -56,8 +64,7 @@ class LazyTensor:
         return self.read_rows(first, -(-stop // row)).reshape(-1)[start - first * row : stop - first * row]
 
     def reshaped(self, shape: Shape) -> "LazyTensor":
-        row = math.prod(shape[1:])
-        return LazyTensor(shape, self.dtype, self.file, lambda start, stop: self.read_flat(start * row, stop * row))
+        return FlatTensor.of(shape, self.dtype, self.file, self.read_flat)
 
     def with_rows(self, rows: np.ndarray) -> "LazyTensor":
         """Returns a tensor of these rows. It is quick if most of them are near their neighbours."""
@@ -87,6 +94,42 @@ class FlatTensor(LazyTensor):
 
     def read_flat(self, start: int, stop: int) -> np.ndarray:
         return self.read_values(start, stop)
+
+
+class Groups(NamedTuple):
+    """Integer levels, whose float value is `level * scale + offset`. The others have an entry for each run of them."""
+
+    levels: LazyTensor
+    scale: LazyTensor
+    offset: LazyTensor
+
+    @property
+    def size(self) -> int:
+        """How many levels share a scale and an offset."""
+        return self.levels.size // self.scale.size
+
+
+@dataclass(frozen=True)
+class QuantizedTensor(LazyTensor):
+    """A tensor that reads as floats, but is stored in fewer bits."""
+
+    groups: Groups | None
+    """What the floats are made of, if they have that form."""
+    fits_four_bits: bool
+
+    def reshaped(self, shape: Shape) -> LazyTensor:
+        groups = None
+        if self.groups and shape and shape[-1] % self.groups.size == 0:
+            shapes = shape, *[(*shape[:-1], shape[-1] // self.groups.size)] * 2
+            groups = Groups(*map(LazyTensor.reshaped, self.groups, shapes))
+        return self._with(super().reshaped(shape), groups)
+
+    def with_rows(self, rows: np.ndarray) -> LazyTensor:
+        groups = Groups(*(each.with_rows(rows) for each in self.groups)) if self.groups and self.shape[1:] else None
+        return self._with(super().with_rows(rows), groups)
+
+    def _with(self, floats: LazyTensor, groups: Groups | None) -> "QuantizedTensor":
+        return QuantizedTensor(floats.shape, self.dtype, self.file, floats.read_rows, groups, self.fits_four_bits)
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,9 @@ class Runner:
             self.require("image")
             self.processor.set_max_image_tokens(max_image_tokens)
         use_persistent_cache()
-        self.module = load_module(checkpoint, self.parts, dtype, devices.mesh, self.quant)
+        # Asking for "clamp" or "fake" by name is the way to get a GGUF or MLX file's weights as floats.
+        self.keeps_packed = quant not in ("clamp", "fake")
+        self.module = load_module(checkpoint, self.parts, dtype, devices.mesh, self.quant, packed=self.keeps_packed)
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -6,7 +6,6 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, Sharding
 
-from jaxmodels.layers.projection.weight_types import type_of
 from jaxmodels.parallel.sharding import Axes, weight_sharding
 
 
@@ -46,7 +45,7 @@ def stays_float32(variable: nnx.Variable) -> bool:
 
 
 def dtype_of(variable: nnx.Variable, compute: np.dtype) -> np.dtype:
-    if type_of(variable.dtype):
+    if variable.get_metadata().get("exact"):
         return variable.dtype
     return np.dtype(np.float32) if stays_float32(variable) else compute
 

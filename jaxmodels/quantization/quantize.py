@@ -85,7 +85,7 @@ def quantize_on(
         )
     if checkpoint.has_adapters:
         raise InputError(f"{checkpoint.name} has LoRA adapters. Merge them with `export --to safetensors` first.")
-    runner = Runner(checkpoint, dtype)
+    runner = Runner(checkpoint, dtype, quant="clamp")
     check = _prompt if "generate" in checkpoint.uses else _media
     examples = check_again(rows, [(row, turns) for row, turns in examples if turns], functools.partial(check, runner))
     quant = _QUANT_OF_BITS[bits]

@@ -9,7 +9,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from jaxmodels.checkpoint.read.load import module_and_sources, place
-from jaxmodels.checkpoint.read.variables import VALUES_PER_READ, VariableSource
+from jaxmodels.checkpoint.read.variables import VariableSource
 from jaxmodels.checkpoint.write.save import require_new_folder
 from jaxmodels.checkpoint.write.sidecars import write_sidecars
 from jaxmodels.data.checking import Findings, check_rows
@@ -21,6 +21,7 @@ from jaxmodels.data.tables import DataOptions
 from jaxmodels.data.token_batch import Span, TokenBatch, collate, padded_length
 from jaxmodels.errors import InputError
 from jaxmodels.files import atomic_write
+from jaxmodels.formats.tensor import row_blocks
 from jaxmodels.inference.runner import Runner
 from jaxmodels.inputs.media import TOWER_OF
 from jaxmodels.layers.projection.einsum import Einsum
@@ -89,7 +90,7 @@ def save(runner: Runner, out: Path) -> None:
     if jax.process_count() > 1:
         raise InputError("`save` works on one host. On several, give your loss to `finetune`, which saves from all.")
     checkpoint, variables = runner.checkpoint, named_variables(runner.module)
-    known, sources = module_and_sources(checkpoint, runner.parts, runner.quant)
+    known, sources = module_and_sources(checkpoint, runner.parts, runner.quant, packed=runner.keeps_packed)
     adapted = {path for path, each in named(runner.module, Einsum).items() if each.lora_rank}
     own = {name for name in variables if name.rpartition(".lora_")[0] in adapted} | named_variables(known).keys()
     if foreign := sorted(variables.keys() ^ own):
@@ -119,6 +120,5 @@ def _differs(array: jax.Array, source: VariableSource) -> bool:
         raise InputError(
             f"A variable has the shape {array.shape}, and not {source.shape}, so `load` could not open it."
         )
-    rows = max(VALUES_PER_READ * len(array) // array.size, 1) if array.ndim else 1
-    regions = [(slice(start, start + rows),) for start in range(0, len(array), rows)] if array.ndim else [()]
+    regions = [(rows,) for rows in row_blocks(range(len(array)), array.shape)] if array.ndim else [()]
     return not all(np.array_equal(array[region], source.read(array.dtype, region)) for region in regions)

@@ -10,7 +10,8 @@ from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.load import module_and_sources, set_quant
 from jaxmodels.checkpoint.read.quantized import check_ranges
 from jaxmodels.checkpoint.read.variables import VariableSource
-from jaxmodels.layers.variables import dtype_of, named_variables
+from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES
+from jaxmodels.layers.variables import Frozen, dtype_of, named, named_variables
 from jaxmodels.training.recipe import Recipe
 from jaxmodels.training.trainable import TrainableModel
 
@@ -36,11 +37,13 @@ def make_reference(
     is_start = checkpoint is student
     quant = recipe.quant if is_start else checkpoint.choose_quant(None)
     parts = [part for part in checkpoint.parts if part in student.parts]
-    module, sources = module_and_sources(checkpoint, parts, quant, overrides if is_start else None)
+    module, sources = module_and_sources(checkpoint, parts, quant, overrides if is_start else None, packed=True)
     check_ranges(sources, checkpoint.name)
     set_quant(module, quant, sources)
     has_same_files = checkpoint.origin == student.origin and checkpoint.tensors.keys() == student.tensors.keys()
     changed = model.trained.keys() | (() if is_start else overrides.keys())
+    if quant != recipe.quant and recipe.quant in QUANTIZED_TYPES:
+        changed |= named(model.module, Frozen).keys()  # The student has rounded these in its own way.
     shared = {
         name
         for name, variable in named_variables(module).items()

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
-from jaxmodels.checkpoint.read.load import module_and_sources
+from jaxmodels.checkpoint.read.load import announce_weight_types, module_and_sources
 from jaxmodels.checkpoint.read.variables import FLOAT32, ArraySource, VariableSource
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.formats.tensor import is_float
@@ -54,7 +54,9 @@ def make_trainable(checkpoint: Checkpoint, recipe: Recipe, overrides: Mapping[st
             f"{checkpoint.name} is {checkpoint.quantized_type}, which cannot be trained. "
             "Add --lora-rank, or give the float model."
         )
-    module, sources = module_and_sources(checkpoint, checkpoint.parts, recipe.quant, overrides)
+    packed = bool(recipe.lora_rank)  # Only then do the weights stay as they are.
+    module, sources = module_and_sources(checkpoint, checkpoint.parts, recipe.quant, overrides, packed=packed)
+    announce_weight_types(checkpoint, module, recipe.quant, packed)
     parts = {link.variable: link.part for link in checkpoint.table if link.part in recipe.train}
     if recipe.lora_rank:
         trained: dict[str, str] = {}

@@ -10,14 +10,16 @@ from flax import nnx
 from jax.sharding import Mesh, Sharding
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
+from jaxmodels.checkpoint.read.packed import packed_weight
 from jaxmodels.checkpoint.read.quantized import check_ranges, quantizing_sources, stored_type
 from jaxmodels.checkpoint.read.variables import FLOAT32, VariableSource
 from jaxmodels.errors import InputError, first_few
+from jaxmodels.formats.tensor import QuantizedTensor
 from jaxmodels.layers.projection.einsum import Einsum
 from jaxmodels.layers.projection.quantizable import gives_logits, quantizable_weights
-from jaxmodels.layers.projection.weight_types import GROUP_SIZE
+from jaxmodels.layers.projection.weight_types import GROUP_SIZE, QUANTIZED_TYPES, Int4Weight, array_names
 from jaxmodels.layers.specs import CLIP_BOUNDS, LORA_MASK, LORA_NAMES, Quant
-from jaxmodels.layers.variables import dtype_of, named, named_variables, sharding_of
+from jaxmodels.layers.variables import Frozen, dtype_of, named, named_variables, sharding_of, stays_float32
 from jaxmodels.models.common.config import ModelConfig
 from jaxmodels.models.common.family import Family
 from jaxmodels.progress import log, progress
@@ -34,8 +36,11 @@ def load_module(
     mesh: Mesh | None,
     quant: Quant,
     overrides: Mapping[str, VariableSource] | None = None,
+    *,
+    packed: bool = False,
 ) -> Any:
-    module, sources = module_and_sources(checkpoint, parts, quant, overrides)
+    module, sources = module_and_sources(checkpoint, parts, quant, overrides, packed=packed)
+    announce_weight_types(checkpoint, module, quant, packed)
     check_ranges(sources, checkpoint.name)
     set_quant(module, quant, sources)
     variables = named_variables(module)
@@ -63,10 +68,13 @@ def module_and_sources(
     quant: Quant = "clamp",
     overrides: Mapping[str, VariableSource] | None = None,
     importance: Mapping[str, np.ndarray] | None = None,
+    *,
+    packed: bool = False,
 ) -> tuple[Any, dict[str, VariableSource]]:
     """Returns an abstract module, with the checkpoint's ranges, adapters and weight types, and its sources.
 
-    `importance` says for each weight how much its inputs matter, which guides the rounding to four bits.
+    `importance` says for each weight how much its inputs matter, which guides the rounding to four bits. With
+    `packed`, the quantised weights of a GGUF or MLX file stay as they are, if they are as narrow as `quant` asks.
     """
     sources: dict[str, VariableSource] = dict(checkpoint.variables(parts))
     elsewhere = {link.variable for link in checkpoint.table if link.part not in parts}
@@ -79,11 +87,15 @@ def module_and_sources(
             mask = sources.get(f"{path}.{LORA_MASK}")
             einsum.add_lora(adapter.shape[-1], mask.shape if mask else ())
     for path, owner, name in quantizable_weights(module):
+        axes, weight_type = owner.input_axes()[name], owner.type_under(name, quant)
+        kept = packed and not stays_float32(getattr(owner, name)) and packed_weight(sources[path], axes[-1])
         if stored := stored_type(path, sources):
             owner.expect_quantized(name, stored)
-        elif weight_type := owner.type_under(name, quant):
+        elif kept and (not weight_type or (quant == "int4" and isinstance(kept, Int4Weight))):
+            owner.set_quantized(name, jax.tree.map(_abstract, kept), exact=True)
+            sources |= zip(array_names(type(kept), path), kept, strict=True)
+        elif weight_type:
             owner.expect_quantized(name, weight_type)
-            axes = owner.input_axes()[name]
             sources |= quantizing_sources(weight_type, path, sources[path], axes, (importance or {}).get(path))
     wanted = {(name, variable.shape) for name, variable in named_variables(module).items()}
     if differing := sorted({name for name, _ in wanted ^ {(name, each.shape) for name, each in sources.items()}}):
@@ -91,12 +103,32 @@ def module_and_sources(
     return module, sources
 
 
+def _abstract(source: VariableSource) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(source.shape, source.dtype)
+
+
+def announce_weight_types(checkpoint: Checkpoint, module: nnx.Module, quant: Quant, packed: bool) -> None:
+    """Tells of any weights that are not held as the file or `quant` would lead one to expect."""
+    variables = named_variables(module)
+    if quant == "int4":
+        weights = {path: variables[path] for path, _, _ in quantizable_weights(module)}
+        if uneven := [path for path, each in weights.items() if each.dtype == np.int8 and not gives_logits(each)]:
+            log.warning("The inputs of %s are no multiple of %d, so they are int8.", first_few(uneven), GROUP_SIZE)
+    links = [link for link in checkpoint.present if link.variable in variables]
+    quantized = {
+        link.name: link.variable for link in links if isinstance(checkpoint.tensors[link.name], QuantizedTensor)
+    }
+    expanded = [name for name, variable in quantized.items() if not isinstance(variables[variable], Frozen)]
+    if packed and quant not in QUANTIZED_TYPES and len(expanded) < len(quantized):
+        log.info("%d quantised tensors stay packed, with their exact values.", len(quantized) - len(expanded))
+    if expanded:
+        reason = ", since they have a type or a shape that cannot stay packed" if packed else ""
+        log.warning("The quantised %s take the memory of floats%s.", first_few(expanded), reason)
+
+
 def set_quant(module: nnx.Module, quant: Quant, sources: Mapping[str, VariableSource]) -> None:
     """Sets what clip ranges do. An infinite range has no levels to round to, so its projection only clamps."""
     if quant == "int4":  # It changes only the weights, and the ranges go on clamping.
-        weights = {path: getattr(owner, name) for path, owner, name in quantizable_weights(module)}
-        if uneven := [path for path, each in weights.items() if each.dtype == np.int8 and not gives_logits(each)]:
-            log.warning("The inputs of %s are no multiple of %d, so they are int8.", first_few(uneven), GROUP_SIZE)
         return
     clipped = {path: einsum for path, einsum in named(module, Einsum).items() if einsum.clipped}
     for path, einsum in clipped.items() if quant != "clamp" else ():

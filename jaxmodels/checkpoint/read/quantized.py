@@ -1,21 +1,19 @@
 """Sources that quantise or dequantise a weight as it is read, and the check of stored clip ranges."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
 
 from jaxmodels.checkpoint.read.variables import (
     FLOAT32,
-    VALUES_PER_READ,
     Region,
     VariableSource,
     aligned_zeros,
     spans_of,
 )
 from jaxmodels.errors import InputError
-from jaxmodels.formats.tensor import BFLOAT16, Shape
+from jaxmodels.formats.tensor import BFLOAT16, Shape, row_blocks
 from jaxmodels.layers.projection.weight_types import (
     GROUP_SIZE,
     Int4Weight,
@@ -49,11 +47,6 @@ def quantizing_sources(
     _, *specs = weight_type.array_specs(floats.shape, input_axes)
     others = [_CompanionSource(values, number, *spec) for number, spec in enumerate(specs)]
     return dict(zip(array_names(weight_type, name), [values, *others], strict=True))
-
-
-def _blocks(rows: range, shape: Shape, multiple: int = 1) -> Iterator[slice]:
-    step = max(VALUES_PER_READ // math.prod(shape[1:]) // multiple, 1) * multiple
-    return (slice(start, min(start + step, rows.stop)) for start in rows[::step])
 
 
 def _require_finite(scales: np.ndarray, name: str) -> None:
@@ -113,8 +106,8 @@ class _Int4Source:
             result[start : (start := start + len(packed))] = packed
         return result[within]
 
-    def _blocks(self, rows: range) -> Iterator[slice]:
-        return _blocks(rows, self._floats.shape, GROUP_SIZE if self._axis == 0 else 1)
+    def _blocks(self, rows: range) -> list[slice]:
+        return row_blocks(rows, self._floats.shape, GROUP_SIZE if self._axis == 0 else 1)
 
 
 class _Int8Source:
@@ -130,7 +123,7 @@ class _Int8Source:
         """The scales."""
         blocks = [
             Int8Weight.channel_scale(self._floats.read(FLOAT32, (rows,)), self._input_axes)
-            for rows in _blocks(range(self.shape[0]), self.shape)
+            for rows in row_blocks(range(self.shape[0]), self.shape)
         ]
         scales = np.max(blocks, axis=0) if -len(self.shape) in self._input_axes else np.concatenate(blocks)
         _require_finite(scales, self._name)
@@ -139,7 +132,7 @@ class _Int8Source:
     def read(self, dtype: np.dtype, region: Region = ()) -> np.ndarray:
         spans = spans_of(self.shape, region)
         result, scales = aligned_zeros(tuple(map(len, spans)), dtype), np.broadcast_to(self.companions[0], self.shape)
-        for rows in _blocks(spans[0], self.shape):
+        for rows in row_blocks(spans[0], self.shape):
             block, first = (rows, *region[1:]), spans[0].start
             rounded = Int8Weight.with_scale(self._floats.read(FLOAT32, block), scales[block])
             result[rows.start - first : rows.stop - first] = rounded.values

@@ -9,14 +9,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from jaxmodels.errors import InputError
-from jaxmodels.formats.tensor import LazyTensor, Shape, is_float
+from jaxmodels.formats.tensor import LazyTensor, Shape, is_float, row_blocks
 from jaxmodels.models.tables.links import Link
 
 Region = tuple[slice, ...]
 FLOAT32 = np.dtype(np.float32)
 
-# This bounds the memory that reading takes beside the result. One of Gemma's embedding tables is half of the model.
-VALUES_PER_READ = 1 << 23
 # JAX on a CPU adopts a buffer with this alignment, and copies any other.
 _ALIGNMENT = 64
 
@@ -101,12 +99,11 @@ def _fill(target: np.ndarray, link: Link, tensor: LazyTensor, spans: list[range]
     target, (rows, *others) = target.transpose(order), [spans[axis] for axis in order]
     row_shape = [link.piece_shape[axis] for axis in order[1:]]
     row_size = math.prod(row_shape)
-    step = max(VALUES_PER_READ // row_size, 1)
-    for start in range(0, len(rows), step):
-        block = rows[start : start + step]
+    for place in row_blocks(range(len(rows)), (len(rows), row_size)):
+        block = rows[place]
         values = tensor.read_flat(link.offset + block.start * row_size, link.offset + block.stop * row_size)
         values = (values.astype(FLOAT32) + link.shift if link.shift else values).reshape(-1, *row_shape)
-        target[start : start + step] = values[(slice(None), *(slice(span.start, span.stop) for span in others))]
+        target[place] = values[(slice(None), *(slice(span.start, span.stop) for span in others))]
     if link.limit:
         target[...] = target.clip(-link.limit, link.limit)
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmodels.layers.projection.weight_types import GROUP_SIZE, Int4Weight
+from jaxmodels.layers.projection.weight_types import GroupedWeight
 
 _SMALLEST_WEIGHT = 1 << 16
 _LANES = 16
@@ -39,37 +39,36 @@ def outputs_last(x: Array, w: Array) -> Array:
     return jnp.einsum("GI,GIO->GO", _ones(sums.shape[:2]), sums)
 
 
-def with_packed(x: Array, weight: Int4Weight) -> Array:
-    """Multiplies x [I] by a 4-bit weight [G, I, O] to give [G, O]."""
+def with_packed(x: Array, weight: GroupedWeight) -> Array:
+    """Multiplies x [I] by a weight [G, I, O] in packed groups to give [G, O]."""
     count, groups, outputs = weight.scale.shape
-    half = GROUP_SIZE // 2
-    halves = lax.optimization_barrier(x.astype(jnp.float32)).reshape(groups, 2, half)
-    values = weight.values.reshape(count, groups, half, outputs)
+    runs = lax.optimization_barrier(x.astype(jnp.float32)).reshape(groups, -1, _LANES)
+    values = weight.values.reshape(count, groups, -1, _LANES, outputs)
     scale, offset = weight.scale.astype(jnp.float32), weight.offset.astype(jnp.float32)
+
+    def with_levels(runs: Array, values: Array) -> Array:
+        """Multiplies and adds a group's runs of inputs, on axis 2 of both arrays."""
+        levels = [each for run in jnp.unstack(values, axis=2) for each in weight.levels_in(run)]
+        return sum(run * each.astype(jnp.float32) for run, each in zip(jnp.unstack(runs, axis=2), levels, strict=True))
+
     if outputs > 1:
-        # A vector holds neighbouring outputs, and a group's 16 bytes are written out.
-        levels = sum(_both_halves(halves[:, 0, i, None], halves[:, 1, i, None], values[:, :, i]) for i in range(half))
+        # A vector holds neighbouring outputs, and a group's bytes are written out.
+        levels = sum(with_levels(runs[None, :, :, i, None], values[:, :, :, i]) for i in range(_LANES))
         sums = lax.optimization_barrier(
-            levels * scale + offset * lax.optimization_barrier(halves.sum(axis=(1, 2)))[:, None]
+            levels * scale + offset * lax.optimization_barrier(runs.sum(axis=(1, 2)))[:, None]
         )
         return jnp.einsum("GI,GIO->GO", _ones(sums.shape[:2]), sums)
-    # A vector holds a group's 16 bytes, and several groups are written out.
+    # A vector holds 16 bytes of a group, and several groups are written out.
     terms = max(each for each in range(1, _MAX_PACKED_TERMS + 1) if groups % each == 0)
-    pieces = (halves[None, :, 0], halves[None, :, 1], values[..., 0], scale, offset)
+    pieces = (runs[None], values[..., 0], scale, offset)
     by_term = zip(
-        *(jnp.unstack(each.reshape(len(each), -1, terms, each.shape[-1]), axis=2) for each in pieces), strict=True
+        *(jnp.unstack(each.reshape(len(each), -1, terms, *each.shape[2:]), axis=2) for each in pieces), strict=True
     )
     total = sum(
-        _both_halves(first, second, packed) * step + (first + second) * low
-        for first, second, packed, step, low in by_term
+        with_levels(own, packed) * step + sum(jnp.unstack(own, axis=2)) * low for own, packed, step, low in by_term
     )
     sums = lax.optimization_barrier(total).reshape(count, -1)
     return (sums @ _ones(sums.shape[1:]))[:, None]
-
-
-def _both_halves(first: Array, second: Array, packed: Array) -> Array:
-    wide = packed.astype(jnp.int32)
-    return first * (wide & 15).astype(jnp.float32) + second * (wide >> 4).astype(jnp.float32)
 
 
 def _ones(shape: tuple[int, ...]) -> Array:

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.layers.projection.einsum import Einsum
@@ -22,8 +23,8 @@ class Embedder(Quantizable):
         self.tables += ("input_embedding",)
         self.input_embedding = random_weight((vocabulary, width), ("vocab", None), width, rngs)
 
-    def encode(self, ids: Array) -> Array:
-        return self._rows("input_embedding", ids)
+    def encode(self, ids: Array, dtype: DTypeLike) -> Array:
+        return self._rows("input_embedding", ids, dtype)
 
     def decode(self, x: Array) -> Array:
         """Returns float32 logits."""
@@ -32,8 +33,8 @@ class Embedder(Quantizable):
     def input_axes(self) -> dict[str, tuple[int, ...]]:
         return dict.fromkeys(self.tables, (-1,))
 
-    def _rows(self, table: str, ids: Array) -> Array:
-        return look_up(_take_rows, self.weight(table), ids)
+    def _rows(self, table: str, ids: Array, dtype: DTypeLike) -> Array:
+        return look_up(lambda table, ids: _take_rows(table, ids).astype(dtype), self.weight(table), ids)
 
 
 def _take_rows(table: Weight, ids: Array) -> Array:
@@ -51,13 +52,13 @@ class GemmaEmbedder(Embedder):
         self.per_layer_model_projection = Einsum("D,DLP", (width, layers, size), ("embed", None, None), rngs=rngs)
         self.per_layer_projection_norm = RMSNorm(size, eps)
 
-    def encode(self, ids: Array) -> Array:
-        return _times_root_width(super().encode(ids))
+    def encode(self, ids: Array, dtype: DTypeLike) -> Array:
+        return _times_root_width(super().encode(ids, dtype))
 
     def per_layer_inputs(self, ids: Array, x: Array) -> Array:
         """Returns each layer's input [..., L, P], from the ids and their embeddings `x`, soft tokens included."""
         projected = self.per_layer_projection_norm(self.per_layer_model_projection(x) * x.shape[-1] ** -0.5)
-        return (projected + _times_root_width(self._rows("per_layer_embeddings", ids))) * 2**-0.5
+        return (projected + _times_root_width(self._rows("per_layer_embeddings", ids, x.dtype))) * 2**-0.5
 
 
 def _times_root_width(x: Array) -> Array:

@@ -9,11 +9,11 @@ from jaxmodels.layers.projection.weight_types import (
     GROUP_SIZE,
     QUANTIZED_TYPES,
     FloatWeight,
+    GroupedWeight,
     Int8Weight,
     QuantizedWeight,
     Weight,
     array_names,
-    type_of,
 )
 from jaxmodels.layers.variables import Frozen, named, stays_float32
 
@@ -26,7 +26,7 @@ class Quantizable(nnx.Module):
         raise NotImplementedError
 
     def weight(self, name: str) -> Weight:
-        weight_type: type[Weight] = type_of(getattr(self, name).dtype) or FloatWeight
+        weight_type: type[Weight] = getattr(self, name).get_metadata().get("weight_type", FloatWeight)
         return weight_type(*(getattr(self, each)[...] for each in array_names(weight_type, name)))
 
     def type_under(self, name: str, quant: str) -> type[QuantizedWeight] | None:
@@ -37,10 +37,11 @@ class Quantizable(nnx.Module):
         has_whole_groups = variable.shape[self.input_axes()[name][-1]] % GROUP_SIZE == 0
         return QUANTIZED_TYPES[quant] if has_whole_groups and not gives_logits(variable) else Int8Weight
 
-    def set_quantized(self, name: str, weight: QuantizedWeight) -> None:
+    def set_quantized(self, name: str, weight: QuantizedWeight | GroupedWeight, *, exact: bool = False) -> None:
+        """An `exact` weight's scales keep their dtype, and any other's take the compute dtype."""
         axes = getattr(self, name).get_metadata().get("axes", ())
         for each, array in zip(array_names(type(weight), name), weight, strict=True):
-            setattr(self, each, Frozen(array, axes=axes))
+            setattr(self, each, Frozen(array, axes=axes, weight_type=type(weight), exact=exact or each == name))
 
     def expect_quantized(self, name: str, weight_type: type[QuantizedWeight]) -> None:
         """Prepares an abstract module to be loaded with a weight of this type."""

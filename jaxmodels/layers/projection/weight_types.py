@@ -1,4 +1,4 @@
-"""The forms in which a weight can be held: float, int8 with a scale for each output channel, or 4-bit groups.
+"""The forms in which a weight can be held: float, int8 with a scale for each output channel, or groups of 4 or 8 bits.
 
 A weight type is a named tuple of NumPy or JAX arrays, with the methods `project`, `rows` and `dequantize`. A quantised
 one also has `array_specs`. Its first field, `values`, is stored under the weight's name, and each other field as
@@ -94,10 +94,14 @@ class Int4Weight(NamedTuple):
     @classmethod
     def with_ranges(cls, floats: Any, scale: Any, offset: Any) -> Self:
         axis = grouped_axis(floats.shape, scale.shape)
-        groups = _split(floats, axis, 2, GROUP_SIZE // 2)
-        levels = ((groups - _split(offset, axis, 1, 1)) / _split(scale, axis, 1, 1)).round().clip(0, 15)
-        low, high = (levels.take(half, axis + 1).astype("uint8") for half in range(2))
-        return cls((low | high << 4).reshape(*floats.shape[:axis], -1, *floats.shape[axis + 1 :]), scale, offset)
+        levels = (_split(floats, axis, GROUP_SIZE) - _split(offset, axis, 1)) / _split(scale, axis, 1)
+        return cls(cls.pack(levels.round().clip(0, 15).reshape(floats.shape), axis), scale, offset)
+
+    @staticmethod
+    def pack(levels: Any, axis: int) -> Any:
+        halves = _split(levels.astype("uint8"), axis, 2, GROUP_SIZE // 2)
+        low, high = (halves.take(half, axis + 1) for half in range(2))
+        return (low | high << 4).reshape(*levels.shape[:axis], -1, *levels.shape[axis + 1 :])
 
     @staticmethod
     def group_ranges(floats: Any, input_axes: tuple[int, ...], importance: Any = 1.0) -> tuple[Any, Any]:
@@ -135,7 +139,7 @@ class Int4Weight(NamedTuple):
         return project_packed(x, self, input_letters, weight_letters)
 
     def rows(self, index: Any) -> Any:
-        return Int4Weight(*(each[index] for each in self)).dequantize().astype(self.scale.dtype)
+        return Int4Weight(*(each[index] for each in self)).dequantize()
 
     def dequantize(self) -> Any:
         shape = self.values.shape
@@ -144,6 +148,38 @@ class Int4Weight(NamedTuple):
         levels = _split(self.values, axis, 1, GROUP_SIZE // 2) >> shifts & 15
         scale, offset = (_split(each, axis, 1, 1).astype("float32") for each in (self.scale, self.offset))
         return (levels * scale + offset).reshape(*shape[:axis], -1, *shape[axis + 1 :])
+
+    @staticmethod
+    def levels_in(values: Any) -> list[Any]:
+        """Returns the levels that these bytes hold, as one array for each half of a group."""
+        wide = values.astype("int32")
+        return [wide & 15, wide >> 4]
+
+
+class GroupedInt8Weight(NamedTuple):
+    """As `Int4Weight`, with a byte for each level, in groups of 16 or 32. Only GGUF and MLX files give it."""
+
+    values: Any
+    scale: Any
+    offset: Any
+
+    def project(self, x: Any, input_letters: str, weight_letters: str) -> Any:
+        from jaxmodels.layers.backend import project_packed
+
+        return project_packed(x, self, input_letters, weight_letters)
+
+    def rows(self, index: Any) -> Any:
+        return GroupedInt8Weight(*(each[index] for each in self)).dequantize()
+
+    def dequantize(self) -> Any:
+        axis = grouped_axis(self.values.shape, self.scale.shape)
+        levels = _split(self.values, axis, self.values.shape[axis] // self.scale.shape[axis])
+        scale, offset = (_split(each, axis, 1).astype("float32") for each in (self.scale, self.offset))
+        return (levels * scale + offset).reshape(self.values.shape)
+
+    @staticmethod
+    def levels_in(values: Any) -> list[Any]:
+        return [values]
 
 
 def grouped_axis(values_shape: tuple[int, ...], scale_shape: tuple[int, ...]) -> int:
@@ -160,7 +196,8 @@ def _exact_in_bfloat16(array: Any) -> Any:
 
 
 QuantizedWeight = Int8Weight | Int4Weight
-Weight = FloatWeight | QuantizedWeight
+GroupedWeight = Int4Weight | GroupedInt8Weight
+Weight = FloatWeight | QuantizedWeight | GroupedInt8Weight
 
 QUANTIZED_TYPES: dict[str, type[QuantizedWeight]] = {"int4": Int4Weight, "int8": Int8Weight}
 """Each quantised type by its `--quant` name, the narrowest first."""

@@ -79,7 +79,7 @@ class Gemma3n(LanguageModel):
 
     def decode(self, tokens: Array, positions: Array, soft: SoftTokens | None, cache: Cache | None) -> DecoderOutput:
         assert self.config.decoder
-        x = self.embedder.encode(tokens)
+        x = self.embedder.encode(tokens, self.dtype)
         if self.config.vision:
             x = self.embed_vision.replace_own(tokens, x)
         if self.config.audio:

@@ -77,7 +77,7 @@ class Gemma4(LanguageModel):
 
     def decode(self, tokens: Array, positions: Array, soft: SoftTokens | None, cache: Cache | None) -> DecoderOutput:
         text_ids = jnp.where(jnp.isin(tokens, jnp.array(self.config.slot_ids, int)), 0, tokens)
-        x = with_soft_tokens(self.embedder.encode(text_ids), soft)
+        x = with_soft_tokens(self.embedder.encode(text_ids, self.dtype), soft)
         lookahead = None
         if self.two_way_ids and soft is not None:
             lookahead = lookahead_within(jnp.isin(tokens, jnp.array(self.two_way_ids)))

@@ -32,5 +32,5 @@ class Llama(PlainDecoder):
         self.final_norm = RMSNorm(decoder.width, decoder.norm_eps)
 
     def decode(self, tokens: Array, positions: Array, soft: SoftTokens | None, cache: Cache | None) -> DecoderOutput:
-        output = self.run_layers(self.embedder.encode(tokens), positions, cache)
+        output = self.run_layers(self.embedder.encode(tokens, self.dtype), positions, cache)
         return output._replace(hidden=self.final_norm(output.hidden))

@@ -100,6 +100,6 @@ class Qwen(PlainDecoder):
         rope_positions = positions[..., None] + (
             np.zeros(3, np.int32) if soft is None or soft.rope_offsets is None else soft.rope_offsets
         )
-        x = with_soft_tokens(self.embedder.encode(tokens), soft)
+        x = with_soft_tokens(self.embedder.encode(tokens, self.dtype), soft)
         output = self.run_layers(x, positions, cache, shared=(rope_positions,))
         return output._replace(hidden=self.final_norm(output.hidden))

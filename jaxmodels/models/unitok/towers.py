@@ -159,6 +159,7 @@ class TextEncoder(nnx.Module):
 
     def __call__(self, ids: Array) -> Array:
         causal = jnp.tri(ids.shape[1], dtype=bool)[None]
-        x = self.final_norm(self.stacked_layers(self.embedder.encode(ids) + self.positions[...], causal))
+        x = self.embedder.encode(ids, self.positions.dtype) + self.positions[...]
+        x = self.final_norm(self.stacked_layers(x, causal))
         # The end token has the largest id.
         return self.projection(jnp.take_along_axis(x, ids.argmax(axis=1)[:, None, None], axis=1)[:, 0])

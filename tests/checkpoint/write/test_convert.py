@@ -76,7 +76,7 @@ def test_a_float32_tree_with_dead_tensors_is_bit_exact_through_safetensors(conve
 def test_small_chunks_commits_and_shards_change_nothing(convert, monkeypatch):
     monkeypatch.setattr(orbax_writer, "_CHUNK_BYTES", 700)
     monkeypatch.setattr(orbax_writer, "_COMMIT_BYTES", 20_000)
-    monkeypatch.setattr("jaxmodels.checkpoint.read.variables.VALUES_PER_READ", 230)
+    monkeypatch.setattr("jaxmodels.formats.tensor.VALUES_PER_READ", 230)
     monkeypatch.setattr(safetensors.write_shards, "__defaults__", (40_000, "pt"))
     back = convert(convert(FIXTURES / "llama", "orbax", "native"), "safetensors", "back")
     assert len(list(back.glob("model-*.safetensors"))) > 2

@@ -1,4 +1,4 @@
-"""The 4-bit weight type alone. Only jax 0.12 has its product for a single row."""
+"""The grouped weight types alone. Only jax 0.12 has their product for a single row."""
 
 import jax
 import numpy as np
@@ -8,7 +8,7 @@ from jaxmodels.checkpoint.read.quantized import dequantized_source, quantizing_s
 from jaxmodels.checkpoint.read.variables import FLOAT32, ArraySource
 from jaxmodels.layers import backend
 from jaxmodels.layers.backend import single_row
-from jaxmodels.layers.projection.weight_types import Int4Weight
+from jaxmodels.layers.projection.weight_types import GroupedInt8Weight, Int4Weight
 from tests.support import error
 
 PROJECTIONS = [
@@ -41,11 +41,15 @@ def test_a_group_of_equal_values_is_exact(value):
 
 @pytest.mark.parametrize(("inputs", "letters", "shape"), PROJECTIONS)
 @pytest.mark.parametrize("rows", [1, 5])
-def test_products_and_gradients_are_those_of_the_expanded_weight(monkeypatch, inputs, letters, shape, rows):
+@pytest.mark.parametrize("byte_groups", [None, 16, 32])
+def test_products_and_gradients_are_the_expanded_weights(monkeypatch, inputs, letters, shape, rows, byte_groups):
     monkeypatch.setattr(single_row, "_SMALLEST_WEIGHT", 0)
     floats, axes = random(*shape), axes_of(inputs, letters)
     weight, x = Int4Weight.quantize(floats, axes), random(rows, *(shape[axis] for axis in axes))
     assert 0.06 < error(weight.dequantize(), floats) < 0.08
+    if byte_groups:
+        ranges = (each.repeat(32 // byte_groups, axes[-1]) for each in weight[1:])
+        weight = GroupedInt8Weight((20 * floats).astype(np.int8), *ranges)
 
     def with_gradient(project):
         y, pull_back = jax.vjp(project, x)
@@ -58,7 +62,7 @@ def test_products_and_gradients_are_those_of_the_expanded_weight(monkeypatch, in
 
 @pytest.mark.parametrize(("inputs", "letters", "shape"), PROJECTIONS)
 def test_any_region_can_be_read_alone(monkeypatch, inputs, letters, shape):
-    monkeypatch.setattr("jaxmodels.checkpoint.read.quantized.VALUES_PER_READ", 250)
+    monkeypatch.setattr("jaxmodels.formats.tensor.VALUES_PER_READ", 250)
     floats, axes = random(*shape), axes_of(inputs, letters)
     whole, sources = (
         Int4Weight.quantize(floats, axes),
