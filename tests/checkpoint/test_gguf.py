@@ -123,7 +123,7 @@ def test_the_mmproj_has_the_listings_names_shapes_and_dtypes(tmp_path, monkeypat
 
 def test_unsupported_pairs_are_refused_with_the_supported_ones(run, tmp_path):
     pairs = ("gemma3n as safetensors, orbax, gguf", "llama as safetensors, orbax, gguf")
-    run("convert", "--ckpt", FIXTURES / "gemma4", "--to", "gguf", "--out", tmp_path / "out").assert_refused(*pairs)
+    run("convert", "--ckpt", FIXTURES / "sapiens2", "--to", "gguf", "--out", tmp_path / "out").assert_refused(*pairs)
     rewritten(
         file := written(FIXTURES / "llama", tmp_path / "a.gguf"), lambda m, _: m.update({gguf.ARCHITECTURE: "phi3"})
     )

@@ -1,5 +1,6 @@
 """Opens a GGUF text file as one model, with the tokenizer inside it and the `mmproj` beside it."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,8 @@ from jaxmodels.formats import gguf, read_tensors
 from jaxmodels.formats.tensor import TensorSet
 from jaxmodels.inputs.gguf_tokenizer import tokenizer_files
 from jaxmodels.models import FAMILIES, supported_formats
-from jaxmodels.models.common.family import Tensors
+from jaxmodels.models.common.family import GgufFormat, Tensors
+from jaxmodels.models.common.gguf import SUPPRESSED_IDS
 from jaxmodels.progress import log
 from jaxmodels.settings import Settings
 
@@ -26,32 +28,52 @@ def open_text_file(name: str, stored: TensorSet, sidecars: Sidecars, beside: Set
     file = Path(next(iter(stored.tensors.values())).file)
     metadata = Settings(stored.metadata, str(file))
     architecture = metadata.text(gguf.ARCHITECTURE)
-    family = next((each for each in FAMILIES if each.gguf and each.gguf.architecture == architecture), None)
+    families = {
+        name: each
+        for each in FAMILIES
+        if each.gguf
+        for name in (each.gguf.architecture, each.gguf.experts_architecture)
+    }
+    family = families.get(architecture)
     if family is None or (form := family.gguf) is None:
         raise InputError(f"{file} is a {architecture} model in GGUF, which is not supported. {supported_formats()}")
-    tensors = stored.tensors | (_towers_beside(file, architecture) if form.write_towers else {})
-    settings = form.read_settings(metadata, tensors, beside)
+    towers = _towers_beside(file, form, metadata.integer(f"{architecture}.embedding_length"))
+    tensors = _decoder_tensors(stored.tensors, metadata, architecture) | towers.tensors
+    settings = form.read_settings(Settings({**towers.metadata, **stored.metadata}, str(file)), tensors, beside)
     config = family.read_config(settings)
     if not sidecars.tokenizer:
         try:
             markers, generation = form.marker_tokens(config), sidecars.generation_settings()
+            if SUPPRESSED_IDS in metadata:
+                generation = generation.updated({"suppress_tokens": metadata.list_of(SUPPRESSED_IDS, int)})
             files = tokenizer_files(metadata, markers, generation, family.default_template)
             sidecars = replace(sidecars, tokenizer=cached_folder(files))
         except InputError as error:
             log.warning("The file's own tokenizer cannot be used. %s", error)
     stored = replace(stored, tensors=form.read_tensors(config, tensors))
-    return Checkpoint(name, stored, sidecars, family, settings, form.table(config), None, origin)
+    table = form.adapt_table(form.table(config), stored.tensors)
+    return Checkpoint(name, stored, sidecars, family, settings, table, form.ignored, origin)
 
 
-def _towers_beside(file: Path, architecture: str) -> Tensors:
-    """Returns the tensors of this architecture's largest `mmproj` in the folder, which is the most exact."""
+def _decoder_tensors(tensors: Tensors, metadata: Settings, architecture: str) -> Tensors:
+    """Leaves out the towers that Ollama's converter puts in the text file, under names of its own."""
+    if f"{architecture}.vision.block_count" not in metadata:
+        return tensors
+    log.warning("The towers inside %s are not read. Put llama.cpp's mmproj beside it for them.", metadata.source)
+    return {name: tensor for name, tensor in tensors.items() if not re.match(r"(v|a|mm)\.", name)}
+
+
+def _towers_beside(file: Path, form: GgufFormat, width: int) -> TensorSet:
+    """Returns this model's largest `mmproj` in the folder, which is the most exact."""
     beside = (
         path for path in file.parent.iterdir() if "mmproj" in path.name.lower() and path.suffix.lower() == ".gguf"
     )
-    for path in sorted(beside, key=lambda path: -path.stat().st_size):
+    for path in sorted(beside, key=lambda path: -path.stat().st_size) if form.write_towers else ():
         stored = read_tensors(path)
-        projectors = (value for key, value in stored.metadata.items() if key.endswith("projector_type"))
-        if not is_text_file(stored) and all(str(each).startswith(architecture) for each in projectors):
+        if is_text_file(stored) or not form.owns_mmproj(stored.metadata):
+            continue
+        if all(value == width for key, value in stored.metadata.items() if key.endswith("projection_dim")):
             log.info("The towers come from %s.", path)
-            return stored.tensors
-    return {}
+            return stored
+        log.warning("%s is for a model of another width than %s, so it is not used.", path, file.name)
+    return TensorSet("gguf", {})

@@ -48,7 +48,8 @@ def recognise(
             adapted = scheme.adapt(settings if described else settings.updated(scheme.sizes))
             table = scheme.table(family.read_config(adapted))
             table = with_extras(table, stored_extras(table, stored.tensors))
-            found = replace(stored, format="mlx") if scheme.format == "mlx" else stored
+            found = replace(stored, tensors=scheme.rearrange(stored.tensors))
+            found = replace(found, format="mlx") if scheme.format == "mlx" else found
             yield Checkpoint(name, found, sidecars, family, adapted, table, scheme.ignored, location.origin)
 
     if described:

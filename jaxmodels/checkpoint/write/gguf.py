@@ -17,7 +17,11 @@ from jaxmodels.formats import gguf
 from jaxmodels.formats.tensor import LazyTensor
 from jaxmodels.inputs.gguf_tokenizer_writer import tokenizer_metadata
 from jaxmodels.models.common.family import Tensors
+from jaxmodels.models.common.gguf import SUPPRESSED_IDS
 from jaxmodels.progress import log, progress
+
+# These lose the most when they are rounded, so they keep eight bits.
+_SENSITIVE = ("token_embd.weight", "output.weight", "per_layer_model_proj.weight")
 
 
 def save_gguf(
@@ -45,7 +49,10 @@ def save_gguf(
             tokenizer = tokenizer_metadata(
                 checkpoint.tokenizer, checkpoint.decoder_config.vocabulary, checkpoint.stop_ids
             )
-            metadata = _under(form.architecture, metadata) | tokenizer
+            architecture = (checkpoint.decoder_config.experts and form.experts_architecture) or form.architecture
+            metadata = _under(architecture, metadata) | tokenizer
+            if suppressed := checkpoint.sidecars.generation_settings().list_of("suppress_tokens", int, []):
+                metadata[SUPPRESSED_IDS] = list(suppressed)
             files["model.gguf"] = metadata, _typed(tensors, form.float32_names, dtype)
         if towers and form.write_towers:
             metadata, tensors = form.write_towers(config, stored_tensors(towers, sources, FLOAT32, bar.update))
@@ -60,7 +67,7 @@ def save_gguf(
 
 
 def _block_types(tensors: Tensors, float32_names: str, block_type: str | None) -> dict[str, str]:
-    """Returns the type of each matrix to quantise. The token table and the head lose the most, and keep eight bits."""
+    """Returns the type of each matrix to quantise."""
     if block_type is None:
         return {}
     matrices = [name for name, each in tensors.items() if len(each.shape) > 1 and not re.search(float32_names, name)]
@@ -68,11 +75,7 @@ def _block_types(tensors: Tensors, float32_names: str, block_type: str | None) -
         log.warning(
             "The rows of %s are no multiple of %d long, so they stay float.", first_few(uneven), gguf.BLOCK_SIZE
         )
-    return {
-        name: "Q8_0" if name in ("token_embd.weight", "output.weight") else block_type
-        for name in matrices
-        if name not in uneven
-    }
+    return {name: "Q8_0" if name in _SENSITIVE else block_type for name in matrices if name not in uneven}
 
 
 def _under(architecture: str, metadata: dict[str, Any]) -> dict[str, Any]:

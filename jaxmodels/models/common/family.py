@@ -12,6 +12,7 @@ from jaxmodels.models.tables.links import Table, native
 from jaxmodels.settings import Settings
 
 Config = TypeVar("Config", bound=ModelConfig)
+Tensors = dict[str, LazyTensor]
 
 LANGUAGE_NEEDS = {
     "generate": ("decoder",),
@@ -32,13 +33,12 @@ class NamingScheme(Generic[Config]):
     """A pattern for the names of unused tensors that are too many to list."""
     sizes: Mapping[str, Any] = field(default_factory=dict)
     """What the tensors' shapes say of the config, for a checkpoint that has none."""
+    rearrange: Callable[[Tensors], Tensors] = lambda tensors: tensors
+    """Undoes what the writer did to the tensors that a link cannot describe."""
 
 
 def native_scheme(table: Callable[[Config], Table]) -> NamingScheme[Config]:
     return NamingScheme("orbax", lambda config: native(table(config)))
-
-
-Tensors = dict[str, LazyTensor]
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class GgufFormat(Generic[Config]):
     architecture: str
     table: Callable[[Config], Table]
     read_settings: Callable[[Settings, Tensors, Settings], Settings]
-    """Makes the model's settings from the metadata, the tensors and whatever config.json there is."""
+    """Makes the model's settings from both files' metadata and tensors, and whatever config.json there is."""
     read_tensors: Callable[[Config, Tensors], Tensors]
     """Rearranges the files' tensors into those of the table."""
     write_text: Callable[[Config, Tensors], tuple[dict[str, Any], Tensors]]
@@ -58,6 +58,20 @@ class GgufFormat(Generic[Config]):
     """A pattern for the tensors that stay float32, as every vector does."""
     marker_tokens: Callable[[Config], dict[int, str]] = lambda config: {}
     """The spellings of the towers' ids, which an older file's tokenizer lacks."""
+    adapt_table: Callable[[Table, Tensors], Table] = lambda table, tensors: table
+    """Fits the table to a file that fuses or splits tensors otherwise than we write them."""
+    experts_architecture: str | None = None
+    """The architecture of a model with experts, if that has a name of its own."""
+    projector: str | None = None
+    """How the projector types of its mmproj begin, if not as the architecture does."""
+    ignored: str | None = None
+    """A pattern for the names of unused tensors that are too many to list."""
+
+    def owns_mmproj(self, metadata: Mapping[str, Any]) -> bool:
+        projectors = (str(value) for key, value in metadata.items() if key.endswith("projector_type"))
+        return bool(self.write_towers) and all(
+            each.startswith(self.projector or self.architecture) for each in projectors
+        )
 
 
 @dataclass(frozen=True)
@@ -121,6 +135,9 @@ class Family(Generic[Config]):
         return (self.peft_table or self.schemes["safetensors"].table)(config)
 
     def schemes_for(self, stored: TensorSet) -> list[NamingScheme[Config]]:
+        if stored.format == "gguf":
+            is_own = self.gguf and self.gguf.owns_mmproj(stored.metadata)
+            return [scheme for scheme in self.schemes.values() if is_own and scheme.format == "gguf"]
         schemes = self.recognise(stored) if self.recognise else self.schemes.values()
         # PyTorch and MLX name their tensors as safetensors files do, so only the layouts tell them apart.
         alike = ("safetensors", "pytorch", "mlx")

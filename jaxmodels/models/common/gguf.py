@@ -1,10 +1,13 @@
-"""What the decoders' GGUF files share: the names of their tensors, and the keys of their sizes."""
+"""What the families' GGUF files share: the names of their tensors, and the keys of their sizes."""
 
 from typing import Any
 
+import numpy as np
+
 from jaxmodels.errors import InputError
-from jaxmodels.formats.tensor import Shape
-from jaxmodels.models.common.config import SoftmaxDecoderConfig
+from jaxmodels.formats.tensor import LazyTensor, Shape
+from jaxmodels.layers.specs import AttentionSpec
+from jaxmodels.models.common.config import DecoderConfig, GemmaDecoderConfig, SoftmaxDecoderConfig
 from jaxmodels.models.common.family import Tensors
 from jaxmodels.settings import Settings
 
@@ -20,6 +23,37 @@ DECODER_NAMES = (
     (r"self_attn\.([qkv])(_proj)?", r"attn_\1"),
     (r"mlp\.(\w+)_proj", r"ffn_\1"),
 )
+GEMMA_NAMES = (
+    *DECODER_NAMES,
+    (r"^embed_tokens_per_layer", "per_layer_token_embd"),
+    (r"^per_layer_(\w*)projection", r"per_layer_\1proj"),
+    (r"post_attention_layernorm", "post_attention_norm"),
+    (r"pre_feedforward_layernorm\b", "ffn_norm"),
+    (r"post_feedforward_layernorm", "post_ffw_norm"),
+    (r"post_per_layer_input_norm", "post_norm"),
+    (r"per_layer_input_gate", "inp_gate"),
+    (r"per_layer_projection", "proj"),
+)
+# For the mmproj of either Gemma. The two norms of `lconv1d` have each other's names in GGUF.
+GEMMA_TOWER_NAMES = (
+    (r"^model\.embed_vision", "mm"),
+    (r"^model\.embed_audio", "mm.a"),
+    (r"embedding_projection", "input_projection"),
+    (r"^model\.audio_tower", "a"),
+    (r"(ffw_layer_end|feed_forward2)\.(\w+)", r"ffn.\2_1"),
+    (r"ffw_layer_start|feed_forward1", "ffn"),
+    (r"ffn\.pre_layer_norm", "ffn_norm"),
+    (r"ffn\.ffw_layer_1", "ffn_up"),
+    (r"ffn\.ffw_layer_2", "ffn_down"),
+    (r"ffn\.post_layer_norm", "ffn_post_norm"),
+    (r"lconv1d\.linear_start", "conv_pw1"),
+    (r"lconv1d\.depthwise_conv1d", "conv_dw"),
+    (r"lconv1d\.linear_end", "conv_pw2"),
+    (r"lconv1d\.conv_norm", "norm_conv"),
+    (r"lconv1d\.pre_layer_norm", "conv_norm"),
+)
+PER_LAYER_TABLE, ROPE_FACTORS = "per_layer_token_embd.weight", "rope_freqs.weight"
+SUPPRESSED_IDS = "tokenizer.ggml.suppress_tokens"
 _COUNTS = {
     "num_hidden_layers": "block_count",
     "hidden_size": "embedding_length",
@@ -28,22 +62,45 @@ _COUNTS = {
 }
 
 
-def matrix_shape(tensors: Tensors, name: str, source: str) -> Shape:
-    if len(shape := tensors[name].shape if name in tensors else ()) != 2:
-        raise InputError(f"{source} lacks the matrix {name}. Download or copy it again.")
+def stored_shape(tensors: Tensors, name: str, rank: int, source: str) -> Shape:
+    if len(shape := tensors[name].shape if name in tensors else ()) != rank:
+        kind = {1: "vector", 2: "matrix"}.get(rank, "tensor")
+        raise InputError(f"{source} lacks the {kind} {name}. Download or copy it again.")
     return shape
 
 
-def read_decoder(metadata: Settings, tensors: Tensors, architecture: str) -> dict[str, Any]:
-    """Returns the decoder's keys of config.json. Sizes that writers state in different ways come from the shapes."""
-    values: dict[str, Any] = {key: metadata.integer(f"{architecture}.{name}") for key, name in _COUNTS.items()}
-    heads, source = values["num_attention_heads"], metadata.source
+def matrix_shape(tensors: Tensors, name: str, source: str) -> Shape:
+    return stored_shape(tensors, name, 2, source)
+
+
+def constant(name: str, values: np.ndarray) -> LazyTensor:
+    return LazyTensor(values.shape, values.dtype, name, lambda start, stop: values[start:stop])
+
+
+def resized(tensors: Tensors, name: str, rows: int) -> Tensors:
+    """Cuts or extends an embedding table. New rows repeat the first, as in transformers."""
+    numbers = np.arange(rows)
+    return tensors | {name: tensors[name].with_rows(np.where(numbers < tensors[name].shape[0], numbers, 0))}
+
+
+def read_counts(metadata: Settings, tensors: Tensors, architecture: str) -> dict[str, Any]:
+    """Returns those of the decoder's keys of config.json that do not depend on the kind of a layer."""
     metadata.require_one_of(f"{architecture}.rope.scaling.type", "none")
-    return values | {
-        "vocab_size": matrix_shape(tensors, "token_embd.weight", source)[0],
-        "head_dim": matrix_shape(tensors, "blk.0.attn_q.weight", source)[0] // heads,
-        "num_key_value_heads": metadata.integer(f"{architecture}.attention.head_count_kv", heads),
+    return {key: metadata.integer(f"{architecture}.{name}") for key, name in _COUNTS.items()} | {
+        "vocab_size": matrix_shape(tensors, "token_embd.weight", metadata.source)[0],
         "rms_norm_eps": as_written(metadata.number(f"{architecture}.attention.layer_norm_rms_epsilon")),
+    }
+
+
+def read_decoder(
+    metadata: Settings, tensors: Tensors, architecture: str, head_size: int | None = None
+) -> dict[str, Any]:
+    """Adds the keys of a decoder with one kind of head. Writers state its size in different ways, unlike its shape."""
+    values = read_counts(metadata, tensors, architecture)
+    heads = values["num_attention_heads"]
+    return values | {
+        "head_dim": head_size or matrix_shape(tensors, "blk.0.attn_q.weight", metadata.source)[0] // heads,
+        "num_key_value_heads": metadata.integer(f"{architecture}.attention.head_count_kv", heads),
     }
 
 
@@ -52,9 +109,9 @@ def as_written(number: float) -> float:
     return float(f"{number:.7g}")
 
 
-def decoder_metadata(decoder: SoftmaxDecoderConfig) -> dict[str, Any]:
+def decoder_metadata(decoder: DecoderConfig) -> dict[str, Any]:
     """Returns the decoder's sizes as GGUF metadata, without the architecture in front of each key."""
-    attention, hidden = decoder.attention[0], decoder.hidden
+    attention, hidden = next(each for each in decoder.attention if isinstance(each, AttentionSpec)), decoder.hidden
     counts = len(decoder.attention), decoder.width, decoder.context, attention.heads
     return dict(zip(_COUNTS.values(), counts, strict=True)) | {
         "feed_forward_length": hidden[0] if len(set(hidden)) == 1 else list(hidden),
@@ -63,3 +120,31 @@ def decoder_metadata(decoder: SoftmaxDecoderConfig) -> dict[str, Any]:
         "attention.value_length": attention.head_size,
         "attention.layer_norm_rms_epsilon": decoder.norm_eps,
     }
+
+
+def local_and_full(decoder: SoftmaxDecoderConfig) -> tuple[AttentionSpec, AttentionSpec]:
+    """Returns the first layer with a window and the first without. Either stands for the other if there is none."""
+    layers = decoder.attention
+    local, full = (
+        next((each for each in layers if (each.window is None) == kind), layers[0]) for kind in (False, True)
+    )
+    return local, full
+
+
+def gemma_metadata(decoder: GemmaDecoderConfig) -> dict[str, Any]:
+    local, full = local_and_full(decoder)
+    return decoder_metadata(decoder) | {
+        "embedding_length_per_layer_input": decoder.per_layer_shape[-1],
+        "attention.shared_kv_layers": sum(layer.kv_source is not None for layer in decoder.attention),
+        "attention.sliding_window": local.window or decoder.context,
+        "attention.sliding_window_pattern": [layer.window is not None for layer in decoder.attention],
+        "rope.freq_base": full.rope_theta,
+        "rope.freq_base_swa": local.rope_theta,
+    }
+
+
+def tower_metadata(kind: str, projector: str, width: int, text_width: int, more: dict[str, Any]) -> dict[str, Any]:
+    """Returns an mmproj's keys for its "vision" or "audio" tower."""
+    values = {"embedding_length": width, "feed_forward_length": 4 * width, "projection_dim": text_width, **more}
+    values["projector_type"] = projector
+    return {f"has_{kind}_encoder": True} | {f"{kind}.{key}": value for key, value in values.items()}

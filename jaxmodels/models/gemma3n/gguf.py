@@ -5,13 +5,18 @@ from dataclasses import replace
 from statistics import NormalDist
 from typing import Any
 
-import numpy as np
-
 from jaxmodels import limits
 from jaxmodels.errors import InputError
 from jaxmodels.models.common.config import FULL, SLIDING
 from jaxmodels.models.common.family import GgufFormat, Tensors
-from jaxmodels.models.common.gguf import DECODER_NAMES, decoder_metadata, matrix_shape, read_decoder
+from jaxmodels.models.common.gguf import (
+    GEMMA_NAMES,
+    PER_LAYER_TABLE,
+    gemma_metadata,
+    matrix_shape,
+    read_decoder,
+    resized,
+)
 from jaxmodels.models.gemma3n.config import Gemma3nConfig
 from jaxmodels.models.gemma3n.mmproj import mmproj_table, write_towers
 from jaxmodels.models.gemma3n.tables import transformers_table
@@ -20,15 +25,7 @@ from jaxmodels.progress import log
 from jaxmodels.settings import Settings
 
 _TEXT_NAMES = (
-    *DECODER_NAMES,
-    (r"^embed_tokens_per_layer", "per_layer_token_embd"),
-    (r"^per_layer_(\w*)projection", r"per_layer_\1proj"),
-    (r"post_attention_layernorm", "post_attention_norm"),
-    (r"pre_feedforward_layernorm", "ffn_norm"),
-    (r"post_feedforward_layernorm", "post_ffw_norm"),
-    (r"post_per_layer_input_norm", "post_norm"),
-    (r"per_layer_input_gate", "inp_gate"),
-    (r"per_layer_projection", "proj"),
+    *GEMMA_NAMES,
     (r"altup\.(modality_)?", "altup_"),
     (r"ion_coefs", "_coef"),
     (r"correct_output_scale", "correct_scale.weight"),
@@ -36,7 +33,6 @@ _TEXT_NAMES = (
     (r"laurel\.post_laurel_norm", "laurel_post_norm"),
 )
 _STACKED = {"altup_projections.": "altup_proj.weight", "altup_unembed_projections.": "altup_unembd_proj.weight"}
-_TOKEN_TABLE, _PER_LAYER_TABLE = "token_embd.weight", "per_layer_token_embd.weight"
 
 
 def _table(config: Gemma3nConfig) -> Table:
@@ -90,17 +86,11 @@ def _read_settings(metadata: Settings, tensors: Tensors, beside: Settings) -> Se
     return Settings({**beside.values, **whole}, metadata.source)
 
 
-def _resized(tensors: Tensors, name: str, rows: int) -> Tensors:
-    """Cuts or extends an embedding table. New rows repeat the first, as in transformers."""
-    numbers = np.arange(rows)
-    return tensors | {name: tensors[name].with_rows(np.where(numbers < tensors[name].shape[0], numbers, 0))}
-
-
 def _read_tensors(config: Gemma3nConfig, tensors: Tensors) -> Tensors:
     """Fits the embedding tables to the config, since older files have no rows for the ids of the towers."""
     assert config.decoder
-    tensors = _resized(tensors, _PER_LAYER_TABLE, config.decoder.per_layer_shape[0])
-    return _resized(tensors, _TOKEN_TABLE, config.decoder.vocabulary)
+    tensors = resized(tensors, PER_LAYER_TABLE, config.decoder.per_layer_shape[0])
+    return resized(tensors, "token_embd.weight", config.decoder.vocabulary)
 
 
 def _marker_tokens(config: Gemma3nConfig) -> dict[int, str]:
@@ -115,29 +105,20 @@ def _write_text(config: Gemma3nConfig, tensors: Tensors) -> tuple[dict[str, Any]
     assert text
     if not text.tied_head:
         raise InputError("This Gemma 3n has an output head of its own, which is not written to GGUF. Use safetensors.")
-    layers, sliding = text.attention, [layer.window is not None for layer in text.attention]
-    local, full = (
-        next((each for each in layers if (each.window is None) == kind), layers[0]) for kind in (False, True)
-    )
-    shared = sum(layer.kv_source is not None for layer in layers)
-    metadata = decoder_metadata(text) | {
+    metadata = gemma_metadata(text) | {
         "altup.active_idx": 0,
         "altup.num_inputs": text.streams,
         "altup.correct_scale": text.scale_corrected,
-        "embedding_length_per_layer_input": text.per_layer_shape[-1],
         "activation_sparsity_scale": [NormalDist().inv_cdf(each) if each else -math.inf for each in text.sparsity],
-        "attention.shared_kv_layers": shared,
-        "attention.sliding_window": local.window or text.context,
-        "attention.sliding_window_pattern": sliding,
         "final_logit_softcapping": text.logit_cap or 1e9,
-        "rope.freq_base": full.rope_theta,
-        "rope.freq_base_swa": local.rope_theta,
     }
+    layers, sliding = text.attention, metadata["attention.sliding_window_pattern"]
+    shared = metadata["attention.shared_kv_layers"]
     pattern = [(index % 5 < 4, 0.95 * (index < 10)) for index in range(len(layers))]
     sizes = len(layers) - shared, text.per_layer_shape[-1], text.laurel_rank, text.streams
     if sizes != (20, 256, 64, 4) or list(zip(sliding, text.sparsity, strict=True)) != pattern:
         log.warning("llama.cpp assumes the released pattern of layers, which this model lacks. jaxmodels reads it.")
-    return metadata, _resized(tensors, _PER_LAYER_TABLE, text.vocabulary)
+    return metadata, resized(tensors, PER_LAYER_TABLE, text.vocabulary)
 
 
 GGUF = GgufFormat(

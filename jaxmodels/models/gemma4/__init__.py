@@ -5,6 +5,8 @@ transformers.
 from jaxmodels.inputs.template import gemma_template
 from jaxmodels.models.common.family import Family, NamingScheme
 from jaxmodels.models.gemma4.config import read_config
+from jaxmodels.models.gemma4.gguf import ARCHITECTURES, GGUF
+from jaxmodels.models.gemma4.mmproj import mmproj_table, read_towers
 from jaxmodels.models.gemma4.processor import Gemma4Processor, token_roles
 from jaxmodels.models.gemma4.tables import module_table, orbax_table, recognise, transformers_table
 
@@ -15,6 +17,7 @@ GEMMA4 = Family(
     schemes={
         "safetensors": NamingScheme("safetensors", transformers_table),
         "orbax": NamingScheme("orbax", orbax_table),
+        "mmproj": NamingScheme("gguf", mmproj_table, rearrange=read_towers),
     },
     recognise=recognise,
     peft_table=module_table,
@@ -23,9 +26,7 @@ GEMMA4 = Family(
     starts_with_bos=True,
     token_roles=token_roles,
     transformers_limit=Gemma4Processor.transformers_limit,
-    architectures={
-        "gemma4": "Gemma4ForConditionalGeneration",
-        "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",
-    },
+    gguf=GGUF,
+    architectures=ARCHITECTURES,
     default_template=gemma_template("<|turn>", "<turn|>", "<|{}|>", system_turn=True),
 )

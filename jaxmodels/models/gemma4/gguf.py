@@ -1,0 +1,214 @@
+"""Gemma 4's text file in GGUF, which an `mmproj` beside it completes."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxmodels import limits
+from jaxmodels.errors import InputError
+from jaxmodels.models.common.config import FULL, SLIDING
+from jaxmodels.models.common.family import GgufFormat, Tensors
+from jaxmodels.models.common.gguf import (
+    GEMMA_NAMES,
+    PER_LAYER_TABLE,
+    ROPE_FACTORS,
+    constant,
+    gemma_metadata,
+    local_and_full,
+    matrix_shape,
+    read_counts,
+    resized,
+    stored_shape,
+)
+from jaxmodels.models.gemma4.config import Gemma4Config, Gemma4DecoderConfig
+from jaxmodels.models.gemma4.mmproj import mmproj_table, read_towers, tower_settings, write_towers
+from jaxmodels.models.gemma4.tables import transformers_table
+from jaxmodels.models.tables.links import Link, Table, joined, renamed, substituting
+from jaxmodels.progress import log
+from jaxmodels.settings import Settings
+
+ARCHITECTURES = {
+    "gemma4": "Gemma4ForConditionalGeneration",
+    "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",
+}
+_TEXT_NAMES = (
+    *GEMMA_NAMES,
+    (r"pre_feedforward_layernorm_2", "pre_ffw_norm_2"),
+    (r"layer_scalar", "layer_output_scale.weight"),
+    (r"router\.per_expert_scale", "ffn_down_exps.scale"),
+    (r"router(\.proj)?", "ffn_gate_inp"),
+    (r"experts\.(\w+)_proj", r"ffn_\1_exps.weight"),
+)
+_MARKERS = {
+    "boi_token_id": "<|image>",
+    "image_token_id": "<|image|>",
+    "video_token_id": "<|video|>",
+    "eoi_token_id": "<image|>",
+    "boa_token_id": "<|audio>",
+    "audio_token_id": "<|audio|>",
+    "eoa_token_index": "<audio|>",
+}
+# llama.cpp rotates every pair of a head. It stills those that should not turn by dividing their angles by this.
+_STILL = np.float32(1e30)
+
+
+def _table(config: Gemma4Config) -> Table:
+    text = renamed(transformers_table(replace(config, vision=None, audio=None)), substituting(_TEXT_NAMES))
+    # llama.cpp uses any head that a file has, so a tied one must not be written.
+    return [row for row in text if not (row.unused and row.name == "output.weight")] + mmproj_table(config)
+
+
+def _adapt_table(table: Table, tensors: Tensors) -> Table:
+    """Follows a file that keeps the experts' gates and values apart, or has queries, keys and values in one."""
+    adapted: Table = []
+    fused: dict[str, Table] = {}
+    for row in table:
+        if "gate_up_exps" in row.name and row.name.replace("gate_up", "gate") in tensors:
+            adapted += _half_of_experts(row, 0, "gate") + _half_of_experts(row, 1, "up")
+        elif (name := re.sub(r"attn_[qkv]\.", "attn_qkv.", row.name)) != row.name and name in tensors:
+            fused.setdefault(name, []).append(row)
+        else:
+            adapted.append(row)
+    return adapted + [row for name, rows in fused.items() for row in joined(name, rows)]
+
+
+def _half_of_experts(both: Link, half: int, name: str) -> Table:
+    experts = [both.replace(index=(expert, half), layout_text="") for expert in range(both.shape[0])]
+    return joined(both.name.replace("gate_up", name), experts, new_axis=True)
+
+
+def _read_settings(metadata: Settings, tensors: Tensors, beside: Settings) -> Settings:
+    text = _decoder_settings(metadata, tensors)
+    # No file says how pictures attend. Of the releases, those without per-layer inputs let them look both ways.
+    released = {"use_bidirectional_attention": None if text["hidden_size_per_layer_input"] else "vision"}
+    if (described := beside.section("text_config")) and beside.text("model_type", "") == "gemma4":
+        released = {key: described.values.get(key) for key in released}
+    text |= released
+    if not (towers := tower_settings(metadata, tensors, beside)):
+        return Settings(text | {"model_type": "gemma4_text", "architectures": ["Gemma4ForCausalLM"]}, metadata.source)
+    kind, tokens = towers["model_type"], metadata.list_of("tokenizer.ggml.tokens", str, [])
+    whole = {
+        "architectures": [ARCHITECTURES[kind]],
+        "text_config": text | {"model_type": f"{kind}_text"},
+        "tie_word_embeddings": text["tie_word_embeddings"],
+        **{key: tokens.index(token) for key, token in _MARKERS.items() if token in tokens},
+    }
+    return Settings({**beside.values, **towers, **whole}, metadata.source)
+
+
+def _decoder_settings(metadata: Settings, tensors: Tensors) -> dict[str, Any]:
+    text = read_counts(metadata, tensors, "gemma4")
+    limits.require_within(limits.LAYERS, depth := text["num_hidden_layers"], "layers", metadata.source)
+    first, last = (matrix_shape(tensors, f"blk.{i}.ffn_up.weight", metadata.source)[0] for i in (0, depth - 1))
+    text |= _attention_settings(metadata, tensors, depth) | {
+        "intermediate_size": first,
+        "use_double_wide_mlp": last == 2 * first,
+        "hidden_size_per_layer_input": metadata.integer("gemma4.embedding_length_per_layer_input", least=0),
+        "vocab_size_per_layer_input": text["vocab_size"],
+        "final_logit_softcapping": metadata.number("gemma4.final_logit_softcapping", 30) or None,
+        "tie_word_embeddings": "output.weight" not in tensors,
+    }
+    if experts := metadata.integer("gemma4.expert_count", 0, least=0):
+        text |= {
+            "enable_moe_block": True,
+            "num_experts": experts,
+            "top_k_experts": metadata.integer("gemma4.expert_used_count"),
+            "moe_intermediate_size": stored_shape(tensors, "blk.0.ffn_down_exps.weight", 3, metadata.source)[-1],
+        }
+    return text
+
+
+def _attention_settings(metadata: Settings, tensors: Tensors, depth: int) -> dict[str, Any]:
+    sliding = metadata.list_of("gemma4.attention.sliding_window_pattern", bool, count=depth)
+    if sliding[-1]:
+        metadata.refuse("gemma4.attention.sliding_window_pattern", "a list that ends in false, as every Gemma 4's does")
+    kv_heads, full = metadata.list_of("gemma4.attention.head_count_kv", int, count=depth), sliding.index(False)
+    sizes = {suffix: metadata.integer(f"gemma4.attention.key_length{suffix}") for suffix in ("", "_swa")}
+    for suffix, size in sizes.items():
+        metadata.require_one_of(f"gemma4.rope.dimension_count{suffix}", size)
+    return {
+        "layer_types": [SLIDING if each else FULL for each in sliding],
+        "sliding_window": metadata.integer("gemma4.attention.sliding_window"),
+        "num_kv_shared_layers": metadata.integer("gemma4.attention.shared_kv_layers", 0, least=0),
+        "head_dim": sizes["_swa"],
+        "global_head_dim": sizes[""],
+        "num_key_value_heads": kv_heads[sliding.index(any(sliding))],
+        "num_global_key_value_heads": kv_heads[full],
+        "attention_k_eq_v": not any(f"blk.{full}.attn_{name}.weight" in tensors for name in ("v", "qkv")),
+        "rope_parameters": {
+            SLIDING: {"rope_type": "default", "rope_theta": metadata.number("gemma4.rope.freq_base_swa", 1e4)},
+            FULL: {
+                "rope_type": "proportional",
+                "rope_theta": metadata.number("gemma4.rope.freq_base", 1e4),
+                "partial_rotary_factor": _rotated_fraction(tensors, sizes[""] // 2, metadata.source),
+            },
+        },
+    }
+
+
+def _rope_factors(pairs: int, fraction: float) -> np.ndarray:
+    return np.where(np.arange(pairs) < int(fraction * pairs), np.float32(1), _STILL)
+
+
+def _rotated_fraction(tensors: Tensors, pairs: int, source: str) -> float:
+    stored_shape(tensors, ROPE_FACTORS, 1, source)
+    factors = tensors[ROPE_FACTORS].read()
+    fraction = float(np.mean(factors == 1))
+    if len(factors) != pairs or not np.allclose(factors, _rope_factors(pairs, fraction)):
+        raise InputError(f"{source} scales its rotary angles unlike Gemma 4. Use its safetensors release.")
+    return fraction
+
+
+def _read_tensors(config: Gemma4Config, tensors: Tensors) -> Tensors:
+    return read_towers({name: each for name, each in tensors.items() if name != ROPE_FACTORS})
+
+
+def _write_text(config: Gemma4Config, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
+    text = config.decoder
+    assert text
+    _check_layers(text)
+    local, full = local_and_full(text)
+    kv_heads = [layer.kv_heads for layer in text.attention]
+    metadata = gemma_metadata(text) | {
+        "attention.head_count_kv": kv_heads if len(set(kv_heads)) > 1 else kv_heads[0],
+        "final_logit_softcapping": text.logit_cap or 0.0,
+    }
+    for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+        metadata |= {key: full.head_size, f"{key}_swa": local.head_size}
+    if experts := text.experts:
+        metadata |= {"expert_count": experts.count, "expert_used_count": experts.top_k}
+        metadata["expert_feed_forward_length"] = experts.hidden
+    tensors = resized(tensors, PER_LAYER_TABLE, text.vocabulary) if PER_LAYER_TABLE in tensors else tensors
+    rope_factors = constant(ROPE_FACTORS, _rope_factors(full.head_size // 2, full.rope_fraction))
+    return metadata, {ROPE_FACTORS: rope_factors, **tensors}
+
+
+def _check_layers(text: Gemma4DecoderConfig) -> None:
+    local, full = local_and_full(text)
+    is_regular = {replace(layer, kv_source=None) for layer in text.attention} == {local, full}
+    if not is_regular or (full.kv_heads != local.kv_heads and not full.values_from_keys):
+        raise InputError(
+            "This Gemma 4's `per_layer_config` sizes the layers' heads unlike any release, which is not written to "
+            "GGUF. Use safetensors."
+        )
+    sharing = [layer for layer in text.attention if layer.kv_source is not None]
+    owners = len(text.attention) - len(sharing)
+    if any(layer.kv_source != owners - (2 if layer.window else 1) for layer in sharing):
+        log.warning(
+            "llama.cpp assumes that the shared keys come from a sliding layer and the full one after it. This model's "
+            "do not, so only jaxmodels runs it rightly."
+        )
+
+
+GGUF = GgufFormat(
+    "gemma4",
+    _table,
+    _read_settings,
+    _read_tensors,
+    _write_text,
+    write_towers,
+    float32_names=r"ffn_gate_inp|conv_dw|conv1d|^a\.input_projection|patch_embd|position_embd",
+    adapt_table=_adapt_table,
+)

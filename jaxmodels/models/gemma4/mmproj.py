@@ -1,0 +1,231 @@
+"""Gemma 4's towers in GGUF, as llama.cpp stores them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxmodels.formats.tensor import LazyTensor, Shape
+from jaxmodels.models.common.family import Tensors
+from jaxmodels.models.common.gguf import GEMMA_TOWER_NAMES, as_written, stored_shape, tower_metadata
+from jaxmodels.models.gemma4.config import AudioConfig, Gemma4Config, VisionConfig
+from jaxmodels.models.gemma4.tables import transformers_table
+from jaxmodels.models.tables.links import Table, renamed, substituting
+from jaxmodels.progress import log
+from jaxmodels.settings import Settings
+
+# From transformers' names to GGUF's, applied in order.
+_TOWER_NAMES = (
+    (r"\.linear\.weight", ".weight"),
+    *GEMMA_TOWER_NAMES,
+    (r"^model\.vision_(tower|embedder)", "v"),
+    (r"(encoder\.)?layers", "blk"),
+    (r"patch_embedder\.input_proj|patch_dense", "patch_embd"),
+    (r"patch_embedder\.position_embedding_table|pos_embedding", "position_embd.weight"),
+    (r"patch_ln", "patch_norm."),
+    (r"pos_norm", "patch_norm.3"),
+    (r"input_layernorm", "ln1"),
+    (r"pre_feedforward_layernorm|norm_out", "ln2"),
+    (r"post_attention_layernorm|norm_post_attn", "attn_post_norm"),
+    (r"norm_pre_attn", "attn_pre_norm"),
+    (r"post_feedforward_layernorm", "ffn_post_norm"),
+    (r"mlp\.(\w+)_proj", r"ffn_\1"),
+    (r"self_attn\.(o_proj|post)", "attn_out"),
+    (r"self_attn\.relative_k_proj", "attn_k_rel"),
+    (r"self_attn\.per_dim_scale", "per_dim_scale.weight"),
+    (r"self_attn\.([qkv])(_proj)?", r"attn_\1"),
+    (r"subsample_conv_projection\.layer(\d)(\.conv)?", r"conv1d.\1"),
+    (r"subsample_conv_projection\.input_proj_linear", "input_projection"),
+    (r"output_proj", "pre_encode.out"),
+)
+_PATCHES, _POSITIONS = "v.patch_embd.weight", "v.position_embd.weight"
+# These run over the values of a patch, which llama.cpp takes one colour after another and we pixel by pixel.
+_BY_COLOUR = (_PATCHES, "v.patch_norm.1.weight", "v.patch_norm.1.bias")
+# These are stored after their softplus.
+_SCALES = "per_dim_scale.weight"
+_EPS = "attention.layer_norm_epsilon"
+
+
+def mmproj_table(config: Gemma4Config) -> Table:
+    table = renamed(transformers_table(replace(config, decoder=None)), substituting(_TOWER_NAMES))
+    return [row.replace(layout_text="PAD -> APD") if row.name == _POSITIONS else row for row in table]
+
+
+def tower_settings(metadata: Settings, tensors: Tensors, beside: Settings) -> dict[str, Any]:
+    """Returns the keys of config.json for the towers that there are. What no shape tells stays as it is `beside`."""
+    unified = any(
+        metadata.text(f"clip.{kind}.projector_type", "").startswith("gemma4u") for kind in ("vision", "audio")
+    )
+    kind, source = "gemma4_unified" if unified else "gemma4", f"The mmproj beside {metadata.source}"
+
+    def shape(name: str, rank: int) -> Shape:
+        return stored_shape(tensors, f"{name}.weight", rank, source)
+
+    found = {}
+    if any(name.startswith("v.") for name in tensors):
+        found["vision"] = _vision_settings(metadata) | (
+            _embedder_settings(shape) if unified else _vision_tower_settings(metadata, tensors, shape)
+        )
+    if any(name.startswith(("a.", "mm.a.")) for name in tensors):
+        width = shape("mm.a.input_projection", 2)[1]
+        found["audio"] = (
+            {"audio_embed_dim": width}
+            if unified
+            else _conformer_settings(metadata, tensors, shape) | {"output_proj_dims": width}
+        )
+    sections = {
+        f"{part}_config": {**beside.section(f"{part}_config").values, **values, "model_type": f"{kind}_{part}"}
+        for part, values in found.items()
+    }
+    return sections and sections | {"model_type": kind}
+
+
+_ShapeOf = Callable[[str, int], Shape]
+
+
+def _vision_settings(metadata: Settings) -> dict[str, Any]:
+    return {
+        "patch_size": metadata.integer("clip.vision.patch_size"),
+        "pooling_kernel_size": metadata.integer("clip.vision.projector.scale_factor", 3),
+        "rms_norm_eps": as_written(metadata.number(f"clip.vision.{_EPS}", 1e-6)),
+    }
+
+
+def _embedder_settings(shape: _ShapeOf) -> dict[str, Any]:
+    _, positions, width = shape("v.position_embd", 3)
+    return {"mm_embed_dim": width, "output_proj_dims": width, "mm_posemb_size": positions}
+
+
+def _vision_tower_settings(metadata: Settings, tensors: Tensors, shape: _ShapeOf) -> dict[str, Any]:
+    (_, positions, width), (size,) = shape("v.position_embd", 3), shape("v.blk.0.attn_q_norm", 1)
+    return {
+        "hidden_size": width,
+        "position_embedding_size": positions,
+        "num_hidden_layers": metadata.integer("clip.vision.block_count"),
+        "intermediate_size": shape("v.blk.0.ffn_up", 2)[0],
+        "head_dim": size,
+        "num_attention_heads": shape("v.blk.0.attn_q", 2)[0] // size,
+        "num_key_value_heads": shape("v.blk.0.attn_k", 2)[0] // size,
+        "standardize": "v.std_scale" in tensors,
+        "use_clipped_linears": "v.blk.0.attn_q.input_max" in tensors,
+    }
+
+
+def _conformer_settings(metadata: Settings, tensors: Tensors, shape: _ShapeOf) -> dict[str, Any]:
+    """Leaves out the epsilon, which is wrong in early files."""
+    width, kernel = shape("a.blk.0.conv_dw", 2)
+    return {
+        "hidden_size": width,
+        "conv_kernel_size": kernel,
+        "num_hidden_layers": metadata.integer("clip.audio.block_count"),
+        "num_attention_heads": metadata.integer("clip.audio.attention.head_count"),
+        "subsampling_conv_channels": [shape(f"a.conv1d.{i}", 4)[0] for i in range(2)],
+        "use_clipped_linears": "a.blk.0.attn_q.input_max" in tensors,
+    }
+
+
+def read_towers(tensors: Tensors) -> Tensors:
+    """Undoes `write_towers`, but for the axes of length 1, which a table ignores."""
+    tensors = dict(tensors)
+    for name, tensor in tensors.items():
+        if name in _BY_COLOUR:
+            tensors[name] = _transposed_patches(tensor, (3, -1))
+        elif name.endswith(_SCALES):
+            tensors[name] = _changed(tensor, lambda values: np.log(np.expm1(values.astype(np.float64))))
+    return tensors
+
+
+def write_towers(config: Gemma4Config, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
+    metadata: dict[str, Any] = {}
+    if _PATCHES in tensors:
+        assert config.vision
+        metadata |= _vision_metadata(config.vision, config.width)
+    if "mm.a.input_projection.weight" in tensors:
+        assert config.audio
+        metadata |= _audio_metadata(config.audio, config.width)
+    for name, tensor in tensors.items():
+        if name in _BY_COLOUR:
+            tensors[name] = _transposed_patches(tensor, (-1, 3))
+        elif name.endswith(_SCALES):
+            tensors[name] = _changed(tensor, lambda values: np.logaddexp(0, values))
+        elif "conv_dw" in name:
+            tensors[name] = tensor.reshaped((tensor.shape[0], tensor.shape[-1]))
+        elif not tensor.shape:
+            tensors[name] = tensor.reshaped((1,))
+    if _PATCHES in tensors and (vision := config.vision) and vision.tower:
+        tensors[_PATCHES] = tensors[_PATCHES].reshaped((vision.width, 3, vision.patch, vision.patch))
+    return metadata, tensors
+
+
+def _vision_metadata(vision: VisionConfig, text_width: int) -> dict[str, Any]:
+    tower = vision.tower
+    values = {
+        "image_size": 224,  # Unused, but required.
+        "patch_size": vision.patch,
+        "projector.scale_factor": vision.pool,
+        "feed_forward_length": tower.hidden if tower else 0,
+        "block_count": tower.depth if tower else 0,
+        "attention.head_count": tower.attention.heads if tower else 0,
+        _EPS: vision.norm_eps,
+        "image_mean": [0.0] * 3,
+        "image_std": [1.0] * 3,
+    }
+    if spec := tower and tower.attention:
+        heads = {
+            "head_dim": (spec.head_size, spec.width / spec.heads),
+            "num_key_value_heads": (spec.kv_heads, spec.heads),
+        }
+        _announce_unusual("vision", heads | {"rope_theta": (spec.rope_theta, 100)})
+    # Without `use_gelu`, llama.cpp takes a rougher form of it.
+    projector = "gemma4v" if tower else "gemma4uv"
+    return tower_metadata("vision", projector, vision.width, text_width, values) | {"use_gelu": True}
+
+
+def _audio_metadata(audio: AudioConfig, text_width: int) -> dict[str, Any]:
+    if not (tower := audio.tower):
+        _announce_unusual(
+            "audio", {"audio_embed_dim": (audio.output_width, 640), "rms_norm_eps": (audio.norm_eps, 1e-6)}
+        )
+        values = {"feed_forward_length": 0, "block_count": 0, "attention.head_count": 0, "num_mel_bins": 128}
+        return tower_metadata("audio", "gemma4ua", audio.output_width, text_width, values | {_EPS: audio.norm_eps})
+    fixed = {
+        "attention_context_left": (tower.span + 1, 13),
+        "attention_logit_cap": (tower.logit_cap, 50),
+        "conv_kernel_size": (tower.kernel, 5),
+        "gradient_clipping": (tower.activation_limit, 1e10),
+        "residual_weight": (tower.residual_weight, 0.5),
+        "rms_norm_eps": (audio.norm_eps, 1e-6),
+    }
+    _announce_unusual("audio", fixed)
+    values = {"block_count": tower.depth, "attention.head_count": tower.heads, "num_mel_bins": tower.mel_bins}
+    return tower_metadata("audio", "gemma4a", tower.width, text_width, values | {_EPS: audio.norm_eps})
+
+
+def _announce_unusual(part: str, own_and_assumed: dict[str, tuple[float, float]]) -> None:
+    for key, (own, assumed) in own_and_assumed.items():
+        if own != assumed:
+            log.warning(
+                "llama.cpp assumes that `%s_config.%s` is %g, and not this model's %g. jaxmodels runs the file rightly "
+                "with its config.json.",
+                *(part, key, assumed, own),
+            )
+
+
+def _transposed_patches(tensor: LazyTensor, grid: tuple[int, int]) -> LazyTensor:
+    """Views each patch's values as this grid of colours and pixels, and transposes it."""
+    if len(tensor.shape) == 1:
+        return _transposed_patches(tensor.reshaped((1, tensor.size)), grid).reshaped(tensor.shape)
+    matrix = tensor.reshaped((tensor.shape[0], math.prod(tensor.shape[1:])))
+    if matrix.shape[1] % 3:
+        return matrix  # The table reports its shape.
+    return _changed(matrix, lambda rows: rows.reshape(len(rows), *grid).swapaxes(1, 2))
+
+
+def _changed(tensor: LazyTensor, change: Callable[[np.ndarray], np.ndarray]) -> LazyTensor:
+    def read_rows(start: int, stop: int) -> np.ndarray:
+        rows = tensor.read_rows(start, stop).reshape(stop - start, -1)
+        return change(rows).reshape(-1, *tensor.shape[1:]).astype(tensor.dtype)
+
+    return LazyTensor(tensor.shape, tensor.dtype, tensor.file, read_rows)
