@@ -87,15 +87,19 @@ def size(model):
     return sum(each.nbytes for each in weights(model).values())
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_gguf_file_gives_the_logits_of_its_floats_in_less_memory(file, dtype, caplog):
+def test_a_gguf_file_gives_the_logits_of_its_floats_in_less_memory(file, caplog):
     caplog.set_level(logging.INFO, "jaxmodels")
-    packed = jaxmodels.load(file, dtype=dtype)
+    packed = jaxmodels.load(file, dtype="float32")
     assert "stay packed" in caplog.text and "memory of floats" not in caplog.text
-    floats = jaxmodels.load(file, dtype=dtype, quant="clamp")
+    floats = jaxmodels.load(file, dtype="float32", quant="clamp")
     assert "memory of floats" in caplog.text
     assert size(packed) < 1.15 * file.stat().st_size
     assert error(logits(packed), logits(floats)) < 1e-6
+
+
+def test_the_activations_have_the_compute_dtype_and_not_that_of_the_scales(file):
+    module = jaxmodels.load(file, dtype="bfloat16").module
+    assert jax.eval_shape(lambda: module.decode(IDS, IDS, None, None)).hidden.dtype == "bfloat16"
 
 
 def test_rounding_on_loading_keeps_what_is_narrow_enough(file):

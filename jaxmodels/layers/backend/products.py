@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxmodels.layers.backend import single_row
 from jaxmodels.layers.backend.compiler import by_platform
 
-_FEW_ROWS = 32
+FEW_ROWS = 32
 
 
 def contract(equation: str, a: Array, b: Array) -> Array:
@@ -38,7 +38,7 @@ def _project_on_cpu(x: Array, w: Array, inputs: str, weights: str) -> Array:
     elif len(rows) == 1 and w.dtype != jnp.float32:
         # With one row of a narrow type, jax 0.10 copies every weight to float32. With two, it does not.
         y = _project_on_cpu(jnp.concatenate([rows, jnp.zeros_like(rows)]), w, "I", "GIO")[0]
-    elif outputs == 1 and (8 if w.dtype == jnp.bfloat16 else 1) < len(rows) <= _FEW_ROWS:
+    elif outputs == 1 and (8 if w.dtype == jnp.bfloat16 else 1) < len(rows) <= FEW_ROWS:
         # The library packs its second operand, which had better be the rows. Its bfloat16 kernel wants over 8.
         y = lax.optimization_barrier(contract("OI,RI->OR", w[..., 0], rows)).T
     elif outputs == 1:
