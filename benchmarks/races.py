@@ -102,6 +102,11 @@ RACES = TOWERS | {
     ),
     "gemma3n-text": _gemma("Gemma 3n E2B", "gemma3n"),
     "gemma4-text": _gemma("Gemma 4 E2B", "gemma4", Row("Gemma 4 E2B decoding, bfloat16", "decode", GEMMA, 10)),
+    "gemma4-int4": Race(
+        {"work": "reply", "model": "gemma4", "dtype": "bfloat16", "new_tokens": 12, "repeats": 3},
+        (Row("Gemma 4 E2B decoding, int4", "decode", f"{OURS} int8", 1, f"{OURS} int4"),),
+        {f"{OURS} {quant}": {"quant": quant} for quant in ("int4", "int8")},
+    ),
     "smollm2-text": Race(
         {"work": "reply", **_SMOLLM2, "new_tokens": 48, "repeats": 3},
         (

@@ -1,40 +1,87 @@
 """Writes a released size with random bfloat16 weights, in the layout of its release on the hub.
 
 python -m benchmarks.random_checkpoint gemma3n FOLDER [PART ...]
+
+WEIGHT_STATISTICS may name a folder with `REPOSITORY/statistics.tsv`, such as `gemma4-e2b-it/statistics.tsv`. Its
+columns `name`, `mean`, `std`, `min` and `max` describe each tensor of the real weights, which the random ones follow.
 """
 
+import csv
 import json
 import math
+import os
+import re
 import shutil
 import sys
+import zlib
 from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxmodels.checkpoint.read.recognition import family_of
 from jaxmodels.checkpoint.sources.catalogue import releases
-from jaxmodels.files import atomic_write
+from jaxmodels.files import atomic_write, read_lines
 from jaxmodels.formats import safetensors
 from jaxmodels.formats.tensor import BFLOAT16, LazyTensor
 from jaxmodels.models.tables.links import Link
-from jaxmodels.progress import elapsed_time
+from jaxmodels.progress import elapsed_time, log
 from jaxmodels.settings import Settings
 
 FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
 # A prime count, so that the rows cut from it differ.
 NOISE = np.random.default_rng(0).standard_normal(4_000_037, np.float32)
+# Gemma 4's decoder does not scale its attention logits. Its real keys are small instead, which keeps attention soft.
+_SMALL_KEYS, _KEY_SIZE = re.compile(r"language_model\..*\.k_norm\."), 0.1
 
 
-def random_tensor(link: Link) -> LazyTensor:
+class Statistics(NamedTuple):
+    mean: float
+    std: float
+    min: float
+    max: float
+
+    def followed_by(self, noise: np.ndarray) -> np.ndarray:
+        """Gives noise these statistics. Clipping it moves the mean and the deviation, so they are set repeatedly."""
+        if not self.std:
+            return np.full_like(noise, self.mean)
+        for _ in range(100):
+            noise = (self.mean + self.std * (noise - noise.mean()) / noise.std()).clip(self.min, self.max)
+            noise[:2] = self.min, self.max
+            if max(abs(noise.std() - self.std), abs(noise.mean() - self.mean)) < 0.01 * self.std:
+                break
+        return noise
+
+
+def known_statistics(name: str) -> dict[str, Statistics]:
+    """Returns the statistics of a release's real tensors, if WEIGHT_STATISTICS has them."""
+    if not (folder := os.environ.get("WEIGHT_STATISTICS")) or name not in releases():
+        return {}
+    model = _squeezed(releases()[name].repository.rpartition("/")[2])
+    for each in Path(folder).iterdir():
+        if _squeezed(each.name) == model and (file := each / "statistics.tsv").exists():
+            rows = csv.DictReader(read_lines(file), delimiter="\t")
+            return {row["name"]: Statistics(*(float(row[key]) for key in Statistics._fields)) for row in rows}
+    return {}
+
+
+def _squeezed(name: str) -> str:
+    return name.lower().replace("-", "")
+
+
+def random_tensor(link: Link, statistics: Statistics | None = None) -> LazyTensor:
     shape = link.stored_shape
 
     def read_rows(start: int, stop: int) -> np.ndarray:
-        if not shape:
-            return np.array(-8 if link.name.endswith("min") else 8, BFLOAT16)
-        noise = np.roll(NOISE[: math.prod(shape)], len(link.name))
-        values = noise * math.prod(shape[1:]) ** -0.5 if len(shape) > 1 else 0.1 * noise + ("bias" not in link.name)
-        return np.resize(values.astype(BFLOAT16), shape)[start:stop]
+        noise = np.roll(NOISE[: math.prod(shape)], zlib.crc32(link.name.encode()))
+        if statistics:
+            values = statistics.followed_by(noise)
+        elif not shape:
+            values = np.array(-8 if link.name.endswith("min") else 8)
+        else:
+            values = noise * math.prod(shape[1:]) ** -0.5 if len(shape) > 1 else 0.1 * noise + ("bias" not in link.name)
+        return np.resize(values.astype(BFLOAT16), shape or 1)[start:stop]
 
     return LazyTensor(shape, BFLOAT16, link.name, read_rows)
 
@@ -59,8 +106,14 @@ def write_checkpoint(name: str, folder: Path, parts: Collection[str] = (), **cha
     family = family_of(settings)
     table = family.schemes["safetensors"].table(family.read_config(settings))
     links = [link for link in table if link.part in (parts or family.parts) and link.name != "lm_head.weight"]
+    statistics = known_statistics(name)
+    log.warning("%d of the %d tensors of %s follow real statistics.", len(statistics), len(links), name)
+    if family.name == "gemma4":
+        small = Statistics(_KEY_SIZE, 0, _KEY_SIZE, _KEY_SIZE)
+        statistics = {link.name: small for link in links if _SMALL_KEYS.search(link.name)} | statistics
+    tensors = {link.name: random_tensor(link, statistics.get(link.name)) for link in links}
     with elapsed_time(f"Writing {folder}"), atomic_write(folder) as scratch:
-        safetensors.write_shards(scratch, {link.name: random_tensor(link) for link in links})
+        safetensors.write_shards(scratch, tensors)
         (scratch / "config.json").write_text(json.dumps(settings.values))
         if "text_config" in settings and not parts:
             write_tokenizer(FIXTURES / family.name, dict(settings.values), scratch)

@@ -9,14 +9,18 @@ from jaxmodels.errors import InputError
 from jaxmodels.formats.tensor import compute_dtype
 from jaxmodels.settings import split_names
 
-_TOLERANCES = {"float32": 1e-4, "bfloat16": 0.1}
+# With Gemma 4 E2B's real statistics, float32 rounding alone grows to 5e-3. docs/verification.md has the measurement.
+_TOLERANCES = {"float32": (1e-2, 1e-4), "bfloat16": (0.1, math.inf)}
+"""For each dtype, the most that an error may be, and the most that it may jump to."""
 
 
 @click.command()
 @common_flags(dtype="Compute dtype.  [default: float32]")
 @click.option("--parts", metavar="NAMES", help="Such as vision,audio.  [default: all that `inspect` lists]")
 @click.option(
-    "--tolerance", type=click.FloatRange(min=0), help="Of the relative error.  [default: 1e-4; bfloat16: 0.1]"
+    "--tolerance",
+    type=click.FloatRange(min=0),
+    help="Of the relative error.  [default: 1e-2, or 1e-4 where it jumps tenfold; bfloat16: 0.1]",
 )
 @click.option("--reference-python", metavar="FILE", help="The Python of another environment that has transformers.")
 def verify(common: Common, parts: str | None, tolerance: float | None, reference_python: str | None) -> None:
@@ -28,9 +32,9 @@ def verify(common: Common, parts: str | None, tolerance: float | None, reference
     if tolerance is not None and not math.isfinite(tolerance):
         raise InputError(f"--tolerance is {tolerance}, which decides nothing. Give a finite number.")
     checkpoint, dtype = common.open(), compute_dtype(common.dtype or "float32")
-    limit = _TOLERANCES[dtype.name] if tolerance is None else tolerance
+    limit, sudden = _TOLERANCES[dtype.name] if tolerance is None else (tolerance, math.inf)
     report = verify.verify(checkpoint, split_names(parts) if parts else checkpoint.parts, dtype, reference_python)
-    divergences = {part: each.first_divergence(limit) for part, each in report.parts.items()}
+    divergences = {part: each.first_divergence(limit, sudden) for part, each in report.parts.items()}
     agrees = report.same_prompt is not False and not any(divergences.values())
     rows = [
         (part, divergences[part] or "none", str(len(each.layers)), f"{each.error:.1e}")
@@ -40,7 +44,8 @@ def verify(common: Common, parts: str | None, tolerance: float | None, reference
     if report.same_prompt is not None:
         lines.append(f"The prompt's tokens {'are the same' if report.same_prompt else 'differ'}.")
     verdict = "agrees with" if agrees else "differs from"
-    lines.append(f"{checkpoint.name} {verdict} transformers {report.transformers}, at a tolerance of {limit:g}.")
+    rule = f"{limit:g}, or {sudden:g} for a sudden error" if sudden < limit else f"{limit:g}"
+    lines.append(f"{checkpoint.name} {verdict} transformers {report.transformers}, at a tolerance of {rule}.")
     result = dataclasses.asdict(report) | {"agrees": agrees, "tolerance": limit, "first_divergence": divergences}
     common.report(result, "\n".join(lines))
     if not agrees:

@@ -1,5 +1,6 @@
 """Runs a model on a reference's inputs, and measures how far each layer is from it."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from jaxmodels.layers.variables import named
 from jaxmodels.verification.inputs import TEXT, clip_for, picture_for
 
 _LAYER = re.compile(r"layer_\d+|.*\.block|.*\.layers\.\d+")
+_JUMP = 10
 
 Trace = Mapping[str, np.ndarray]
 """What `reference.py` saves."""
@@ -33,9 +35,17 @@ class Comparison:
     layers: dict[str, float]
     """Each layer's error, in the order in which they run, under transformers' names."""
 
-    def first_divergence(self, tolerance: float) -> str | None:
-        errors = self.layers | {"the output": self.error}
-        return next((name for name, error in errors.items() if not error <= tolerance), None)
+    def first_divergence(self, tolerance: float, sudden: float = math.inf) -> str | None:
+        """Names the first layer whose error is past the tolerance, or has jumped past `sudden`.
+
+        Rounding errors grow by a small factor in each layer, while a fault appears all at once.
+        """
+        largest = 0.0
+        for name, error in (self.layers | {"the output": self.error}).items():
+            if not error <= min(tolerance, max(sudden, _JUMP * largest)):
+                return name
+            largest = max(largest, error)
+        return None
 
 
 def same_prompt(runner: Runner, trace: Trace) -> bool:

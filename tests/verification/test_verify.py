@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from jaxmodels.checkpoint.read.opening import open_checkpoint
+from jaxmodels.verification.compare import Comparison
 from jaxmodels.verification.verify import report_on
 from tests.checkpoint.test_gguf import LLAMA3_ROPE
 from tests.support import FIXTURES, REFERENCE_PYTHON, edit_json, edit_tensors, needs_references, swept, traced
@@ -18,6 +19,22 @@ def test_the_first_layer_that_diverges_is_named(copy_of, family, part, layer, te
     edit_tensors(folder := copy_of(family), lambda tensors: tensors[f"{layer}.{tensor}"].__imul__(1.05))
     report = report_on(open_checkpoint(folder), [part], np.dtype("float32"), traced(family))
     assert report.parts[part].first_divergence(1e-4) == layer
+
+
+@pytest.mark.parametrize(
+    ("errors", "first"),
+    [
+        ([2e-6 * 2**layer for layer in range(12)], None),
+        ([2e-6 * 2**layer for layer in range(15)], "13"),
+        ([2e-6, 3e-6, 2e-4, 3e-4], "2"),
+        ([2e-4, 3e-4], "0"),
+        ([1e-7, 5e-5], None),
+        ([1e-7, float("nan")], "1"),
+    ],
+)
+def test_an_error_may_creep_up_but_not_jump(errors, first):
+    comparison = Comparison(errors[-1], {str(layer): each for layer, each in enumerate(errors)})
+    assert comparison.first_divergence(1e-2, 1e-4) == first
 
 
 def test_what_cannot_be_verified(run, tmp_path):
