@@ -48,7 +48,8 @@ def _read_folder(folder: Path, only: str, step: int | None) -> TensorSet:
 
         return orbax.read_folder(folder, run=(folder / RUN_FILE).exists(), step=step)
     if (index := folder / safetensors.INDEX).is_file():
-        return safetensors.read_shards([folder / name for name in safetensors.shard_names(index, only)])
+        names = safetensors.shards_to_read(index, [path.name for path in folder.iterdir()], only)
+        return safetensors.read_shards([folder / name for name in names])
     files = sorted(path for path in folder.iterdir() if not path.name.startswith(".") and path.name not in PEFT_WEIGHTS)
     shards = safetensors.whole_series([path for path in files if path.suffix.lower() == ".safetensors"])
     if len(shards) > 1:

@@ -1,5 +1,6 @@
 """Safetensors: one file, or shards named by an index."""
 
+import functools
 import json
 import math
 import re
@@ -106,6 +107,20 @@ def shard_names(index: Path, only: str = "") -> list[str]:
     if not names or not all(re.fullmatch(r"(?!\.*$)[^/\\:\0]+", name) for name in names):
         settings.refuse("weight_map", "a map from tensors to files in the same folder")
     return sorted({shards.text(tensor) for tensor in shards.values if re.search(only, tensor)}) or names
+
+
+def shards_to_read(index: Path, present: Collection[str], only: str = "") -> list[str]:
+    """As `shard_names`, but for a stale index. Until late 2025 mlx-vlm left that of the model which it converted."""
+    own = [Path(name) for name in present if re.fullmatch(r"model(-\d{5}-of-\d{5})?\.safetensors", name)]
+    if own and not any(name in present for name in shard_names(index)):
+        _announce_stale(index)
+        return [path.name for path in whole_series(own)]
+    return shard_names(index, only)
+
+
+@functools.cache  # A remote folder is looked at again once it has been downloaded.
+def _announce_stale(index: Path) -> None:
+    log.warning("%s names none of the files beside it, so they are read without it.", index)
 
 
 def whole_series(paths: list[Path]) -> list[Path]:

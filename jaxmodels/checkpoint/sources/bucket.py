@@ -131,7 +131,7 @@ class RemotePath:
         if not names:
             raise InputError(f"{self.url} holds no Orbax, safetensors or GGUF checkpoint. Check the URL.")
         if safetensors.INDEX in self.names:
-            names = safetensors.shard_names(self._local / safetensors.INDEX, only)
+            names = safetensors.shards_to_read(self._local / safetensors.INDEX, self.names, only)
             safetensors.require_shards(self.url, names, self.names)
         absent = [self._remote_file(name) for name in names if not self._is_current(name)]
         headers_will_do = not weights and all(name.endswith(".safetensors") for name in names)

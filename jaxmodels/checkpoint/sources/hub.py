@@ -122,7 +122,7 @@ class Repository:
 
     def _weight_files(self, only: str) -> list[str]:
         if safetensors.INDEX in self._files:
-            return safetensors.shard_names(self._folder / safetensors.INDEX, only)
+            return safetensors.shards_to_read(self._folder / safetensors.INDEX, self._files, only)
         if safetensors.SINGLE_FILE in self._files:
             return [safetensors.SINGLE_FILE]
         top_level = [name for name in self._files if "/" not in name and name not in PEFT_WEIGHTS]

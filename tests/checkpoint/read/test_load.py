@@ -45,6 +45,18 @@ def test_shards_with_or_without_an_index(copy_of):
     assert_same_weights(load(folder), tiny("llama"))
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_an_index_that_mlx_vlm_copied_from_its_source_is_passed_over(run, copy_of, count):
+    folder = copy_of("llama")
+    if count > 1:
+        shard(folder, count)
+    stale = {"weight_map": {"a": "model-00001-of-00003.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(stale))
+    outcome = run("inspect", "--ckpt", folder, "--json")
+    assert (outcome.json["tensors"], outcome.json["missing"]) == (21, [])
+    assert "names none of the files" in outcome.err
+
+
 def test_unused_keys_and_values_change_nothing(copy_of):
     def add_dead(tensors):
         for name in ("k_proj", "v_proj", "k_norm"):

@@ -99,7 +99,9 @@ def test_a_rate_limit_that_never_lifts_is_a_plain_error(copy_of, tmp_path):
 
 
 def test_inspect_reads_only_headers_from_the_hub(copy_of, tmp_path):
-    with serving(copy_of("llama")) as hub:
+    stale = {"weight_map": {"a": "model-00001-of-00003.safetensors"}}  # As older MLX folders have.
+    ((folder := copy_of("llama")) / "model.safetensors.index.json").write_text(json.dumps(stale))
+    with serving(folder) as hub:
         report = json.loads(call([*COMMAND, "inspect", "--ckpt", "a/b", "--json"], environment(hub, tmp_path)).stdout)
     assert (report["family"], report["tensors"], report["missing"]) == ("llama", 21, [])
     assert not list(tmp_path.glob("hf/**/model.safetensors"))
