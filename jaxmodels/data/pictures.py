@@ -1,4 +1,4 @@
-"""Examples and batches for the models that take pictures alone, with their masks or captions."""
+"""Examples and batches for the models that take pictures alone, with their masks, captions or other targets."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,10 +18,14 @@ class PictureExample:
     media: tuple[Media]
     labels: np.ndarray | None = None
     caption: np.ndarray | None = None
+    targets: np.ndarray | None = None
+    weights: np.ndarray | None = None
 
     @property
     def length(self) -> int:
         """The count of its targets."""
+        if self.weights is not None:
+            return np.count_nonzero(self.weights)
         return 1 if self.labels is None else int((self.labels != UNLABELLED).sum())
 
     @property
@@ -34,6 +38,8 @@ class PictureBatch(NamedTuple):
     real: Any  # [B], false for a row of padding
     labels: Any = None  # [B, H, W], for segmentation
     captions: Any = None  # [B, T], all zeros in a row that has none
+    targets: Any = None  # [B, H, W, C], the floats that a head should give
+    weights: Any = None  # Broadcasts against them: 1 where they are known, and 0 elsewhere
 
     @classmethod
     def padding_row(cls, processor: Processor, **targets: np.ndarray | None) -> Self:
@@ -67,7 +73,8 @@ class ShuffledPictures:
         for row, number in rows.items():
             example = examples[number]
             batch.pixels[row], batch.real[row] = example.media[0].arrays[0][0], True
-            for target, values in ((batch.labels, example.labels), (batch.captions, example.caption)):
+            fields = example.labels, example.caption, example.targets, example.weights
+            for target, values in zip(batch[2:], fields, strict=True):
                 if values is not None:
                     target[row] = values
         return batch
