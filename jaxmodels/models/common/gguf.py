@@ -1,5 +1,6 @@
 """What the families' GGUF files share: the names of their tensors, and the keys of their sizes."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from jaxmodels.formats.tensor import LazyTensor, Shape
 from jaxmodels.layers.specs import AttentionSpec
 from jaxmodels.models.common.config import DecoderConfig, GemmaDecoderConfig, SoftmaxDecoderConfig
 from jaxmodels.models.common.family import Tensors
+from jaxmodels.models.tables.links import Link, Table, joined
 from jaxmodels.settings import Settings
 
 # From transformers' names, applied in order.
@@ -81,6 +83,25 @@ def resized(tensors: Tensors, name: str, rows: int) -> Tensors:
     """Cuts or extends an embedding table. New rows repeat the first, as in transformers."""
     numbers = np.arange(rows)
     return tensors | {name: tensors[name].with_rows(np.where(numbers < tensors[name].shape[0], numbers, 0))}
+
+
+def follow_fusions(table: Table, tensors: Tensors) -> Table:
+    """Follows a file that keeps the experts' gates and values apart, or has queries, keys and values in one."""
+    adapted: Table = []
+    fused: dict[str, Table] = {}
+    for row in table:
+        if "gate_up_exps" in row.name and row.name.replace("gate_up", "gate") in tensors:
+            adapted += _half_of_experts(row, 0, "gate") + _half_of_experts(row, 1, "up")
+        elif (name := re.sub(r"attn_[qkv]\.", "attn_qkv.", row.name)) != row.name and name in tensors:
+            fused.setdefault(name, []).append(row)
+        else:
+            adapted.append(row)
+    return adapted + [row for name, rows in fused.items() for row in joined(name, rows)]
+
+
+def _half_of_experts(both: Link, half: int, name: str) -> Table:
+    experts = [both.replace(index=(expert, half), layout_text="") for expert in range(both.shape[0])]
+    return joined(both.name.replace("gate_up", name), experts, new_axis=True)
 
 
 def read_counts(metadata: Settings, tensors: Tensors, architecture: str) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Gemma 4's text file in GGUF, which an `mmproj` beside it completes."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +14,7 @@ from jaxmodels.models.common.gguf import (
     PER_LAYER_TABLE,
     ROPE_FACTORS,
     constant,
+    follow_fusions,
     gemma_metadata,
     local_and_full,
     matrix_shape,
@@ -25,7 +25,7 @@ from jaxmodels.models.common.gguf import (
 from jaxmodels.models.gemma4.config import Gemma4Config, Gemma4DecoderConfig
 from jaxmodels.models.gemma4.mmproj import mmproj_table, read_towers, tower_settings, write_towers
 from jaxmodels.models.gemma4.tables import transformers_table
-from jaxmodels.models.tables.links import Link, Table, joined, renamed, substituting
+from jaxmodels.models.tables.links import Table, renamed, substituting
 from jaxmodels.progress import log
 from jaxmodels.settings import Settings
 
@@ -58,25 +58,6 @@ def _table(config: Gemma4Config) -> Table:
     text = renamed(transformers_table(replace(config, vision=None, audio=None)), substituting(_TEXT_NAMES))
     # llama.cpp uses any head that a file has, so a tied one must not be written.
     return [row for row in text if not (row.unused and row.name == "output.weight")] + mmproj_table(config)
-
-
-def _adapt_table(table: Table, tensors: Tensors) -> Table:
-    """Follows a file that keeps the experts' gates and values apart, or has queries, keys and values in one."""
-    adapted: Table = []
-    fused: dict[str, Table] = {}
-    for row in table:
-        if "gate_up_exps" in row.name and row.name.replace("gate_up", "gate") in tensors:
-            adapted += _half_of_experts(row, 0, "gate") + _half_of_experts(row, 1, "up")
-        elif (name := re.sub(r"attn_[qkv]\.", "attn_qkv.", row.name)) != row.name and name in tensors:
-            fused.setdefault(name, []).append(row)
-        else:
-            adapted.append(row)
-    return adapted + [row for name, rows in fused.items() for row in joined(name, rows)]
-
-
-def _half_of_experts(both: Link, half: int, name: str) -> Table:
-    experts = [both.replace(index=(expert, half), layout_text="") for expert in range(both.shape[0])]
-    return joined(both.name.replace("gate_up", name), experts, new_axis=True)
 
 
 def _read_settings(metadata: Settings, tensors: Tensors, beside: Settings) -> Settings:
@@ -210,5 +191,5 @@ GGUF = GgufFormat(
     _write_text,
     write_towers,
     float32_names=r"ffn_gate_inp|conv_dw|conv1d|^a\.input_projection|patch_embd|position_embd",
-    adapt_table=_adapt_table,
+    adapt_table=follow_fusions,
 )
