@@ -19,7 +19,7 @@ from jaxmodels.progress import log
 _LEAST_SHARE = 0.01
 
 
-class _PictureTask(Task):
+class PictureTask(Task):
     def readable(self, runner: Runner) -> list[tuple[Row, ImageSource, Any]]:
         """Checks every row before the long work starts. A damaged picture is left out, with a notice."""
         damaged = set()
@@ -48,7 +48,7 @@ class _PictureTask(Task):
         """Refuses an answer that does not suit the model or the picture."""
 
 
-class Segmentation(_PictureTask):
+class Segmentation(PictureTask):
     uses = ("segment",)
 
     def parse(self, row: Row) -> tuple[ImageSource, Any]:
@@ -82,7 +82,7 @@ class Segmentation(_PictureTask):
         return Result(metrics, samples)
 
 
-class Reconstruction(_PictureTask):
+class Reconstruction(PictureTask):
     """Scores how well codes rebuild their pictures, and zero-shot classification if the rows have labels."""
 
     def __init__(self, rows: Rows, options: EvalOptions, limit: int | None = None) -> None:

@@ -8,6 +8,7 @@ from PIL import Image, ImageOps
 from jaxmodels.errors import InputError
 from jaxmodels.inputs.embedded import name_of
 from jaxmodels.inputs.image import open_image
+from jaxmodels.inputs.resampling import centres, sampled
 
 UNLABELLED = 255
 BLACK_AND_WHITE = (
@@ -43,21 +44,11 @@ def load_mask(source: Path | bytes | Image.Image, size: tuple[int, int], classes
 def mask_from_logits(logits: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """Resizes logits [height, width, classes] bilinearly, without antialiasing, and takes each pixel's best class."""
     width, height = size
-    rows, columns = _centres(len(logits), height), _centres(logits.shape[1], width)
+    rows, columns = centres(len(logits), height), centres(logits.shape[1], width)
     # A band of rows at a time, since all the logits of a 24-megapixel photo would take 2.8 GB.
     bands = np.array_split(rows, min(max(height * width * logits.shape[-1] // _BAND_VALUES, 1), height))
-    best = [_sampled(_sampled(logits, band, 0), columns, 1).argmax(axis=-1).astype(np.uint8) for band in bands]
+    best = [sampled(sampled(logits, band, 0), columns, 1).argmax(axis=-1).astype(np.uint8) for band in bands]
     return np.concatenate(best)
-
-
-def _centres(old: int, new: int) -> np.ndarray:
-    return ((np.arange(new) + 0.5) * old / new - 0.5).clip(0, old - 1)
-
-
-def _sampled(values: np.ndarray, coordinates: np.ndarray, axis: int) -> np.ndarray:
-    before = coordinates.astype(int)
-    share = (coordinates - before).astype(np.float32).reshape(-1, *[1] * (2 - axis))
-    return values.take(before, axis) * (1 - share) + values.take(before + 1, axis, mode="clip") * share
 
 
 def is_black_and_white(mask: np.ndarray) -> bool:
