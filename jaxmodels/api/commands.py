@@ -9,8 +9,7 @@ from jax.typing import DTypeLike
 from jaxmodels.api.model import Model, load
 from jaxmodels.checkpoint.read.opening import open_checkpoint
 from jaxmodels.checkpoint.sources.locate import PathLike
-from jaxmodels.checkpoint.write.export import export_gguf, export_merged
-from jaxmodels.checkpoint.write.peft import export_peft
+from jaxmodels.checkpoint.write.dispatch import export_as
 from jaxmodels.data.sources import Data
 from jaxmodels.data.tables import DataOptions
 from jaxmodels.errors import InputError
@@ -47,14 +46,8 @@ def export(
         raise InputError(
             f'`to` is {to!r}. Give "safetensors" or "gguf" for the merged model, or "peft" for its adapters.'
         )
-    if type and to != "gguf":
-        raise InputError('`type` goes with to="gguf". Give that, or leave it out.')
-    opened, folder = open_checkpoint(checkpoint, config, tokenizer, adapter), local_path(out)
-    wanted = None if dtype is None else compute_dtype(dtype)
-    if to == "gguf":
-        export_gguf(opened, folder, wanted, type)
-    else:
-        (export_peft if to == "peft" else export_merged)(opened, folder, wanted)
+    folder, wanted = local_path(out), None if dtype is None else compute_dtype(dtype)
+    export_as(lambda: open_checkpoint(checkpoint, config, tokenizer, adapter), to, folder, wanted, type)
     return folder
 
 

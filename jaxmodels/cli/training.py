@@ -220,19 +220,12 @@ def plan(common: Common, topology: str, slices: int, images: int, clips: int, ex
 )
 def export(common: Common, to: str, out: Path, gguf_type: str | None) -> None:
     """Write a fine-tuned model for transformers, PEFT or llama.cpp."""
-    from jaxmodels.checkpoint.write.export import export_gguf, export_merged
-    from jaxmodels.checkpoint.write.peft import export_peft
+    from jaxmodels.checkpoint.write.dispatch import export_as
 
     if common.quant in QUANTIZED_TYPES:
         raise InputError(
             f"transformers cannot load {common.quant} weights of this kind. Use `jaxmodels quantize` for those, "
             "or --to gguf with a --type."
         )
-    if gguf_type and to != "gguf":
-        raise InputError("--type goes with --to gguf. Give that, or leave it out.")
-    checkpoint, dtype = common.open(), common.compute_dtype if common.dtype else None
-    if to == "gguf":
-        count = export_gguf(checkpoint, out, dtype, gguf_type)
-    else:
-        count = (export_peft if to == "peft" else export_merged)(checkpoint, out, dtype)
+    count = export_as(common.open, to, out, common.compute_dtype if common.dtype else None, gguf_type)
     common.report({"out": str(out), "format": to, "tensors": count}, f"Wrote {count} tensors to {out}")

@@ -6,7 +6,8 @@ import numpy as np
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.variables import FLOAT32
-from jaxmodels.checkpoint.write.convert import convert_to_gguf
+from jaxmodels.checkpoint.write.convert import sources_to_write
+from jaxmodels.checkpoint.write.gguf import save_gguf
 from jaxmodels.checkpoint.write.merge import merged_variables
 from jaxmodels.checkpoint.write.save import require_new_folder, save, table_for
 from jaxmodels.errors import InputError
@@ -34,20 +35,19 @@ def export_gguf(checkpoint: Checkpoint, out: Path, dtype: np.dtype | None, gguf_
         raise InputError("--type and --dtype both say how to write the weights. Give one of the two.")
     if out.suffix.lower() == ".gguf" and len(checkpoint.parts) > 1:
         raise InputError(f"{checkpoint.name} has towers, which GGUF keeps in a second file. Give --out a folder.")
-    dtype = (
-        np.dtype(np.float16)
-        if gguf_type == "F16"
-        else dtype or (FLOAT32 if checkpoint.run or checkpoint.adapter else None)
-    )
+    dtype = np.dtype(np.float16) if gguf_type == "F16" else dtype or _default_dtype(checkpoint)
     block_type = gguf_type if gguf_type in gguf.BLOCK_TYPES else None
-    return len(
-        convert_to_gguf(checkpoint, merged_variables(checkpoint), out, None if block_type else dtype, block_type)
-    )
+    sources = sources_to_write(checkpoint, merged_variables(checkpoint), "gguf", table_for(checkpoint, "gguf"))
+    return len(save_gguf(checkpoint, sources, out, None if block_type else dtype, block_type))
+
+
+def _default_dtype(checkpoint: Checkpoint) -> np.dtype | None:
+    """A run or an adapter is written in float32, since bfloat16 would round away much of a small change."""
+    return FLOAT32 if checkpoint.run or checkpoint.adapter else None
 
 
 def save_merged(checkpoint: Checkpoint, out: Path, dtype: np.dtype | None) -> int:
-    """Saves a run or an adapter in float32 by default, since bfloat16 would round away much of a small change."""
-    dtype = dtype or (FLOAT32 if checkpoint.run or checkpoint.adapter else None)
+    dtype = dtype or _default_dtype(checkpoint)
     sources = merged_variables(checkpoint)
     if sources.keys() - known_to_transformers(checkpoint):
         log.warning("transformers will ignore this model's clip ranges. They are written, and jaxmodels reads them.")
