@@ -11,6 +11,7 @@ from typing import Any
 
 from jaxmodels.checkpoint.graft.config import grafted_config, with_exclusions
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
+from jaxmodels.checkpoint.read.peft.folder import template_in
 from jaxmodels.checkpoint.read.recognition import family_of
 from jaxmodels.checkpoint.sidecars import PROCESSOR_FILES, TOKENIZER_FILES, Sidecars
 from jaxmodels.checkpoint.sources.locate import PathLike, local_copy, locate
@@ -154,17 +155,13 @@ def _small_files(
         files[TOKENIZER_FILES[tower.tokenizer.is_sentencepiece]] = tokenizer
         files |= {file.name: file for file in tokenizer.parent.glob("tokenizer_config.json")}
         log.warning("The export had no tokenizer, so it has been given %s.", tokenizer)
-    if not _shows_pictures(_template_in(folder)):
-        template = _template_in((tower.sidecars.tokenizer_file() or tower.sidecars.folder / "config.json").parent)
+    if not _shows_pictures(template_in(folder)):
+        template = template_in((tower.sidecars.tokenizer_file() or tower.sidecars.folder / "config.json").parent)
         files["chat_template.jinja"] = (
             template.text if template and _shows_pictures(template) else tower.family.default_template
         )
         log.warning("The export had no chat template that shows pictures, so it has been given one.")
     return files
-
-
-def _template_in(folder: Path) -> ChatTemplate | None:
-    return ChatTemplate.find(folder, Settings.read_if_present(folder / "tokenizer_config.json"))
 
 
 def _shows_pictures(template: ChatTemplate | None) -> bool:
