@@ -57,6 +57,12 @@ _with_recipe_flags = with_flags(
     _with_objective_flags,
     click.option("--train", metavar="PARTS", help="Such as decoder,vision, or all.  [default: by the family]"),
     click.option("--classes", metavar="NAMES", help="For Sapiens2: other classes, such as background,cat,dog."),
+    click.option(
+        "--lpips",
+        type=PATH,
+        multiple=True,
+        help="For UniTok: LPIPS weights, for a perceptual term. Give it twice for VGG and the linear layers.",
+    ),
     click.option("--from-scratch", is_flag=True, help="Start from random weights. --ckpt then needs none."),
     click.option("--lora-rank", type=click.IntRange(min=0), help="Train adapters of this rank, and not the weights."),
     click.option("--lora-alpha", type=_POSITIVE, help="Adapters are scaled by alpha / rank.  [default: the rank]"),

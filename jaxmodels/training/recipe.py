@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
+from os import PathLike
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.opening import with_new_classes
 from jaxmodels.errors import InputError
+from jaxmodels.files import local_path
 from jaxmodels.formats.tensor import compute_dtype
 from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES
 from jaxmodels.layers.specs import LORA_NAMES, Quant
@@ -25,10 +27,10 @@ _OWN_SETTINGS: dict[str, dict[str, Any]] = {
     "grpo": {"beta": 0.04, "temperature": 1.0, "max_new_tokens": 256, "num_generations": None, "reward": ()},
     "distill": {"beta": 0.0, "temperature": 1.0, "teacher": None},
 }
-_LARGEST_DEFAULT_GROUP = 8
+SMALLEST_GROUP, _LARGEST_DEFAULT_GROUP = 2, 8
 
 _LEAST_COUNTS = {
-    "num_generations": 2,
+    "num_generations": SMALLEST_GROUP,
     **dict.fromkeys(("batch_size", "sequence_length", "max_image_tokens", "max_new_tokens"), 1),
     **dict.fromkeys(("warmup_steps", "lora_rank", "seed", "images", "clips"), 0),
 }
@@ -81,6 +83,8 @@ class Recipe:
     clips: int | None = None
     lora_dropout: float = 0.0
     load_balancing: float | None = None
+    lpips: tuple[str, ...] = ()
+    """The absolute paths of the weights for UniTok's perceptual term."""
     objective: str = "sft"
     beta: float | None = None
     loss_type: str | None = None
@@ -150,6 +154,7 @@ def make_recipe(
     warmup_steps: int | None = None,
     lora_targets: str | Sequence[str] = (),
     classes: str | Sequence[str] = (),
+    lpips: str | PathLike[str] | Sequence[str | PathLike[str]] | None = None,
     **settings: Any,
 ) -> tuple[Checkpoint, Recipe]:
     """Gives the model any new classes, and fills in the defaults that depend on it or on other settings."""
@@ -186,6 +191,7 @@ def make_recipe(
         warmup_steps=warmup_steps,
         lora_targets=_names(lora_targets),
         classes=classes,
+        lpips=_lpips_paths(checkpoint, lpips),
         **settings,
     )
     return checkpoint, recipe if steps is None else recipe.with_steps(steps)
@@ -209,9 +215,18 @@ def _with_own_settings(checkpoint: Checkpoint, settings: dict[str, Any]) -> dict
     if given.get("load_balancing") and not (checkpoint.family.generates and checkpoint.decoder_config.experts):
         raise InputError(f"{checkpoint.name} has no experts to balance. Leave out --load-balancing.")
     if objective == "grpo" and isinstance(size := given.get("batch_size", Recipe.batch_size), Integral):
-        groups = (count for count in range(2, _LARGEST_DEFAULT_GROUP + 1) if int(size) % count == 0)
-        given.setdefault("num_generations", max(groups, default=2))
+        groups = (count for count in range(SMALLEST_GROUP, _LARGEST_DEFAULT_GROUP + 1) if int(size) % count == 0)
+        given.setdefault("num_generations", max(groups, default=SMALLEST_GROUP))
     return settings | {name: given.get(name, default) for name, default in _OWN_SETTINGS[objective].items()}
+
+
+def _lpips_paths(checkpoint: Checkpoint, given: object) -> tuple[str, ...]:
+    paths = given if isinstance(given, list | tuple) else () if given is None else (given,)
+    if paths and checkpoint.family.objective != "reconstruction":
+        raise InputError(f"--lpips is for UniTok, and this is a {checkpoint.family.name} model. Leave it out.")
+    if not all(path and isinstance(path, str | PathLike) for path in paths):
+        _refuse("lpips", given, "the path of a file of weights, or a list of such paths")
+    return tuple(str(local_path(path).absolute()) for path in paths)
 
 
 def _adapters_to_continue(checkpoint: Checkpoint, wanted_rank: int | None) -> tuple[list[str], int]:

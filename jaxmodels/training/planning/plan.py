@@ -16,7 +16,7 @@ from jaxmodels.training.ingredients import Ingredients
 from jaxmodels.training.objectives import objective_for
 from jaxmodels.training.planning.topology import Topology
 from jaxmodels.training.prepare import placeholder_ranges, prepare_step
-from jaxmodels.training.recipe import make_recipe
+from jaxmodels.training.recipe import SMALLEST_GROUP, make_recipe
 
 _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
@@ -53,7 +53,7 @@ def plan_run(
         # pmap runs only on real devices. Its step is this one on a single chip, with a sum of gradients added.
         mesh = f"data={len(chips)}"
     # By default each chip takes one row, as far as GRPO's groups allow.
-    group = settings.get("num_generations", 2) if settings.get("objective") == "grpo" else 1
+    group = settings.get("num_generations", SMALLEST_GROUP) if settings.get("objective") == "grpo" else 1
     checkpoint, recipe = make_recipe(checkpoint, **{"batch_size": math.lcm(len(chips) * accumulate, group), **settings})
     devices = Devices.choose(mesh, False, max(recipe.batch_size // accumulate, 1), chips)
     objective = objective_for(checkpoint, recipe, ingredients)
