@@ -76,6 +76,15 @@ class LazyTensor:
 
         return LazyTensor((len(rows), *self.shape[1:]), self.dtype, self.file, read_rows)
 
+    def mapped(self, change: Callable[[np.ndarray], np.ndarray], dtype: np.dtype) -> "LazyTensor":
+        """Returns a tensor of the same shape, whose values `change` makes from a matrix of some of these rows."""
+
+        def read_rows(start: int, stop: int) -> np.ndarray:
+            rows = self.read_rows(start, stop).reshape(stop - start, -1).astype(dtype)
+            return change(rows).reshape(stop - start, -1).astype(dtype)
+
+        return LazyTensor(self.shape, dtype, self.file, read_rows)
+
 
 @dataclass(frozen=True)
 class FlatTensor(LazyTensor):
@@ -128,8 +137,12 @@ class QuantizedTensor(LazyTensor):
         groups = Groups(*(each.with_rows(rows) for each in self.groups)) if self.groups and self.shape[1:] else None
         return self._with(super().with_rows(rows), groups)
 
+    def mapped(self, change: Callable[[np.ndarray], np.ndarray], dtype: np.dtype) -> LazyTensor:
+        """The groups no longer give these values, so it loads as floats, with a notice."""
+        return self._with(super().mapped(change, dtype), None)
+
     def _with(self, floats: LazyTensor, groups: Groups | None) -> "QuantizedTensor":
-        return QuantizedTensor(floats.shape, self.dtype, self.file, floats.read_rows, groups, self.fits_four_bits)
+        return QuantizedTensor(floats.shape, floats.dtype, self.file, floats.read_rows, groups, self.fits_four_bits)
 
 
 @dataclass(frozen=True)

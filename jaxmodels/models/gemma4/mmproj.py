@@ -133,7 +133,7 @@ def read_towers(tensors: Tensors) -> Tensors:
         if name in _BY_COLOUR:
             tensors[name] = _transposed_patches(tensor, (3, -1))
         elif name.endswith(_SCALES):
-            tensors[name] = _changed(tensor, lambda values: np.log(np.expm1(values.astype(np.float64))))
+            tensors[name] = tensor.mapped(lambda values: np.log(np.expm1(values.astype(np.float64))), tensor.dtype)
     return tensors
 
 
@@ -149,7 +149,7 @@ def write_towers(config: Gemma4Config, tensors: Tensors) -> tuple[dict[str, Any]
         if name in _BY_COLOUR:
             tensors[name] = _transposed_patches(tensor, (-1, 3))
         elif name.endswith(_SCALES):
-            tensors[name] = _changed(tensor, lambda values: np.logaddexp(0, values))
+            tensors[name] = tensor.mapped(lambda values: np.logaddexp(0, values), tensor.dtype)
         elif "conv_dw" in name:
             tensors[name] = tensor.reshaped((tensor.shape[0], tensor.shape[-1]))
         elif not tensor.shape:
@@ -220,12 +220,4 @@ def _transposed_patches(tensor: LazyTensor, grid: tuple[int, int]) -> LazyTensor
     matrix = tensor.reshaped((tensor.shape[0], math.prod(tensor.shape[1:])))
     if matrix.shape[1] % 3:
         return matrix  # The table reports its shape.
-    return _changed(matrix, lambda rows: rows.reshape(len(rows), *grid).swapaxes(1, 2))
-
-
-def _changed(tensor: LazyTensor, change: Callable[[np.ndarray], np.ndarray]) -> LazyTensor:
-    def read_rows(start: int, stop: int) -> np.ndarray:
-        rows = tensor.read_rows(start, stop).reshape(stop - start, -1)
-        return change(rows).reshape(-1, *tensor.shape[1:]).astype(tensor.dtype)
-
-    return LazyTensor(tensor.shape, tensor.dtype, tensor.file, read_rows)
+    return matrix.mapped(lambda rows: rows.reshape(len(rows), *grid).swapaxes(1, 2), matrix.dtype)
