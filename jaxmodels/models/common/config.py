@@ -46,6 +46,10 @@ class ModelConfig:
     def without(self, parts: Collection[str]) -> Self:
         return replace(self, **{each.name: None for each in fields(self) if each.name in parts})
 
+    def allows(self, use: str) -> bool:
+        """Tells whether this model has one of its family's uses, given the parts that the use needs."""
+        return True
+
 
 @dataclass(frozen=True)
 class LanguageConfig(ModelConfig):
@@ -60,6 +64,13 @@ def head_counts(settings: Settings, heads: int | None, kv_heads: int | None) -> 
     if heads % kv_heads:
         settings.refuse("num_key_value_heads", f"a divisor of the {heads} attention heads")
     return heads, kv_heads
+
+
+def read_experts(settings: Settings, top_k_key: str) -> ExpertsSpec:
+    spec = ExpertsSpec(*map(settings.integer, ("num_experts", top_k_key, "moe_intermediate_size")))
+    if spec.top_k > spec.count:
+        settings.refuse(top_k_key, f"at most the {spec.count} experts")
+    return spec
 
 
 def layer_types(settings: Settings, depth: int, period: int, other_type: str = SLIDING) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from jaxmodels.layers.specs import AttentionSpec, ConformerSpec, ExpertsSpec
+from jaxmodels.layers.specs import AttentionSpec, ConformerSpec
 from jaxmodels.models.common.config import (
     FULL,
     SLIDING,
@@ -13,6 +13,7 @@ from jaxmodels.models.common.config import (
     kv_sources,
     layer_types,
     plain_rope_theta,
+    read_experts,
 )
 from jaxmodels.settings import Settings
 
@@ -136,16 +137,9 @@ def _read_text(text: Settings, tied_head: bool) -> Gemma4DecoderConfig:
             text.integer("hidden_size_per_layer_input", 256, least=0),
         ),
         logit_cap=text.number("final_logit_softcapping") if "final_logit_softcapping" in text else None,
-        experts=_read_experts(text) if text.flag("enable_moe_block", False) else None,
+        experts=read_experts(text, "top_k_experts") if text.flag("enable_moe_block", False) else None,
         two_way_pictures="use_bidirectional_attention" in text,
     )
-
-
-def _read_experts(text: Settings) -> ExpertsSpec:
-    spec = ExpertsSpec(*map(text.integer, ("num_experts", "top_k_experts", "moe_intermediate_size")))
-    if spec.top_k > spec.count:
-        text.refuse("top_k_experts", f"at most the {spec.count} experts")
-    return spec
 
 
 def _read_attention(text: Settings, index: int, kind: str, source: int | None) -> AttentionSpec:

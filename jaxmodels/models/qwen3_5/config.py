@@ -1,7 +1,7 @@
 import math
 from dataclasses import dataclass
 
-from jaxmodels.layers.specs import AttentionSpec, DeltaSpec, ExpertsSpec
+from jaxmodels.layers.specs import AttentionSpec, DeltaSpec
 from jaxmodels.models.common.config import (
     FULL,
     DecoderConfig,
@@ -9,8 +9,12 @@ from jaxmodels.models.common.config import (
     head_counts,
     layer_types,
     plain_rope_theta,
+    read_experts,
 )
 from jaxmodels.settings import Settings
+
+WITH_TOWER = {"qwen3_5": "Qwen3_5ForConditionalGeneration", "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration"}
+"""transformers' class for each `model_type` that has a tower."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,9 @@ def _read_text(text: Settings, whole: Settings) -> TextConfig:
         text.refuse("linear_num_value_heads", f"a multiple of the {key_heads} key heads")
     delta = DeltaSpec(width, key_heads, value_heads, key_size, value_size, kernel, eps)
     types = layer_types(text, depth, text.integer("full_attention_interval", 4), "linear_attention")
-    experts = _read_experts(text) if "moe" in whole.text("model_type") else None
+    experts = read_experts(text, "num_experts_per_tok") if "moe" in whole.text("model_type") else None
+    if experts:
+        text.require_one_of("norm_topk_prob", True)
     return TextConfig(
         vocabulary=text.integer("vocab_size"),
         width=width,
@@ -89,12 +95,6 @@ def _read_text(text: Settings, whole: Settings) -> TextConfig:
         rotary_axes=tuple(j % 3 if j < 3 * sections[j % 3] else 0 for j in range(int(size * fraction) // 2)),
         tied_head=whole.flag("tie_word_embeddings", text.flag("tie_word_embeddings", False)),
     )
-
-
-def _read_experts(text: Settings) -> ExpertsSpec:
-    text.require_one_of("norm_topk_prob", True)
-    spec = ExpertsSpec(*map(text.integer, ("num_experts", "num_experts_per_tok", "moe_intermediate_size")))
-    return spec if spec.top_k <= spec.count else text.refuse("num_experts_per_tok", f"at most the {spec.count} experts")
 
 
 def _read_vision(settings: Settings, text_width: int) -> VisionConfig:

@@ -32,7 +32,7 @@ from jaxmodels.models.tables.links import (
 
 TOWER_NAMES = r"^((model\.)?(language_model\.)?visual|vision_tower)\."
 _DECODER_NAMES = r"^(model\.language_model|language_model\.model|model)\.(layers|norm|embed_tokens)\."
-_DRAFT_HEAD = r"(.*\.)?mtp\."
+DRAFT_HEAD = r"(.*\.)?mtp\."
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def recognise(stored: TensorSet) -> list[NamingScheme]:
         channels_last=is_mlx if channels_last is None else channels_last,
     )
     format = "mlx" if is_mlx or channels_last else "safetensors"
-    return [NamingScheme(format, functools.partial(release_table, form=form), ignored=_DRAFT_HEAD)]
+    return [NamingScheme(format, functools.partial(release_table, form=form), ignored=DRAFT_HEAD)]
 
 
 def release_table(config: QwenConfig, form: StoredForm = _RELEASE) -> Table:
@@ -83,10 +83,12 @@ def release_table(config: QwenConfig, form: StoredForm = _RELEASE) -> Table:
     head = under(
         "", "language_model" if prefix == "language_model.model" else "", unused(head, config.decoder.tied_head)
     )
-    table = in_part("decoder", under("", prefix, _decoder(config.decoder, form)) + head)
-    if config.vision:
-        table += in_part("vision", under("vision_encoder", form.tower, _tower(config.vision, config.width, form)))
-    return table
+    return in_part("decoder", under("", prefix, _decoder(config.decoder, form)) + head) + tower_table(config, form)
+
+
+def tower_table(config: QwenConfig, form: StoredForm = _RELEASE) -> Table:
+    tower = _tower(config.vision, config.width, form) if config.vision else []
+    return in_part("vision", under("vision_encoder", form.tower, tower))
 
 
 def _decoder(text: TextConfig, form: StoredForm) -> Table:
