@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from jaxmodels.api.commands import evaluate, export, quantize
     from jaxmodels.api.finetune import finetune
     from jaxmodels.api.model import Model, load
+    from jaxmodels.heads.prediction import Prediction
     from jaxmodels.inference.generation import Reply
     from jaxmodels.inference.replies.parser import Delta
     from jaxmodels.training.loop import Run
@@ -24,6 +25,7 @@ __all__ = [
     "Delta",
     "InputError",
     "Model",
+    "Prediction",
     "Reply",
     "Run",
     "evaluate",
@@ -39,6 +41,7 @@ _MODULES = {
     "Chat": "api.chat",
     "Delta": "inference.replies.parser",
     "Model": "api.model",
+    "Prediction": "heads.prediction",
     "Reply": "inference.generation",
     "Run": "training.loop",
     "evaluate": "api.commands",

@@ -7,6 +7,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 _GOLDEN_RATIO = 0.618034
+_SIDE_COLOURS, _MIDDLE_COLOUR = {"left": (0, 200, 80), "right": (255, 128, 0)}, (50, 150, 255)
+_LEAST_SCORE = 0.3
 
 
 def as_bytes(picture: np.ndarray) -> np.ndarray:
@@ -41,3 +43,41 @@ def _colour(number: int) -> list[int]:
     """Returns a class's colour. Neighbouring numbers get distant hues."""
     rgb = colorsys.hsv_to_rgb(number * _GOLDEN_RATIO % 1, (0.9, 0.55)[number % 2], (1.0, 0.9, 0.65)[number % 3])
     return [round(255 * value) if number else 0 for value in rgb]
+
+
+def skeletons(
+    image: Image.Image, people: np.ndarray, boxes: np.ndarray, names: Sequence[str], bones: Sequence[tuple[int, int]]
+) -> Image.Image:
+    """Draws each person's box, and the keypoints [people, keypoints, 3] that the model is fairly sure of."""
+    canvas = image.copy()
+    pen, joined = ImageDraw.Draw(canvas), {end for bone in bones for end in bone}
+    colours = [_SIDE_COLOURS.get(name.partition("_")[0].lower(), _MIDDLE_COLOUR) for name in names]
+    for keypoints, (left, top, width, height) in zip(people, boxes, strict=True):
+        line, points, shown = (
+            max(min(width, height) / 80, 1),
+            keypoints[:, :2].tolist(),
+            keypoints[:, 2] >= _LEAST_SCORE,
+        )
+        pen.rectangle((left, top, left + width, top + height), outline="white")
+        for first, second in (bone for bone in bones if shown[[*bone]].all()):
+            colour = colours[first] if colours[first] == colours[second] else _MIDDLE_COLOUR
+            pen.line([*points[first], *points[second]], colour, round(line))
+        for number in np.flatnonzero(shown):
+            # The face's 238 points would hide it at the size of the joints.
+            radius = line * (1.6 if number in joined or len(names) < 100 else 0.5)
+            pen.circle(points[number], radius, colours[number], "white" if radius > 2 else None)
+    return canvas
+
+
+def depth(metres: np.ndarray) -> Image.Image:
+    """Shows what is near as white and what is far as dark grey. NaN is black."""
+    known = metres[np.isfinite(metres)]
+    near, far = np.percentile(known, [1, 99]) if known.size else (0, 1)
+    shades = 255 - 205 * ((metres - near) / max(far - near, 1e-9)).clip(0, 1)
+    return Image.fromarray(np.nan_to_num(shades).round().astype(np.uint8))
+
+
+def cut_out(foreground: np.ndarray, alpha: np.ndarray) -> Image.Image:
+    """Makes an RGBA picture of colours that have been multiplied by their alpha, which a PNG's are not."""
+    colours = (foreground / np.maximum(alpha, 1 / 255)[..., None]).clip(0, 1)
+    return Image.fromarray(np.rint(255 * np.dstack([colours, alpha])).astype(np.uint8))

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 
 import numpy as np
 from jax.sharding import Mesh
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxmodels.api.chat import Chat
 from jaxmodels.checkpoint.read.opening import open_checkpoint
@@ -19,6 +19,8 @@ from jaxmodels.data.token_batch import TokenBatch
 from jaxmodels.errors import InputError
 from jaxmodels.files import local_path
 from jaxmodels.formats.tensor import compute_dtype
+from jaxmodels.heads import HEADS
+from jaxmodels.heads.prediction import Prediction
 from jaxmodels.inference.engine import DEFAULT_SLOTS
 from jaxmodels.inference.generation import Reply
 from jaxmodels.inference.replies.parser import Delta
@@ -203,6 +205,16 @@ class Model:
         return mask_from_logits(
             self._runner.segmentation_logits([self._runner.prepare_media("image", picture)])[0], picture.size
         )
+
+    def predict(self, image: ImageSource, *, boxes: ArrayLike | None = None, mask: Any = None) -> Prediction:
+        """Runs a pose, normal, pointmap or matting model.
+
+        Pose takes a box (x, y, width, height) for each person, and by default the whole picture. Normals and points
+        take a `mask`, such as `segment` returns, outside of which they are NaN.
+        """
+        self._runner.require("predict")
+        task = HEADS[str(self._runner.checkpoint.task)](self._runner.checkpoint)
+        return task.predict(self._runner, [task.subject(load_image(image), boxes, mask)])[0]
 
     def encode(self, image: ImageSource) -> np.ndarray:
         """Returns the codes [codebooks, tokens] of the picture's central square."""

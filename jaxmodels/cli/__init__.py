@@ -19,6 +19,7 @@ from jaxmodels.cli.graft import graft
 from jaxmodels.cli.harness import harness
 from jaxmodels.cli.inspect import inspect
 from jaxmodels.cli.pictures import classify, decode, encode, segment
+from jaxmodels.cli.predict import predict
 from jaxmodels.cli.quantize import quantize
 from jaxmodels.cli.serve import serve
 from jaxmodels.cli.training import export, finetune, plan
@@ -29,7 +30,7 @@ from jaxmodels.errors import InputError
 @click.group(
     commands=[
         *(doctor, list_models, inspect, verify, convert, graft, quantize),
-        *(embed, generate, chat, transcribe, serve, segment, encode, decode, classify),
+        *(embed, generate, chat, transcribe, serve, segment, predict, encode, decode, classify),
         *(evaluate, harness, preview, finetune, export, plan),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},

@@ -1,4 +1,4 @@
-"""Running a command on one file, or on each file of a folder."""
+"""Running a command on one file, on each file of a folder, or on each frame of a video."""
 
 import collections
 import itertools
@@ -11,14 +11,24 @@ import click
 import numpy as np
 from PIL import Image
 
-from jaxmodels.cli.common import COUNT, Common, check_paths
+from jaxmodels.cli.common import COUNT, PATH, Common, check_paths
 from jaxmodels.errors import InputError
 from jaxmodels.files import atomic_write
-from jaxmodels.inputs.image import picture_files
+from jaxmodels.inputs.image import load_image, picture_files
+from jaxmodels.inputs.video import load_video
 from jaxmodels.progress import log, progress
 
 Item = TypeVar("Item")
 batch_size_flag = click.option("--batch-size", type=COUNT, help="For a folder.  [default: 1 a CPU, 8 an accelerator]")
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
+_FILE_SUFFIXES = (".mp4", ".mov", ".webm", ".mkv", ".avi", ".gif", ".npy", ".json", ".ply", *PICTURE_SUFFIXES)
+
+
+def picture_flags(command: Callable[..., None]) -> Callable[..., None]:
+    command = click.option("--video", type=PATH, help="A video. Each output is then a folder of numbered frames.")(
+        command
+    )
+    return click.option("--image", type=PATH, help="A picture, or a folder of them.")(command)
 
 
 class Inputs:
@@ -29,8 +39,7 @@ class Inputs:
     ) -> None:
         self._folder, given = source if source.is_dir() else None, [out for out in outputs if out]
         self.failed: dict[str, str] = {}
-        if len({out.resolve() for out in given}) < len(given):
-            raise InputError("Two outputs have the same path, so one would be lost. Give each its own.")
+        _require_distinct(outputs)
         if self._folder is None:
             for out in outputs or [None]:
                 check_paths([source], out)
@@ -43,25 +52,35 @@ class Inputs:
         self.files = [file for file in found if not any(_within(file, out) for out in given)]
         self._stems = collections.Counter(file.with_suffix("") for file in self.files)
         # What an earlier run wrote inside the folder is no input. Anything else there is the user's own.
-        results = {self._place(file, out, "").resolve() for file in self.files for out in given}
+        results = {self.place(file, out, "").resolve() for file in self.files for out in given}
         for file in sorted({*found} - {*self.files}):
             if file.suffix not in (".png", ".npy") or file.with_suffix("").resolve() not in results:
                 raise InputError(
                     f"{file.parent} holds pictures of its own, such as {file.name}. Give --out a new folder."
                 )
 
+    @property
+    def are_many(self) -> bool:
+        return self._folder is not None
+
+    def name(self, file: Path) -> str:
+        return file.relative_to(self._folder).as_posix() if self._folder else file.name
+
+    def picture(self, file: Path) -> Image.Image:
+        return load_image(file)
+
     def results(
         self, read: Callable[[Path], Item], compute: Callable[[list[Item]], Sequence[Any]], batch: int
     ) -> Iterator[tuple[Path, Item, Any]]:
         """Yields each file with its content and result. In a folder, an unreadable file is reported and passed over."""
-        with progress("Working", len(self.files), "file", hidden=self._folder is None) as bar:
+        with progress("Working", len(self.files), "file", hidden=not self.are_many) as bar:
             readable = self._readable(read)
             while some := dict(itertools.islice(readable, batch)):
                 yield from zip(some, some.values(), compute(list(some.values())), strict=True)
                 bar.update(len(some))
 
-    def write(self, file: Path, out: Path, suffix: str, content: np.ndarray | Image.Image) -> None:
-        write_result(self._place(file, out, suffix), content)
+    def write(self, file: Path, out: Path, suffix: str, content: np.ndarray | Image.Image | bytes) -> None:
+        write_result(self.place(file, out, suffix), content)
 
     def require_suffix(self, out: Path | None, *suffixes: str) -> None:
         if out and not self._folder and out.suffix.lower() not in suffixes:
@@ -78,7 +97,8 @@ class Inputs:
         what = f"{len(self.files) - len(self.failed)} results to {out}" if self._folder else out
         self.report(common, {"out": str(out), **result}, f"Wrote {what}")
 
-    def _place(self, file: Path, out: Path, suffix: str) -> Path:
+    def place(self, file: Path, out: Path, suffix: str) -> Path:
+        """Returns where a file's result goes."""
         if self._folder is None:
             return out
         # Where a.jpg and a.png stand side by side, each result keeps its whole name.
@@ -96,10 +116,50 @@ class Inputs:
                 self.failed[str(file)] = str(error)
 
 
-def write_result(out: Path, content: np.ndarray | Image.Image) -> None:
+class Frames(Inputs):
+    """A video, as a folder whose files are its frames, numbered from 000000."""
+
+    def __init__(self, video: Path, *outputs: Path | None) -> None:
+        check_paths([video])
+        for out in filter(None, outputs):
+            if out.is_file() or out.suffix.lower() in _FILE_SUFFIXES:
+                raise InputError(f"{out} names a file, and a video's results are one for each frame. Give a folder.")
+
+        def number_frames(times: list[float]) -> range:
+            self.files = [video / f"{number:06}" for number in range(len(times))]
+            return range(len(times))
+
+        _require_distinct(outputs)
+        # Reading the first frame counts them all, and finds a damaged file before the model loads.
+        frames = load_video(video, number_frames)
+        self._frames = itertools.chain([next(frames)], frames)
+        self._folder, self.failed, self._stems = video, {}, collections.Counter(self.files)
+
+    def picture(self, file: Path) -> Image.Image:
+        """Returns the next frame, so it must be asked once for each, in order."""
+        return next(self._frames)[1]
+
+
+def picture_inputs(image: Path | None, video: Path | None, *outputs: Path | None) -> Inputs:
+    if image and not video:
+        return Inputs(image, *outputs)
+    if video and not image:
+        return Frames(video, *outputs)
+    raise InputError("Give --image or --video, and only one of the two.")
+
+
+def _require_distinct(outputs: Sequence[Path | None]) -> None:
+    given = [out.resolve() for out in outputs if out]
+    if len({*given}) < len(given):
+        raise InputError("Two outputs have the same path, so one would be lost. Give each its own.")
+
+
+def write_result(out: Path, content: np.ndarray | Image.Image | bytes) -> None:
     with atomic_write(out) as scratch, scratch.open("wb") as stream:
         if isinstance(content, np.ndarray):
             np.save(stream, content)
+        elif isinstance(content, bytes):
+            stream.write(content)
         else:
             content.save(stream, Image.registered_extensions()[out.suffix.lower()])
 

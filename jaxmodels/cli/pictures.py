@@ -10,39 +10,43 @@ from PIL import Image
 
 from jaxmodels import drawing
 from jaxmodels.cli.common import PATH, Common, table, with_common_flags
-from jaxmodels.cli.folders import Inputs, batch_size_flag
+from jaxmodels.cli.folders import PICTURE_SUFFIXES, Inputs, batch_size_flag, picture_flags, picture_inputs
 from jaxmodels.errors import InputError
 from jaxmodels.files import files_in
-from jaxmodels.inputs.image import load_image
 from jaxmodels.inputs.masks import mask_from_logits
 from jaxmodels.inputs.media import LABEL_TEMPLATE
 from jaxmodels.settings import split_names
 
-_PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 _image_flag = click.option("--image", type=PATH, required=True, help="A picture, or a folder of them.")
 
 
 @click.command()
 @with_common_flags
-@_image_flag
-@click.option("--out", type=PATH, required=True, help="The PNG of class numbers to write, or a folder for a folder.")
+@picture_flags
+@click.option("--out", type=PATH, required=True, help="The PNG of class numbers, or a folder for a folder or a video.")
 @click.option("--overlay", type=PATH, help="Also write the picture with its classes in colour, and a legend.")
 @click.option("--logits", type=PATH, help="Also write the float32 logits [height, width, classes] as .npy.")
 @batch_size_flag
 def segment(
-    common: Common, image: Path, out: Path, overlay: Path | None, logits: Path | None, batch_size: int | None
+    common: Common,
+    image: Path | None,
+    video: Path | None,
+    out: Path,
+    overlay: Path | None,
+    logits: Path | None,
+    batch_size: int | None,
 ) -> None:
     """Give each pixel its class, such as a body part."""
-    inputs = Inputs(image, out, overlay, logits)
+    inputs = picture_inputs(image, video, out, overlay, logits)
     inputs.require_suffix(out, ".png")
-    inputs.require_suffix(overlay, *_PICTURE_SUFFIXES)
+    inputs.require_suffix(overlay, *PICTURE_SUFFIXES)
     runner = common.load_for("segment")
     batch = runner.batch_size(batch_size)
 
     def compute(pictures: list[Image.Image]) -> list[np.ndarray]:
         return runner.segmentation_logits([runner.prepare_media("image", picture) for picture in pictures], batch)
 
-    for file, picture, scores in inputs.results(load_image, compute, batch):
+    for file, picture, scores in inputs.results(inputs.picture, compute, batch):
         mask = mask_from_logits(scores, picture.size)
         inputs.write(file, out, ".png", Image.fromarray(mask))
         if overlay:
@@ -61,7 +65,7 @@ def segment(
 def encode(common: Common, image: Path, out: Path, reconstruction: Path | None, batch_size: int | None) -> None:
     """Turn a picture into codes [codebooks, tokens]."""
     inputs = Inputs(image, out, reconstruction)
-    inputs.require_suffix(reconstruction, *_PICTURE_SUFFIXES)
+    inputs.require_suffix(reconstruction, *PICTURE_SUFFIXES)
     runner = common.load_for("encode", *["decode"] * bool(reconstruction))
     batch = runner.batch_size(batch_size)
 
@@ -86,7 +90,7 @@ def encode(common: Common, image: Path, out: Path, reconstruction: Path | None, 
 def decode(common: Common, codes: Path, out: Path, batch_size: int | None) -> None:
     """Turn codes back into a picture."""
     inputs = Inputs(codes, out, files_in=lambda folder: files_in(folder, [".npy"], ".npy files"))
-    inputs.require_suffix(out, *_PICTURE_SUFFIXES, ".npy")
+    inputs.require_suffix(out, *PICTURE_SUFFIXES, ".npy")
     runner = common.load_for("decode")
     batch, as_array = runner.batch_size(batch_size), out.suffix.lower() == ".npy" and not codes.is_dir()
 

@@ -23,8 +23,14 @@ _NAMES = {
     "audio": ("audio", "audios"),
     "video": ("video", "videos"),
     "tools": ("tools", "functions"),
+    "normal": ("normal", "normals", "normal_map"),
+    "alpha": ("alpha", "matte"),
+    "bbox": ("bbox", "box"),
+    **{name: (name,) for name in ("pointmap", "keypoints", "keypoint_names", "area")},
     **{name: (name,) for name in ("chat_template_kwargs", "choices", "mask", "label", "chosen", "rejected")},
 }
+MAP_FOLDERS = {"mask": "masks", "normal": "normals", "pointmap": "pointmaps", "alpha": "alphas"}
+"""The fields that label each pixel of a picture, with the folder that holds each beside `images/`."""
 _FIELD_OF = {column: name for name, columns in _NAMES.items() for column in columns}
 
 ColumnsGiven = str | Mapping[str, str | Sequence[str]] | None

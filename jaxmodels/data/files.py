@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxmodels import limits
+from jaxmodels.data import coco
 from jaxmodels.data.cells import listed
-from jaxmodels.data.columns import Columns
+from jaxmodels.data.columns import MAP_FOLDERS, Columns
 from jaxmodels.errors import InputError
 from jaxmodels.files import parse_json, read_lines, read_text
 from jaxmodels.inputs.image import picture_files
@@ -28,18 +29,24 @@ _MAX_LINES_ABOVE_HEADER = 10
 
 
 def json_records(path: Path, name: str) -> Iterator[Record]:
-    """Reads JSON Lines, whose rows are parsed only when they are needed, or one JSON array or indented object."""
+    """Reads JSON Lines, whose rows are parsed only when they are needed, one JSON array or object, or a COCO file."""
     lines = ((number, line) for number, line in enumerate(read_lines(path), 1) if not line.isspace())
     for index, (number, line) in enumerate(lines):
-        if not index and (line.lstrip().startswith("[") or line.strip() == "{"):
-            array = listed(parse_json(read_text(path), name))
-            yield from ((f", row {number}", json.dumps(value)) for number, value in enumerate(array, 1))
+        if not index and (line.lstrip().startswith("[") or line.strip() == "{" or _is_coco(line, path)):
+            content = parse_json(read_text(path), name)
+            numbered = ((f", row {number}", value) for number, value in enumerate(listed(content), 1))
+            rows = coco.people(content, path, name) if coco.is_coco(content) else numbered
+            yield from ((place, json.dumps(value)) for place, value in rows)
             return
         if not index and not line.lstrip().startswith("{"):
             raise InputError(
                 f"{name}, line {number}: expected a JSON object. For plain text or a table, name the file .txt or .csv."
             )
         yield f", line {number}", line.rstrip("\n")
+
+
+def _is_coco(line: str, path: Path) -> bool:
+    return path.suffix.lower() == ".json" and all(f'"{key}"' in line for key in (*coco.KEYS, "image_id"))
 
 
 def text_records(path: Path, block: int | None) -> Iterator[Record]:
@@ -115,14 +122,17 @@ def _find_header(path: Path, columns: Columns) -> tuple[int, str]:
 
 
 def picture_records(folder: Path) -> Iterator[Record]:
-    """Reads a row for each picture, with its mask from `masks/`, its .txt as caption and its folder as label."""
+    """Reads a row for each picture, with its .txt as caption, its folder as label, and maps such as `masks/`."""
     files = [file.relative_to(folder) for file in picture_files(folder)]
-    masks = {Path(*file.with_suffix("").parts[1:]): file for file in files if file.parts[0] == "masks"}
-    for file in (file for file in files if file.parts[0] != "masks"):
+    arrays = [file.relative_to(folder) for each in MAP_FOLDERS.values() for file in (folder / each).rglob("*.npy")]
+    # A class folder may be called `normals` too, and only `masks/` is known without an `images/` beside it.
+    fields = {each: name for name, each in MAP_FOLDERS.items() if name == "mask" or (folder / "images").is_dir()}
+    maps: dict[Path, dict[str, str]] = {}
+    for file in (file for file in (*files, *arrays) if file.parts[0] in fields):
+        maps.setdefault(Path(*file.with_suffix("").parts[1:]), {})[fields[file.parts[0]]] = file.as_posix()
+    for file in (file for file in files if file.parts[0] not in fields):
         inner = Path(*file.with_suffix("").parts[file.parts[0] == "images" :])
-        row = {"image": file.as_posix()}
-        if inner in masks:
-            row["mask"] = masks[inner].as_posix()
+        row = {"image": file.as_posix()} | maps.get(inner, {})
         if inner.parent.name:
             row["label"] = inner.parent.name.replace("_", " ")
         if (caption := folder / file.with_suffix(".txt")).is_file():

@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from jaxmodels.data.columns import MAP_FOLDERS
 from jaxmodels.data.tables import DataOptions
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.progress import log
@@ -40,8 +41,8 @@ def sources_in(folder: Path, name: str, options: DataOptions) -> list[Path]:
     wanted = [file for file in data if file.name in METADATA_FILES]
     if pictures and not wanted:
         # Beside pictures, a data file is taken for notes or results, unless its name or its type says otherwise.
-        has_masks = any("masks" in file.parts for file in pictures)
-        wanted = [] if has_masks else [file for file in data if _is_named_as_rows(file)]
+        has_maps = any({*MAP_FOLDERS.values()} & {*file.parts} for file in every)
+        wanted = [] if has_maps else [file for file in data if _is_named_as_rows(file)]
     elif not wanted:
         wanted = [file for file in data if file.suffix.lower() in DATA_SUFFIXES] or data
     if not wanted and not pictures:

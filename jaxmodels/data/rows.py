@@ -13,7 +13,7 @@ from PIL import Image
 
 from jaxmodels.data import media_files
 from jaxmodels.data.cells import is_empty, listed, parsed
-from jaxmodels.data.columns import Columns
+from jaxmodels.data.columns import MAP_FOLDERS, Columns
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.inputs.embedded import name_of, unwrapped
 from jaxmodels.inputs.media import TOWER_OF
@@ -123,10 +123,10 @@ class Row:
 
     def medium(self, name: str) -> Any:
         """Returns the row's one picture, mask or clip, as a local file or as it is embedded."""
-        if name == "mask" and name not in self:
+        if name in MAP_FOLDERS and name not in self:
             raise InputError(
-                f"{self.place} has no mask. In a folder, put it under masks/ with the name that the picture has under "
-                "images/. In a file of rows, give its path as `mask`."
+                f"{self.place} has no {name}. In a folder, put it under {MAP_FOLDERS[name]}/ with the name that the "
+                f"picture has under images/. In a file of rows, give its path as `{name}`."
             )
         if len(sources := self.media_sources(name)) != 1:
             self.refuse(name, "one clip" if name == "audio" else "one picture")
@@ -152,7 +152,7 @@ class Row:
     def _lost(self, column: str, value: Any, learns_replies: bool) -> str | None:
         name = next((name for name, columns in self._matches.items() if column in columns), None)
         first = listed(value)[0]
-        if name == "mask":
+        if name == "mask" or (name in MAP_FOLDERS and self._media_count):
             return None
         # A path or URL beside a medium that is used is most often only that medium's origin.
         is_origin = self._media_count and not _NUMBERED_MEDIUM.fullmatch(column)

@@ -23,6 +23,10 @@ TASKS = {
     "exact-match": "jaxmodels.evaluation.answers:ExactMatch",
     "wer": "jaxmodels.evaluation.answers:WordErrorRate",
     "segmentation": "jaxmodels.evaluation.pictures:Segmentation",
+    **{
+        head: f"jaxmodels.heads.evaluation:{head.capitalize()}Evaluation"
+        for head in ("pose", "normal", "pointmap", "matting")
+    },
     "reconstruction": "jaxmodels.evaluation.pictures:Reconstruction",
 }
 _ONLY_TASK = {"segment": "segmentation", "encode": "reconstruction"}
@@ -92,7 +96,9 @@ class OwnTasks:
 
     def scoring(self, checkpoint: "Checkpoint") -> Scoring:
         if rows := self._rows:
-            tasks = self._on_rows(self._task or default_task(checkpoint.family.needs, rows.name), rows)
+            tasks = self._on_rows(
+                self._task or checkpoint.task or default_task(checkpoint.family.needs, rows.name), rows
+            )
         else:
             tasks = self._bundled(checkpoint)
         checkpoint.parts_for(*(use for each in tasks.values() for use in each.uses))

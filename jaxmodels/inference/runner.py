@@ -145,7 +145,7 @@ class Runner:
                 bar.update()
         return replies
 
-    # Segmentation
+    # Sapiens2
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -154,6 +154,10 @@ class Runner:
 
     def segmentation_logits(self, pictures: Sequence[Media], batch_size: int = 0) -> list[np.ndarray]:
         self.require("segment")
+        return self._run("__call__", pictures, batch_size)
+
+    def head_outputs(self, pictures: Sequence[Media], batch_size: int = 0) -> list[np.ndarray]:
+        self.require("predict")
         return self._run("__call__", pictures, batch_size)
 
     # Image tokenizers

@@ -135,5 +135,5 @@ class PixelSettings:
             settings.list_of("image_std", float, 0.5, count=3) if normalized else (1,),
         )
 
-    def values(self, image: Image.Image) -> np.ndarray:
+    def values(self, image: Image.Image | np.ndarray) -> np.ndarray:
         return ((np.asarray(image) * self.scale - self.mean) / self.std).astype(np.float32)

@@ -24,13 +24,14 @@ _MODULES = {
     "vision": ("model.vision_tower", "model.embed_vision", "model.visual"),
     "audio": ("model.audio_tower", "model.embed_audio"),
 }
+_HEAD_OUTPUTS = ("logits", "heatmaps", "normals", "pointmaps", "foregrounds", "alphas")
 _LAYER = re.compile(r"(.*\.)?(layers?|conformer|blocks|blocks\.\d+)\.\d+")
 
 
 def _load(job: dict[str, Any], part: str) -> Any:
     config = transformers.AutoConfig.from_pretrained(job["folder"])
     if config.model_type == "sapiens2":
-        kind = transformers.Sapiens2ForSemanticSegmentation if "head" in job["parts"] else transformers.Sapiens2Model
+        kind = getattr(transformers, job["head_class"] if "head" in job["parts"] else "Sapiens2Model")
     elif hasattr(config, "text_config"):
         kind = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
     else:
@@ -74,8 +75,10 @@ def _vision(model: Any, job: dict[str, Any], saved: dict[str, Any]) -> tuple[Any
     if model.config.model_type == "sapiens2":
         backbone = model.model if "head" in job["parts"] else model
         backbone.register_forward_hook(lambda _, __, output: saved.update(tokens=output.last_hidden_state))
-        if (logits := getattr(model(**inputs), "logits", None)) is not None:
-            _keep(saved, "head/output", logits.permute(0, 2, 3, 1))
+        output = model(**inputs)
+        if maps := [output[name] for name in _HEAD_OUTPUTS if name in output]:
+            scales = [output.scales[..., None, None].expand_as(maps[0][:, :1])] if "scales" in output else []
+            _keep(saved, "head/output", torch.cat(maps + scales, 1).permute(0, 2, 3, 1))
         return saved.pop("tokens"), rows
     if model.config.model_type == "gemma3n":
         # timm counts resolutions but then picks stages, which differ where a stage has no stride, as in gemma3n-nano.

@@ -71,6 +71,7 @@ def record(checkpoint: Checkpoint, parts: Sequence[str], dtype: np.dtype, python
             **{"parts": list(dict.fromkeys(("vision", *parts) if "head" in parts else parts)), "out": out},
             **{"text": has_text and TEXT, "chat": has_text and checkpoint.tokenizer.template is not None},
             **{"image": image, "audio": audio, "held": checkpoint.parts, "processor": Path(scratch, "processor")},
+            "head_class": checkpoint.family.peft_classes.get(checkpoint.task or ""),
         }
         command = [python, "-P", str(Path(__file__).with_name("reference.py")), json.dumps(job, default=str)]
         with elapsed_time("Running transformers"):
@@ -93,7 +94,7 @@ def report_on(checkpoint: Checkpoint, parts: Sequence[str], dtype: np.dtype, tra
 
 
 def _loaded_with(checkpoint: Checkpoint, part: str) -> list[str]:
-    return checkpoint.parts_for("segment") if part == "head" else [part]
+    return ["vision", "head"] if part == "head" else [part]
 
 
 def _require_transformers(python: str) -> None:

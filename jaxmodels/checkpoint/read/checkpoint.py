@@ -79,8 +79,18 @@ class Checkpoint:
         return [part for part in self.family.parts if part in found]
 
     @property
+    def needs(self) -> dict[str, tuple[str, ...]]:
+        """The parts that each use of such a model needs."""
+        return {use: parts for use, parts in self.family.needs.items() if self.full_config.allows(use)}
+
+    @property
+    def task(self) -> str | None:
+        """What it is trained and scored on, in a family whose models differ in that."""
+        return getattr(self.full_config, "task", None)
+
+    @property
     def uses(self) -> list[str]:
-        return [use for use, parts in self.family.needs.items() if {*parts} <= {*self.parts}]
+        return [use for use, parts in self.needs.items() if {*parts} <= {*self.parts}]
 
     @cached_property
     def missing(self) -> list[str]:
@@ -204,11 +214,12 @@ class Checkpoint:
 
     def parts_for(self, *uses: str) -> list[str]:
         """Returns the parts that these uses need, and refuses a use that the family or the checkpoint lacks."""
-        needs = self.family.needs
+        needs = self.needs
         for use in uses:
             if use not in needs:
                 can = ", ".join(dict.fromkeys(map(_command, needs)))
-                raise InputError(f"{self.name} is a {self.family.name} model: it cannot {_command(use)}. It can {can}.")
+                kind = f"{self.family.name} {self.task}" if self.task else self.family.name
+                raise InputError(f"{self.name} is a {kind} model: it cannot {_command(use)}. It can {can}.")
         parts = list(dict.fromkeys(part for use in uses for part in needs[use]))
         for part in parts:
             self.require(part)

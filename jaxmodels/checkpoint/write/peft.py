@@ -182,6 +182,6 @@ def _base_keys(first: Checkpoint) -> dict[str, Any]:
 
 def _task_keys(checkpoint: Checkpoint) -> dict[str, Any]:
     """Returns the keys that choose the base's class. PEFT heeds `auto_mapping` only where there is no task."""
-    if kind := checkpoint.family.peft_classes.get(checkpoint.settings.text("model_type")):
+    if kind := checkpoint.family.peft_classes.get(checkpoint.task or checkpoint.settings.text("model_type")):
         return {"task_type": None, "auto_mapping": {"base_model_class": kind, "parent_library": "transformers"}}
     return {"task_type": "CAUSAL_LM"}

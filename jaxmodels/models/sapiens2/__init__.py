@@ -1,7 +1,7 @@
-"""Sapiens2: Meta's vision transformer for pictures of people, and its body-part head."""
+"""Sapiens2: Meta's vision transformer for pictures of people, and its five heads."""
 
 from jaxmodels.models.common.family import Family, NamingScheme, native_scheme
-from jaxmodels.models.sapiens2.config import read_config, with_classes
+from jaxmodels.models.sapiens2.config import ARCHITECTURES, SEGMENTATION, read_config, with_classes
 from jaxmodels.models.sapiens2.processor import Sapiens2Processor
 from jaxmodels.models.sapiens2.recognition import recognise
 from jaxmodels.models.sapiens2.tables import mlx_table, original_table, transformers_table
@@ -17,10 +17,10 @@ SAPIENS2 = Family(
     },
     module="jaxmodels.models.sapiens2.model:Sapiens2",
     make_processor=Sapiens2Processor,
-    needs={"image": ("vision",), "segment": ("vision", "head"), "finetune": ("vision", "head")},
+    needs={"image": ("vision",), **dict.fromkeys(("segment", "predict", "finetune"), ("vision", "head"))},
     objective="segmentation",
     recognise=recognise,
     with_classes=with_classes,
     peft_table=transformers_table,
-    peft_classes={"sapiens2": "Sapiens2ForSemanticSegmentation"},
+    peft_classes={"sapiens2": ARCHITECTURES[SEGMENTATION], **ARCHITECTURES},
 )

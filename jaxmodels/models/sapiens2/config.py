@@ -1,14 +1,15 @@
 """Sapiens2's config, in transformers' form or in that of the early MLX exports."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NoReturn
 
 from jaxmodels.errors import InputError
 from jaxmodels.inputs.masks import UNLABELLED
 from jaxmodels.layers.specs import AttentionSpec
 from jaxmodels.models.common.config import ModelConfig
+from jaxmodels.models.sapiens2.keypoints import KEYPOINTS
 from jaxmodels.settings import Settings
 
 _LIMBS = ("Foot", "Hand", "Lower_Arm", "Lower_Leg", "Shoe", "Sock", "Upper_Arm", "Upper_Leg")
@@ -19,7 +20,16 @@ BODY_PARTS = (
     *(f"Right_{limb}" for limb in _LIMBS),
     *("Torso", "Upper_Clothing", "Lower_Lip", "Upper_Lip", "Lower_Teeth", "Upper_Teeth", "Tongue"),
 )
-OTHER_HEADS = ("pose", "normal", "pointmap", "matting")
+SEGMENTATION = "segmentation"
+ARCHITECTURES = {
+    SEGMENTATION: "Sapiens2ForSemanticSegmentation",
+    "pose": "Sapiens2ForPoseEstimation",
+    "normal": "Sapiens2ForNormalEstimation",
+    "pointmap": "Sapiens2ForPointmapEstimation",
+    "matting": "Sapiens2ForImageMatting",
+}
+"""Each head's task, with its class in transformers."""
+_CHANNELS = {"normal": 3, "pointmap": 3, "matting": 4}
 _RELEASED_HEAD = {"upsample_out_channels": [512, 256, 128, 64], "conv_out_channels": [64, 64]}
 _EARLY_KEYS = {
     "embed_dims": "hidden_size",
@@ -49,12 +59,24 @@ class BackboneConfig:
 
 
 @dataclass(frozen=True)
+class ScaleConfig:
+    """The pointmap head's branch for the scale: convolutions of these widths, and then linear layers of these sizes."""
+
+    widths: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class HeadConfig:
     widths: tuple[int, ...]
     """The backbone's width, and then each layer's."""
     doublings: int
     """How many of the layers, from the first, double the resolution."""
     classes: tuple[str, ...]
+    """The name of each output channel, such as a class or a keypoint."""
+    shuffles: bool
+    """Whether it has 3 by 3 convolutions and doubles by pixel shuffle, and not by transposed convolutions."""
+    scale: ScaleConfig | None
 
 
 @dataclass(frozen=True)
@@ -62,27 +84,26 @@ class Sapiens2Config(ModelConfig):
     vision: BackboneConfig | None
     head: HeadConfig | None
     image_size: tuple[int, ...]
+    task: str | None
+
+    def allows(self, use: str) -> bool:
+        return self.task is None or use != ("predict" if self.task == SEGMENTATION else "segment")
 
 
-def refuse_head(name: str, source: str) -> NoReturn:
-    raise InputError(
-        f"{source} is Sapiens2's {name} model, which is not supported. Use a segmentation or a pretrained backbone one."
-    )
+def task_of(settings: Settings) -> str:
+    described = " ".join([*settings.list_of("architectures", str, []), settings.text("task", "")]).lower()
+    return next((task for task in ARCHITECTURES if task in described), SEGMENTATION)
 
 
 def transformers_form(settings: Settings) -> Settings:
     """Returns the settings with each layer's key heads spelt out, since transformers' default is not the releases'."""
-    described = [*settings.list_of("architectures", str, []), settings.text("task", "")]
-    for name in OTHER_HEADS:
-        if name in " ".join(described).lower():
-            refuse_head(name, settings.source)
     if early := settings.section("backbone_config"):
         early.require_one_of("rope_normalize_coords", "separate")
         early.require_one_of("final_norm", True)
-        head, values = settings.section("head_config"), early.values
+        head, values, task = settings.section("head_config"), early.values, task_of(settings)
         renamed = {new: values[old] for old, new in _EARLY_KEYS.items() if old in early}
         settings = settings.updated(renamed, without=("backbone_config", "head_config", "size", "task"))
-        if "deconv_out_channels" in head:
+        if "deconv_out_channels" in head and task == SEGMENTATION:
             channels = {"upsample": "deconv_out_channels", "conv": "conv_out_channels"}
             widths = {f"{kind}_out_channels": list(head.list_of(key, int, [])) for kind, key in channels.items()}
             settings = with_classes(
@@ -96,17 +117,23 @@ def transformers_form(settings: Settings) -> Settings:
     return settings.updated({key: list(settings.list_of(key, int, default, count=depth))})
 
 
-def default_class_names(count: int) -> Sequence[str]:
-    return BODY_PARTS if count == len(BODY_PARTS) else [f"LABEL_{number}" for number in range(count)]
+def default_class_names(count: int, task: str = SEGMENTATION) -> Sequence[str]:
+    released = KEYPOINTS if task == "pose" else BODY_PARTS
+    return released if count == len(released) else [f"LABEL_{number}" for number in range(count)]
 
 
 def with_classes(settings: Settings, names: Sequence[str]) -> Settings:
-    if not 2 <= len(set(names)) == len(names) <= UNLABELLED:
+    """Names a segmentation head's classes, or a pose head's keypoints."""
+    if (task := task_of(settings)) in _CHANNELS:
+        raise InputError(f"Sapiens2's {task} head has no classes. Leave out --classes.")
+    if task == "pose" and len(set(names)) < len(names):
+        raise InputError("Two keypoints have the same name. Give each its own.")
+    if task == SEGMENTATION and not 2 <= len(set(names)) == len(names) <= UNLABELLED:
         raise InputError(f"There are {len(names)} classes. Give 2 to {UNLABELLED} different names.")
     head = dict(settings.section("head_config").values or _RELEASED_HEAD)
     labels = {str(number): name for number, name in enumerate(names)}
-    values = {"architectures": ["Sapiens2ForSemanticSegmentation"], "head_config": head, "id2label": labels}
-    return settings.updated(values, without=("label2id", "num_labels"))
+    values = {"architectures": [ARCHITECTURES[task]], "head_config": head, "id2label": labels}
+    return settings.updated(values, without=("label2id", "num_labels", "flip_pairs"))
 
 
 def without_head(settings: Settings) -> Settings:
@@ -122,7 +149,9 @@ def read_config(settings: Settings) -> Sapiens2Config:
     # transformers writes its own default of 224 into the config of a model that takes 1024 by 768.
     sized = settings.updated({}, without=["image_size"] if settings.values.get("image_size") == 224 else [])
     size = sized.list_of("image_size", int, [1024, 768], count=2)
-    return Sapiens2Config(backbone, _head(settings, backbone) if settings.section("head_config") else None, size)
+    if not settings.section("head_config"):
+        return Sapiens2Config(backbone, None, size, None)
+    return Sapiens2Config(backbone, _head(settings, task_of(settings), backbone, size), size, task_of(settings))
 
 
 def _backbone(settings: Settings) -> BackboneConfig:
@@ -145,18 +174,37 @@ def _backbone(settings: Settings) -> BackboneConfig:
     )
 
 
-def _head(settings: Settings, backbone: BackboneConfig) -> HeadConfig:
+def _head(settings: Settings, task: str, backbone: BackboneConfig, size: tuple[int, ...]) -> HeadConfig:
     head = settings.section("head_config")
-    head.require_one_of("use_pixel_shuffle", False)
+    shuffles = head.flag("use_pixel_shuffle", False)
     doubling, mixing = head.list_of("upsample_out_channels", int), head.list_of("conv_out_channels", int, [])
-    for kind, size, widths in (("upsample", 4, doubling), ("conv", 1, mixing)):
-        head.require_one_of(f"{kind}_kernel_sizes", [size] * len(widths))
-    labels = settings.section("id2label")
-    count = len(labels.values) or settings.integer("num_labels", 2)
-    if count > UNLABELLED:
+    for kind, side, widths in (("upsample", 3 if shuffles else 4, doubling), ("conv", 3 if shuffles else 1, mixing)):
+        head.require_one_of(f"{kind}_kernel_sizes", [side] * len(widths))
+    labels, channels = settings.section("id2label"), _CHANNELS.get(task)
+    count = len(labels.values) or settings.integer("num_labels", channels or 2)
+    if task == SEGMENTATION and count > UNLABELLED:
         settings.refuse("id2label", f"at most {UNLABELLED} classes")
+    if channels not in (None, count):
+        settings.refuse("id2label", f"{channels} labels, one for each channel of the {task} head")
     names = [labels.text(str(number), f"LABEL_{number}") for number in range(count)]
     unnamed = all(name.startswith("LABEL_") for name in names)
+    has_scale = task == "pointmap" and "scale_conv_out_channels" in head
     return HeadConfig(
-        (backbone.width, *doubling, *mixing), len(doubling), tuple(default_class_names(count) if unnamed else names)
+        widths=(backbone.width, *doubling, *mixing),
+        doublings=len(doubling),
+        classes=tuple(default_class_names(count, task) if unnamed else names),
+        shuffles=shuffles,
+        scale=_scale(head, backbone, size) if has_scale else None,
     )
+
+
+def _scale(head: Settings, backbone: BackboneConfig, size: tuple[int, ...]) -> ScaleConfig:
+    widths = (backbone.width, *head.list_of("scale_conv_out_channels", int))
+    head.require_one_of("scale_conv_kernel_sizes", [1] * (len(widths) - 1))
+    inputs = head.integer("scale_final_input_size", flattened_size(widths, [side // backbone.patch for side in size]))
+    return ScaleConfig(widths, (inputs, *head.list_of("scale_final_hidden_sizes", int, count=2), 1))
+
+
+def flattened_size(widths: Sequence[int], grid: Sequence[int]) -> int:
+    """Counts the values that the scale branch's convolutions leave of a grid of patches. Each halves both sides."""
+    return widths[-1] * math.prod(-(-side // 2 ** (len(widths) - 1)) for side in grid)

@@ -1,7 +1,6 @@
 """Sapiens2. Axes: B batch, T tokens, D width, C classes."""
 
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +10,15 @@ from jax import Array
 
 from jaxmodels.layers.attention.grouped_query import Attention
 from jaxmodels.layers.attention.rope import rotate
-from jaxmodels.layers.backend import convolve_doubled
 from jaxmodels.layers.convolution import Conv
 from jaxmodels.layers.feed_forward import FeedForward
-from jaxmodels.layers.norms import RMSNorm, instance_normalize
+from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.layers.specs import AttentionSpec
 from jaxmodels.layers.stacked import StackedLayers
 from jaxmodels.layers.variables import Constant, random_weight
-from jaxmodels.models.sapiens2.config import BackboneConfig, HeadConfig, Sapiens2Config
-from jaxmodels.parallel.sharding import constrain, on_weights_mesh
+from jaxmodels.models.sapiens2.config import BackboneConfig, Sapiens2Config
+from jaxmodels.models.sapiens2.head import Head
+from jaxmodels.parallel.sharding import on_weights_mesh
 
 
 class AngleAttention(Attention):
@@ -72,29 +71,6 @@ class Backbone(nnx.Module):
         return (2 * np.pi * coordinates[..., None] / self.periods[...]).reshape(len(coordinates), -1)
 
 
-class TransposedConv(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, *, rngs: nnx.Rngs) -> None:
-        self.kernel = random_weight((4, 4, inputs, outputs), (), 4 * inputs, rngs)
-
-    def __call__(self, x: Array) -> Array:
-        return convolve_doubled(x, self.kernel[...][::-1, ::-1].astype(x.dtype))
-
-
-class Head(nnx.Module):
-    def __init__(self, config: HeadConfig, *, rngs: nnx.Rngs) -> None:
-        self.depth, pointwise = len(config.widths) - 1, functools.partial(Conv, size=1, bias=True)
-        for index, widths in enumerate(itertools.pairwise(config.widths)):
-            make = TransposedConv if index < config.doublings else pointwise
-            setattr(self, f"layer_{index}", make(*widths, rngs=rngs))
-        self.classifier = pointwise(config.widths[-1], len(config.classes), rngs=rngs)
-
-    def __call__(self, x: Array) -> Array:
-        step = jax.checkpoint(lambda layer, x: constrain(jax.nn.silu(instance_normalize(layer(x)))))
-        for index in range(self.depth):
-            x = step(getattr(self, f"layer_{index}"), x)
-        return self.classifier(x.astype(jnp.float32))
-
-
 class Sapiens2(nnx.Module):
     def __init__(self, config: Sapiens2Config, *, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -105,12 +81,17 @@ class Sapiens2(nnx.Module):
 
     @on_weights_mesh
     def __call__(self, pixels: Array) -> Array:
-        """Returns float32 logits [B, height, width, C] for normalised pixels. A backbone alone returns its tokens."""
+        """Returns the head's float32 maps [B, height, width, C] for normalised pixels, such as logits.
+
+        Matting's have been through their sigmoid, and a pointmap's fourth channel is the picture's scale. A backbone
+        alone returns its tokens.
+        """
         tokens, backbone = self.encode_image(pixels), self.vision_encoder.config
         if not self.config.head:
             return tokens
         patches = tokens[:, 1 + backbone.registers :]
-        return self.head(patches.reshape(len(pixels), pixels.shape[1] // backbone.patch, -1, backbone.width))
+        maps = self.head(patches.reshape(len(pixels), pixels.shape[1] // backbone.patch, -1, backbone.width))
+        return jax.nn.sigmoid(maps) if self.config.task == "matting" else maps
 
     def encode_image(self, pixels: Array) -> Array:
         return self.vision_encoder(pixels)

@@ -1,4 +1,4 @@
-"""Sapiens2's preprocessing: the picture is stretched to the input's size."""
+"""Sapiens2's preprocessing: the picture is stretched or letterboxed to the input's size, or a person is cropped out."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,10 +8,12 @@ from PIL import Image
 
 from jaxmodels.inputs.image import ImageSource, PixelSettings, load_image, resize_width_first
 from jaxmodels.inputs.media import Media, Processor
-from jaxmodels.models.sapiens2.config import Sapiens2Config
+from jaxmodels.inputs.resampling import sampled_on_black
+from jaxmodels.models.sapiens2.config import SEGMENTATION, Sapiens2Config, flattened_size
 from jaxmodels.settings import Settings
 
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+_BOX_MARGIN, _HEATMAP_SIGMA = 1.25, 6.0
 
 
 class Sapiens2Processor(Processor):
@@ -20,8 +22,11 @@ class Sapiens2Processor(Processor):
     def __init__(self, config: Sapiens2Config, settings: Settings) -> None:
         image = settings.section("image_processor")
         image = image.updated({key: value for key, value in _IMAGENET.items() if key not in image})
-        for option in ("do_center_crop", "do_pad"):
-            image.require_one_of(option, False)
+        image.require_one_of("do_center_crop", False)
+        if config.task == SEGMENTATION:
+            image.require_one_of("do_pad", False)
+        self._letterboxes = image.flag("do_pad", config.task in ("normal", "pointmap"))
+        self.heatmap_sigma = image.number("keypoint_heatmap_sigma", _HEATMAP_SIGMA)
         self.pixels = pixels = PixelSettings.read(image, Image.Resampling.BILINEAR, normalized=True)
         if min(pixels.std) > 2 and pixels.scale < 1:  # The early MLX exports count in bytes.
             mean, std = (tuple(value / 255 for value in each) for each in (pixels.mean, pixels.std))
@@ -31,18 +36,51 @@ class Sapiens2Processor(Processor):
         if config.vision and (self.height % config.vision.patch or self.width % config.vision.patch):
             image.refuse("size", f"a multiple of the patch size, {config.vision.patch}")
         scale = 2**config.head.doublings / config.vision.patch if config.head and config.vision else 1
-        self._head_size = round(self.width * scale), round(self.height * scale)
+        self.head_size = round(self.width * scale), round(self.height * scale)
+        if config.vision and config.head and (branch := config.head.scale):
+            grid = [side // config.vision.patch for side in (self.height, self.width)]
+            if flattened_size(branch.widths, grid) != branch.sizes[0]:
+                image.refuse("size", "the size that this pointmap head was made for, which its scale depends on")
 
     def image(self, source: ImageSource) -> Media:
-        stretched = resize_width_first(load_image(source), self.width, self.height, self.pixels.resample)
-        return Media("image", (self.pixels.values(stretched)[None],))
+        picture, canvas = load_image(source), Image.new("RGB", (self.width, self.height))
+        left, top, width, height = self._place(picture.size)
+        canvas.paste(resize_width_first(picture, width, height, self.pixels.resample), (left, top))
+        return Media("image", (self.pixels.values(canvas)[None],))
+
+    def _place(self, size: tuple[int, int]) -> tuple[int, int, int, int]:
+        """Returns the left, top, width and height of a picture of this size within the input."""
+        if not self._letterboxes:
+            return 0, 0, self.width, self.height
+        scale = min(self.width / size[0], self.height / size[1])
+        width, height = (max(int(side * scale), 1) for side in size)
+        return (self.width - width) // 2, (self.height - height) // 2, width, height
+
+    def content(self, size: tuple[int, int]) -> tuple[slice, slice]:
+        """Returns the rows and columns of the head's maps that show a picture of this size, and no padding."""
+        left, top, width, height = (each * self.head_size[0] // self.width for each in self._place(size))
+        return slice(top, top + max(height, 1)), slice(left, left + max(width, 1))
+
+    def window(self, box: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the corner and the sides of what the pose head sees of a person's box (x, y, width, height)."""
+        shape = np.array([self.width, self.height])
+        sides = shape * (_BOX_MARGIN * box[2:] / shape).max()
+        return box[:2] + (box[2:] - sides) / 2, sides
+
+    def person(self, picture: Image.Image, box: np.ndarray) -> Media:
+        corner, sides = self.window(box)
+        values, counts = np.asarray(picture), np.array([self.width, self.height])
+        is_enlarged = bool((sides <= counts - 1).all())
+        for axis, start, side, count in zip((1, 0), corner, sides, counts, strict=True):
+            values = sampled_on_black(values, np.linspace(start, start + side, count), axis, cubic=is_enlarged)
+        return Media("image", (self.pixels.values(values)[None],))
 
     def natural_size(self) -> tuple[int, int]:
         return self.width, self.height
 
     def labels(self, mask: np.ndarray) -> np.ndarray:
         """Resizes a mask to the head's resolution."""
-        return np.asarray(Image.fromarray(mask.astype(np.uint8)).resize(self._head_size, Image.Resampling.NEAREST))
+        return np.asarray(Image.fromarray(mask.astype(np.uint8)).resize(self.head_size, Image.Resampling.NEAREST))
 
     def files(self) -> dict[str, Any]:
         settings = {
@@ -52,5 +90,7 @@ class Sapiens2Processor(Processor):
             "rescale_factor": self.pixels.scale,
             "image_mean": np.broadcast_to(self.pixels.mean, 3).tolist(),
             "image_std": np.broadcast_to(self.pixels.std, 3).tolist(),
+            "do_pad": self._letterboxes,
+            "keypoint_heatmap_sigma": self.heatmap_sigma,
         }
         return {"preprocessor_config.json": settings}

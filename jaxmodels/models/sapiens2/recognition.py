@@ -3,18 +3,25 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-from jaxmodels.formats.tensor import LazyTensor, TensorSet
+from jaxmodels.formats.tensor import LazyTensor, Shape, TensorSet
 from jaxmodels.models.common.family import NamingScheme, native_scheme
 from jaxmodels.models.sapiens2.config import (
-    OTHER_HEADS,
+    ARCHITECTURES,
+    SEGMENTATION,
     default_class_names,
-    refuse_head,
+    task_of,
     transformers_form,
-    with_classes,
     without_head,
 )
-from jaxmodels.models.sapiens2.tables import early_mlx_table, mlx_table, original_table, transformers_table
+from jaxmodels.models.sapiens2.tables import (
+    early_mlx_table,
+    mlx_table,
+    original_table,
+    predictor_name,
+    transformers_table,
+)
 from jaxmodels.models.tables.links import renamed
 from jaxmodels.settings import Settings
 
@@ -28,9 +35,6 @@ def recognise(stored: TensorSet) -> list[NamingScheme]:
     patch = next((name for name in tensors if re.search(r"patch_embed(\.projection|dings)\.weight$", name)), None)
     if patch is None:
         return []
-    for head in OTHER_HEADS:
-        if found := tensors.get(f"decode_head.conv_{head}.weight"):
-            refuse_head(head, found.file)
     is_mlx = tensors[patch].shape[-1] == 3
     if "patch_embeddings" in patch:
         table, prefix = transformers_table, "model."
@@ -42,16 +46,50 @@ def recognise(stored: TensorSet) -> list[NamingScheme]:
     # A backbone alone has no prefix, unless its head has been cut off.
     added = prefix if patch.startswith(prefix) and not has_head else ""
 
-    def adapt(settings: Settings) -> Settings:
-        settings = _with_stored_key_heads(transformers_form(settings), tensors)
-        return settings if has_head else without_head(settings)
+    sizes = _stored_head(tensors, is_mlx)
 
-    classifier = tensors.get("decode_head.conv_seg.bias") or tensors.get("decode_head.predictor.bias")
-    sizes = with_classes(Settings(), default_class_names(classifier.size)).values if classifier else {}
+    def adapt(settings: Settings) -> Settings:
+        # Of the early MLX configs' heads, only that for segmentation is described in a known way.
+        is_undescribed = "backbone_config" in settings and task_of(settings) != SEGMENTATION
+        settings = _with_stored_key_heads(transformers_form(settings), tensors)
+        return without_head(settings) if not has_head else settings.updated(sizes) if is_undescribed else settings
+
     format = "mlx" if is_mlx else "safetensors"
     return [
         NamingScheme(format, lambda config: renamed(table(config), added.__add__), adapt, r".*\bmask_token$", sizes)
     ]
+
+
+def _stored_head(tensors: Mapping[str, LazyTensor], is_mlx: bool) -> dict[str, Any]:
+    """Returns the head's keys of config.json, as its tensors show them."""
+
+    def shapes(layers: str) -> list[Shape]:
+        found = (re.fullmatch(rf"(?:{layers})\.(\d+)\.(?:\w+\.)*weight", name) for name in tensors)
+        return [tensors[each[0]].shape for each in sorted(filter(None, found), key=lambda each: int(each[1]))]
+
+    names = {f"decode_head.{predictor_name(task)}.bias": task for task in ARCHITECTURES}
+    if not (last := next((name for name in (*names, "decode_head.predictor.bias") if name in tensors), None)):
+        return {}
+    count, shuffles = tensors[last].size, any(".input_conv." in name for name in tensors)
+    doubling = shapes(r"decode_head\.(?:deconv_layers|upsample_\w+)")
+    head: dict[str, Any] = {
+        "upsample_out_channels": [each[0] // 4 if shuffles else each[0 if is_mlx else 1] for each in doubling],
+        "conv_out_channels": [each[0] for each in shapes(r"decode_head\.conv_layers")],
+    }
+    if shuffles:
+        head |= {f"{kind}_kernel_sizes": [3] * len(head[f"{kind}_out_channels"]) for kind in ("upsample", "conv")}
+        head["use_pixel_shuffle"] = True
+    linears = shapes(r"decode_head\.scale_final_layer|scale_head\.predictor\.block\d\.layers")
+    if scaling := shapes(r"decode_head\.scale_conv_layers|scale_head\.conv_layers"):
+        head["scale_conv_out_channels"] = [each[0] for each in scaling]
+        head["scale_final_hidden_sizes"] = [each[0] for each in linears[:2]]
+    # transformers' own names do not say which head it is.
+    likely = "pose" if len(doubling) == 2 else SEGMENTATION
+    task = names.get(last) or (
+        "pointmap" if scaling else ("matting" if count == 4 else "normal") if shuffles else likely
+    )
+    labels = {str(number): name for number, name in enumerate(default_class_names(count, task))}
+    return {"architectures": [ARCHITECTURES[task]], "head_config": head, "id2label": labels}
 
 
 def _with_stored_key_heads(settings: Settings, tensors: Mapping[str, LazyTensor]) -> Settings:

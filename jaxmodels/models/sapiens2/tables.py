@@ -1,10 +1,11 @@
 """Sapiens2's weight tables. They start from transformers' own module names."""
 
 import itertools
+import re
 from collections.abc import Callable
 
 from jaxmodels.layers.specs import AttentionSpec
-from jaxmodels.models.sapiens2.config import BackboneConfig, HeadConfig, Sapiens2Config
+from jaxmodels.models.sapiens2.config import SEGMENTATION, BackboneConfig, HeadConfig, Sapiens2Config, ScaleConfig
 from jaxmodels.models.tables.layers import attention_table, feed_forward_table
 from jaxmodels.models.tables.links import (
     CONVOLUTION,
@@ -13,6 +14,7 @@ from jaxmodels.models.tables.links import (
     convolution,
     in_part,
     joined,
+    linear,
     link,
     norms,
     renamed,
@@ -22,6 +24,7 @@ from jaxmodels.models.tables.links import (
 )
 
 _TRANSPOSED_CONVOLUTION = "HWIO -> IOHW"
+_SCALE_LINEARS = ("block1.layers.0", "block2.layers.0", "proj")
 _ORIGINAL_NAMES = substituting(
     [
         (r"^model\.(?!layer)", "backbone."),
@@ -36,23 +39,40 @@ _ORIGINAL_NAMES = substituting(
         (r"mlp\.down_proj", "ffn.w3"),
         (r"\bnorm2\.", "ln2."),
         (r"\bnorm1?\.", "ln1."),
-        (r"predictor", "conv_seg"),
     ]
 )
 
 
 def transformers_table(config: Sapiens2Config) -> Table:
-    return _table(config, "{kind}_layers.{0}.convolution".format)
+    assert config.vision
+    table = in_part("vision", under("vision_encoder", "model" if config.head else "", _backbone(config.vision)))
+    return table + in_part("head", _head(config.head)) if config.head else table
 
 
 def original_table(config: Sapiens2Config) -> Table:
     """Follows what Meta releases, which transformers also writes unless it is told otherwise."""
+    table = renamed(renamed(transformers_table(config), _ORIGINAL_NAMES), _original_head_names(config))
+    return _fused(table, "ffn.w12", "mlp.gate_proj", "mlp.up_proj")
 
-    def head_layer(index: int, kind: str) -> str:
-        # Each layer is followed by a norm and an activation, which are numbered too.
-        return f"{kind.replace('upsample', 'deconv')}_layers.{3 * index}"
 
-    return _fused(renamed(_table(config, head_layer), _ORIGINAL_NAMES), "ffn.w12", "mlp.gate_proj", "mlp.up_proj")
+def _original_head_names(config: Sapiens2Config) -> Callable[[str], str]:
+    """Each of Meta's layers is followed by a norm and an activation, which are numbered too."""
+    if not config.head:
+        return str
+    rules = [
+        (rf"scale_head\.predictor\.{name}", f"decode_head.scale_final_layer.{2 * index + 1}")
+        for index, name in enumerate(_SCALE_LINEARS)
+    ]
+    rules += [(r"scale_head\.", "decode_head.scale_"), (r"input_conv\.convolution", "input_conv.0")]
+    rules += [("predictor", predictor_name(config.task))]
+    if config.head.shuffles:
+        rules += [(r"upsample_layers\.(\d+)\.convolution", r"upsample_blocks.\1.0")]
+    rename = substituting([*rules, ("upsample_layers", "deconv_layers")])
+    return lambda name: re.sub(r"(\d+)\.convolution", lambda found: str(3 * int(found[1])), rename(name))
+
+
+def predictor_name(task: str | None) -> str:
+    return "conv_seg" if task == SEGMENTATION else f"conv_{task}"
 
 
 def early_mlx_table(config: Sapiens2Config) -> Table:
@@ -72,14 +92,6 @@ def _fused(table: Table, whole: str, *pieces: str) -> Table:
     for name in (name for name in by_name if f"{pieces[0]}." in name):
         fused += joined(name.replace(pieces[0], whole), [by_name[name.replace(pieces[0], each)] for each in pieces])
     return [row for row in table if not any(f"{piece}." in row.name for piece in pieces)] + fused
-
-
-def _table(config: Sapiens2Config, head_layer: Callable[..., str]) -> Table:
-    assert config.vision
-    table = in_part("vision", under("vision_encoder", "model" if config.head else "", _backbone(config.vision)))
-    return (
-        table + in_part("head", under("head", "decode_head", _head(config.head, head_layer))) if config.head else table
-    )
 
 
 def _backbone(config: BackboneConfig) -> Table:
@@ -108,12 +120,29 @@ def _block(spec: AttentionSpec, hidden: int) -> Table:
     ]
 
 
-def _head(config: HeadConfig, name: Callable[..., str]) -> Table:
+def _head(config: HeadConfig) -> Table:
+    side, width = 3 if config.shuffles else 1, config.widths[0]
     table = convolution("classifier", "predictor", (1, 1, config.widths[-1], len(config.classes)))
-    for index, widths in enumerate(itertools.pairwise(config.widths)):
-        if index < config.doublings:
-            stored = f"{name(index, kind='upsample')}.weight"
-            table += link(f"layer_{index}.kernel", (4, 4, *widths), stored, _TRANSPOSED_CONVOLUTION)
+    if config.shuffles:
+        table += convolution("input_conv", "input_conv.convolution", (3, 3, width, width))
+    for index, (inputs, outputs) in enumerate(itertools.pairwise(config.widths)):
+        layer, doubling = f"layer_{index}", f"upsample_layers.{index}.convolution"
+        if index >= config.doublings:
+            table += convolution(
+                layer, f"conv_layers.{index - config.doublings}.convolution", (side, side, inputs, outputs)
+            )
+        elif config.shuffles:
+            table += convolution(layer, doubling, (3, 3, inputs, 4 * outputs))
         else:
-            table += convolution(f"layer_{index}", name(index - config.doublings, kind="conv"), (1, 1, *widths))
+            table += link(f"{layer}.kernel", (4, 4, inputs, outputs), f"{doubling}.weight", _TRANSPOSED_CONVOLUTION)
+    table = under("head", "decode_head", table)
+    return table + under("head.scale", "scale_head", _scale(config.scale)) if config.scale else table
+
+
+def _scale(config: ScaleConfig) -> Table:
+    table = []
+    for index, widths in enumerate(itertools.pairwise(config.widths)):
+        table += convolution(f"layer_{index}", f"conv_layers.{index}.convolution", (1, 1, *widths))
+    for index, sizes in enumerate(itertools.pairwise(config.sizes)):
+        table += linear(f"linear_{index}", f"predictor.{_SCALE_LINEARS[index]}", *sizes)
     return table

@@ -1,0 +1,79 @@
+"""Matting: how much of each pixel is the person, and the colour of that share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax import Array
+from PIL import Image
+
+from jaxmodels.data.pictures import PictureExample
+from jaxmodels.data.rows import Row
+from jaxmodels.errors import InputError
+from jaxmodels.evaluation.metrics import Metric, ratio
+from jaxmodels.heads.base import MapTask, Scores, Subject, pixel_means, step_errors
+from jaxmodels.heads.prediction import Prediction
+from jaxmodels.inputs.maps import load_map
+
+
+class Matting(MapTask):
+    name = "matting"
+
+    def finish(self, subject: Subject, outputs: list[np.ndarray]) -> Prediction:
+        maps = self.restored(subject, outputs[0]).clip(0, 1)
+        return Prediction(self.name, subject.picture, outputs[0], alpha=maps[..., 3], foreground=maps[..., :3])
+
+    @classmethod
+    def label_sources(cls, row: Row) -> Any:
+        return row.medium("alpha")
+
+    def labels(self, row: Row, sources: Any, size: tuple[int, int]) -> np.ndarray:
+        """Returns the alpha alone, or the colours multiplied by it and then the alpha."""
+        values, _ = load_map(sources, size, (1, 3, 4), "alpha matte")
+        if values.shape[-1] == 3 and np.ptp(values, axis=-1).max() > 0.05:
+            raise InputError("The alpha matte is in colour. Give a grey picture, or a cut-out with an alpha channel.")
+        if not 0 <= values.min() <= values.max() <= 1:
+            raise InputError(f"The alpha matte runs from {values.min()} to {values.max()}. Scale it to 0..1.")
+        alpha = values[..., -1:]
+        if values.shape[-1] == 4 and alpha.min() == 1:
+            raise InputError(
+                "The matte's alpha channel is opaque everywhere. If its greys are the matte, save it as grey."
+            )
+        return np.dstack([values[..., :3] * alpha, alpha]) if values.shape[-1] == 4 else alpha
+
+    def example(self, picture: Image.Image, labels: np.ndarray) -> PictureExample:
+        targets = self.placed(_with_colours(labels, picture))
+        return PictureExample(
+            (self.processor.image(picture),), targets=np.nan_to_num(targets), weights=np.isfinite(targets)
+        )
+
+    def target_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        shape, _ = super().target_shapes()
+        return shape, shape
+
+    def losses(self, outputs: Array, targets: Array, weights: Array) -> dict[str, Array]:
+        errors = outputs - targets
+        down, across = step_errors(errors, weights)
+        return {"l1": (abs(errors) * weights).sum(), "gradient": abs(down).sum() + abs(across).sum()}
+
+    def score(self, prediction: Prediction, labels: np.ndarray) -> Scores:
+        truth = _with_colours(labels, prediction.picture)
+        alpha, colours = abs(prediction.alpha - truth[..., 3]), abs(prediction.foreground - truth[..., :3])
+        known = colours[np.isfinite(colours)]
+        return {
+            **{"pixels": alpha.size, "alpha_mae": float(alpha.mean()), "alpha_mse": float(np.mean(alpha**2))},
+            **{"sad": float(alpha.sum()) / 1000, "colours": np.array([known.sum(), known.size])},
+        }
+
+    def metrics(self, scores: Sequence[Scores]) -> dict[str, Metric]:
+        errors, counts = np.transpose([each["colours"] for each in scores])
+        metrics = pixel_means(scores, "alpha_mae", "alpha_mse") | {"sad": ratio([each["sad"] for each in scores])}
+        return metrics | ({"foreground_mae": ratio(errors, counts)} if counts.any() else {})
+
+
+def _with_colours(labels: np.ndarray, picture: Image.Image) -> np.ndarray:
+    """Completes a bare alpha. The picture shows the person's colour only where it is not mixed with the background."""
+    if labels.shape[-1] == 4:
+        return labels
+    colours = np.asarray(picture, np.float32) / 255 * labels
+    return np.dstack([np.where((labels == 0) | (labels == 1), colours, np.float32(np.nan)), labels])

@@ -1,0 +1,88 @@
+"""A point in the camera's frame for each pixel.
+
+The head assumes one fixed focal length for its points, and estimates a scale by which dividing makes them metric.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+from PIL import Image
+
+from jaxmodels.data.pictures import PictureExample
+from jaxmodels.data.rows import Row
+from jaxmodels.errors import InputError
+from jaxmodels.evaluation.metrics import Metric, ratio
+from jaxmodels.heads.base import Scores, Subject, SurfaceTask, pixel_means
+from jaxmodels.heads.prediction import Prediction
+from jaxmodels.inputs.maps import load_map
+from jaxmodels.progress import log
+
+_FOCAL_LENGTH = 768
+_WITHIN = {f"within_{distance:g}": distance for distance in (0.05, 0.1, 0.2)}
+
+
+class ScaledPoints(NamedTuple):
+    points: np.ndarray
+    """The metric points times the scale, as the head gives them."""
+    scale: float
+
+
+class Pointmap(SurfaceTask):
+    name = "pointmap"
+
+    def finish(self, subject: Subject, outputs: list[np.ndarray]) -> Prediction:
+        raw, scale = outputs[0][..., :3], float(outputs[0][0, 0, 3]) if self.config.scale else None
+        if scale is None or scale <= 0:
+            log.warning("The model gives no scale above 0, so the points are left undivided, and are not in metres.")
+        points = self.restored(subject, raw) / (scale if scale and scale > 0 else 1)
+        return Prediction(self.name, subject.picture, raw, points=points, scale=scale, mask=subject.mask)
+
+    def labels(self, row: Row, sources: tuple[Any, Any], size: tuple[int, int]) -> ScaledPoints:
+        points, is_picture = load_map(sources[0], size, (3,), "pointmap")
+        if is_picture:
+            raise InputError("A pointmap holds metres, which a picture cannot. Give a .npy file of floats.")
+        points = self.masked(points, np.isfinite(points).all(axis=-1) & (points[..., 2] > 0), sources[1])
+        columns = self.processor.content(size)[1]
+        enlargement = (columns.stop - columns.start) / size[0] * self.processor.width / self.processor.head_size[0]
+        scale = _FOCAL_LENGTH / (_focal_length(points) * enlargement)
+        return ScaledPoints(points * np.float32(scale), scale)
+
+    def example(self, picture: Image.Image, labels: ScaledPoints) -> PictureExample:
+        scale_channel = (0, 0), (0, 0), (0, int(bool(self.config.scale)))
+        return self.example_of(picture, np.pad(self.placed(labels.points), scale_channel, constant_values=labels.scale))
+
+    def losses(self, outputs: Array, targets: Array, weights: Array) -> dict[str, Array]:
+        """The two main terms of Meta's, with their weights."""
+        errors = abs(outputs - targets) * weights
+        return {"points": 2 * errors[..., :3].sum(), "scale": 4 * errors[..., 3:].sum()}
+
+    def score(self, prediction: Prediction, labels: ScaledPoints) -> Scores:
+        errors = self.restored(Subject(prediction.picture), prediction.raw) - labels.points
+        errors = errors[np.isfinite(errors[..., 0])].astype(np.float64)
+        distances = np.linalg.norm(errors, axis=-1)
+        return {
+            **{
+                "pixels": len(errors),
+                "mean_distance": distances.mean(),
+                "rms_distance": np.sqrt(np.mean(distances**2)),
+            },
+            **{f"{axis}_error": each for axis, each in zip("xyz", abs(errors).mean(axis=0), strict=True)},
+            **{name: np.mean(distances < distance) for name, distance in _WITHIN.items()},
+            **({} if prediction.scale is None else {"scale_error": abs(prediction.scale / labels.scale - 1)}),
+        }
+
+    def metrics(self, scores: Sequence[Scores]) -> dict[str, Metric]:
+        metrics = pixel_means(scores, "mean_distance", "rms_distance", "x_error", "y_error", "z_error", *_WITHIN)
+        return metrics | ({"scale_error": ratio([each["scale_error"] for each in scores])} if self.config.scale else {})
+
+
+def _focal_length(points: np.ndarray) -> float:
+    """Finds the camera's focal length in pixels, from how a point's column grows with x over z."""
+    rows, columns = np.nonzero(np.isfinite(points[..., 2]))
+    slopes = points[rows, columns, 0].astype(np.float64) / points[rows, columns, 2]
+    (variance, covariance), (_, spread) = np.cov(slopes, columns, ddof=0)
+    if not covariance > 0.9 * np.sqrt(variance * spread):
+        raise InputError("The points do not lie along their pixels' rays. Give x to the right, y down and z the depth.")
+    return float(covariance / variance)

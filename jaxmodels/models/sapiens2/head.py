@@ -1,0 +1,84 @@
+"""Sapiens2's heads, which turn the grid of patch tokens into maps [batch, height, width, channels]."""
+
+import functools
+import itertools
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jaxmodels.layers.backend import convolve_doubled
+from jaxmodels.layers.convolution import Conv
+from jaxmodels.layers.norms import instance_normalize
+from jaxmodels.layers.projection.einsum import linear
+from jaxmodels.layers.variables import keep_float32, random_weight
+from jaxmodels.models.sapiens2.config import HeadConfig, ScaleConfig
+from jaxmodels.parallel.sharding import constrain
+
+
+class TransposedConv(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, *, rngs: nnx.Rngs) -> None:
+        self.kernel = random_weight((4, 4, inputs, outputs), (), 4 * inputs, rngs)
+
+    def __call__(self, x: Array) -> Array:
+        return convolve_doubled(x, self.kernel[...][::-1, ::-1].astype(x.dtype))
+
+
+class ShuffledConv(Conv):
+    """Makes four times the channels, and spreads each four over a square of pixels."""
+
+    def __init__(self, inputs: int, outputs: int, *, rngs: nnx.Rngs) -> None:
+        super().__init__(inputs, 4 * outputs, 3, bias=True, rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        batch, height, width, _ = x.shape
+        squares = super().__call__(x).reshape(batch, height, width, -1, 2, 2)
+        return squares.transpose(0, 1, 4, 2, 5, 3).reshape(batch, 2 * height, 2 * width, -1)
+
+
+class ScaleBranch(nnx.Module):
+    """Estimates one number for each picture."""
+
+    def __init__(self, config: ScaleConfig, *, rngs: nnx.Rngs) -> None:
+        self.depth = len(config.widths) - 1
+        for index, widths in enumerate(itertools.pairwise(config.widths)):
+            setattr(self, f"layer_{index}", Conv(*widths, 1, stride=2, bias=True, rngs=rngs))
+        self.linear_0, self.linear_1, self.linear_2 = linears = [
+            linear(*sizes, (), rngs=rngs) for sizes in itertools.pairwise(config.sizes)
+        ]
+        keep_float32(*linears)  # Every point is divided by the result.
+        for each in linears:
+            each.default_lora_target = False
+
+    def __call__(self, x: Array) -> Array:
+        x = _through((getattr(self, f"layer_{index}") for index in range(self.depth)), x)
+        x = x.transpose(0, 3, 1, 2).reshape(len(x), -1).astype(jnp.float32)
+        return self.linear_2(jax.nn.silu(self.linear_1(jax.nn.silu(self.linear_0(x)))))
+
+
+class Head(nnx.Module):
+    def __init__(self, config: HeadConfig, *, rngs: nnx.Rngs) -> None:
+        self.depth, width = len(config.widths) - 1, config.widths[0]
+        mixing = functools.partial(Conv, size=3 if config.shuffles else 1, bias=True)
+        doubling = ShuffledConv if config.shuffles else TransposedConv
+        self.input_conv = mixing(width, width, rngs=rngs) if config.shuffles else None
+        for index, widths in enumerate(itertools.pairwise(config.widths)):
+            setattr(self, f"layer_{index}", (doubling if index < config.doublings else mixing)(*widths, rngs=rngs))
+        self.classifier = Conv(config.widths[-1], len(config.classes), 1, bias=True, rngs=rngs)
+        self.scale = ScaleBranch(config.scale, rngs=rngs) if config.scale else None
+
+    def __call__(self, x: Array) -> Array:
+        layers = [self.input_conv, *(getattr(self, f"layer_{index}") for index in range(self.depth))]
+        maps = self.classifier(_through((each for each in layers if each is not None), x).astype(jnp.float32))
+        if self.scale is None:
+            return maps
+        return jnp.concatenate([maps, jnp.broadcast_to(self.scale(x)[:, None, None], maps[..., :1].shape)], axis=-1)
+
+
+def _through(layers: Iterable[nnx.Module], x: Array) -> Array:
+    step = jax.checkpoint(lambda layer, x: constrain(jax.nn.silu(instance_normalize(layer(x)))))
+    for layer in layers:
+        x = step(layer, x)
+    return x

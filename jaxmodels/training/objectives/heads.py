@@ -1,0 +1,52 @@
+"""The objective of Sapiens2's pose, normal, pointmap and matting heads. `heads/` has each one's labels and loss."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from jax import Array
+
+from jaxmodels.checkpoint.read.checkpoint import Checkpoint
+from jaxmodels.data.index import IndexedDataset
+from jaxmodels.data.pictures import PictureBatch, PictureExample, ShuffledPictures
+from jaxmodels.data.rows import Row
+from jaxmodels.errors import InputError
+from jaxmodels.heads import HEADS
+from jaxmodels.inputs.image import load_image
+from jaxmodels.models.sapiens2.model import Sapiens2
+from jaxmodels.training.ingredients import Ingredients
+from jaxmodels.training.objectives.base import Loss, LossContext, Objective
+from jaxmodels.training.recipe import Recipe
+
+
+class HeadObjective(Objective[PictureBatch]):
+    def __init__(self, checkpoint: Checkpoint, recipe: Recipe, ingredients: Ingredients) -> None:
+        super().__init__(checkpoint, recipe, ingredients)
+        self._task = HEADS[str(checkpoint.task)](checkpoint)
+        targets, weights = (np.zeros((1, *shape), np.float32) for shape in self._task.target_shapes())
+        self._padding = PictureBatch.padding_row(self._task.processor, targets=targets, weights=weights)
+
+    def example_maker(self) -> Callable[[Row], PictureExample]:
+        return self._example
+
+    def batch_source(self, dataset: IndexedDataset, seed: int) -> ShuffledPictures:
+        if not dataset.lengths.any():
+            raise InputError(f"No label of {dataset.source} lies in what the model sees. Check the boxes or the masks.")
+        return ShuffledPictures(dataset, self._padding, seed)
+
+    def largest_row(self, media: Mapping[str, int]) -> tuple[PictureBatch, str]:
+        return self._padding, "one picture"
+
+    def target_count(self, batch: PictureBatch) -> Array:
+        return (batch.weights > 0).sum()
+
+    def loss(self, module: Sapiens2, batch: PictureBatch, context: LossContext) -> Loss:
+        terms = self._task.losses(module(batch.pixels), batch.targets, batch.weights)
+        first, *others = terms.values()
+        return Loss(sum(others, first), terms if others else {})
+
+    def _example(self, row: Row) -> PictureExample:
+        image, sources = row.medium("image"), self._task.label_sources(row)
+        row.finish()
+        with row.blamed():
+            picture = load_image(image)
+            return self._task.example(picture, self._task.labels(row, sources, picture.size))
