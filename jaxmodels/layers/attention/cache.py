@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxmodels.layers.backend.attention import in_reach
 from jaxmodels.layers.experts import ExpertLoad
 from jaxmodels.layers.specs import AttentionSpec
 
@@ -34,8 +35,7 @@ def lookahead_within(in_span: Array) -> Array:
 
 def _mask(query_positions: Array, key_positions: Array, window: int | None, lookahead: Array | None) -> Array:
     distance = query_positions[:, :, None] - key_positions[:, None, :]
-    mask = (distance >= (0 if lookahead is None else -lookahead[..., None])) & (key_positions[:, None, :] >= 0)
-    return mask if window is None else mask & (distance < window)
+    return in_reach(distance, window, lookahead) & (key_positions[:, None, :] >= 0)
 
 
 def packed_keys_values(keys: Array, values: Array, positions: Array, lookahead: Array | None) -> KeysValues:

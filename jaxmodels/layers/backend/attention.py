@@ -94,6 +94,12 @@ def _by_query_blocks(queries: Array, mask: Array | None, function: Callable[[Arr
     return mixed.reshape(batch, -1, *mixed.shape[3:])[:, :tokens]
 
 
+def in_reach(distance: Array, window: int | None, lookahead: Array | None) -> Array:
+    """Tells whether a query sees a key that is `distance` [..., T, S] before it, with a `lookahead` [B, T] or none."""
+    seen = distance >= (0 if lookahead is None else -lookahead[..., None])
+    return seen if window is None else seen & (distance < window)
+
+
 def attend_causally(
     queries: Array,
     keys: Array,
@@ -111,8 +117,7 @@ def attend_causally(
 
     def mask(segment_ids: Array) -> Array:
         distance = jnp.arange(tokens)[:, None] - jnp.arange(tokens)
-        in_reach = (distance >= (0 if lookahead is None else -lookahead[..., None])) & (distance < (window or tokens))
-        return (segment_ids[:, :, None] == segment_ids[:, None]) & in_reach
+        return (segment_ids[:, :, None] == segment_ids[:, None]) & in_reach(distance, window, lookahead)
 
     def under_mask(attention: Callable[..., Array], **options: bool) -> Callable[..., Array]:
         return lambda q, k, v, segment_ids: attention(q, k, v, mask(segment_ids), scale=scale, **options)
