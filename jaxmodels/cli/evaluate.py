@@ -31,6 +31,7 @@ from jaxmodels.progress import log
 @click.option("--raw", is_flag=True, help="Prompt without the chat template, as base models need.")
 @click.option("--labels", metavar="NAMES", help="For zero-shot accuracy.  [default: those of the data]")
 @click.option("--template", help=f"The text that a label is put in.  [default: {EvalOptions.template}]")
+@click.option("--palette", type=PATH, help="For masks in colour: a file that names each colour's class.")
 @click.option("--task-folder", type=click.Path(exists=True, path_type=Path), help="Holds your own harness tasks.")
 @click.option("--examples", type=click.IntRange(min=0), help="For the harness: few-shot.  [default: the task's]")
 @click.option("--apply-chat-template", is_flag=True, help="For the harness.  [default: only for tasks with media]")
@@ -43,7 +44,7 @@ def evaluate(
     **flags: Any,
 ) -> None:
     """Score or compare models on the bundled suite, a benchmark, your own data or tasks of lm-evaluation-harness."""
-    check_paths([], out)
+    check_paths([flags["palette"]], out)
     if out and out.is_file():
         _refuse_to_replace_data(out, [*map(_local, data)], flags["task_folder"])
     selection = Selection(task, data, paired=len(models) > 1, **flags)

@@ -53,8 +53,32 @@ _with_objective_flags = with_flags(
     click.option("--temperature", type=_POSITIVE, help="For grpo and distill.  [default: 1]"),
     click.option("--teacher", metavar="CKPT", help="For distill: a model with the same tokenizer."),
 )
+_with_segmentation_flags = with_flags(
+    click.option("--palette", type=PATH, help="For masks in colour: a file that names each colour's class."),
+    click.option(
+        "--class-weights",
+        metavar="WEIGHTS",
+        help="For segmentation: meta, pairs such as background=0.1,hair=2, or a number for each class.",
+    ),
+    click.option(
+        "--dice",
+        type=float,
+        is_flag=False,
+        flag_value=1.0,
+        metavar="[WEIGHT]",
+        help="For segmentation: add a Dice term, of this weight or else Meta's, which is 1.",
+    ),
+    click.option(
+        "--augment",
+        is_flag=False,
+        flag_value="all",
+        metavar="[KINDS]",
+        help="For segmentation: Meta's random changes, or only some of crop,blur,noise,rotate,mirror,colour.",
+    ),
+)
 _with_recipe_flags = with_flags(
     _with_objective_flags,
+    _with_segmentation_flags,
     click.option("--train", metavar="PARTS", help="Such as decoder,vision, or all.  [default: by the family]"),
     click.option("--classes", metavar="NAMES", help="For Sapiens2: other classes, such as background,cat,dog."),
     click.option(

@@ -4,12 +4,13 @@ import functools
 import hashlib
 import io
 import json
+import operator
 import zipfile
 import zlib
 from array import array
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -53,41 +54,51 @@ class Index:
     """Each media file's name, after the number of a row that names it."""
     stamps: np.ndarray
     findings: Findings
+    classes: list[int] = field(default_factory=list)
+    """For examples that have `classes`: a number for each entry, with the bits of those set."""
 
     @classmethod
     def build(cls, rows: Rows, make_example: Callable[[Row], Example]) -> Self:
         """Checks every row. Each host tokenises and decodes only its share."""
 
-        def summary(number: int) -> tuple[Row, tuple[int, bool, str]]:
+        def summary(number: int) -> tuple[Row, tuple[int, bool, str, int]]:
             example = make_example(row := rows[number])
-            return row, (example.length, example.has_text, json.dumps(media_shapes(example.media), sort_keys=True))
+            key = json.dumps(media_shapes(example.media), sort_keys=True)
+            bits = sum(1 << each for each in getattr(example, "classes", ()))
+            return row, (example.length, example.has_text, key, bits)
 
         findings, entries, shapes, files = Findings(), array("q"), dict[str, int](), []
+        classes: list[tuple[int, int]] = []
         checked = check_rows(hosts.share_of(len(rows)), summary, findings, rows.options.workers)
-        for number, row, (length, has_text, key) in checked:
+        for number, row, (length, has_text, key, bits) in checked:
             entries.extend((number, length, has_text, shapes.setdefault(key, len(shapes))))
             files += [(number, name) for name in row.files]
-        shares = hosts.gather([vars(findings), entries.tolist(), list(shapes), files])
+            classes += [(number, bits)] if bits else []
+        shares = hosts.gather([vars(findings), entries.tolist(), list(shapes), files, classes])
         return cls._joined(rows, shares)
 
     @classmethod
     def _joined(cls, rows: Rows, shares: list[Any]) -> Self:
         """Joins the hosts' shares into an index that does not depend on how many there are."""
         findings, tables, files = Findings(), [], []
-        keys = sorted({key for _, _, own_keys, _ in shares for key in own_keys})
-        for own_findings, entries, own_keys, own_files in shares:
+        keys = sorted({key for _, _, own_keys, *_ in shares for key in own_keys})
+        for own_findings, entries, own_keys, own_files, _ in shares:
             findings.add(**own_findings)
             tables.append(table := np.array(entries, np.int64).view(_ENTRY))
             table["shapes"] = np.searchsorted(keys, own_keys)[table["shapes"]]
             files += [(number, name) for number, name in own_files]
         entries, files = np.concatenate(tables), sorted(files)
         entries = entries[entries["number"].argsort()]
-        return cls(rows.digest, entries, [*map(json.loads, keys)], files, _stamps(rows, files), findings)
+        bits = {number: each for *_, own_classes in shares for number, each in own_classes}
+        classes = [bits.get(number, 0) for number in entries["number"].tolist()] if bits else []
+        return cls(rows.digest, entries, [*map(json.loads, keys)], files, _stamps(rows, files), findings, classes)
 
     def to_bytes(self) -> bytes:
         rest = json.dumps([self.digest, self.shapes, self.files, vars(self.findings)]).encode()
         file = io.BytesIO()
-        np.savez_compressed(file, entries=self.entries, stamps=self.stamps, rest=np.frombuffer(rest, np.uint8))
+        texts = {"rest": rest, "classes": json.dumps(self.classes).encode()}
+        arrays: dict[str, Any] = {name: np.frombuffer(text, np.uint8) for name, text in texts.items()}
+        np.savez_compressed(file, entries=self.entries, stamps=self.stamps, **arrays)
         return file.getvalue()
 
     @classmethod
@@ -97,7 +108,8 @@ class Index:
             with np.load(io.BytesIO(content)) as arrays:
                 digest, shapes, files, found = json.loads(arrays["rest"].tobytes())
                 (findings := Findings()).add(**found)
-                return cls(digest, arrays["entries"], shapes, files, arrays["stamps"], findings)
+                classes = json.loads(arrays["classes"].tobytes()) if "classes" in arrays else []
+                return cls(digest, arrays["entries"], shapes, files, arrays["stamps"], findings, classes)
         except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError):
             return None
 
@@ -151,12 +163,23 @@ class IndexedDataset:
         parts = self.index.digest.encode(), self.index.stamps.tobytes(), self._entries.tobytes()
         return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 
+    def absent_classes(self, count: int) -> list[int]:
+        """Lists the classes that none of these rows has. An index from before they were noted knows of none."""
+        if not self.index.classes:
+            return []
+        places = np.searchsorted(self.index.entries["number"], self._entries["number"])
+        bits = functools.reduce(operator.or_, (self.index.classes[place] for place in places), 0)
+        return [number for number in range(count) if not bits >> number & 1]
+
     def row(self, number: int) -> Row:
         return self.rows[int(self._entries["number"][number])]
 
     def examples(self, numbers: Collection[int]) -> dict[int, Any]:
         """Makes these rows' examples in the worker threads."""
-        return dict(zip(distinct := dict.fromkeys(numbers), self._pool.map(self.example, distinct), strict=True))
+        return dict(zip(distinct := dict.fromkeys(numbers), self.in_workers(self.example, distinct), strict=True))
+
+    def in_workers(self, function: Callable[[int], Any], numbers: Iterable[int]) -> list[Any]:
+        return list(self._pool.map(function, numbers))
 
     def split(self, share: float, seed: int) -> tuple[Self, Self]:
         """Returns the rows to train on, and a random share of them that is held out."""

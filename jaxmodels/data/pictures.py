@@ -1,6 +1,6 @@
 """Examples and batches for the models that take pictures alone, with their masks, captions or other targets."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxmodels.data.index import IndexedDataset
 from jaxmodels.data.loading import EpochOrder, local_numbers
+from jaxmodels.data.rows import Row
 from jaxmodels.inputs.masks import UNLABELLED
 from jaxmodels.inputs.media import Media, Processor
 
@@ -32,6 +33,11 @@ class PictureExample:
     def has_text(self) -> bool:
         return self.caption is not None
 
+    @property
+    def classes(self) -> list[int]:
+        """Those that some pixel has."""
+        return [] if self.labels is None else np.flatnonzero(np.bincount(self.labels.ravel())[:UNLABELLED]).tolist()
+
 
 class PictureBatch(NamedTuple):
     pixels: Any  # [B, H, W, 3]
@@ -52,14 +58,24 @@ class PictureBatch(NamedTuple):
 
 
 class ShuffledPictures:
-    """The `BatchSource` for pictures. `padding` is a batch of one row, which gives every array's shape."""
+    """The `BatchSource` for pictures. `padding` is a batch of one row, which gives every array's shape.
+
+    `augmented` makes a row's example in place of the data set, with random numbers that follow from the seed and the
+    example's number in the series. They are thus new in each epoch, and the same on any host and after any resume.
+    """
 
     unit = "pictures"
 
-    def __init__(self, dataset: IndexedDataset, padding: PictureBatch, seed: int) -> None:
+    def __init__(
+        self,
+        dataset: IndexedDataset,
+        padding: PictureBatch,
+        seed: int,
+        augmented: Callable[[Row, np.random.Generator], PictureExample] | None = None,
+    ) -> None:
         self.dataset, self._padding, self.per_epoch = dataset, padding, len(dataset)
         self.idle_parts = ("text",) if padding.captions is None else ()
-        self._order = EpochOrder(self.per_epoch, seed)
+        self._order, self._seed, self._augmented = EpochOrder(self.per_epoch, seed), seed, augmented
 
     def __str__(self) -> str:
         captioned = self.dataset.has_text.sum()
@@ -68,13 +84,17 @@ class ShuffledPictures:
     def batch(self, numbers: Sequence[int | None], local: Sequence[int] | None = None) -> PictureBatch:
         numbers = local_numbers(numbers, local)
         batch = jax.tree.map(lambda x: x.repeat(len(numbers), axis=0), self._padding)
-        rows = {row: self._order[number] for row, number in enumerate(numbers) if number is not None}
-        examples = self.dataset.examples(rows.values())
-        for row, number in rows.items():
-            example = examples[number]
+        rows = {row: number for row, number in enumerate(numbers) if number is not None}
+        for row, example in zip(rows, self.dataset.in_workers(self._example, rows.values()), strict=True):
             batch.pixels[row], batch.real[row] = example.media[0].arrays[0][0], True
             fields = example.labels, example.caption, example.targets, example.weights
             for target, values in zip(batch[2:], fields, strict=True):
                 if values is not None:
                     target[row] = values
         return batch
+
+    def _example(self, number: int) -> PictureExample:
+        if not self._augmented:
+            return self.dataset.example(self._order[number])
+        # The last number keeps these apart from the epochs' orders, which [seed, epoch] gives.
+        return self._augmented(self.dataset.row(self._order[number]), np.random.default_rng([self._seed, number, 1]))

@@ -4,15 +4,16 @@ from typing import Any
 
 import numpy as np
 
+from jaxmodels.data.palette import Palette
 from jaxmodels.data.rows import Row
 from jaxmodels.data.sources import Rows
 from jaxmodels.drawing import as_bytes
-from jaxmodels.errors import InputError
+from jaxmodels.errors import InputError, first_few
 from jaxmodels.evaluation.metrics import Metric, mean_iou, psnr, ratio, ssim
 from jaxmodels.evaluation.task import EvalOptions, Result, Task, batches
 from jaxmodels.inference.runner import Runner
 from jaxmodels.inputs.image import ImageSource, load_image
-from jaxmodels.inputs.masks import BLACK_AND_WHITE, UNLABELLED, is_black_and_white, load_mask, mask_from_logits
+from jaxmodels.inputs.masks import BLACK_AND_WHITE, UNLABELLED, Colours, is_black_and_white, load_mask, mask_from_logits
 from jaxmodels.progress import log
 
 # As in UniTok's training logs: a code is in use if it gets over a hundredth of an even share.
@@ -51,22 +52,29 @@ class PictureTask(Task):
 class Segmentation(PictureTask):
     uses = ("segment",)
 
+    def __init__(self, rows: Rows, options: EvalOptions, limit: int | None = None) -> None:
+        self._palette = None if options.palette is None else Palette.read(options.palette)
+        self._colours: Colours = ()
+        super().__init__(rows, options, limit)
+
     def parse(self, row: Row) -> tuple[ImageSource, Any]:
         return row.medium("image"), row.medium("mask")
 
     def check(self, runner: Runner, row: Row, answer: Any, size: tuple[int, int]) -> None:
-        if is_black_and_white(load_mask(answer, size, len(runner.classes))):
+        if is_black_and_white(load_mask(answer, size, len(runner.classes), self._colours)) and not self._colours:
             row.notes.add(BLACK_AND_WHITE)
 
     def run(self, runner: Runner) -> Result:
         classes, size, counts, samples = runner.classes, runner.batch_size(self.options.batch_size), [], []
+        self._colours = self._palette.numbered(classes) if self._palette else ()
         for batch in batches(self.readable(runner), size, "Segmenting", "picture"):
             pictures = [load_image(file) for _, file, _ in batch]
             all_logits = runner.segmentation_logits(
                 [runner.prepare_media("image", picture) for picture in pictures], size
             )
             for (row, _, answer), picture, logits in zip(batch, pictures, all_logits, strict=True):
-                truth, guess = load_mask(answer, picture.size, len(classes)), mask_from_logits(logits, picture.size)
+                truth = load_mask(answer, picture.size, len(classes), self._colours)
+                guess = mask_from_logits(logits, picture.size)
                 truth, guess = truth[truth != UNLABELLED], guess[truth != UNLABELLED]
                 counts.append(
                     [np.bincount(each, minlength=len(classes)) for each in (truth[truth == guess], truth, guess)]
@@ -75,6 +83,12 @@ class Segmentation(PictureTask):
         hits, actual, guessed = np.array(counts).swapaxes(0, 1)
         if not actual.any():
             raise InputError(f"Every pixel of the masks is {UNLABELLED}, which means unlabelled. Give class numbers.")
+        if absent := [classes[number] for number in np.flatnonzero(~actual.any(axis=0))]:
+            log.warning(
+                "The masks have no pixel of %s. Such a class has an IoU of 0 if the model predicts it anywhere, and is "
+                "otherwise left out of the mean.",
+                first_few(absent, 32),
+            )
         unions = actual + guessed - hits
         metrics = {"mean_iou": mean_iou(hits, unions), "pixel_accuracy": ratio(hits.sum(axis=1), actual.sum(axis=1))}
         for number in np.flatnonzero(unions.any(axis=0)):

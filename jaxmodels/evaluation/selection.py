@@ -64,6 +64,7 @@ class Selection:
         names = [fspath(each) for each in sources if isinstance(each, str | PathLike)]
 
         self._selected: list[_Tasks] = []
+        self._has_palette = options.palette is not None
         self.rows: list[Rows] = []
         """The user's data."""
         if named:
@@ -88,6 +89,8 @@ class Selection:
 
     def scoring(self, checkpoint: "Checkpoint") -> Scoring:
         """Refuses a checkpoint that does not suit the tasks, or that is not whole."""
+        if self._has_palette and "segment" not in checkpoint.uses:
+            raise InputError(f"--palette is for segmentation, which {checkpoint.name} does not do. Leave it out.")
         several = [tasks.scoring(checkpoint) for tasks in self._selected]
         checkpoint.check()
         return Scoring(

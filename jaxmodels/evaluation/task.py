@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from jaxmodels.data.checking import check_again, read_checked
 from jaxmodels.data.forms import template_variables
 from jaxmodels.data.marked_chat import render_row
+from jaxmodels.data.palette import PaletteSource
 from jaxmodels.data.rows import Row
 from jaxmodels.data.sources import Rows
 from jaxmodels.data.turns import Turn
@@ -33,6 +34,7 @@ class EvalOptions:
     spell_digits: bool = False
     labels: tuple[str, ...] = ()
     template: str = LABEL_TEMPLATE
+    palette: PaletteSource | None = None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Class masks: reading and checking the user's, and making one from logits."""
 
+import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,23 +14,45 @@ from jaxmodels.inputs.resampling import centres, sampled
 
 UNLABELLED = 255
 BLACK_AND_WHITE = (
-    f"The masks hold only 0 and {UNLABELLED}, and {UNLABELLED} means unlabelled. If white is a class, save it as 1."
+    f"The masks hold only 0 and {UNLABELLED}, and {UNLABELLED} means unlabelled. If white is a class, save it as 1, or "
+    "name it with --palette."
 )
 _BAND_VALUES = 1 << 22
 
+Colours = tuple[tuple[str, int], ...]
+"""Each colour of a palette as `#rrggbb`, in sorted order, with its class's number."""
 
-def load_mask(source: Path | bytes | Image.Image, size: tuple[int, int], classes: int) -> np.ndarray:
-    """Reads the class of each pixel from a grey or palette picture, which must be of `size`."""
+
+def words_of(name: str) -> tuple[str, ...]:
+    """Splits a name, so that `Left_Hand`, `left hand` and `LeftHand` agree."""
+    return tuple(re.findall(r"[^\s_-]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
+
+
+def class_number(name: str, classes: Sequence[str]) -> int | None:
+    alike = (number for number, each in enumerate(classes) if words_of(each) == words_of(name))
+    return classes.index(name) if name in classes else next(alike, None)
+
+
+def load_mask(
+    source: Path | bytes | Image.Image, size: tuple[int, int], classes: int, colours: Colours = ()
+) -> np.ndarray:
+    """Reads the class of each pixel from a picture of `size`, which holds class numbers or else these colours."""
     path = name_of(source)
     try:
         with source.copy() if isinstance(source, Image.Image) else open_image(source) as image:
-            mask = np.asarray(ImageOps.exif_transpose(image))
+            upright = ImageOps.exif_transpose(image)
+            mask = np.asarray(upright.convert("RGBA") if colours else upright)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"Cannot read the mask {path}: {error}. Give a PNG of class numbers.") from error
+    if colours:
+        mask = _classes_of(mask, colours, path)
     if mask.ndim == 3 and (mask[..., : 1 if mask.shape[-1] == 2 else 3] == mask[..., :1]).all():
         mask = mask[..., 0]
     if mask.ndim == 3 or mask.dtype.kind == "f":
-        raise InputError(f"The mask {path} is in colour. Give a grey or palette PNG whose values are class numbers.")
+        raise InputError(
+            f"The mask {path} is in colour. Give a grey or palette PNG whose values are class numbers, or name each "
+            "colour's class with --palette."
+        )
     if mask.shape[::-1] != size:
         found, wanted = ("{} by {}".format(*each) for each in (mask.shape[::-1], size))
         raise InputError(f"The mask {path} is {found}, and its picture is {wanted}. Give one of the picture's size.")
@@ -39,6 +63,22 @@ def load_mask(source: Path | bytes | Image.Image, size: tuple[int, int], classes
             f"Use 0 to {classes - 1}, and {UNLABELLED} for pixels to ignore; `finetune --classes` trains other classes."
         )
     return mask
+
+
+def _classes_of(pixels: np.ndarray, colours: Colours, path: str) -> np.ndarray:
+    codes = np.array([int(colour[1:], 16) for colour, _ in colours], np.uint32)
+    found = pixels.view(">u4")[..., 0] >> 8  # This drops the alpha.
+    places = np.searchsorted(codes, found).clip(max=len(codes) - 1)
+    if len(stray := found[codes[places] != found]):
+        unknown, counts = np.unique(stray, return_counts=True)
+        rgb = int(unknown[counts.argmax()]).to_bytes(3)
+        others = f", and {len(unknown) - 1} more such colours" * (len(unknown) > 1)
+        raise InputError(
+            f"The mask {path} has {counts.max()} pixels of {','.join(map(str, rgb))} (#{rgb.hex()}), which the "
+            f"palette lacks{others}. Add it there under its class, or as `void` to ignore it. If JPEG or smoothing "
+            "has blended the colours, export the masks again as PNG; if they hold class numbers, leave out --palette."
+        )
+    return np.array([number for _, number in colours], np.uint8)[places]
 
 
 def mask_from_logits(logits: np.ndarray, size: tuple[int, int]) -> np.ndarray:

@@ -14,9 +14,11 @@ from jaxmodels.checkpoint.read.opening import with_new_classes
 from jaxmodels.errors import InputError
 from jaxmodels.files import local_path
 from jaxmodels.formats.tensor import compute_dtype
+from jaxmodels.inputs.masks import Colours
 from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES
 from jaxmodels.layers.specs import LORA_NAMES, Quant
 from jaxmodels.settings import split_names
+from jaxmodels.training.segmentation_settings import with_segmentation_settings
 
 SCHEDULES = ("cosine", "linear", "constant")
 
@@ -45,6 +47,7 @@ _REAL_NUMBERS = {
     "temperature": (lambda value: 0 < value <= _LARGEST, "a finite number above 0"),
     "beta": (lambda value: 0 <= value <= _LARGEST, "a finite number of at least 0"),
     "load_balancing": (lambda value: 0 <= value <= _LARGEST, "a finite number of at least 0"),
+    "dice": (lambda value: 0 <= value <= _LARGEST, "a finite number of at least 0"),
     "lora_dropout": (lambda value: 0 <= value < 1, "a share of at least 0 and below 1"),
     "max_grad_norm": (lambda value: value > 0, "a number above 0, or inf for no clipping"),
 }
@@ -83,6 +86,11 @@ class Recipe:
     clips: int | None = None
     lora_dropout: float = 0.0
     load_balancing: float | None = None
+    class_weights: tuple[float, ...] = ()
+    dice: float = 0.0
+    """The weight of the Dice term."""
+    augment: tuple[str, ...] = ()
+    palette: Colours = ()
     lpips: tuple[str, ...] = ()
     """The absolute paths of the weights for UniTok's perceptual term."""
     objective: str = "sft"
@@ -178,7 +186,7 @@ def make_recipe(
         checkpoint.require(part)
     if from_scratch and set(parts) != set(checkpoint.parts):
         raise InputError(f"--from-scratch must train every part: {','.join(checkpoint.parts)}. Leave out --train.")
-    settings = _with_own_settings(checkpoint, settings)
+    settings = _with_own_settings(checkpoint, with_segmentation_settings(checkpoint, settings))
     # Preferences and rewards move a model a long way with each step.
     full_rate, lora_rate = (1e-6, 1e-5) if settings.get("objective") in ("dpo", "grpo") else (2e-5, 2e-4)
     default_rate = 1e-3 if from_scratch else lora_rate if settings.get("lora_rank") else full_rate

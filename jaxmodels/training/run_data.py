@@ -48,7 +48,7 @@ class RunData:
         if first := objective.preview(dataset):
             log.info("%s", first)
         self.batches = objective.batch_source(dataset, recipe.seed)
-        self.validation = objective.batch_source(held_out, 0) if held_out else None
+        self.validation = objective.validation_source(held_out) if held_out else None
 
     def _indexed(self, rows: Rows, name: str) -> IndexedDataset:
         file = f"{name}.index.npz"

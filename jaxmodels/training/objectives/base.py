@@ -13,6 +13,7 @@ from jaxmodels.data.rows import Row
 from jaxmodels.parallel.sharding import Devices
 from jaxmodels.training.ingredients import Ingredients
 from jaxmodels.training.recipe import Recipe
+from jaxmodels.training.reference import ReferenceModel
 from jaxmodels.training.rollouts.sampler import Sampler
 
 Batch = TypeVar("Batch")
@@ -31,7 +32,7 @@ class LossContext(NamedTuple):
     axis: str | None = None
     """The name of pmap's axis, for a loss that compares rows across devices."""
     reference: Any = None
-    """The module of `Objective.reference`, which is never trained."""
+    """The module of `Objective.reference` or `Objective.loss_network`, which is never trained."""
 
 
 class Objective(abc.ABC, Generic[Batch]):
@@ -45,6 +46,13 @@ class Objective(abc.ABC, Generic[Batch]):
         """A frozen model that the loss needs. `self.checkpoint` stands for the weights that the run began with."""
         return None
 
+    def loss_network(self) -> ReferenceModel | None:
+        """Returns a frozen module that the loss needs and that is no checkpoint's, in place of a `reference`."""
+        return None
+
+    def announce(self) -> None:
+        """Logs what the user should know of the loss, as a job begins."""
+
     def sampler(self, devices: Devices) -> Sampler | None:
         """Returns what completes each batch, for an objective that trains on the model's own replies."""
         return None
@@ -56,6 +64,10 @@ class Objective(abc.ABC, Generic[Batch]):
     @abc.abstractmethod
     def batch_source(self, dataset: IndexedDataset, seed: int) -> BatchSource:
         """Returns the series of batches of the checked rows."""
+
+    def validation_source(self, dataset: IndexedDataset) -> BatchSource:
+        """Returns the batches of held-out rows, which are the same in every validation."""
+        return self.batch_source(dataset, 0)
 
     def preview(self, dataset: IndexedDataset) -> str | None:
         """Shows the first row as the model reads it, if there is anything to show."""

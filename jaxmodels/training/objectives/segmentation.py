@@ -1,25 +1,30 @@
-"""Sapiens2's objective: cross-entropy on the class of each labelled pixel."""
+"""Sapiens2's objective: cross-entropy on each labelled pixel's class, and on request the rest of Meta's recipe."""
 
 from collections.abc import Callable, Mapping
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
+from jaxmodels.data.augmentation import Augmenter
 from jaxmodels.data.index import IndexedDataset
 from jaxmodels.data.pictures import PictureBatch, PictureExample, ShuffledPictures
 from jaxmodels.data.rows import Row
-from jaxmodels.errors import InputError
+from jaxmodels.errors import InputError, first_few
 from jaxmodels.inputs.image import load_image
-from jaxmodels.inputs.masks import BLACK_AND_WHITE, UNLABELLED, is_black_and_white, load_mask
+from jaxmodels.inputs.masks import BLACK_AND_WHITE, UNLABELLED, class_number, is_black_and_white, load_mask
 from jaxmodels.layers.loss import token_logprobs
 from jaxmodels.models.sapiens2.config import Sapiens2Config
 from jaxmodels.models.sapiens2.model import Sapiens2
 from jaxmodels.models.sapiens2.processor import Sapiens2Processor
+from jaxmodels.progress import log
 from jaxmodels.training.ingredients import Ingredients
 from jaxmodels.training.objectives.base import Loss, LossContext, Objective
 from jaxmodels.training.recipe import Recipe
+
+_DICE_EPSILON = 1e-3
 
 
 class SegmentationObjective(Objective[PictureBatch]):
@@ -27,35 +32,85 @@ class SegmentationObjective(Objective[PictureBatch]):
         super().__init__(checkpoint, recipe, ingredients)
         config, processor = checkpoint.full_config, checkpoint.processor(checkpoint.parts)
         assert isinstance(config, Sapiens2Config) and config.head and isinstance(processor, Sapiens2Processor)
-        self._processor, self._class_count = processor, len(config.head.classes)
+        self._processor, self._classes = processor, config.head.classes
         self._padding = PictureBatch.padding_row(processor, labels=processor.labels(np.array([[UNLABELLED]]))[None])
+        self._augmenter = Augmenter(recipe.augment, processor.natural_size(), self._classes)
+        # Meta's loss is a mean over pictures, and within each over all pixels. The plain one is over labelled pixels.
+        self._per_picture = bool(recipe.class_weights or recipe.dice)
 
     def example_maker(self) -> Callable[[Row], PictureExample]:
         return self._example
 
     def batch_source(self, dataset: IndexedDataset, seed: int) -> ShuffledPictures:
-        if not dataset.lengths.any():
-            raise InputError(f"Every pixel of the masks of {dataset.source} is {UNLABELLED}. Give class numbers.")
-        if dataset.index.findings.notes[BLACK_AND_WHITE] == len(dataset.index.entries):
-            raise InputError(f"{dataset.source} has only one class to learn. {BLACK_AND_WHITE}")
-        return ShuffledPictures(dataset, self._padding, seed)
+        absent, twins = self._absent_classes(dataset), self._augmenter.twins
+        if unseen := [self._classes[number] for number in absent if twins.get(number, number) in absent]:
+            log.warning(
+                "The training masks have no pixel of %s, which the model will learn never to predict. Check the masks "
+                "and --palette, or name only your own classes in --classes.",
+                first_few(unseen, 32),
+            )
+        if "mirror" in self.recipe.augment:
+            pairs = [f"{self._classes[one]} with {self._classes[other]}" for one, other in twins.items() if one < other]
+            log.info("The mirror swaps %s.", first_few(pairs) or "no classes, since no name has a left or a right")
+        return ShuffledPictures(dataset, self._padding, seed, self._example if self.recipe.augment else None)
+
+    def validation_source(self, dataset: IndexedDataset) -> ShuffledPictures:
+        if absent := [self._classes[number] for number in self._absent_classes(dataset)]:
+            log.warning(
+                "The validation masks have no pixel of %s, so their loss cannot show how well that is found.",
+                first_few(absent, 32),
+            )
+        return ShuffledPictures(dataset, self._padding, 0)
 
     def largest_row(self, media: Mapping[str, int]) -> tuple[PictureBatch, str]:
         return self._padding, "one picture"
 
     def target_count(self, batch: PictureBatch) -> Array:
-        return (batch.labels != UNLABELLED).sum()
+        return batch.size if self._per_picture else (batch.labels != UNLABELLED).sum()
 
     def loss(self, module: Sapiens2, batch: PictureBatch, context: LossContext) -> Loss:
-        logprobs = token_logprobs(module(batch.pixels), batch.labels.astype(jnp.int32))
-        return Loss(-jnp.where(batch.labels != UNLABELLED, logprobs, 0).sum(), {})
+        logits, labels = module(batch.pixels), batch.labels.astype(jnp.int32)
+        losses = -jnp.where(labels != UNLABELLED, token_logprobs(logits, labels), 0)
+        if not self._per_picture:
+            return Loss(losses.sum(), {})
+        truth = labels[..., None] == jnp.arange(len(self._classes))
+        if self.recipe.class_weights:
+            losses *= jnp.where(truth, jnp.array(self.recipe.class_weights), 0).sum(axis=-1)
+        cross_entropy = losses.mean(axis=(1, 2)).sum()
+        if not self.recipe.dice:
+            return Loss(cross_entropy, {})
+        dice = _dice_losses(logits, truth, class_number("background", self._classes)).sum()
+        return Loss(cross_entropy + self.recipe.dice * dice, {"cross_entropy": cross_entropy, "dice_loss": dice})
 
-    def _example(self, row: Row) -> PictureExample:
+    def _absent_classes(self, dataset: IndexedDataset) -> list[int]:
+        """Refuses masks that have nothing to tell apart."""
+        if not dataset.lengths.any():
+            raise InputError(f"Every pixel of the masks of {dataset.source} is {UNLABELLED}. Give class numbers.")
+        if dataset.index.findings.notes[BLACK_AND_WHITE] == len(dataset.index.entries):
+            raise InputError(f"{dataset.source} has only one class to learn. {BLACK_AND_WHITE}")
+        return dataset.absent_classes(len(self._classes))
+
+    def _example(self, row: Row, rng: np.random.Generator | None = None) -> PictureExample:
+        """With `rng`, the example is augmented."""
         image, source = row.medium("image"), row.medium("mask")
         row.finish()
         with row.blamed():
             picture = load_image(image)
-            mask = load_mask(source, picture.size, self._class_count)
-            if is_black_and_white(mask):
+            mask = load_mask(source, picture.size, len(self._classes), self.recipe.palette)
+            if not self.recipe.palette and is_black_and_white(mask):
                 row.notes.add(BLACK_AND_WHITE)
+            if rng:
+                picture, mask = self._augmenter(picture, mask, rng)
             return PictureExample((self._processor.image(picture),), labels=self._processor.labels(mask))
+
+
+def _dice_losses(logits: Array, truth: Array, background: int | None) -> Array:
+    """Returns 1 less each picture's mean soft Dice score over the classes in its mask, or 0 if it has only background.
+
+    `truth` [B, H, W, C] is one-hot, and all false at an unlabelled pixel.
+    """
+    odds = jnp.where(truth.any(axis=-1, keepdims=True), jax.nn.softmax(logits), 0)
+    overlaps, squares, areas = (each.sum(axis=(1, 2)) for each in (odds * truth, jnp.square(odds), truth))
+    scores = (2 * overlaps + _DICE_EPSILON) / (squares + areas + _DICE_EPSILON)
+    counted = (areas > 0) & (np.arange(truth.shape[-1]) != background)
+    return jnp.where(counted, 1 - scores, 0).sum(axis=-1) / jnp.maximum(counted.sum(axis=-1), 1)
