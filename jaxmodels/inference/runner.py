@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.load import load_module
-from jaxmodels.errors import InputError
+from jaxmodels.errors import InputError, first_few
 from jaxmodels.inference.compilation import use_persistent_cache
 from jaxmodels.inference.engine import Engine, Event
 from jaxmodels.inference.generation import Job, Reply
@@ -24,7 +24,7 @@ from jaxmodels.inputs.prompt import Prompt, PromptBuilder, content_parts
 from jaxmodels.inputs.tokenizer import Tokenizer
 from jaxmodels.layers.specs import Quant
 from jaxmodels.parallel.sharding import ONE_DEVICE, Devices
-from jaxmodels.progress import progress
+from jaxmodels.progress import log, progress
 
 
 class Runner:
@@ -200,6 +200,13 @@ class Runner:
             raise InputError("Give two or more different labels, none of them empty.")
         if "{}" not in template:
             raise InputError(f"The template '{template}' has no place for the label. Put {{}} in it.")
+        tokenizer = self.checkpoint.tokenizer
+        if unknown := [label for label in labels if tokenizer.knows_none_of(label.lower())]:
+            log.warning(
+                "The model has no word for %s, so the probabilities mean nothing. Give labels from the words in %s.",
+                first_few(unknown),
+                tokenizer.file,
+            )
         return np.stack(self.embed([self.prepare_media("text", template.replace("{}", label)) for label in labels]))
 
     def rank_labels(self, embedding: np.ndarray, labels: Sequence[str], of_labels: np.ndarray) -> dict[str, float]:

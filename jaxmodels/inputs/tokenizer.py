@@ -54,6 +54,11 @@ class Tokenizer:
         self.encode(text)
         return list(self._backend.encode(text, add_special_tokens=True).ids)
 
+    def knows_none_of(self, text: str) -> bool:
+        """Tells whether a text is all unknown tokens."""
+        unknown = self.token_id(self.special_tokens.get("unk_token", "<unk>"))
+        return {*self.encode(text, start=False)} == {unknown}
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=True)
 

@@ -156,6 +156,7 @@ def finetune(kind, work, out):
             {"train": "decoder,vision", "lora_targets": "q_einsum"},
         ),
         "masks": (None, {"classes": ",".join("abcdefghijklmnopqrstuvwxyzABC"), "lora_targets": "attn"}),
+        "codes": (None, {"train": "decoder", "lora_targets": "attn"}),
     }[kind]
     if rows:
         # Paths are part of the data's fingerprint, so they are the same on every machine.
@@ -163,7 +164,7 @@ def finetune(kind, work, out):
         text = "".join(json.dumps(row) + "\n" for row in rows).replace(f"{DATA}/", "")
         (work / f"{kind}.jsonl").write_text(text)
     return jaxmodels.finetune(
-        "gemma4-nano" if rows else "sapiens2-nano",
+        "gemma4-nano" if rows else "sapiens2-nano" if kind == "masks" else "unitok-nano",
         data=work / f"{kind}.jsonl" if rows else DATA / "figures",
         out=out,
         **{"steps": 6, "lora_rank": 2, "batch_size": 2, "learning_rate": 1e-2, "dtype": "float32", "mesh": "data=1"},
@@ -172,4 +173,4 @@ def finetune(kind, work, out):
 
 
 PROGRAMS = (language_model, own_gradients, picture_models, surface)
-STORED_MODELS, RUNS = ("native", "int8"), ("text", "chat", "masks")
+STORED_MODELS, RUNS = ("native", "int8"), ("text", "chat", "masks", "codes")

@@ -49,6 +49,19 @@ def test_the_picture_models_on_figures_that_they_were_not_trained_on(run, name, 
     assert run("eval", "--ckpt", name, "--data", BUNDLED / "figures", "--json").json["metrics"][metric]["value"] > least
 
 
+def test_unitok_nano_classifies_with_its_own_tokenizer(caplog):
+    model = jaxmodels.load("unitok-nano", dtype="float32", mesh="data=1")
+    rows = [{"image": file, "label": "Person"} for file in (BUNDLED / "figures/images").iterdir()]
+    digits = [row.values for row in open_rows(BUNDLED / "digits.jsonl")]
+    digits = [{"image": BUNDLED / row["image"], "label": row["answer"]} for row in digits]
+    samples = jaxmodels.evaluate(model, data=rows + digits)["samples"]
+    correct = [each["guess"] == each["label"] for each in samples]
+    assert all(correct[: len(rows)]) and np.mean(correct[len(rows) :]) > 0.5
+    assert "no word" not in caplog.text
+    model.classify(rows[0]["image"], ["a person", "cat", "hot dog"])
+    assert "has no word for cat, hot dog," in caplog.text
+
+
 def with_bare_settings(name, tmp_path):
     """A copy that says only what jaxmodels needs, as the model's first release and the runs on it do."""
     folder = shutil.copytree(releases()[name].folder, tmp_path / f"bare-{name}")

@@ -10,7 +10,7 @@ from jaxmodels.checkpoint.read.peft.contents import Adapter
 from jaxmodels.checkpoint.read.peft.folder import holds_adapter, holds_model, read_adapter, with_sidecars_of
 from jaxmodels.checkpoint.read.recognition import blank_model, recognise
 from jaxmodels.checkpoint.sidecars import Sidecars
-from jaxmodels.checkpoint.sources.catalogue import releases
+from jaxmodels.checkpoint.sources.catalogue import earlier_editions, releases
 from jaxmodels.checkpoint.sources.locate import Location, PathLike, local_copy, locate
 from jaxmodels.errors import InputError
 from jaxmodels.formats import RUN_FILE
@@ -47,10 +47,25 @@ def open_checkpoint(
 def open_base(run: Settings, config: Settings, *, weights: bool) -> Checkpoint:
     """Opens the model that the run with this record and config began with."""
     adapter = run.values.get("adapter")
-    return open_checkpoint(run.text("base"), run.section("base_config") or config, None, adapter, weights=weights)
+    config = run.section("base_config") or config
+    return edition_for(run, open_checkpoint(run.text("base"), config, None, adapter, weights=weights))
 
 
-def open_blank(checkpoint: PathLike, config: PathLike | None = None, tokenizer: PathLike | None = None) -> Checkpoint:
+def edition_for(run: Settings, model: Checkpoint) -> Checkpoint:
+    """Returns the model, or if the run began with an earlier edition of that bundled model, then that edition."""
+    folders = earlier_editions(model.sidecars.folder)
+    if not folders or model.is_base_of(run):
+        return model
+    is_own_config = model.settings.values == Settings.read(model.sidecars.folder / "config.json").values
+    open_edition = open_blank if model.stored.format == "blank" else open_checkpoint
+    config = None if is_own_config else model.settings
+    editions = (open_edition(folder, config, model.sidecars.tokenizer) for folder in folders)
+    return next((each for each in editions if each.is_base_of(run)), model)
+
+
+def open_blank(
+    checkpoint: PathLike, config: PathLike | Settings | None = None, tokenizer: PathLike | None = None
+) -> Checkpoint:
     """Opens the whole model that a config describes, with no values. The folder need hold no weights."""
     if holds_adapter(location := locate(checkpoint, weights=False)):
         raise InputError(

@@ -46,6 +46,13 @@ def releases() -> dict[str, Release]:
     return {name: release(name, entry) for name, entry in _catalogue()["names"].items()}
 
 
+def earlier_editions(folder: Path) -> list[Path]:
+    """Returns the folders of a bundled model as earlier releases shipped it, which their runs still need."""
+    entries = (entry for entry in _catalogue()["names"].values() if "earlier" in entry)
+    own = (entry for entry in entries if (FOLDER / entry["folder"]).resolve() == folder.resolve())
+    return [FOLDER / name for entry in own for name in entry["earlier"]]
+
+
 def released_configs() -> list[Path]:
     return list(dict.fromkeys(release.config for release in releases().values() if not release.folder))
 

@@ -10,6 +10,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
+from jaxmodels.checkpoint.read.opening import edition_for
 from jaxmodels.checkpoint.sidecars import Sidecars
 from jaxmodels.checkpoint.sources.bucket import RemotePath, is_url
 from jaxmodels.checkpoint.write.sidecars import write_sidecars
@@ -31,7 +32,9 @@ class RunFolder:
     """The `--out` of a run. For a URL, small files are written locally and uploaded with each checkpoint."""
 
     def __init__(self, out: str, model: Checkpoint, keep: int = 2) -> None:
-        self.name, self._model, self._retention = out, model, Retention(keep)
+        self.name, self._retention = out, Retention(keep)
+        self.model = model
+        """After `check`, the edition of the model that the run began with."""
         self.version = RUN_VERSION
         self._fingerprints = model.fingerprints  # Now, while no other host is waiting for this one.
 
@@ -59,7 +62,8 @@ class RunFolder:
             )
         if self.version == 1:  # Such a run packs no media, so it keeps to any limit on that.
             settings = settings | {"images": None, "clips": None}
-        changes = changed_settings(record, settings) or changed_model(record, self._model, self._described_in)
+        self.model = edition_for(record, self.model)
+        changes = changed_settings(record, settings) or changed_model(record, self.model, self._described_in)
         if changes:
             raise InputError(
                 f"{self.name} holds a run with other settings: {'; '.join(changes)}. "
@@ -165,7 +169,7 @@ class RunFolder:
         if not self._names:
             write_record(self._local, notes, settings)
         if not self._described_in:
-            write_sidecars(self._model, self._local)
+            write_sidecars(self.model, self._local)
         for name, content in files.items():
             with atomic_write(self._local / name) as scratch:
                 scratch.write_bytes(content)
