@@ -1,12 +1,13 @@
-"""What `torch.save` writes: a zip of one pickle and the raw storages. Nothing that the pickle names is ever run."""
+"""What `torch.save` writes: a pickle and the raw storages. Nothing that the pickle names is ever run."""
 
 import collections
 import math
+import mmap
 import pickle
 import struct
 import zipfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,10 @@ _SKIPPED = {
     *(f"{module}.{name}" for module in ("builtins", "__builtin__") for name in ("set", "frozenset")),
 }
 _PLACES_OF_WEIGHTS = (("trainer", "unitok"), ("state_dict",), ("model",), ())
+_ZIP, _UNZIPPED = b"PK\x03\x04", b"\x80\x02\x8a\x0a"
+
+_Extents = dict[str, range]
+"""The bytes of the file that hold each storage, by its key."""
 
 
 class _Storage(NamedTuple):
@@ -41,13 +46,15 @@ class _Tensor(NamedTuple):
 class _Unpickler(pickle.Unpickler):
     """Answers each name with a stand-in of its own, so that a pickle can import nothing."""
 
-    path: Path
+    def __init__(self, file: Any, path: Path) -> None:
+        super().__init__(file, encoding="utf-8")  # For the strings of Python 2.
+        self.path, self.dtypes = path, dict[str, str]()
 
     def find_class(self, module: str, name: str) -> Any:
         match f"{module}.{name}":
             case "collections.OrderedDict":
                 return collections.OrderedDict
-            case "torch._utils._rebuild_tensor_v2":
+            case "torch._utils._rebuild_tensor" | "torch._utils._rebuild_tensor_v2":
                 return lambda *arguments: _Tensor(*arguments[:4])
             case "torch._utils._rebuild_parameter":
                 return lambda tensor, *_: tensor
@@ -61,31 +68,60 @@ class _Unpickler(pickle.Unpickler):
         )
 
     def persistent_load(self, reference: Any) -> _Storage:
-        return _Storage(reference[2], reference[1])
+        _, dtype, key, _, _, *view = reference
+        if any(view) or dtype not in _STORAGES.values():
+            raise ValueError(f"storage {key} is not a plain array")
+        self.dtypes[key] = dtype
+        return _Storage(key, dtype)
 
 
 def recognises(head: bytes) -> bool:
-    return head.startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a"))
+    return head.startswith((_ZIP, _UNZIPPED))
 
 
 def read_file(path: Path) -> TensorSet:
     try:
-        with zipfile.ZipFile(path) as archive:
-            entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
-            limits.require_within(limits.HEADER_BYTES, entries["data.pkl"].file_size, "bytes of header", path)
-            with archive.open(entries["data.pkl"]) as file:
-                unpickler = _Unpickler(file)
-                unpickler.path = path
-                weights = _weights(unpickler.load())
+        with path.open("rb") as file:
+            saved, extents = (_read_zip if file.read(len(_ZIP)) == _ZIP else _read_unzipped)(file, path)
+        weights = _weights(saved)
         limits.require_within(limits.TENSORS, len(weights), "tensors", path)
-        return TensorSet("pytorch", {name: _lazy(path, entries, tensor) for name, tensor in weights.items()})
+        return TensorSet("pytorch", {name: _lazy(path, extents, tensor) for name, tensor in weights.items()})
     except InputError:
         raise
     except Exception as error:  # A damaged pickle can fail in any way.
         raise InputError(
-            f"{path} is damaged, or is no checkpoint of PyTorch 1.6 or later ({type(error).__name__}: {error}). "
+            f"{path} is damaged, or is no checkpoint of PyTorch's ({type(error).__name__}: {error}). "
             "Download or copy it again."
         ) from error
+
+
+def _read_zip(file: BinaryIO, path: Path) -> tuple[Any, _Extents]:
+    with zipfile.ZipFile(file) as archive:
+        entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+        limits.require_within(limits.HEADER_BYTES, entries["data.pkl"].file_size, "bytes of header", path)
+        with archive.open(entries["data.pkl"]) as header:
+            saved = (unpickler := _Unpickler(header, path)).load()
+    extents = {}
+    for key in unpickler.dtypes:
+        if (entry := entries[f"data/{key}"]).compress_type == zipfile.ZIP_STORED:
+            file.seek(entry.header_offset + 26)  # The entry's own header ends with its name and a padding field.
+            start = entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+            extents[key] = range(start, start + entry.file_size)
+    return saved, extents
+
+
+def _read_unzipped(file: BinaryIO, path: Path) -> tuple[Any, _Extents]:
+    """Reads the format before PyTorch 1.6: five pickles, and then each storage after its count of values."""
+    with mmap.mmap(file.fileno(), min(path.stat().st_size, limits.HEADER_BYTES), access=mmap.ACCESS_READ) as header:
+        unpicklers = [_Unpickler(header, path) for _ in range(5)]
+        _magic, _version, _machine, saved, keys = (each.load() for each in unpicklers)
+        end, extents = header.tell(), {}
+    for key in keys:
+        file.seek(end)
+        start = end + 8
+        end = start + struct.unpack("<Q", file.read(8))[0] * np.dtype(unpicklers[3].dtypes[key]).itemsize
+        extents[key] = range(start, end)
+    return saved, extents
 
 
 def _weights(saved: Any) -> dict[str, _Tensor]:
@@ -98,23 +134,17 @@ def _weights(saved: Any) -> dict[str, _Tensor]:
     raise ValueError("it holds no state dict")
 
 
-def _lazy(path: Path, entries: dict[str, zipfile.ZipInfo], tensor: _Tensor) -> LazyTensor:
-    entry, dtype = entries[f"data/{tensor.storage.key}"], np.dtype(tensor.storage.dtype)
+def _lazy(path: Path, extents: _Extents, tensor: _Tensor) -> LazyTensor:
+    extent, dtype = extents.get(tensor.storage.key, range(0)), np.dtype(tensor.storage.dtype)
     shape, strides = tuple(map(int, tensor.shape or (1,))), tuple(map(int, tensor.strides or (1,)))
-    with path.open("rb") as file:
-        file.seek(entry.header_offset + 26)  # The entry's own header ends with its name and a padding field.
-        start = entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    if (
-        entry.compress_type != zipfile.ZIP_STORED
-        or tensor.storage.dtype not in _STORAGES.values()
-        or min(tensor.offset, *strides, *(size - 1 for size in shape)) < 0
-        or (tensor.offset + span) * dtype.itemsize > min(entry.file_size, path.stat().st_size - start)
-    ):
-        raise ValueError(f"a tensor does not lie within {entry.filename}")
+    start = extent.start + tensor.offset * dtype.itemsize
+    is_negative = min(tensor.offset, *strides, *(size - 1 for size in shape)) < 0
+    if is_negative or start + span * dtype.itemsize > min(extent.stop, path.stat().st_size):
+        raise ValueError(f"a tensor does not lie within storage {tensor.storage.key}")
 
     def read_rows(first: int, stop: int) -> np.ndarray:
-        values = np.memmap(path, dtype, "r", start + tensor.offset * dtype.itemsize, (span,))
+        values = np.memmap(path, dtype, "r", start, (span,))
         whole = np.ndarray(shape, dtype, values, strides=[stride * dtype.itemsize for stride in strides])
         return whole[first:stop].reshape(-1, math.prod(shape[1:]))
 

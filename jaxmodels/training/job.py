@@ -13,6 +13,7 @@ from jaxmodels.progress import log
 from jaxmodels.training.compiled_step import check_batch
 from jaxmodels.training.ingredients import Ingredients
 from jaxmodels.training.loop import Intervals, Run, TrainingLoop
+from jaxmodels.training.lpips import LpipsWeights
 from jaxmodels.training.objectives import objective_for
 from jaxmodels.training.prepare import calibrated_ranges, prepare_step, random_weights
 from jaxmodels.training.recipe import Recipe
@@ -40,8 +41,12 @@ def train(
     if teacher := ingredients.teacher:  # Its name may change when the run resumes, but not its weights.
         recipe = dataclasses.replace(recipe, teacher=f"weights {teacher.fingerprints['weights']}")
     with hosts.failing_together():
-        folder.check({name: value for name, value in dataclasses.asdict(recipe).items() if name not in not_yet_known})
+        digests = {"lpips": f"weights {LpipsWeights(recipe.lpips).fingerprint()}"} if recipe.lpips else {}
+        known = {name: value for name, value in dataclasses.asdict(recipe).items() if name not in not_yet_known}
+        folder.check(known | digests)
+    checkpoint = folder.model
     objective = objective_for(checkpoint, recipe, ingredients)
+    objective.announce()
     sampler = objective.sampler(devices)
     data = RunData(objective, request, folder)
     batches = data.batches
@@ -56,7 +61,7 @@ def train(
     log.info("Training %s, on %s.", step.model.summary(), devices)
     log.info("An epoch is %s.", batches)
 
-    settings = dataclasses.asdict(recipe) | {"data": batches.dataset.fingerprint}
+    settings = dataclasses.asdict(recipe) | digests | {"data": batches.dataset.fingerprint}
     notes = model_notes(checkpoint) | {"calibrated": bool(ranges)} | ({"base": None} if recipe.from_scratch else {})
     with folder.opened(settings, notes, data.new_indexes):
         run = Run(out, folder.step)

@@ -38,7 +38,7 @@ def prepare_step(
     model = make_trainable(objective.checkpoint, objective.recipe, overrides or {})
     check_ranges(model.sources, objective.checkpoint.name)
     set_quant(model.module, objective.recipe.quant, model.sources)
-    reference = None
+    reference = objective.loss_network()
     if frozen := objective.reference:
         reference = make_reference(frozen, objective.checkpoint, model, objective.recipe, overrides or {})
     return CompiledStep(model, objective, devices, accumulate, reference)

@@ -1,4 +1,4 @@
-"""UniTok's objective: reconstruction, the quantiser's loss and, where pictures have captions, CLIP's loss."""
+"""UniTok's objective: reconstruction, LPIPS, the quantiser's loss and, where pictures have captions, CLIP's loss."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -12,13 +12,17 @@ from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.data.index import IndexedDataset
 from jaxmodels.data.pictures import PictureBatch, PictureExample, ShuffledPictures
 from jaxmodels.data.rows import Row
+from jaxmodels.errors import first_few
 from jaxmodels.layers.backend import MASKED, contract
 from jaxmodels.models.unitok.config import UniTokConfig
 from jaxmodels.models.unitok.model import UniTok
 from jaxmodels.parallel.sharding import constrain
+from jaxmodels.progress import log
 from jaxmodels.training.ingredients import Ingredients
+from jaxmodels.training.lpips import WHERE_FROM, LpipsWeights
 from jaxmodels.training.objectives.base import Loss, LossContext, Objective
 from jaxmodels.training.recipe import Recipe
+from jaxmodels.training.reference import ReferenceModel
 
 _L1_WEIGHT = 0.2
 
@@ -27,6 +31,20 @@ class ReconstructionObjective(Objective[PictureBatch]):
     def __init__(self, checkpoint: Checkpoint, recipe: Recipe, ingredients: Ingredients) -> None:
         super().__init__(checkpoint, recipe, ingredients)
         self._processor = checkpoint.processor(checkpoint.parts)
+        self._lpips = LpipsWeights(recipe.lpips) if recipe.lpips else None
+
+    def loss_network(self) -> ReferenceModel | None:
+        return self._lpips.network() if self._lpips else None
+
+    def announce(self) -> None:
+        if self._lpips and self._lpips.unused:
+            log.info("Of the --lpips files, the perceptual term does not need %s.", first_few(self._lpips.unused))
+        if not self._lpips and self.recipe.train != ("text",):
+            log.warning(
+                "The loss has no perceptual term, so the rebuilt pictures may grow blurred. To prevent that, start "
+                "the run with --lpips. %s",
+                WHERE_FROM,
+            )
 
     def example_maker(self) -> Callable[[Row], PictureExample]:
         return self._example
@@ -44,11 +62,16 @@ class ReconstructionObjective(Objective[PictureBatch]):
         quantizer = module.quantizer
         pieces, losses = quantizer.straight_through(quantizer.pieces(module.vision_encoder(batch.pixels)))
         features = quantizer.features(pieces)
-        errors = module.decoder(features) - batch.pixels
+        rebuilt, metrics = module.decoder(features), {}
+        errors = rebuilt - batch.pixels
         losses += (_L1_WEIGHT * jnp.abs(errors) + jnp.square(errors)).mean(axis=(1, 2, 3))
+        if lpips := context.reference:
+            distances = lpips(rebuilt, batch.pixels)
+            losses += distances
+            metrics["lpips"] = jnp.where(batch.real, distances, 0).sum()
         if batch.captions is not None:
             losses += _contrastive_losses(module, quantizer.embedding(features), batch.captions, context.axis)
-        return Loss(jnp.where(batch.real, losses, 0).sum(), {})
+        return Loss(jnp.where(batch.real, losses, 0).sum(), metrics)
 
     def _example(self, row: Row) -> PictureExample:
         image, text = row.medium("image"), row.first_text("caption" if "caption" in row else "text")
