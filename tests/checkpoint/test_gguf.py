@@ -1,12 +1,8 @@
 import json
-import os
 import re
 import shutil
-import subprocess
 from dataclasses import replace
-from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 import sentencepiece
@@ -21,6 +17,7 @@ from jaxmodels.evaluation.suite import BUNDLED
 from jaxmodels.formats import gguf, read_tensors, safetensors
 from jaxmodels.models.gemma3n import GEMMA3N
 from jaxmodels.settings import Settings
+from tests.checkpoint.llama_cpp import AWKWARD_TEXT, logits_error, needs_llama_cpp
 from tests.support import (
     CLIP,
     FIXTURES,
@@ -34,9 +31,7 @@ from tests.support import (
     tiny,
 )
 
-LLAMA_CPP = os.environ.get("LLAMA_CPP")
 FLOAT32 = np.dtype(np.float32)
-AWKWARD_TEXT = "The café's river rose 1234 cm.\n\n  Isn't it  high? 水 ok"
 LLAMA3_ROPE = {
     **{"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "original_max_position_embeddings": 8192},
     **{"low_freq_factor": 1.0, "high_freq_factor": 4.0},
@@ -172,27 +167,10 @@ def test_a_sentencepiece_tokenizer_survives(tmp_path):
     assert read.decode(read.encode(AWKWARD_TEXT)) == AWKWARD_TEXT
 
 
-def llama_cpp(tool, *arguments):
-    subprocess.run([Path(LLAMA_CPP, f"llama-{tool}"), *map(str, arguments)], check=True, capture_output=True)
-
-
-@pytest.mark.reference
-@pytest.mark.skipif(not LLAMA_CPP, reason="LLAMA_CPP names the folder of llama.cpp's programs")
+@needs_llama_cpp
 @pytest.mark.parametrize("family", swept(["llama", "gemma3n"], but=["llama"]))
 def test_llama_cpp_gives_our_tokens_and_logits_in_each_quantisation(tmp_path, family):
     plain = written(wider_model(family, tmp_path / "source"), tmp_path / "plain.gguf")
     for kind in ("F32", "F16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "IQ4_XS", "Q3_K_M", "Q2_K"):
-        file, expanded = tmp_path / f"{kind}.gguf", tmp_path / "expanded.gguf"
-        llama_cpp("quantize", plain, file, kind)
-        # llama.cpp rounds activations beside quantised weights, so it runs its own expansion of them.
-        llama_cpp("quantize", "--allow-requantize", file, expanded, "F32")
-        exact = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-escape", "-t", 1, "--tensor-filter", "none")
-        llama_cpp("debug", "-m", expanded, "-p", AWKWARD_TEXT, "--save-logits", "--logits-output-dir", tmp_path, *exact)
-        model = jaxmodels.load(file, dtype="float32")
-        ids = model.tokenizer.encode(AWKWARD_TEXT)
-        assert ids == np.fromfile(tmp_path / "llamacpp-expanded-tokens.bin", np.int32).tolist()
-        want = np.fromfile(tmp_path / "llamacpp-expanded.bin", np.float32)
         # Its GELU is looked up in a table of float16 values.
-        assert error(jax.jit(type(model.module).__call__)(model.module, np.array([ids]))[0, -1], want) < (
-            1e-5 if family == "llama" else 5e-3
-        ), kind
+        assert logits_error(plain, kind, tmp_path) < (1e-5 if family == "llama" else 5e-3), kind

@@ -2,8 +2,6 @@
 
 import itertools
 import json
-import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,7 +17,8 @@ from jaxmodels.inputs.gguf_tokenizer_writer import tokenizer_metadata
 from jaxmodels.inputs.gguf_vocabulary import BYTE, CONTROL, NORMAL, PREFIX, SPLITTERS, UNKNOWN, USER_DEFINED
 from jaxmodels.inputs.tokenizer import Tokenizer
 from jaxmodels.settings import Settings
-from tests.checkpoint.test_gguf import AWKWARD_TEXT, LLAMA_CPP, rewritten, train_sentencepiece, written
+from tests.checkpoint.llama_cpp import AWKWARD_TEXT, llama_cpp, needs_llama_cpp
+from tests.checkpoint.test_gguf import rewritten, train_sentencepiece, written
 from tests.support import CLIP, SQUARE
 
 TEXT = f" {AWKWARD_TEXT} WE'LL pay $1234567.50+x², (a_b)\r\n\t\n 🙂🙂<unk> river<|im_end|>ok <tag>ok   "
@@ -177,8 +176,7 @@ def test_ollamas_gemma3n_file_chats_without_a_template(tmp_path):
     assert models[0]._runner.checkpoint.stop_ids == models[1]._runner.checkpoint.stop_ids == {1, 4}
 
 
-@pytest.mark.reference
-@pytest.mark.skipif(not LLAMA_CPP, reason="LLAMA_CPP names the folder of llama.cpp's programs")
+@needs_llama_cpp
 def test_llama_tokenize_gives_our_tokens_for_every_splitter_and_default(read, tmp_path):
     vocabularies = [byte_pairs(pre=name) for name in SPLITTERS]
     vocabularies += [byte_pairs(), byte_pairs(pre="llama-bpe", add_bos_token=False), byte_pairs(add_bos_token=True)]
@@ -188,6 +186,5 @@ def test_llama_tokenize_gives_our_tokens_for_every_splitter_and_default(read, tm
     tensors = {"unused": LazyTensor((1,), np.dtype("f"), "", lambda *_: np.zeros(1, "f"))}
     for keys in vocabularies:
         gguf.write_file(file := tmp_path / "a.gguf", {gguf.ARCHITECTURE: "llama", **prefixed(keys)}, tensors)
-        command = [Path(LLAMA_CPP, "llama-tokenize"), "-m", file, "-f", text, "--ids", "--no-escape", "--log-disable"]
-        want = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+        want = json.loads(llama_cpp("tokenize", "-m", file, "-f", text, "--ids", "--no-escape", "--log-disable"))
         assert read(keys).encode(TEXT) == want, {key: value for key, value in keys.items() if type(value) is not list}

@@ -72,6 +72,12 @@ def test_what_has_no_exact_form_is_not_packed(tmp_path, kind, shape, layout, axi
     assert packed_weight(StoredVariable(link("w", shape, "a", layout), tensors), axis) is None
 
 
+def test_a_tensor_whose_values_are_changed_is_no_longer_packed(tmp_path):
+    changed = random_blocks(tmp_path / "a.gguf", a="Q4_0")["a"].mapped(np.negative, FLOAT32)
+    tensors = {"a": changed.with_rows(np.arange(8)).reshaped((8, 512))}
+    assert packed_weight(StoredVariable(link("w", (8, 512), "a"), tensors), 1) is None
+
+
 @pytest.fixture(scope="module")
 def file(tmp_path_factory):
     folder = tmp_path_factory.mktemp("packed")
@@ -119,6 +125,11 @@ def test_lora_trains_on_the_packed_weights_and_a_full_run_on_floats(file, tmp_pa
         weights(jaxmodels.load(tmp_path / run, dtype="float32"))["layer_0.mlp.linear.w"] for run in ("lora", "full")
     ]
     assert [each.dtype for each in held] == [np.uint8, np.float32]
+    jaxmodels.export(tmp_path / "lora", to="safetensors", out=tmp_path / "merged")
+    base, run, merged = (
+        logits(jaxmodels.load(each, dtype="float32")) for each in (file, tmp_path / "lora", tmp_path / "merged")
+    )
+    assert error(merged, run) < 1e-5 < error(base, run)
 
 
 @pytest.mark.parametrize(("name", "usual"), [("fused-4bit", Int4Weight), ("early-8bit", GroupedInt8Weight)])
