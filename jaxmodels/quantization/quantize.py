@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -90,7 +91,9 @@ def quantize_on(
     examples = check_again(rows, [(row, turns) for row, turns in examples if turns], functools.partial(check, runner))
     quant = _QUANT_OF_BITS[bits]
     ranges, importance, report = _study(runner, examples, quant)
-    del runner  # Its weights would stay in memory while the new ones are written.
+    # The compiled callbacks refer to the weights, which would stay in memory while the new ones are written.
+    for array in jax.tree.leaves(runner.module):
+        array.delete()
     # Rounded from the file, and not from the loaded model, whose weights may have been rounded once already.
     _, sources = module_and_sources(checkpoint, checkpoint.parts, quant, importance=importance)
     layers = [dataclasses.asdict(layer) for layer in report]

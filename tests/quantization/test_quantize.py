@@ -1,5 +1,6 @@
 import json
 
+import jax
 import numpy as np
 import pytest
 
@@ -23,7 +24,9 @@ def quantize(run, tmp_path):
 
 
 def test_a_decoder_gets_int8_weights_and_no_ranges(quantize, run, tmp_path):
+    held = {id(each): each for each in jax.live_arrays()}
     out, report, _ = quantize(FIXTURES / "llama", {"text": TEXT_PROMPT})
+    assert not [each.shape for each in jax.live_arrays() if id(each) not in held and each.size > 1000]
     assert len(report) == 2 * 5 + 1
     assert all(layer["ranges"] == "none" and 0.001 < layer["error"] < 0.02 for layer in report.values())
     model = jaxmodels.load(out, dtype="float32")
