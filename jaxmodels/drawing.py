@@ -77,7 +77,9 @@ def depth(metres: np.ndarray) -> Image.Image:
     return Image.fromarray(np.nan_to_num(shades).round().astype(np.uint8))
 
 
-def cut_out(foreground: np.ndarray, alpha: np.ndarray) -> Image.Image:
+def cut_out(image: Image.Image, foreground: np.ndarray, alpha: np.ndarray) -> Image.Image:
     """Makes an RGBA picture of colours that have been multiplied by their alpha, which a PNG's are not."""
     colours = (foreground / np.maximum(alpha, 1 / 255)[..., None]).clip(0, 1)
+    # Where no background is mixed in, the picture has the same colours, and sharper than the head's.
+    colours += (10 * alpha[..., None] - 9).clip(0, 1) * (np.asarray(image) / 255 - colours)
     return Image.fromarray(np.rint(255 * np.dstack([colours, alpha])).astype(np.uint8))

@@ -38,6 +38,10 @@ STEPS = {"sapiens2": 1500, "unitok": 2500}
 
 def draw_figure(rng: np.random.Generator) -> tuple[Image.Image, Image.Image]:
     """A cartoon person against sky and ground, and the mask."""
+    return draw_jointed_figure(rng)[:2]
+
+
+def draw_jointed_figure(rng: np.random.Generator) -> tuple[Image.Image, Image.Image, dict[str, np.ndarray]]:
     sky, ground = (tuple(rng.integers(170, 250, 3)) for _ in range(2))
     picture, mask = Image.new("RGB", (SIDE, SIDE), sky), Image.new("L", (SIDE, SIDE))
     ImageDraw.Draw(picture).rectangle((0, rng.uniform(0.6, 0.8) * SIDE, SIDE, SIDE), ground)
@@ -52,16 +56,19 @@ def draw_figure(rng: np.random.Generator) -> tuple[Image.Image, Image.Image]:
             for point in ends:
                 ImageDraw.Draw(image).circle(point, radius * unit, fill)
 
-    for side in (-1, 1):
+    joints = {"nose": np.array([0, -3])}
+    for side, name in ((-1, "right"), (1, "left")):
         foot, shoulder = np.array([side * rng.uniform(0.6, 1.8), 3.8]), np.array([side, -1.7])
-        angle = rng.uniform(-0.7, 1.1)
-        stroke("Lower_Clothing", np.array([side * 0.5, 0.8]), foot, 0.55)
+        angle, hip = rng.uniform(-0.7, 1.1), np.array([side * 0.5, 0.8])
+        hand = shoulder + 2.6 * np.array([side * np.cos(angle), np.sin(angle)])
+        joints |= {f"{name}_shoulder": shoulder, f"{name}_wrist": hand, f"{name}_hip": hip, f"{name}_ankle": foot}
+        stroke("Lower_Clothing", hip, foot, 0.55)
         stroke("Shoe", foot + np.array([0, 0.3]), foot + np.array([side * 0.6, 0.3]), 0.45)
-        stroke("Arm", shoulder, shoulder + 2.6 * np.array([side * np.cos(angle), np.sin(angle)]), 0.4)
+        stroke("Arm", shoulder, hand, 0.4)
     stroke("Upper_Clothing", np.array([0, -1.3]), np.array([0, 0.2]), 1.15)
     stroke("Hair", np.array([0, -3.6]), np.array([0, -3.4]), 1.1)
     stroke("Face", np.array([0, -3.1]), np.array([0, -3.0]), 0.85)
-    return picture, mask
+    return picture, mask, {name: centre + unit * point for name, point in joints.items()}
 
 
 def write_figures(folder: Path, count: int, seed: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from jaxmodels.data.rows import Row
 from jaxmodels.evaluation.pictures import PictureTask
 from jaxmodels.evaluation.task import Result, batches
-from jaxmodels.heads import HEADS
+from jaxmodels.heads import HEADS, HeadTask
 from jaxmodels.inference.runner import Runner
 from jaxmodels.inputs.image import ImageSource, load_image
 
@@ -14,6 +14,7 @@ from jaxmodels.inputs.image import ImageSource, load_image
 class _HeadEvaluation(PictureTask):
     uses = ("predict",)
     head: ClassVar[str]
+    _task: HeadTask
 
     def parse(self, row: Row) -> tuple[ImageSource, Any]:
         return row.medium("image"), HEADS[self.head].label_sources(row)

@@ -31,11 +31,13 @@ class ScaledPoints(NamedTuple):
 
 class Pointmap(SurfaceTask):
     name = "pointmap"
+    _has_warned = False
 
     def finish(self, subject: Subject, outputs: list[np.ndarray]) -> Prediction:
         raw, scale = outputs[0][..., :3], float(outputs[0][0, 0, 3]) if self.config.scale else None
-        if scale is None or scale <= 0:
-            log.warning("The model gives no scale above 0, so the points are left undivided, and are not in metres.")
+        if (scale is None or scale <= 0) and not self._has_warned:
+            self._has_warned = True
+            log.warning("Where the model gives no scale above 0, the points are left undivided, and are not in metres.")
         points = self.restored(subject, raw) / (scale if scale and scale > 0 else 1)
         return Prediction(self.name, subject.picture, raw, points=points, scale=scale, mask=subject.mask)
 

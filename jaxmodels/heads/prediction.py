@@ -53,7 +53,7 @@ class Prediction:
         if self.points is not None:
             return drawing.depth(self.points[..., 2])
         assert self.alpha is not None and self.foreground is not None
-        return drawing.cut_out(self.foreground, self.alpha)
+        return drawing.cut_out(self.picture, self.foreground, self.alpha)
 
     def coco(self, image_id: int | str = 0) -> list[dict[str, Any]]:
         """Returns each person as an entry of a COCO results file."""

@@ -113,7 +113,7 @@ def _keep(saved: dict[str, Any], name: str, values: Any, rows: Any = slice(None)
 def _trace(job: dict[str, Any], part: str, saved: dict[str, Any]) -> None:
     model, outputs = _load(job, part), {}
     for name, module in model.named_modules():
-        if _LAYER.fullmatch(name) and not isinstance(module, torch.nn.Sequential):
+        if _LAYER.fullmatch(name) and not isinstance(module, torch.nn.Sequential) and "scale_head" not in name:
             module.register_forward_hook(lambda _, __, output, name=name: outputs.update({name: output}))
     output, rows = {"decoder": _decoder, "vision": _vision, "audio": _audio}[part](model, job, saved)
     saved[f"{part}/layers"] = list(outputs)

@@ -62,6 +62,14 @@ def test_unitok_nano_classifies_with_its_own_tokenizer(caplog):
     assert "has no word for cat, hot dog," in caplog.text
 
 
+def test_the_heads_agree_with_the_figures_masks():
+    picture, mask = BUNDLED / "figures/images/0.png", np.asarray(Image.open(BUNDLED / "figures/masks/0.png"))
+    pose = jaxmodels.load("sapiens2-pose-nano").predict(picture)
+    parts = {name: mask[round(y), round(x)] for name, (x, y, _) in zip(pose.names, pose.keypoints[0], strict=True)}
+    assert (parts["nose"], parts["left_wrist"], parts["right_wrist"]) == (2, 4, 4)  # The face and the arms.
+    assert np.mean((jaxmodels.load("sapiens2-matting-nano").predict(picture).alpha > 0.5) == (mask > 0)) > 0.97
+
+
 def with_bare_settings(name, tmp_path):
     """A copy that says only what jaxmodels needs, as the model's first release and the runs on it do."""
     folder = shutil.copytree(releases()[name].folder, tmp_path / f"bare-{name}")

@@ -36,6 +36,11 @@ def released(name):
         ("qwen3.5-122b-a10b", {"decoder": 122_111_526_912, "vision": 451_290_864}),
         ("sapiens2-pretrain-0.1b", {"vision": 113_993_472, "head": 9_054_173}),
         ("sapiens2-5b", {"vision": 5_066_902_976, "head": 22_685_661}),
+        ("sapiens2-pose", {"vision": 395_450_368, "head": 30_226_996}),
+        ("sapiens2-pose-1b", {"vision": 1_455_474_176, "head": 64_305_972}),
+        ("sapiens2-normal-5b", {"vision": 5_066_902_976, "head": 249_455_299}),
+        ("sapiens2-pointmap-0.8b", {"vision": 814_283_520, "head": 153_082_660}),
+        ("sapiens2-matting", {"vision": 1_455_474_176, "head": 83_860_148}),
     ],
 )
 def test_module_and_table_have_the_references_parameters(name, parameters):

@@ -16,7 +16,6 @@ from tests.support import (
     TALL,
     assert_same_weights,
     edit_json,
-    edit_tensors,
     error,
     needs_references,
     recorded,
@@ -65,7 +64,7 @@ def test_the_listing_is_accounted_for(run):
 @pytest.mark.parametrize("to", ["orbax", "safetensors", "mlx"])
 def test_each_format_reads_back_equal_with_its_periods_and_preprocessing(run, tmp_path, to):
     assert run("convert", "--ckpt", MLX / "early-8bit", "--to", to, "--out", tmp_path / to).status == 0
-    first, second = load(MLX / "early-8bit"), load(tmp_path / to)
+    first, second = (load(each, quant="clamp") for each in (MLX / "early-8bit", tmp_path / to))
     assert_same_weights(first, second)
     np.testing.assert_equal(*(each._runner.prepare_media("image", TALL).arrays for each in (first, second)))
     assert open_checkpoint(tmp_path / to).stored.format == to
@@ -75,7 +74,7 @@ def test_quantising_for_mlx_packs_the_blocks_alone(run, tmp_path):
     flags = ("--to", "mlx", "--bits", 6, "--dtype", "float32", "--out", tmp_path / "mlx")
     run("convert", "--ckpt", MODEL, *flags).assert_refused("groups of 64")
     assert run("convert", "--ckpt", MODEL, *flags, "--group-size", 32).status == 0
-    before, after = weights(tiny("sapiens2")), weights(load(tmp_path / "mlx"))
+    before, after = weights(tiny("sapiens2")), weights(load(tmp_path / "mlx", quant="clamp"))
     for name, values in before.items():
         assert 0 < error(after[name], values) < 0.03 if name.endswith(".w") else np.array_equal(after[name], values)
 
@@ -98,13 +97,9 @@ def test_key_heads_follow_the_shapes_and_not_transformers_default(copy_of):
     assert_same_weights(load(folder), tiny("sapiens2"))
 
 
-def test_other_heads_and_mlx_modes_are_refused_by_name(run, copy_of):
-    run("inspect", "--ckpt", "facebook/sapiens2-normal-1b").assert_refused("normals", "not supported")
+def test_the_4k_model_and_other_mlx_modes_are_refused_by_name(run, copy_of):
+    run("inspect", "--ckpt", "facebook/sapiens2-pretrain-1b-4k").assert_refused("4K", "not supported")
     folder = copy_of("sapiens2")
-    edit_tensors(folder, lambda tensors: tensors.update({"decode_head.conv_pose.weight": np.zeros(3)}))
-    run("inspect", "--ckpt", folder).assert_refused("pose model")
-    edit_json(folder / "config.json", lambda values: values.update(architectures=["Sapiens2ForNormalEstimation"]))
-    run("inspect", "--ckpt", folder).assert_refused("normal model")
     edit_json(folder / "config.json", lambda values: values.update(quantization={"mode": "mxfp4"}))
     run("inspect", "--ckpt", folder).assert_refused("mxfp4", "affine")
 
