@@ -104,6 +104,19 @@ def test_local_files_are_copied_with_the_media_and_sidecars_that_they_need(cloud
     assert open_checkpoint(there["ckpt"]).fingerprints == open_checkpoint(model).fingerprints
 
 
+def test_a_palette_and_the_labels_of_pictures_are_copied(cloud, usual):
+    for name in ("a.png", "mask.png", "alpha.png"):
+        Path(name).touch()
+    Path("colours.txt").write_text("hair:255,0,0")
+    data = write_rows(Path("rows.jsonl"), [{"image": "a.png", "mask": "mask.png", "alpha": "alpha.png"}])
+    job = ("lora", *usual, "--ckpt", "sapiens2-nano", "--data", data)
+    cloud.launch(*job, "--lpips", "absent.pth").assert_refused("--lpips absent.pth cannot be copied")
+    cloud.behave("exit 0")
+    assert cloud.launch(*job, "--palette=./colours.txt").status == 0
+    there = cloud.homes[0] / "jaxmodels" / cloud.flags()["palette"]
+    assert {file.name for file in there.parent.iterdir()} >= {"colours.txt", "a.png", "mask.png", "alpha.png"}
+
+
 def test_a_step_of_a_run_is_copied_with_what_describes_its_model(cloud, usual):
     data = write_rows(Path("rows.jsonl"), [{"text": "One row"}])
     jaxmodels.finetune("gemma4-nano", data=data, out="first", steps=1, batch_size=1, mesh="data=1")

@@ -14,7 +14,7 @@ from jaxmodels.data.forms import conversation, has_plain_text
 from jaxmodels.data.sources import is_hub_dataset, open_rows
 from jaxmodels.data.tables import DataOptions
 from jaxmodels.errors import InputError
-from jaxmodels.files import folder_of, without_file_scheme
+from jaxmodels.files import folder_of, local_path, without_file_scheme
 from jaxmodels.formats import RUN_FILE
 from tpu.launcher.flags import Flags, check_against_model
 
@@ -22,6 +22,7 @@ from tpu.launcher.flags import Flags, check_against_model
 _LARGEST_COPY = 1 << 30
 _DATA = ("data", "validation_data")
 _MODEL = ("ckpt", "config", "tokenizer")
+_LOCAL_FILES = ("--palette", "--lpips")
 _USE_A_BUCKET = "Copy it to a bucket with `gcloud storage cp -r`, and give its gs:// URL."
 _SHARED_DISKS = "nfs|fuse|lustre|smb|cifs|ceph|gpfs"
 
@@ -47,10 +48,13 @@ class Paths:
         """Returns the command line with each copied path replaced by its place on the hosts."""
         renamed: list[str] = []
         for word in arguments:
-            renamed += word.split("=", 1) if tuple(word.split("=", 1)) in self.on_hosts else [word]
-            if len(renamed) > 1 and (copies := self.on_hosts.get((renamed[-2], renamed[-1]))):
+            renamed += word.split("=", 1) if "=" in word and self._copies_of(*word.split("=", 1)) else [word]
+            if len(renamed) > 1 and (copies := self._copies_of(*renamed[-2:])):
                 renamed[-2:] = [each for copy in copies for each in (renamed[-2], copy)]
         return renamed
+
+    def _copies_of(self, option: str, value: str) -> list[str] | None:
+        return self.on_hosts.get((option, str(local_path(value)) if option in _LOCAL_FILES else value))
 
 
 def place_on_host(path: Path) -> str:
@@ -73,12 +77,23 @@ def find_inputs(flags: Flags, *, can_ask_hosts: bool) -> Paths:
     for name, value in (*(("data", each) for each in flags["data"]), ("validation_data", flags["validation_data"])):
         if value:
             _add_input(paths, name, value, can_ask_hosts, reading)
+    for option, files in zip(_LOCAL_FILES, ([flags["palette"]], flags["lpips"]), strict=True):
+        for file in filter(None, files):
+            _add_local_file(paths, option, file)
     is_here = [_add_input(paths, name, flags[name], can_ask_hosts, reading) for name in _MODEL if flags[name]]
     if all(is_here):
         check_against_model(flags)
     else:
         paths.notices.append("The model is not read from this machine, so the hosts will check the flags against it.")
     return paths
+
+
+def _add_local_file(paths: Paths, option: str, file: Path) -> None:
+    """For a flag that takes no URL."""
+    if not file.is_file() or is_too_large([file]):
+        raise InputError(f"{option} {file} cannot be copied to the hosts. Give a file on this machine, of up to 1 GiB.")
+    paths.copies.append(local := Path(os.path.abspath(file)))  # noqa: PTH100
+    paths.on_hosts[option, str(file)] = [place_on_host(local)]
 
 
 def _add_input(paths: Paths, name: str, value: str, can_ask_hosts: bool, reading: DataOptions) -> bool:
@@ -180,8 +195,9 @@ def _media(data: Path, reading: DataOptions) -> list[Path]:
     for number in range(len(rows)):
         try:
             row = replace(rows[number], fetch=fetch)
-            if "mask" in row:
-                row.medium("mask")
+            for label in ("mask", "normal", "pointmap", "alpha"):
+                if label in row:
+                    row.medium(label)
             if not has_plain_text(row):
                 conversation(row)
         except InputError:
