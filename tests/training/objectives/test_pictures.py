@@ -72,7 +72,7 @@ def test_unitok_learns_to_rebuild_and_to_match_captions(finetune, held_out):
 @pytest.mark.slow
 def test_unitoks_loss_is_the_sum_of_its_terms():
     rig, module = Rig("unitok", batch_size=3), tiny("unitok").module
-    pixels, _, _, captions = rig.batch
+    pixels, captions = rig.batch.pixels, rig.batch.captions
     captions[2] = 0
     pieces = module.quantizer.pieces(module.vision_encoder(pixels))
     codes = module.encode(pixels)
