@@ -14,7 +14,9 @@ from jaxmodels.layers.projection.weight_types import GroupedWeight
 
 _SMALLEST_WEIGHT = 1 << 16
 LANES = 16
-_MAX_TERMS, _MAX_PACKED_TERMS = 36, 18
+_MAX_TERMS = 36
+# XLA takes memory in the square of a loop's operations to fuse them, which for a whole decoder can be gigabytes.
+_MAX_GROUPS, _MAX_BYTES = 12, 8
 # More distant streams than this would evict each other from the first-level cache.
 _STREAMS = 8
 
@@ -49,34 +51,45 @@ def outputs_last(x: Array, w: Array) -> Array:
 
 def with_packed(x: Array, weight: GroupedWeight) -> Array:
     """Multiplies x [I] by a weight [G, I, O] in packed groups to give [G, O]."""
-    count, groups, outputs = weight.scale.shape
-    runs = lax.optimization_barrier(x.astype(jnp.float32)).reshape(groups, -1, LANES)
-    values = weight.values.reshape(count, groups, -1, LANES, outputs)
-    scale, offset = weight.scale.astype(jnp.float32), weight.offset.astype(jnp.float32)
+    groups, outputs = weight.scale.shape[1:]
+    # Its axes are the group, the level within a byte, and the byte.
+    x = lax.optimization_barrier(x.astype(jnp.float32)).reshape(groups, -1, weight.values.shape[1] // groups)
+    return _packed_outputs_last(x, weight) if outputs > 1 else _packed_inputs_last(x, weight)[:, None]
 
-    def with_levels(runs: Array, values: Array) -> Array:
-        """Multiplies and adds a group's runs of inputs, on axis 2 of both arrays."""
-        levels = [each for run in jnp.unstack(values, axis=2) for each in weight.levels_in(run)]
-        return sum(run * each.astype(jnp.float32) for run, each in zip(jnp.unstack(runs, axis=2), levels, strict=True))
 
-    if outputs > 1:
-        # A vector holds neighbouring outputs, and a group's bytes are written out.
-        levels = sum(with_levels(runs[None, :, :, i, None], values[:, :, :, i]) for i in range(LANES))
-        sums = lax.optimization_barrier(
-            levels * scale + offset * lax.optimization_barrier(runs.sum(axis=(1, 2)))[:, None]
-        )
-        return jnp.einsum("GI,GIO->GO", _ones(sums.shape[:2]), sums)
-    # A vector holds 16 bytes of a group, and several groups are written out.
-    terms = largest_divisor(groups, _MAX_PACKED_TERMS)
-    pieces = (runs[None], values[..., 0], scale, offset)
-    by_term = zip(
-        *(jnp.unstack(each.reshape(len(each), -1, terms, *each.shape[2:]), axis=2) for each in pieces), strict=True
-    )
-    total = sum(
-        with_levels(own, packed) * step + sum(jnp.unstack(own, axis=2)) * low for own, packed, step, low in by_term
-    )
+def _packed_outputs_last(x: Array, weight: GroupedWeight) -> Array:
+    """A vector holds neighbouring outputs, and some of a group's bytes are written out."""
+    (count, groups, outputs), pieces = weight.scale.shape, x.shape[-1] // _MAX_BYTES
+    x = x.reshape(groups, -1, pieces, _MAX_BYTES).transpose(3, 1, 0, 2)
+    inputs, input_sums = lax.optimization_barrier((x.reshape(-1, pieces), x.sum(axis=(0, 1))))
+    values = weight.values.reshape(count, groups, pieces, -1)
+    levels = sum(_written_out(weight, values, jnp.split(inputs, len(inputs) // groups), _MAX_BYTES))
+    scale, offset = (each.astype(jnp.float32)[:, :, None] for each in (weight.scale, weight.offset))
+    sums = lax.optimization_barrier(levels * scale + offset * input_sums[..., None]).reshape(count, -1, outputs)
+    return jnp.einsum("GI,GIO->GO", _ones(sums.shape[:2]), sums)
+
+
+def _packed_inputs_last(x: Array, weight: GroupedWeight) -> Array:
+    """A vector holds a group's bytes, and several groups are written out. The offsets take a product of their own."""
+    count, terms = len(weight.values), largest_divisor(len(x), _MAX_GROUPS)
+    inputs = jnp.split(x.reshape(len(x) // terms, -1), terms * x.shape[1], axis=-1)
+    values, scale = (each.reshape(count, len(x) // terms, -1) for each in (weight.values, weight.scale))
+    by_group = zip(_written_out(weight, values, inputs, terms), jnp.split(scale, terms, axis=-1), strict=True)
+    total = sum(levels * step.astype(jnp.float32) for levels, step in by_group)
     sums = lax.optimization_barrier(total).reshape(count, -1)
-    return (sums @ _ones(sums.shape[1:]))[:, None]
+    return sums @ _ones(sums.shape[1:]) + inputs_last(x.sum(axis=(1, 2)), weight.offset[..., 0])
+
+
+def _written_out(weight: GroupedWeight, values: Array, inputs: list[Array], terms: int) -> list[Array]:
+    """Cuts the last axis of `values` into terms, and multiplies their levels in turn by `inputs`, on axes 1 and 2."""
+    factors = iter(inputs)
+    return [
+        sum(
+            each.astype(jnp.float32) * lax.broadcast_in_dim(next(factors), each.shape, (1, 2))
+            for each in weight.levels_in(term)
+        )
+        for term in jnp.split(values, terms, axis=-1)
+    ]
 
 
 def _ones(shape: tuple[int, ...]) -> Array:
