@@ -26,7 +26,7 @@ class PictureExample:
     def length(self) -> int:
         """The count of its targets."""
         if self.weights is not None:
-            return np.count_nonzero(self.weights)
+            return int(np.count_nonzero(self.weights))
         return 1 if self.labels is None else int((self.labels != UNLABELLED).sum())
 
     @property

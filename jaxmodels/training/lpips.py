@@ -32,7 +32,7 @@ WIDTHS = (64, 128, 256, 512, 512)
 _STARTS = (0, 4, 9, 16, 23)
 _CONVOLUTIONS = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28))
 # ImageNet's mean and deviation, for pixels in -1..1.
-_SHIFT, _SCALE = np.float32([-0.030, -0.088, -0.188]), np.float32([0.458, 0.448, 0.450])
+_SHIFT, _SCALE = np.array([-0.030, -0.088, -0.188], np.float32), np.array([0.458, 0.448, 0.450], np.float32)
 # VGG's classifier in torchvision and in timm, and copies of the two constants above.
 _UNUSED = re.compile(r"(classifier|pre_logits|head|scaling_layer)\..*|shift|scale_inv")
 
