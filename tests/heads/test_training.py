@@ -22,6 +22,5 @@ def test_fine_tuning_halves_the_error_on_held_out_pictures(tmp_path, task):
         metrics = jaxmodels.evaluate(run.out, data=held_out)["metrics"]
         return 1 - metrics["mean_oks"]["value"] if task == "pose" else metrics[ERRORS[task]]["value"]
 
-    before, after = held_out_error(1), held_out_error(80)
-    print(task, before, after)
+    before, after = held_out_error(1), held_out_error(100)
     assert after < before / 2

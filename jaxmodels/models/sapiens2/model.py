@@ -78,6 +78,9 @@ class Sapiens2(nnx.Module):
             self.vision_encoder = Backbone(config.vision, rngs=rngs)
         if config.head:
             self.head = Head(config.head, rngs=rngs)
+        if config.task == "pose" and config.head:
+            # Heatmaps are nearly all zero. A new head that starts far from that spends its first steps on going flat.
+            self.head.classifier.kernel[...] *= 0.01
 
     @on_weights_mesh
     def __call__(self, pixels: Array) -> Array:
