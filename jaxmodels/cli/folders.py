@@ -25,10 +25,8 @@ _FILE_SUFFIXES = (".mp4", ".mov", ".webm", ".mkv", ".avi", ".gif", ".npy", ".jso
 
 
 def picture_flags(command: Callable[..., None]) -> Callable[..., None]:
-    command = click.option("--video", type=PATH, help="A video. Each output is then a folder of numbered frames.")(
-        command
-    )
-    return click.option("--image", type=PATH, help="A picture, or a folder of them.")(command)
+    video = click.option("--video", type=PATH, help="A video. Each output is then a folder of numbered frames.")
+    return click.option("--image", type=PATH, help="A picture, or a folder of them.")(video(command))
 
 
 class Inputs:
@@ -93,8 +91,9 @@ class Inputs:
             log.warning("%d of %d files could not be read, and have no result.", len(self.failed), len(self.files))
             sys.exit(2)
 
-    def report_written(self, common: Common, out: Path, **result: Any) -> None:
-        what = f"{len(self.files) - len(self.failed)} results to {out}" if self._folder else out
+    def report_written(self, common: Common, out: Path, /, *others: Path | None, **result: Any) -> None:
+        places = ", ".join(str(each) for each in (out, *others) if each)
+        what = f"{len(self.files) - len(self.failed)} results to {places}" if self._folder else places
         self.report(common, {"out": str(out), **result}, f"Wrote {what}")
 
     def place(self, file: Path, out: Path, suffix: str) -> Path:

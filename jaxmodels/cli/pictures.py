@@ -53,7 +53,7 @@ def segment(
             inputs.write(file, overlay, ".png", drawing.overlay(picture, mask, runner.classes))
         if logits:
             inputs.write(file, logits, ".npy", scores)
-    inputs.report_written(common, out, classes=runner.classes)
+    inputs.report_written(common, out, overlay, logits, classes=runner.classes)
 
 
 @click.command()
@@ -79,7 +79,7 @@ def encode(common: Common, image: Path, out: Path, reconstruction: Path | None, 
         inputs.write(file, out, ".npy", codes)
         if reconstruction:
             inputs.write(file, reconstruction, ".png", drawing.side_by_side(seen.arrays[0][0], rebuilt))
-    inputs.report_written(common, out)
+    inputs.report_written(common, out, reconstruction)
 
 
 @click.command()

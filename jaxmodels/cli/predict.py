@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from jaxmodels.cli.boxes import Boxes
 from jaxmodels.cli.common import PATH, Common, check_paths, with_common_flags
-from jaxmodels.cli.folders import PICTURE_SUFFIXES, batch_size_flag, picture_flags, picture_inputs
-from jaxmodels.data import coco
+from jaxmodels.cli.folders import PICTURE_SUFFIXES, batch_size_flag, picture_flags, picture_inputs, write_result
 from jaxmodels.errors import InputError
-from jaxmodels.files import parse_json, read_text
 
 if TYPE_CHECKING:
     from jaxmodels.heads.base import Subject
@@ -25,44 +24,14 @@ _HEADS_OF = {
 }
 
 
-class _Boxes:
-    """The boxes of each picture, from --box or --boxes, and the id that a COCO file gives it."""
-
-    def __init__(self, box: tuple[str, ...], file: Path | None) -> None:
-        if box and file:
-            raise InputError("Give --box or --boxes, not both.")
-        check_paths([file])
-        self._file, self.ids = file, dict[str, Any]()
-        self.given = parse_json(read_text(file), file) if file else [each.split(",") for each in box] or None
-        if coco.is_coco(content := self.given):
-            images = coco.entries(content, "images", str(file))
-            self.ids = {each.text("file_name"): each.values.get("id") for each in images}
-            self.given = {name: [] for name in self.ids}
-            for each in coco.annotations(content, str(file)):
-                if "keypoints" in each.category or each.category.text("name", "").lower() == "person":
-                    self.given[each.image.text("file_name")].append(each.own.values.get("bbox"))
-        elif file and not isinstance(content, list | dict):
-            raise InputError(f"{file} holds no boxes. Give a list of [x, y, width, height], or one for each name.")
-
-    def of(self, name: str) -> Any:
-        if not isinstance(self.given, dict):
-            return self.given
-        for key in (name, Path(name).name, name.lstrip("0") or "0"):
-            if key in self.given:
-                return self.given[key]
-        raise InputError(f'{self._file} has no entry "{name}". Add its boxes, or [] if nobody is there.')
-
-    def image_id(self, name: str) -> int | str:
-        stem = Path(name).stem
-        return self.ids.get(name, self.ids.get(Path(name).name, int(stem) if stem.isdecimal() else name))
-
-
 @click.command()
 @with_common_flags
 @picture_flags
 @click.option("--out", type=PATH, help="The .npy file for the head's raw output, or a folder for a folder or a video.")
 @click.option("--draw", type=PATH, help="Write skeletons on the picture, a normal map, a depth picture or a cut-out.")
-@click.option("--keypoints", type=PATH, help="Pose: write the people as a COCO results file.")
+@click.option(
+    "--keypoints", type=PATH, help="Pose: a .json file for all the COCO results, or a folder for one a picture."
+)
 @click.option("--ply", type=PATH, help="Pointmap: write the coloured points, in metres.")
 @click.option(
     "--box", metavar="X,Y,W,H", multiple=True, help="Pose: one for each person.  [default: the whole picture]"
@@ -77,7 +46,11 @@ def predict(common: Common, image: Path | None, video: Path | None, batch_size: 
         raise InputError("Say what to write, with --out, --draw, --keypoints or --ply.")
     if lost := {each.resolve() for each in written} & {each.resolve() for each in (mask, flags["boxes"]) if each}:
         raise InputError(f"{lost.pop()} is also an input, and would be lost. Write to another place.")
-    inputs, boxes = picture_inputs(image, video, *written), _Boxes(flags["box"], flags["boxes"])
+    # COCO's tools want the results of all pictures in one file.
+    gathered = keypoints if keypoints and keypoints.suffix.lower() == ".json" else None
+    check_paths([], gathered)
+    inputs = picture_inputs(image, video, out, draw, ply, None if gathered else keypoints)
+    boxes, people = Boxes(flags["box"], flags["boxes"], [inputs.name(file) for file in inputs.files]), []
     for path, suffixes in ((out, [".npy"]), (draw, PICTURE_SUFFIXES), (keypoints, [".json"]), (ply, [".ply"])):
         inputs.require_suffix(path, *suffixes)
     checkpoint = common.open()
@@ -107,7 +80,9 @@ def predict(common: Common, image: Path | None, video: Path | None, batch_size: 
             inputs.write(file, out, ".npy", result.raw[only])
         if draw:
             inputs.write(file, draw, ".png", result.draw())
-        if keypoints:
+        if gathered:
+            people += result.coco(boxes.image_id(inputs.name(file)))
+        elif keypoints:
             inputs.write(file, keypoints, ".json", json.dumps(result.coco(boxes.image_id(inputs.name(file)))).encode())
         if ply:
             inputs.write(file, ply, ".ply", result.ply())
@@ -115,6 +90,8 @@ def predict(common: Common, image: Path | None, video: Path | None, batch_size: 
             found.setdefault("keypoints", {})[inputs.name(file)] = result.keypoints[only].tolist()
         if result.scale is not None:
             found.setdefault("scale", {})[inputs.name(file)] = result.scale
+    if gathered:
+        write_result(gathered, json.dumps(people).encode())
     report = found if inputs.are_many else {key: each.popitem()[1] for key, each in found.items()}
     names = {"names": task.config.classes} if checkpoint.task == "pose" else {}
-    inputs.report_written(common, written[0], task=checkpoint.task, **report, **names)
+    inputs.report_written(common, *written, task=checkpoint.task, **report, **names)

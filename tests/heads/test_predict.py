@@ -53,6 +53,22 @@ def test_a_folder_takes_each_pictures_boxes_and_id_from_a_coco_file(predict, tmp
     assert json.loads((tmp_path / "out/nobody.json").read_text()) == []
 
 
+def test_a_detectors_results_give_the_boxes_and_all_people_go_to_one_file(predict, tmp_path):
+    (folder := tmp_path / "pictures").mkdir()
+    for name in ("000139", "garden", "nobody"):
+        shutil.copy(TALL, folder / f"{name}.png")
+    found = [(139, 1), (139, 18), ("garden", 1), (139, 1)]
+    results = [{"image_id": id, "category_id": kind, "bbox": [x, 1, 20, 30]} for x, (id, kind) in enumerate(found)]
+    (boxes := tmp_path / "boxes.json").write_text(json.dumps(results))
+    out, drawn = tmp_path / "people.json", tmp_path / "drawn"
+    outcome = predict("pose", "--image", folder, "--boxes", boxes, "--keypoints", out, "--draw", drawn)
+    assert outcome.status == 0 and f"3 results to {drawn}, {out}" in outcome.out
+    assert "1 of 4 boxes" in outcome.err and "no box for nobody.png" in outcome.err
+    people = json.loads(out.read_text())
+    assert [(each["image_id"], each["bbox"][0]) for each in people] == [(139, 0), (139, 3), ("garden", 2)]
+    predict("pose", "--image", TALL, "--boxes", boxes, "--keypoints", out).assert_refused("No `image_id`", "tall.png")
+
+
 @pytest.mark.parametrize(
     ("box", "phrase"),
     [
