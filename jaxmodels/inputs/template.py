@@ -26,11 +26,12 @@ class ChatTemplate:
     source: str
 
     @classmethod
-    def find(cls, folder: Path, tokenizer_settings: Settings) -> Self | None:
+    def find(cls, folder: Path) -> Self | None:
         """Looks in the three places where transformers has kept it, newest first."""
         if (file := folder / "chat_template.jinja").is_file():
             return cls(read_text(file), str(file))
-        for settings in (Settings.read_if_present(folder / "chat_template.json"), tokenizer_settings):
+        for name in ("chat_template.json", "tokenizer_config.json"):
+            settings = Settings.read_if_present(folder / name)
             if isinstance(settings.values.get("chat_template"), list):
                 for entry in settings.list_of("chat_template", dict):
                     if entry.get("name") == "default":

@@ -26,7 +26,7 @@ class Tokenizer:
         settings = Settings.read_if_present(file.with_name("tokenizer_config.json"))
         self.special_tokens = _special_tokens(Settings.read_if_present(file.with_name("special_tokens_map.json")))
         self.special_tokens |= _special_tokens(settings)
-        self.template = ChatTemplate.find(file.parent, settings)
+        self.template = ChatTemplate.find(file.parent)
         if self.is_sentencepiece and sentencepiece_template and not self.template:
             self.template = ChatTemplate(sentencepiece_template, "jaxmodels")
         bos = self.token_id(self.special_tokens.get("bos_token", "<bos>"))

@@ -11,7 +11,6 @@ from typing import Any
 
 from jaxmodels.checkpoint.graft.config import grafted_config, with_exclusions
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
-from jaxmodels.checkpoint.read.peft.folder import template_in
 from jaxmodels.checkpoint.read.recognition import family_of
 from jaxmodels.checkpoint.sidecars import PROCESSOR_FILES, TOKENIZER_FILES, Sidecars
 from jaxmodels.checkpoint.sources.locate import PathLike, local_copy, locate
@@ -155,8 +154,8 @@ def _small_files(
         files[TOKENIZER_FILES[tower.tokenizer.is_sentencepiece]] = tokenizer
         files |= {file.name: file for file in tokenizer.parent.glob("tokenizer_config.json")}
         log.warning("The export had no tokenizer, so it has been given %s.", tokenizer)
-    if not _shows_pictures(template_in(folder)):
-        template = template_in((tower.sidecars.tokenizer_file() or tower.sidecars.folder / "config.json").parent)
+    if not _shows_pictures(ChatTemplate.find(folder)):
+        template = ChatTemplate.find((tower.sidecars.tokenizer_file() or tower.sidecars.folder / "config.json").parent)
         files["chat_template.jinja"] = (
             template.text if template and _shows_pictures(template) else tower.family.default_template
         )

@@ -17,10 +17,8 @@ from jaxmodels.checkpoint.sources.locate import Location
 from jaxmodels.errors import InputError
 from jaxmodels.formats import PEFT_WEIGHTS, RUN_FILE, read_tensors
 from jaxmodels.inputs.template import ChatTemplate
-from jaxmodels.settings import Settings
 
-_TOKENIZER_SETTINGS = "tokenizer_config.json"
-_SETTINGS_FILES = (_TOKENIZER_SETTINGS, "special_tokens_map.json", "generation_config.json", *PROCESSOR_FILES)
+_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "generation_config.json", *PROCESSOR_FILES)
 
 
 def holds_adapter(location: Location) -> bool:
@@ -53,17 +51,13 @@ def with_sidecars_of(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
     """Lays the adapter's tokenizer, chat template and settings over the base's. It may have any of them alone."""
     # `export` puts a tokenizer there if PEFT must not find it.
     own = Sidecars(folder, folder / "tokenizer" if (folder / "tokenizer").is_dir() else None)
-    own_tokenizer, own_template = own.tokenizer_file(), template_in(own.tokenizer or folder)
+    own_tokenizer, own_template = own.tokenizer_file(), ChatTemplate.find(own.tokenizer or folder)
     if not (own_tokenizer or own_template or any(map(own.find, _SETTINGS_FILES))):
         return checkpoint
     found = {name: own.find(name) or checkpoint.sidecars.find(name) for name in _SETTINGS_FILES}
     if tokenizer := own_tokenizer or checkpoint.tokenizer_file:
         found[TOKENIZER_FILES[tokenizer.suffix == ".model"]] = tokenizer
     files = {name: file.read_bytes() for name, file in found.items() if file}
-    if template := own_template or (checkpoint.tokenizer_file and template_in(checkpoint.tokenizer_file.parent)):
+    if template := own_template or (checkpoint.tokenizer_file and ChatTemplate.find(checkpoint.tokenizer_file.parent)):
         files["chat_template.jinja"] = template.text.encode()
     return replace(checkpoint, sidecars=replace(checkpoint.sidecars, tokenizer=cached_folder(files)))
-
-
-def template_in(folder: Path) -> ChatTemplate | None:
-    return ChatTemplate.find(folder, Settings.read_if_present(folder / _TOKENIZER_SETTINGS))
