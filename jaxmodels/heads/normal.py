@@ -42,10 +42,11 @@ class Normal(SurfaceTask):
     def losses(self, outputs: Array, targets: Array, weights: Array) -> dict[str, Array]:
         """Meta's three terms, with their weights."""
         cosines = (outputs * targets).sum(-1, keepdims=True) / jnp.sqrt((outputs**2).sum(-1, keepdims=True) + 1e-12)
+        down, across = step_errors(outputs - targets, weights)
         return {
             "cosine": 10 * ((1 - cosines) * weights).sum(),
             "l1": (abs(outputs - targets) * weights).sum(),
-            "gradient": 10 * sum(jnp.square(each).sum() for each in step_errors(outputs - targets, weights)),
+            "gradient": 10 * (jnp.square(down).sum() + jnp.square(across).sum()),
         }
 
     def score(self, prediction: Prediction, labels: np.ndarray) -> Scores:

@@ -24,7 +24,7 @@ def load_region(source: Any, size: tuple[int, int]) -> np.ndarray:
     """Reads a mask as booleans. Any class but 0 is inside, so what `segment` writes will do."""
     values = _read(source, size, (1, 3, 4), "mask", palette_colours=False)
     has_alpha = values.shape[-1] == 4 and np.ptp(values[..., 3].astype(int)) > 0
-    return (values[..., 3:] if has_alpha else values[..., :3]).any(axis=-1)
+    return np.count_nonzero(values[..., 3:] if has_alpha else values[..., :3], axis=-1) > 0
 
 
 def _read(

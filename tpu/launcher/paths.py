@@ -9,7 +9,7 @@ from pathlib import Path
 from jaxmodels.checkpoint.sidecars import SIDECAR_FILES
 from jaxmodels.checkpoint.sources.catalogue import releases
 from jaxmodels.checkpoint.sources.locate import STEP_OF_A_RUN
-from jaxmodels.data.columns import Columns
+from jaxmodels.data.columns import MAP_FOLDERS, Columns
 from jaxmodels.data.forms import conversation, has_plain_text
 from jaxmodels.data.sources import is_hub_dataset, open_rows
 from jaxmodels.data.tables import DataOptions
@@ -195,7 +195,7 @@ def _media(data: Path, reading: DataOptions) -> list[Path]:
     for number in range(len(rows)):
         try:
             row = replace(rows[number], fetch=fetch)
-            for label in ("mask", "normal", "pointmap", "alpha"):
+            for label in MAP_FOLDERS:
                 if label in row:
                     row.medium(label)
             if not has_plain_text(row):

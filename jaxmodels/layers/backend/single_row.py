@@ -4,7 +4,9 @@ Such a product only has to read the weight once, but XLA's library first packs i
 multiply-adds are written out, so that XLA makes one vectorised loop of them, and only their short sums are reduced.
 """
 
+import functools
 import math
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -83,13 +85,12 @@ def _packed_inputs_last(x: Array, weight: GroupedWeight) -> Array:
 def _written_out(weight: GroupedWeight, values: Array, inputs: list[Array], terms: int) -> list[Array]:
     """Cuts the last axis of `values` into terms, and multiplies their levels in turn by `inputs`, on axes 1 and 2."""
     factors = iter(inputs)
-    return [
-        sum(
-            each.astype(jnp.float32) * lax.broadcast_in_dim(next(factors), each.shape, (1, 2))
-            for each in weight.levels_in(term)
-        )
-        for term in jnp.split(values, terms, axis=-1)
-    ]
+
+    def times_next(levels: Array) -> Array:
+        return levels.astype(jnp.float32) * lax.broadcast_in_dim(next(factors), levels.shape, (1, 2))
+
+    by_term = (map(times_next, weight.levels_in(term)) for term in jnp.split(values, terms, axis=-1))
+    return [functools.reduce(operator.add, products) for products in by_term]
 
 
 def _ones(shape: tuple[int, ...]) -> Array:

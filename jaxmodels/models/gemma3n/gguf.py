@@ -105,7 +105,7 @@ def _write_text(config: Gemma3nConfig, tensors: Tensors) -> tuple[dict[str, Any]
     assert text
     if not text.tied_head:
         raise InputError("This Gemma 3n has an output head of its own, which is not written to GGUF. Use safetensors.")
-    metadata = gemma_metadata(text) | {
+    metadata: dict[str, Any] = gemma_metadata(text) | {
         "altup.active_idx": 0,
         "altup.num_inputs": text.streams,
         "altup.correct_scale": text.scale_corrected,
