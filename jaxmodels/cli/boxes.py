@@ -8,8 +8,9 @@ from jaxmodels.data import coco
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.files import parse_json, read_text
 from jaxmodels.progress import log
+from jaxmodels.settings import Settings
 
-_COCO_PERSON = 1
+_COCO_PERSON = "1"
 
 
 class Boxes:
@@ -47,19 +48,19 @@ class Boxes:
         for _, image, own, category in every:
             is_person = "keypoints" in category or category.text("name", "").lower() == "person"
             if (is_person or len(content["categories"]) == 1) and not own.values.get("iscrowd"):
-                boxes[image.text("file_name")].append(own.list_of("bbox", float, count=4))
+                boxes[image.text("file_name")].append(_box_of(own))
         self._note_others(len(every), boxes)
         return boxes
 
     def _detected(self, content: list[Any], names: list[str]) -> dict[str, list[Any]]:
         """Reads a COCO results file, in which a picture with nobody in it has no entry."""
         every, boxes = coco.entries({"results": content}, "results", str(self._file)), dict[str, list[Any]]()
-        kinds = [each.integer("category_id", _COCO_PERSON, least=0) for each in every]
+        kinds = [coco.id_in(each, "category_id") for each in every]
         person = kinds[0] if len({*kinds}) == 1 else _COCO_PERSON
         for each, kind in zip(every, kinds, strict=True):
-            key = str(each.values["image_id"]) if "image_id" in each else each.refuse("image_id", "a number or a name")
+            key = coco.id_in(each, "image_id") if "image_id" in each else each.refuse("image_id", "a number or a name")
             self._ids[key] = each.values["image_id"]
-            boxes.setdefault(key, []).extend([each.list_of("bbox", float, count=4)] if kind == person else [])
+            boxes.setdefault(key, []).extend([_box_of(each)] if kind == person else [])
         self._note_others(len(every), boxes)
         unlisted = [name for name in names if not any(key in boxes for key in _spellings(name))]
         if len(unlisted) == len(names):
@@ -73,6 +74,11 @@ class Boxes:
     def _note_others(self, count: int, boxes: dict[str, list[Any]]) -> None:
         if left := count - sum(map(len, boxes.values())):
             log.warning("%s: %d of %d boxes are crowds or not people, and are not used.", self._file, left, count)
+
+
+def _box_of(entry: Settings) -> Any:
+    """Its numbers, which some tools write as text, are checked with its picture."""
+    return entry.values["bbox"] if "bbox" in entry else entry.refuse("bbox", "x, y, width and height")
 
 
 def _spellings(name: str) -> list[str]:

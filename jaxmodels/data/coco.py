@@ -27,13 +27,18 @@ def entries(content: dict[str, Any], key: str, name: str) -> list[Settings]:
     return [Settings(each, name, f"{key}[{number}].") for number, each in enumerate(found)]
 
 
+def id_in(entry: Settings, key: str) -> str:
+    """Returns an id as text. Tools write the same one as 7, 7.0 or "7"."""
+    return str(entry.values.get(key)).removesuffix(".0")
+
+
 def annotations(content: dict[str, Any], name: str) -> Iterator[Annotation]:
     images, categories = (
-        {str(each.values.get("id")): each for each in entries(content, key, name)} for key in ("images", "categories")
+        {id_in(each, "id"): each for each in entries(content, key, name)} for key in ("images", "categories")
     )
     for number, each in enumerate(entries(content, "annotations", name), 1):
-        image = images.get(str(each.values.get("image_id"))) or each.refuse("image_id", "the id of one of `images`")
-        category = categories.get(str(each.values.get("category_id")))
+        image = images.get(id_in(each, "image_id")) or each.refuse("image_id", "the id of one of `images`")
+        category = categories.get(id_in(each, "category_id"))
         yield Annotation(number, image, each, category or each.refuse("category_id", "the id of one of `categories`"))
 
 

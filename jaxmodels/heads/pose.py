@@ -81,6 +81,8 @@ class Pose(HeadTask):
                 "keypoints. To train another skeleton, name its keypoints with `finetune --classes`."
             )
         given, points = given.reshape(len(places), -1), np.full((len(self.config.classes), 2), np.nan)
+        if np.isinf(given).any() or np.isnan(given[(given[:, 2:] > 0).any(axis=1)]).any():
+            raise InputError("A visible keypoint has no finite place. Give its x and y, or a visibility of 0.")
         points[places] = np.where((given[:, 2:] > 0).all(axis=1, keepdims=True), given[:, :2], np.nan)
         if not np.isfinite(points).all(axis=1).any():
             raise InputError("No keypoint is labelled. Leave the person out.")

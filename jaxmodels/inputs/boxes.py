@@ -21,7 +21,9 @@ def checked_boxes(given: Any, size: tuple[int, int]) -> np.ndarray:
         raise InputError(f"The boxes have the shape {list(boxes.shape)}. Give x, y, width and height for each person.")
     for box in (boxes := boxes.reshape(-1, 4)):
         shown = ",".join(f"{each:g}" for each in box)
-        if not np.isfinite(box).all() or (box[2:] <= 1).any():
+        if not np.isfinite(box).all():
+            raise InputError(f"The box {shown} lacks a number. Give x, y, width and height in pixels.")
+        if (box[2:] <= 1).any():
             raise InputError(f"The box {shown} is a pixel or less across. Give x, y, width and height in pixels.")
         if (box[:2] >= size).any() or (box[:2] + box[2:] <= 0).any():
             raise InputError(

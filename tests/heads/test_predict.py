@@ -57,8 +57,8 @@ def test_a_detectors_results_give_the_boxes_and_all_people_go_to_one_file(predic
     (folder := tmp_path / "pictures").mkdir()
     for name in ("000139", "garden", "nobody"):
         shutil.copy(TALL, folder / f"{name}.png")
-    found = [(139, 1), (139, 18), ("garden", 1), (139, 1)]
-    results = [{"image_id": id, "category_id": kind, "bbox": [x, 1, 20, 30]} for x, (id, kind) in enumerate(found)]
+    found = [(139, 1), (139, 18), ("garden", "1"), (139.0, 1.0)]
+    results = [{"image_id": id, "category_id": kind, "bbox": [x, 1, "20", 30]} for x, (id, kind) in enumerate(found)]
     (boxes := tmp_path / "boxes.json").write_text(json.dumps(results))
     out, drawn = tmp_path / "people.json", tmp_path / "drawn"
     outcome = predict("pose", "--image", folder, "--boxes", boxes, "--keypoints", out, "--draw", drawn)
@@ -75,6 +75,7 @@ def test_a_detectors_results_give_the_boxes_and_all_people_go_to_one_file(predic
         ("40,0,10,10", "outside the picture, which is 32 by 48"),
         ("-20,0,10,10", "outside the picture"),
         ("0.1,0.1,0.5,0.5", "in pixels"),
+        ("nan,0,9,9", "lacks a number"),
         ("1,2,3", "x, y, width and height"),
         ("a,b,c,d", "only numbers"),
     ],

@@ -109,6 +109,7 @@ def test_bad_maps(run, tmp_path, command, task, kind, labels, phrase):
     [
         ({"bbox": [50, 60, 9, 9]}, "outside the picture"),
         ({"keypoints": [1, 2, 2]}, "for each of 5 keypoints"),
+        ({"keypoints": [None, 5, 2] * 5}, "A visible keypoint has no finite place"),
         ({"image_id": 99}, "the id of one of `images`"),
     ],
 )
