@@ -1,7 +1,7 @@
 """Reading the people's boxes that `predict` is given."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxmodels.cli.common import check_paths
 from jaxmodels.data import coco
@@ -10,70 +10,95 @@ from jaxmodels.files import parse_json, read_text
 from jaxmodels.progress import log
 from jaxmodels.settings import Settings
 
-_COCO_PERSON = "1"
+
+class People(NamedTuple):
+    """What is given for one picture. All but the boxes come from a COCO file."""
+
+    boxes: Any
+    image_id: Any = None
+    size: list[Any] | None = None
+    categories: list[Any] | None = None
 
 
 class Boxes:
-    """The boxes of each named picture, from --box or --boxes, and the id that a COCO file gives it."""
+    """The boxes of each named picture, from --box or --boxes."""
 
     def __init__(self, box: tuple[str, ...], file: Path | None, names: list[str]) -> None:
         if box and file:
             raise InputError("Give --box or --boxes, not both.")
+        if file and not file.exists() and file.name.count(",") == 3:
+            raise InputError(f"--boxes names a file. For the box itself, give --box {file}.")
         check_paths([file])
-        self._file, self._ids = file, dict[str, Any]()
-        self.given = content = parse_json(read_text(file), file) if file else [each.split(",") for each in box] or None
+        self._file = file
+        content = parse_json(read_text(file), file) if file else [each.split(",") for each in box] or None
+        self._given: People | dict[str, People]
         if coco.is_coco(content):
-            self.given = self._annotated(content)
+            self._given = self._annotated(content)
+        elif isinstance(content, dict):
+            self._given = {name: People(boxes or []) for name, boxes in content.items()}
         elif isinstance(content, list) and any(isinstance(each, dict) for each in content):
-            self.given = self._detected(content, names)
-        elif file and not isinstance(content, list | dict):
+            self._given = self._detected(content, names)
+        elif isinstance(content, list) or not file:
+            self._given = People(content)
+        else:
             raise InputError(f"{file} holds no boxes. Give a list of [x, y, width, height], or one for each name.")
 
-    def of(self, name: str) -> Any:
-        if not isinstance(self.given, dict):
-            return self.given
-        if (key := next((key for key in _spellings(name) if key in self.given), None)) is None:
+    def of(self, name: str) -> People:
+        if isinstance(self._given, People):
+            return self._given
+        if (key := next((key for key in _spellings(name) if key in self._given), None)) is None:
             raise InputError(f'{self._file} has no entry "{name}". Add its boxes, or [] if nobody is there.')
-        return self.given[key] or []
+        return self._given[key]
 
-    def image_id(self, name: str) -> int | str:
-        stem = Path(name).stem
-        known = (self._ids[key] for key in _spellings(name) if key in self._ids)
-        return next(known, int(stem) if stem.isdecimal() else name)
+    def with_ids(self, name: str, results: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Gives a picture's COCO results the ids by which COCO's tools match them with the labels."""
+        people, stem = self.of(name), Path(name).stem
+        image_id = people.image_id if people.image_id is not None else int(stem) if stem.isdecimal() else name
+        kinds = people.categories or [each["category_id"] for each in results]
+        return [each | {"image_id": image_id, "category_id": kind} for each, kind in zip(results, kinds, strict=True)]
 
-    def _annotated(self, content: Any) -> dict[str, list[Any]]:
-        images = coco.entries(content, "images", str(self._file))
-        self._ids = {each.text("file_name"): each.values.get("id") for each in images}
-        boxes, every = {name: list[Any]() for name in self._ids}, list(coco.annotations(content, str(self._file)))
+    def _annotated(self, content: Any) -> dict[str, People]:
+        every = list(coco.annotations(content, str(self._file)))
+        found: dict[str, Any] = {
+            each.text("file_name"): People([], each.values.get("id"), coco.stated_size(each), [])
+            for each in coco.entries(content, "images", str(self._file))
+        }
         for _, image, own, category in every:
             is_person = "keypoints" in category or category.text("name", "").lower() == "person"
             if (is_person or len(content["categories"]) == 1) and not own.values.get("iscrowd"):
-                boxes[image.text("file_name")].append(_box_of(own))
-        self._note_others(len(every), boxes)
-        return boxes
+                found[image.text("file_name")].boxes.append(_box_of(own))
+                found[image.text("file_name")].categories.append(category.values["id"])
+        if left := len(every) - sum(len(each.boxes) for each in found.values()):
+            log.warning(
+                "%s: %d of %d boxes are not used, since they are crowds, or their category has no keypoints and is not "
+                'named "person".',
+                *(self._file, left, len(every)),
+            )
+        return found
 
-    def _detected(self, content: list[Any], names: list[str]) -> dict[str, list[Any]]:
+    def _detected(self, content: list[Any], names: list[str]) -> dict[str, People]:
         """Reads a COCO results file, in which a picture with nobody in it has no entry."""
-        every, boxes = coco.entries({"results": content}, "results", str(self._file)), dict[str, list[Any]]()
-        kinds = [coco.id_in(each, "category_id") for each in every]
-        person = kinds[0] if len({*kinds}) == 1 else _COCO_PERSON
+        every, found = coco.entries({"results": content}, "results", str(self._file)), dict[str, People]()
+        kinds = [coco.id_in(each, "category_id") if "category_id" in each else "1" for each in every]
+        # People are the first category, which is 1 in COCO and 0 in detectors that count from there.
+        person = "0" if "0" in kinds else "1" if len({*kinds}) > 1 else kinds[0]
+        if {*kinds} != {"1"}:
+            log.warning(
+                "%s: category %s is taken for people, which is %d of %d boxes. If it is not, keep only the people's.",
+                *(self._file, person, kinds.count(person), len(kinds)),
+            )
         for each, kind in zip(every, kinds, strict=True):
             key = coco.id_in(each, "image_id") if "image_id" in each else each.refuse("image_id", "a number or a name")
-            self._ids[key] = each.values["image_id"]
-            boxes.setdefault(key, []).extend([_box_of(each)] if kind == person else [])
-        self._note_others(len(every), boxes)
-        unlisted = [name for name in names if not any(key in boxes for key in _spellings(name))]
+            people = found.setdefault(key, People([], each.values["image_id"]))
+            people.boxes.extend([_box_of(each)] if kind == person else [])
+        unlisted = [name for name in names if not any(key in found for key in _spellings(name))]
         if len(unlisted) == len(names):
             raise InputError(
                 f"No `image_id` of {self._file} is that of {first_few(names)}. Give each picture's name or number."
             )
         if unlisted:
             log.warning("%s has no box for %s, so nobody is looked for there.", self._file, first_few(unlisted))
-        return boxes | {name: [] for name in unlisted}
-
-    def _note_others(self, count: int, boxes: dict[str, list[Any]]) -> None:
-        if left := count - sum(map(len, boxes.values())):
-            log.warning("%s: %d of %d boxes are crowds or not people, and are not used.", self._file, left, count)
+        return found | {name: People([]) for name in unlisted}
 
 
 def _box_of(entry: Settings) -> Any:

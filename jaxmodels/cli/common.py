@@ -147,14 +147,14 @@ def check_paths(inputs: Sequence[Path | None], output: Path | None = None) -> No
     if output is None or not output.exists():
         return
     if output.is_dir():
-        raise InputError(f"{output} is a folder. Give --out the name of a file.")
+        raise InputError(f"{output} is a folder. Give the name of a file.")
     given = filter(None, map(click.get_current_context().params.get, _MODEL_FLAGS))
     names = (name for each in given for name in (each if isinstance(each, tuple) else [each]))
     model_files = (Path(without_file_scheme(name)).expanduser() for name in names)
     if any(path and path.exists() and output.samefile(path) for path in (*inputs, *model_files)):
-        raise InputError(f"{output} is also an input, and would be lost. Give another --out.")
+        raise InputError(f"{output} is also an input, and would be lost. Write to another place.")
     if any(map(is_checkpoint_file, (output.absolute(), output.resolve()))):
-        raise InputError(f"{output} is part of a checkpoint, and would be lost. Give another --out.")
+        raise InputError(f"{output} is part of a checkpoint, and would be lost. Write to another place.")
 
 
 def table(rows: Sequence[Sequence[str]], left: int) -> str:

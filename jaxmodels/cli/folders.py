@@ -21,7 +21,8 @@ from jaxmodels.progress import log, progress
 Item = TypeVar("Item")
 batch_size_flag = click.option("--batch-size", type=COUNT, help="For a folder.  [default: 1 a CPU, 8 an accelerator]")
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
-_FILE_SUFFIXES = (".mp4", ".mov", ".webm", ".mkv", ".avi", ".gif", ".npy", ".json", ".ply", *PICTURE_SUFFIXES)
+_VIDEO_SUFFIXES = (".mp4", ".mov", ".webm", ".mkv", ".avi")
+_FILE_SUFFIXES = (*_VIDEO_SUFFIXES, ".gif", ".npy", ".json", ".ply", *PICTURE_SUFFIXES)
 
 
 def picture_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -88,7 +89,7 @@ class Inputs:
         done = len(self.files) - len(self.failed)
         common.report(result | {"files": done, "failed": self.failed}, text)
         if self.failed:
-            log.warning("%d of %d files could not be read, and have no result.", len(self.failed), len(self.files))
+            log.warning("%d of %d files could not be used, and have no result.", len(self.failed), len(self.files))
             sys.exit(2)
 
     def report_written(self, common: Common, out: Path, /, *others: Path | None, **result: Any) -> None:
@@ -133,13 +134,21 @@ class Frames(Inputs):
         frames = load_video(video, number_frames)
         self._frames = itertools.chain([next(frames)], frames)
         self._folder, self.failed, self._stems = video, {}, collections.Counter(self.files)
+        for out in filter(None, outputs):
+            if any(int(file.stem[:6]) >= len(self.files) for file in out.glob("[0-9]" * 6 + ".*")):
+                log.warning("%s holds frames of a longer video, which stay after these %d.", out, len(self.files))
 
     def picture(self, file: Path) -> Image.Image:
         """Returns the next frame, so it must be asked once for each, in order."""
-        return next(self._frames)[1]
+        _, picture = next(self._frames)
+        if file == self.files[-1]:
+            next(self._frames, None)  # This closes the video and its progress bar.
+        return picture
 
 
 def picture_inputs(image: Path | None, video: Path | None, *outputs: Path | None) -> Inputs:
+    if image and image.suffix.lower() in _VIDEO_SUFFIXES:
+        raise InputError(f"{image} is a video. Give it as --video.")
     if image and not video:
         return Inputs(image, *outputs)
     if video and not image:

@@ -10,6 +10,8 @@ from jaxmodels.cli.boxes import Boxes
 from jaxmodels.cli.common import PATH, Common, check_paths, with_common_flags
 from jaxmodels.cli.folders import PICTURE_SUFFIXES, batch_size_flag, picture_flags, picture_inputs, write_result
 from jaxmodels.errors import InputError
+from jaxmodels.inputs.boxes import require_labelled_size
+from jaxmodels.progress import log
 
 if TYPE_CHECKING:
     from jaxmodels.heads.base import Subject
@@ -43,7 +45,7 @@ def predict(common: Common, image: Path | None, video: Path | None, batch_size: 
     """Find people's keypoints, surface normals, 3D points or alpha matte, by the model's head."""
     out, draw, keypoints, ply, mask = (flags[name] for name in ("out", "draw", "keypoints", "ply", "mask"))
     if not (written := [each for each in (out, draw, keypoints, ply) if each]):
-        raise InputError("Say what to write, with --out, --draw, --keypoints or --ply.")
+        raise InputError("Say what to write, with --out or --draw, or --keypoints for pose or --ply for a pointmap.")
     if lost := {each.resolve() for each in written} & {each.resolve() for each in (mask, flags["boxes"]) if each}:
         raise InputError(f"{lost.pop()} is also an input, and would be lost. Write to another place.")
     # COCO's tools want the results of all pictures in one file.
@@ -51,6 +53,8 @@ def predict(common: Common, image: Path | None, video: Path | None, batch_size: 
     check_paths([], gathered)
     inputs = picture_inputs(image, video, out, draw, ply, None if gathered else keypoints)
     boxes, people = Boxes(flags["box"], flags["boxes"], [inputs.name(file) for file in inputs.files]), []
+    if mask and mask.exists() and mask.is_dir() != inputs.are_many:
+        raise InputError(f"--mask {mask} must be a file for one picture, and a folder for a folder or a video.")
     for path, suffixes in ((out, [".npy"]), (draw, PICTURE_SUFFIXES), (keypoints, [".json"]), (ply, [".ply"])):
         inputs.require_suffix(path, *suffixes)
     checkpoint = common.open()
@@ -67,23 +71,31 @@ def predict(common: Common, image: Path | None, video: Path | None, batch_size: 
     batch, found = runner.batch_size(batch_size), dict[str, dict[str, Any]]()
 
     def read(file: Path) -> "Subject":
-        picture, own_boxes = inputs.picture(file), boxes.of(inputs.name(file))
+        picture, given = inputs.picture(file), boxes.of(inputs.name(file))
         try:
-            return task.subject(picture, own_boxes, mask and inputs.place(file, mask, ".png"))
+            require_labelled_size(given.size, picture.size)
+            subject = task.subject(picture, given.boxes, mask and inputs.place(file, mask, ".png"))
         except InputError as error:
             raise InputError(f"{file}: {error}") from error
+        if subject.mask is not None and (subject.mask.all() or not subject.mask.any()):
+            log.warning(
+                "The mask of %s is %s background, which is class 0.", file, "without" if subject.mask.any() else "all"
+            )
+        return subject
 
     for file, _, result in inputs.results(read, lambda subjects: task.predict(runner, subjects, batch), batch):
         # Without boxes there is one person, who needs no axis of people.
-        only = 0 if result.keypoints is not None and boxes.given is None else slice(None)
+        only = 0 if result.keypoints is not None and not (flags["box"] or flags["boxes"]) else slice(None)
         if out:
             inputs.write(file, out, ".npy", result.raw[only])
         if draw:
             inputs.write(file, draw, ".png", result.draw())
         if gathered:
-            people += result.coco(boxes.image_id(inputs.name(file)))
+            people += boxes.with_ids(inputs.name(file), result.coco())
         elif keypoints:
-            inputs.write(file, keypoints, ".json", json.dumps(result.coco(boxes.image_id(inputs.name(file)))).encode())
+            inputs.write(
+                file, keypoints, ".json", json.dumps(boxes.with_ids(inputs.name(file), result.coco())).encode()
+            )
         if ply:
             inputs.write(file, ply, ".ply", result.ply())
         if result.keypoints is not None and common.as_json:

@@ -32,6 +32,11 @@ def id_in(entry: Settings, key: str) -> str:
     return str(entry.values.get(key)).removesuffix(".0")
 
 
+def stated_size(image: Settings) -> list[Any] | None:
+    size = [image.values.get(key) for key in ("width", "height")]
+    return size if all(size) else None
+
+
 def annotations(content: dict[str, Any], name: str) -> Iterator[Annotation]:
     images, categories = (
         {id_in(each, "id"): each for each in entries(content, key, name)} for key in ("images", "categories")
@@ -57,8 +62,8 @@ def people(content: dict[str, Any], path: Path, name: str) -> Iterator[tuple[str
     folder = _picture_folder(path, labelled[0].image.text("file_name"))
     for number, image, own, category in labelled:
         row = {key: own.values.get(key) for key in ("keypoints", "bbox", "area")}
-        names = category.values.get("keypoints")
-        yield f", annotation {number}", row | {"image": folder + image.text("file_name"), "keypoint_names": names}
+        row |= {"keypoint_names": category.values.get("keypoints"), "labelled_size": stated_size(image)}
+        yield f", annotation {number}", row | {"image": folder + image.text("file_name")}
 
 
 def _has_keypoints(annotation: Settings) -> bool:

@@ -26,7 +26,7 @@ _NAMES = {
     "normal": ("normal", "normals", "normal_map"),
     "alpha": ("alpha", "matte"),
     "bbox": ("bbox", "box"),
-    **{name: (name,) for name in ("pointmap", "keypoints", "keypoint_names", "area")},
+    **{name: (name,) for name in ("pointmap", "keypoints", "keypoint_names", "area", "labelled_size")},
     **{name: (name,) for name in ("chat_template_kwargs", "choices", "mask", "label", "chosen", "rejected")},
 }
 MAP_FOLDERS = {"mask": "masks", "normal": "normals", "pointmap": "pointmaps", "alpha": "alphas"}

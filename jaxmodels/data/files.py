@@ -16,7 +16,7 @@ from jaxmodels import limits
 from jaxmodels.data import coco
 from jaxmodels.data.cells import listed
 from jaxmodels.data.columns import MAP_FOLDERS, Columns
-from jaxmodels.errors import InputError
+from jaxmodels.errors import InputError, first_few
 from jaxmodels.files import parse_json, read_lines, read_text
 from jaxmodels.inputs.image import picture_files
 from jaxmodels.progress import log
@@ -130,11 +130,27 @@ def picture_records(folder: Path) -> Iterator[Record]:
     maps: dict[Path, dict[str, str]] = {}
     for file in (file for file in (*files, *arrays) if file.parts[0] in fields):
         maps.setdefault(Path(*file.with_suffix("").parts[1:]), {})[fields[file.parts[0]]] = file.as_posix()
-    for file in (file for file in files if file.parts[0] not in fields):
-        inner = Path(*file.with_suffix("").parts[file.parts[0] == "images" :])
+    pictures = {file: _inner(file) for file in files if file.parts[0] not in fields}
+    _note_unpaired(folder, pictures, maps)
+    for file, inner in pictures.items():
         row = {"image": file.as_posix()} | maps.get(inner, {})
         if inner.parent.name:
             row["label"] = inner.parent.name.replace("_", " ")
         if (caption := folder / file.with_suffix(".txt")).is_file():
             row["caption"] = read_text(caption).strip()
         yield f"/{file.as_posix()}", json.dumps(row)
+
+
+def _inner(picture: Path) -> Path:
+    """Returns the name that a picture shares with its maps."""
+    return Path(*picture.with_suffix("").parts[picture.parts[0] == "images" :])
+
+
+def _note_unpaired(folder: Path, pictures: dict[Path, Path], maps: dict[Path, dict[str, str]]) -> None:
+    named = {*pictures.values()}
+    if stray := [file for inner, own in maps.items() if inner not in named for file in own.values()]:
+        log.warning("%s: no picture has the name of %s, which is not used.", folder, first_few(stray))
+    # Normals and points need no mask, so nothing else would tell of a lost one.
+    bare = [str(file) for file, inner in pictures.items() if "mask" not in maps.get(inner, ())]
+    if 0 < len(bare) < len(pictures):
+        log.warning("%s: masks/ has no file for %s.", folder, first_few(bare))

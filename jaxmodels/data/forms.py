@@ -199,7 +199,7 @@ def _question(row: Row) -> list[Turn]:
     if "prompt" in row or "input" in row:
         text = "\n\n".join(filter(None, (row.text(name, "") for name in ("prompt", "input"))))
     elif kind := next((kind for kind in _DEFAULT_PROMPTS if kind in row), None):
-        row.notes.add(f'There is no prompt, so it is "{(text := _DEFAULT_PROMPTS[kind])}"')
+        row.notes.add(f'There is no prompt, so a language model is given "{(text := _DEFAULT_PROMPTS[kind])}"')
     else:
         row.fail(f"`prompt` is absent. {_FORMS}")
     history = listed(parsed(row.take("history"), "history"))

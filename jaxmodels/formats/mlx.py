@@ -61,7 +61,8 @@ def packed(name: str, weight: LazyTensor, bits: int, group: int) -> dict[str, La
     """Quantises a weight into MLX's three tensors: the packed levels, the scales and the biases."""
     *rows, inputs = weight.shape
     if inputs % group:
-        raise InputError(f"{name} has {inputs} inputs, which do not divide into groups of {group}. Give a smaller one.")
+        cure = "Leave out --bits" if inputs % min(GROUPS) else "Give a smaller one"
+        raise InputError(f"{name} has {inputs} inputs, which do not divide into groups of {group}. {cure}.")
     kept: list[dict[int, np.ndarray]] = []
 
     def read_rows(piece: int, start: int, stop: int) -> np.ndarray:

@@ -29,12 +29,14 @@ class Matting(MapTask):
 
     def labels(self, row: Row, sources: Any, size: tuple[int, int]) -> np.ndarray:
         """Returns the alpha alone, or the colours multiplied by it and then the alpha."""
-        values, _ = load_map(sources, size, (1, 3, 4), "alpha matte")
+        values, is_picture = load_map(sources, size, (1, 3, 4), "alpha matte")
         if values.shape[-1] == 3 and np.ptp(values, axis=-1).max() > 0.05:
             raise InputError("The alpha matte is in colour. Give a grey picture, or a cut-out with an alpha channel.")
         if not 0 <= values.min() <= values.max() <= 1:
             raise InputError(f"The alpha matte runs from {values.min()} to {values.max()}. Scale it to 0..1.")
         alpha = values[..., -1:]
+        if is_picture and 0 < alpha.max() < 1.5 / 255:
+            raise InputError("The alpha matte is black, with no value above 1 of 255. Save the person as white.")
         if values.shape[-1] == 4 and alpha.min() == 1:
             raise InputError(
                 "The matte's alpha channel is opaque everywhere. If its greys are the matte, save it as grey."

@@ -31,8 +31,9 @@ class Normal(SurfaceTask):
         values, is_picture = load_map(sources[0], size, (3, 4), "normal map")
         normals = 2 * values[..., :3] - 1 if is_picture else values[..., :3]
         # A background of zeros, or of black, grey or white, is far from unit length.
-        known = (abs(np.linalg.norm(normals, axis=-1) - 1) < 0.1) & (values[..., 3:] > 0.5).all(axis=-1)
-        if (~known & (np.ptp(values[..., :3], axis=-1) > 0.05)).sum() > known.sum():
+        is_opaque = (values[..., 3:] > 0.5).all(axis=-1)
+        known = is_opaque & (abs(np.linalg.norm(normals, axis=-1) - 1) < 0.1)
+        if (is_opaque & ~known & (np.ptp(values[..., :3], axis=-1) > 0.05)).sum() > known.sum():
             raise InputError("Most normals are not of unit length. Give floats in -1..1, or a picture of (n + 1) / 2.")
         return self.masked(_unit(normals), known, sources[1])
 

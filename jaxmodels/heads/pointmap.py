@@ -20,6 +20,8 @@ from jaxmodels.inputs.maps import load_map
 from jaxmodels.progress import log
 
 _FOCAL_LENGTH = 768
+_FARTHEST_METRES = 200
+_AXES = "Give x to the right, y down and z the depth."
 _WITHIN = {f"within_{distance:g}": distance for distance in (0.05, 0.1, 0.2)}
 
 
@@ -45,7 +47,11 @@ class Pointmap(SurfaceTask):
         points, is_picture = load_map(sources[0], size, (3,), "pointmap")
         if is_picture:
             raise InputError("A pointmap holds metres, which a picture cannot. Give a .npy file of floats.")
+        if (points[..., 2] < 0).any() and not (points[..., 2] > 0).any():
+            raise InputError(f"The points lie behind the camera, with z below 0. {_AXES}")
         points = self.masked(points, np.isfinite(points).all(axis=-1) & (points[..., 2] > 0), sources[1])
+        if (nearest := np.nanmin(points[..., 2])) > _FARTHEST_METRES:
+            raise InputError(f"The nearest point is {nearest:.0f} away, which is too far for a person. Give metres.")
         columns = self.processor.content(size)[1]
         enlargement = (columns.stop - columns.start) / size[0] * self.processor.width / self.processor.head_size[0]
         scale = _FOCAL_LENGTH / (_focal_length(points) * enlargement)
@@ -81,10 +87,12 @@ class Pointmap(SurfaceTask):
 
 
 def _focal_length(points: np.ndarray) -> float:
-    """Finds the camera's focal length in pixels, from how a point's column grows with x over z."""
+    """Finds the camera's focal length in pixels, from how a point's column grows with x over z. Rows check y."""
     rows, columns = np.nonzero(np.isfinite(points[..., 2]))
-    slopes = points[rows, columns, 0].astype(np.float64) / points[rows, columns, 2]
-    (variance, covariance), (_, spread) = np.cov(slopes, columns, ddof=0)
-    if not covariance > 0.9 * np.sqrt(variance * spread):
-        raise InputError("The points do not lie along their pixels' rays. Give x to the right, y down and z the depth.")
-    return float(covariance / variance)
+    known, lengths = points[rows, columns].astype(np.float64), []
+    for axis, pixels in enumerate((columns, rows)):
+        (variance, covariance), (_, spread) = np.cov(known[:, axis] / known[:, 2], pixels, ddof=0)
+        if not covariance > 0.9 * np.sqrt(variance * spread):
+            raise InputError(f"The points do not lie along their pixels' rays. {_AXES}")
+        lengths.append(float(covariance / variance))
+    return lengths[0]

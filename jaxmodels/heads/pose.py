@@ -17,7 +17,8 @@ from jaxmodels.evaluation.metrics import Metric, ratio
 from jaxmodels.heads.base import HeadTask, Scores, Subject
 from jaxmodels.heads.heatmaps import heatmaps_of, peaks
 from jaxmodels.heads.prediction import Prediction
-from jaxmodels.inputs.boxes import checked_boxes, numbers_in
+from jaxmodels.inputs.boxes import checked_boxes, numbers_in, require_labelled_size
+from jaxmodels.inputs.masks import class_number, words_of
 from jaxmodels.inputs.media import Media
 from jaxmodels.models.sapiens2.keypoints import SIGMAS
 
@@ -68,9 +69,11 @@ class Pose(HeadTask):
         if "keypoints" not in row:
             row.fail("it has no `keypoints`. Give a COCO keypoint file, or rows with `keypoints` and a `bbox`")
         with row.blamed():
-            return {name: parsed(row.take(name), name) for name in ("keypoints", "keypoint_names", "bbox", "area")}
+            names = ("keypoints", "keypoint_names", "bbox", "area", "labelled_size")
+            return {name: parsed(row.take(name), name) for name in names}
 
     def labels(self, row: Row, sources: dict[str, Any], size: tuple[int, int]) -> Person:
+        require_labelled_size(sources["labelled_size"], size)
         boxes = checked_boxes([0, 0, *size] if sources["bbox"] is None else sources["bbox"], size)
         if len(boxes) != 1:
             raise InputError(f"`bbox` holds {len(boxes)} boxes. Give each person a row.")
@@ -86,6 +89,10 @@ class Pose(HeadTask):
         points[places] = np.where((given[:, 2:] > 0).all(axis=1, keepdims=True), given[:, :2], np.nan)
         if not np.isfinite(points).all(axis=1).any():
             raise InputError("No keypoint is labelled. Leave the person out.")
+        if np.nanmin(points) >= 0 and np.nanmax(points) <= 1:
+            raise InputError(
+                "All the keypoints lie between 0 and 1. Give them in pixels, not as shares of the picture."
+            )
         if unknown := [self.config.classes[place] for place in places if self.config.classes[place] not in SIGMAS]:
             row.notes.add(f"COCO gives no deviation for {first_few(unknown)}, so `eval` takes {_OTHER_SIGMA} for AP.")
         area = numbers_in(sources["area"] or _SHARE_OF_BOX * boxes[0, 2:].prod(), "`area`")
@@ -98,10 +105,11 @@ class Pose(HeadTask):
         own = self.config.classes
         if names is None:
             return list(range(len(own)))
-        if not isinstance(names, list) or len({*map(str, names)}) < len(names):
+        if not isinstance(names, list) or len({words_of(str(name)) for name in names}) < len(names):
             raise InputError("`keypoint_names` must be a list of different names.")
-        if not (unknown := [str(name) for name in names if name not in own]):
-            return [own.index(name) for name in names]
+        places = [class_number(str(name), own) for name in names]
+        if not (unknown := [str(name) for name, place in zip(names, places, strict=True) if place is None]):
+            return [place for place in places if place is not None]
         # A model's config may number its keypoints, and name none or only the best known.
         if len(names) == len(own) and all(
             ours == name or ours.startswith(("LABEL_", "face_")) for ours, name in zip(own, names, strict=True)

@@ -31,3 +31,12 @@ def checked_boxes(given: Any, size: tuple[int, int]) -> np.ndarray:
                 "height in its own pixels."
             )
     return boxes
+
+
+def require_labelled_size(stated: Any, size: tuple[int, int]) -> None:
+    """Refuses a picture that has been resized or turned since its people were labelled."""
+    if stated is not None and (labelled := numbers_in(stated, "A picture's size").ravel().tolist()) != list(size):
+        raise InputError(
+            f"The picture is {size[0]} by {size[1]} when upright, and its labels are for one of "
+            f"{' by '.join(f'{each:g}' for each in labelled)}. Give the picture that was labelled."
+        )

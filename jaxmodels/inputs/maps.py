@@ -48,6 +48,6 @@ def _read(
     if values.dtype.kind not in "biuf" or shaped.shape not in [(size[1], size[0], count) for count in channels]:
         raise InputError(
             f"The {label} is {values.dtype} of shape {list(values.shape)}, and its picture is {size[0]} by {size[1]}. "
-            f"Give numbers of shape [{size[1]}, {size[0]}, {' or '.join(map(str, channels))}]."
+            f"Give that picture's own, as numbers of shape [{size[1]}, {size[0]}, {' or '.join(map(str, channels))}]."
         )
     return shaped

@@ -41,6 +41,7 @@ def load_video(
         if not times:
             raise InputError(f"The video {path} has no frames. Give another file.")
         chosen = set(choose(times))
+        bar.total = 2 * len(times)  # Each frame is read once for its time, and once for its picture.
         for index, (time, convert) in enumerate(_frames(path)):
             if index in chosen:
                 yield time, load_image(convert())

@@ -38,18 +38,20 @@ def test_without_a_box_the_picture_is_one_person(predict, tmp_path):
 
 def test_a_folder_takes_each_pictures_boxes_and_id_from_a_coco_file(predict, tmp_path):
     (folder := tmp_path / "pictures").mkdir()
-    for name in ("a", "nobody", "unlisted"):
+    for name in ("a", "nobody", "unlisted", "resized"):
         shutil.copy(TALL, folder / f"{name}.png")
     coco = {
         "images": [{"id": 7, "file_name": "a.png"}, {"id": 8, "file_name": "nobody.png"}],
         "annotations": [{"image_id": 7, "category_id": kind, "bbox": [kind, 1, 20, 30]} for kind in (1, 2)],
-        "categories": [{"id": 1, "name": "person"}, {"id": 2, "name": "dog"}],
+        "categories": [{"id": 2, "name": "person"}, {"id": 1, "name": "dog"}],
     }
+    coco["images"] += [{"id": 9, "file_name": "resized.png", "width": 64, "height": 96}]
     (boxes := tmp_path / "boxes.json").write_text(json.dumps(coco))
     outcome = predict("pose", "--image", folder, "--boxes", boxes, "--keypoints", tmp_path / "out")
     assert outcome.status == 2 and 'no entry "unlisted.png"' in outcome.err
+    assert "labels are for one of 64 by 96" in outcome.err and not (tmp_path / "out/resized.json").exists()
     (person,) = json.loads((tmp_path / "out/a.json").read_text())
-    assert (person["image_id"], person["bbox"]) == (7, [1, 1, 20, 30])
+    assert (person["image_id"], person["category_id"], person["bbox"]) == (7, 2, [2, 1, 20, 30])
     assert json.loads((tmp_path / "out/nobody.json").read_text()) == []
 
 
@@ -63,10 +65,23 @@ def test_a_detectors_results_give_the_boxes_and_all_people_go_to_one_file(predic
     out, drawn = tmp_path / "people.json", tmp_path / "drawn"
     outcome = predict("pose", "--image", folder, "--boxes", boxes, "--keypoints", out, "--draw", drawn)
     assert outcome.status == 0 and f"3 results to {drawn}, {out}" in outcome.out
-    assert "1 of 4 boxes" in outcome.err and "no box for nobody.png" in outcome.err
+    assert "category 1 is taken for people, which is 3 of 4" in outcome.err and "no box for nobody.png" in outcome.err
     people = json.loads(out.read_text())
     assert [(each["image_id"], each["bbox"][0]) for each in people] == [(139, 0), (139, 3), ("garden", 2)]
     predict("pose", "--image", TALL, "--boxes", boxes, "--keypoints", out).assert_refused("No `image_id`", "tall.png")
+
+
+def test_a_detector_may_count_its_categories_from_zero(predict, tmp_path):
+    results = [{"image_id": "tall", "category_id": kind, "bbox": [kind, 1, 20, 30]} for kind in (1, 0)]
+    (boxes := tmp_path / "boxes.json").write_text(json.dumps(results))
+    outcome = predict("pose", "--image", TALL, "--boxes", boxes, "--keypoints", out := tmp_path / "people.json")
+    assert "category 0 is taken for people" in outcome.err
+    assert [(each["category_id"], each["bbox"][0]) for each in json.loads(out.read_text())] == [(1, 0)]
+
+
+def test_a_mask_of_nothing_gets_a_notice(predict, tmp_path):
+    Image.new("L", (32, 48)).save(mask := tmp_path / "mask.png")
+    assert "is all background" in predict("pointmap", "--image", TALL, "--mask", mask, "--ply", tmp_path / "a.ply").err
 
 
 @pytest.mark.parametrize(
@@ -119,6 +134,8 @@ def test_a_video_gives_a_file_for_each_frame_and_its_masks_serve_predict(run, pr
     masks, out = tmp_path / "masks", tmp_path / "normals"
     assert run("segment", "--ckpt", FIXTURES / "sapiens2", "--video", VIDEO, "--out", masks).status == 0
     assert predict("normal", "--video", VIDEO, "--mask", masks, "--draw", out).status == 0
+    (masks / "000999.png").touch()
+    assert "of a longer video" in run("segment", "--ckpt", FIXTURES / "sapiens2", "--video", VIDEO, "--out", masks).err
     with Image.open(VIDEO) as video:
         assert sorted(each.name for each in out.iterdir()) == [f"{each:06}.png" for each in range(video.n_frames)]
         video.seek(2)
@@ -133,6 +150,8 @@ def test_a_video_gives_a_file_for_each_frame_and_its_masks_serve_predict(run, pr
         ("normal", ["--ply", "a.ply"], "--ply is for a pointmap model"),
         ("normal", ["--out", "a.npy", "--box", "1,1,9,9"], "--box is for a pose model"),
         ("normal", ["--out", "a.npy", "--mask", WIDE], "its picture is 32 by 48"),
+        ("normal", ["--out", "a.npy", "--mask", "."], "must be a file for one picture"),
+        ("pose", ["--out", "a.npy", "--boxes", "1,1,9,9"], "give --box 1,1,9,9"),
         ("matting", ["--draw", "a.jpg"], ".png or .webp"),
     ],
 )

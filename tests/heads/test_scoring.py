@@ -16,6 +16,7 @@ from tests.heads.support import folder_of, tiny, write_labelled
 from tests.support import TALL, edit_json, write_rows
 
 COCO_NAMES = [*KEYPOINTS[:9], "left_wrist", "right_wrist", *KEYPOINTS[9:15]]
+WALL = np.dstack([*np.indices((48, 32))[::-1] / 288, np.ones((48, 32))])
 
 
 def values(task, tmp_path, **labels):
@@ -89,10 +90,14 @@ def test_a_normal_map_saved_as_a_picture_scores_as_its_floats_do(tmp_path):
 @pytest.mark.parametrize(
     ("task", "kind", "labels", "phrase"),
     [
-        ("normal", "normals", np.ones((3, 48, 32)), "Give numbers of shape [48, 32, 3 or 4]"),
+        ("normal", "normals", np.ones((3, 48, 32)), "numbers of shape [48, 32, 3 or 4]"),
         ("normal", "normals", np.tile([9.0, 0, 3], (48, 32, 1)), "not of unit length"),
-        ("pointmap", "pointmaps", np.ones((48, 32)), "Give numbers of shape [48, 32, 3]"),
+        ("pointmap", "pointmaps", np.ones((48, 32)), "numbers of shape [48, 32, 3]"),
         ("pointmap", "pointmaps", np.random.default_rng(0).random((48, 32, 3)), "their pixels' rays"),
+        ("pointmap", "pointmaps", WALL * [1, -1, 1], "y down"),
+        ("pointmap", "pointmaps", WALL * [1, -1, -1], "behind the camera"),
+        ("pointmap", "pointmaps", WALL * 1000, "Give metres"),
+        ("matting", "alphas", np.ones((48, 32), np.uint8), "Save the person as white"),
         ("matting", "alphas", np.ones((24, 16)), "its picture is 32 by 48"),
         ("matting", "alphas", np.full((48, 32), 255.0), "Scale it to 0..1"),
     ],
@@ -110,6 +115,7 @@ def test_bad_maps(run, tmp_path, command, task, kind, labels, phrase):
         ({"bbox": [50, 60, 9, 9]}, "outside the picture"),
         ({"keypoints": [1, 2, 2]}, "for each of 5 keypoints"),
         ({"keypoints": [None, 5, 2] * 5}, "A visible keypoint has no finite place"),
+        ({"keypoints": [0.5, 0.25, 2] * 5}, "Give them in pixels"),
         ({"image_id": 99}, "the id of one of `images`"),
     ],
 )
@@ -124,6 +130,28 @@ def test_bad_people(run, tmp_path, change, phrase):
     run("eval", "--ckpt", folder_of("pose"), "--data", file).assert_refused(phrase)
 
 
+def test_a_picture_that_was_resized_after_it_was_labelled(run, tmp_path):
+    edit_json(
+        file := write_labelled(tmp_path, 2, seed=0) / "people.json",
+        lambda coco: coco["images"][0].update(width=64, height=96),
+    )
+    run("eval", "--ckpt", folder_of("pose"), "--data", file).assert_refused("32 by 48", "for one of 64 by 96")
+
+
+def test_transparent_normals_are_unknown_whatever_their_colour(tmp_path):
+    picture = np.tile(np.uint8([128, 128, 255, 0]), (48, 32, 1))
+    picture[:4, :, 3] = 255
+    mask = picture[..., 3] > 0
+    assert values("normal", tmp_path, normal=picture) == values("normal", tmp_path, normal=picture[..., :3], mask=mask)
+
+
+def test_a_lost_mask_and_a_map_without_a_picture_are_named(run, tmp_path):
+    data = write_labelled(tmp_path, 2, seed=0)
+    (data / "masks/blue_box/1.png").rename(data / "masks/blue_box/other.png")
+    notices = run("eval", "--ckpt", folder_of("normal"), "--data", data).err
+    assert "no file for images/blue_box/1.png" in notices and "the name of masks/blue_box/other.png" in notices
+
+
 def test_another_skeleton_is_told_how_to_get_a_head(run, tmp_path):
     file = write_labelled(tmp_path, 2, seed=0) / "people.json"
     cure = "--classes left_shoulder,right_shoulder,left_hip,right_hip"
@@ -136,3 +164,4 @@ def test_cocos_17_keypoints_are_found_among_the_308():
     task = HEADS["pose"](open_checkpoint(folder_of("pose")))
     task.config = replace(task.config, classes=KEYPOINTS)
     assert task._places(COCO_NAMES) == [*range(9), 62, 41, *range(9, 15)]
+    assert task._places(["Right-Shoulder", "nose"]) == [6, 0]

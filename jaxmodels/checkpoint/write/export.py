@@ -33,11 +33,12 @@ def export_gguf(checkpoint: Checkpoint, out: Path, dtype: np.dtype | None, gguf_
         raise InputError(f"The GGUF type is {gguf_type}. Give one of {', '.join(gguf.EXPORT_TYPES)}.")
     if gguf_type and dtype is not None:
         raise InputError("--type and --dtype both say how to write the weights. Give one of the two.")
+    table = table_for(checkpoint, "gguf")
     if out.suffix.lower() == ".gguf" and len(checkpoint.parts) > 1:
         raise InputError(f"{checkpoint.name} has towers, which GGUF keeps in a second file. Give --out a folder.")
     dtype = np.dtype(np.float16) if gguf_type == "F16" else dtype or _default_dtype(checkpoint)
     block_type = gguf_type if gguf_type in gguf.BLOCK_TYPES else None
-    sources = sources_to_write(checkpoint, merged_variables(checkpoint), "gguf", table_for(checkpoint, "gguf"))
+    sources = sources_to_write(checkpoint, merged_variables(checkpoint), "gguf", table)
     return len(save_gguf(checkpoint, sources, out, None if block_type else dtype, block_type))
 
 
