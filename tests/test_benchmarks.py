@@ -10,9 +10,7 @@ ROWS += [("k_norm", (256,), 0.125, 0, 0.125, 0.125), ("input_min", (), -12.5, 0,
 
 
 @pytest.mark.parametrize(("name", "shape", "mean", "std", "low", "high"), ROWS)
-def test_random_weights_follow_their_statistics(
-    monkeypatch, tmp_path, name, shape, mean, std, low, high
-):
+def test_random_weights_follow_their_statistics(monkeypatch, tmp_path, name, shape, mean, std, low, high):
     (folder := tmp_path / "gemma4-e2b-it").mkdir()
     (folder / "statistics.tsv").write_text(f"name\tmean\tstd\tmin\tmax\n{name}\t{mean}\t{std}\t{low}\t{high}\n")
     monkeypatch.setenv("WEIGHT_STATISTICS", str(tmp_path))

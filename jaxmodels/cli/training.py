@@ -246,7 +246,10 @@ def plan(common: Common, topology: str, slices: int, images: int, clips: int, ex
 )
 @click.option("--out", type=PATH, required=True, help="A new folder, or for GGUF without towers the name of one file.")
 @click.option(
-    "--type", "gguf_type", type=click.Choice(EXPORT_TYPES, case_sensitive=False), help="For GGUF, in place of --dtype."
+    "--type",
+    "gguf_type",
+    type=click.Choice(EXPORT_TYPES, case_sensitive=False),
+    help="For GGUF, in place of --dtype. For one such as Q4_K_M, export f16 and run llama-quantize.",
 )
 def export(common: Common, to: str, out: Path, gguf_type: str | None) -> None:
     """Write a fine-tuned model for transformers, PEFT or llama.cpp."""

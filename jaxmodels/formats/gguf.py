@@ -107,7 +107,7 @@ def _read_one(path: Path) -> TensorSet:
     except InputError:
         raise
     except (ValueError, KeyError, TypeError, ArithmeticError) as error:
-        raise InputError(f"{path} is truncated or damaged ({error!r}). Download or copy it again.") from error
+        raise InputError(f"{path} is truncated or damaged ({error}). Download or copy it again.") from error
     return TensorSet("gguf", tensors, metadata)
 
 

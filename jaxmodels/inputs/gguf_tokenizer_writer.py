@@ -62,16 +62,25 @@ def _describe_json(tokenizer: Tokenizer) -> _Description:
     model, splitter = file["model"], file.get("pre_tokenizer") or {}
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model.get("merges", ())]
     values: dict[str, Any]
-    if model.get("byte_fallback") and tokenizer.token_id("<|turn>") is not None:
+    # GGUF holds no empty list, so a tokenizer without merges can only be written as SentencePiece's.
+    if model.get("byte_fallback") and merges and tokenizer.token_id("<|turn>") is not None:
         values = {"model": GEMMA4, "merges": merges, "add_space_prefix": False}
     elif model.get("byte_fallback"):
         # A converted SentencePiece model, whose pieces are numbered in the order of their scores.
         prefixed = any(word in json.dumps([file.get("normalizer"), splitter]) for word in ("Prepend", "Metaspace"))
         values = {"model": "llama", "pre": GENERIC, "add_space_prefix": prefixed}
+    elif not merges:
+        raise InputError(f"{tokenizer.file} has no merges, and GGUF needs some for its kind. Use safetensors.")
     else:
         values = {"model": "gpt2", "pre": _splitter_name(tokenizer, model, splitter), "merges": merges}
         if kind := (file.get("normalizer") or {}).get("type"):
             log.warning("GGUF has no place for the tokenizer's %s normalizer, so it takes text as it is typed.", kind)
+    if model.get("byte_fallback") and SPACE not in model["vocab"]:
+        log.warning(
+            "GGUF spells a space as %s, which this tokenizer lacks, so the file gives other tokens than the model "
+            "knows. To run it here, add --tokenizer %s.",
+            *(SPACE, tokenizer.file.parent),
+        )
     pieces = {
         number: (token, -float(number), BYTE if token in BYTE_TOKENS else NORMAL)
         for token, number in model["vocab"].items()

@@ -13,7 +13,7 @@ from flax import nnx
 from jax import Array
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
-from jaxmodels.checkpoint.read.load import module_and_sources
+from jaxmodels.checkpoint.read.load import announce_weight_types, module_and_sources
 from jaxmodels.checkpoint.read.variables import VariableSource
 from jaxmodels.checkpoint.write.save import require_new_folder, save
 from jaxmodels.data.checking import check_again, read_checked
@@ -95,7 +95,8 @@ def quantize_on(
     for array in jax.tree.leaves(runner.module):
         array.delete()
     # Rounded from the file, and not from the loaded model, whose weights may have been rounded once already.
-    _, sources = module_and_sources(checkpoint, checkpoint.parts, quant, importance=importance)
+    module, sources = module_and_sources(checkpoint, checkpoint.parts, quant, importance=importance)
+    announce_weight_types(checkpoint, module, quant, packed=False)
     layers = [dataclasses.asdict(layer) for layer in report]
     save(checkpoint, sources | ranges, "orbax", out, extra_files={REPORT_FILE: {"layers": layers}})
     return report

@@ -69,6 +69,16 @@ def test_either_file_opens_alone(model, tmp_path):
         assert_same_values(part, original, part.parts)
 
 
+def test_the_bundled_model_is_written_although_its_tokenizer_has_no_merges(run, tmp_path):
+    outcome = run("convert", "--ckpt", "gemma4-nano", "--to", "gguf", "--out", out := tmp_path / "out")
+    assert outcome.status == 0 and "add --tokenizer" in outcome.err
+    read, original = open_checkpoint(out, None, out), open_checkpoint("gemma4-nano")
+    assert read.tokenizer.encode(AWKWARD_TEXT) == original.tokenizer.encode(AWKWARD_TEXT)
+    assert_same_values(read, original)
+    (out / "mmproj.gguf").unlink()
+    run("generate", "--ckpt", out, "--image", SQUARE, "--prompt", "Hi").assert_refused("Put its mmproj")
+
+
 @pytest.mark.parametrize("size", ["e2b", "e4b", "12b", "26b-a4b", "31b"])
 def test_the_headers_of_a_released_size_say_all_that_its_config_does(size, tmp_path):
     settings = Settings.read(next(each.config for each in releases().values() if each.config.stem == f"gemma4-{size}"))

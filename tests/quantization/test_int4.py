@@ -24,7 +24,7 @@ def stored(tmp_path_factory):
 def test_a_stored_checkpoint_holds_packed_weights(stored, run, caplog):
     out, report = stored
     model = jaxmodels.load(out, dtype="float32")
-    assert "no multiple of 32" in caplog.text
+    assert "no multiple of 32" not in caplog.text
     held = weights(model)
     assert (held["layer_0.attn.q_einsum.w"].dtype, held["layer_0.attn.q_einsum.w"].shape) == (np.uint8, (4, 16, 12))
     # The token table, and a weight whose 40 inputs are no whole groups.
@@ -53,6 +53,20 @@ def test_lora_trains_on_packed_weights_and_merges_into_floats(stored, run, tmp_p
     assert run("export", "--ckpt", tmp_path / "run", "--to", "safetensors", "--out", tmp_path / "merged").status == 0
     # A CPU multiplies the int8 weights among them by activations of 16 bits.
     assert error(logits(jaxmodels.load(tmp_path / "merged", dtype="float32")), logits(trained)) < 5e-4
+
+
+def test_quantize_names_the_weights_that_become_int8(run, tmp_path):
+    flags = ("--data", write_rows(tmp_path / "rows.jsonl", [{"prompt": "Hi"}]), "--out", tmp_path / "out")
+    assert "no multiple of 32" in run("quantize", "--ckpt", FIXTURES / "llama", "--bits", 4, *flags).err
+    flags = ("--to", "gguf", "--type", "q4_0", "--out", tmp_path / "a.gguf")
+    assert "rounds them again" in run("export", "--ckpt", tmp_path / "out", *flags).err
+
+
+def test_an_export_says_that_it_leaves_the_base_unrounded(run, tmp_path):
+    settings = {"steps": 1, "lora_rank": 2, "quant": "int4", "batch_size": 2, "mesh": "data=1"}
+    out = jaxmodels.finetune(FIXTURES / "llama", data=TEXT_ROWS[:2], out=tmp_path / "run", **settings).out
+    for to in ("safetensors", "peft"):
+        assert "rounded to int4" in run("export", "--ckpt", out, "--to", to, "--out", tmp_path / to).err
 
 
 def test_a_peft_adapter_applies_to_a_4_bit_base(stored):

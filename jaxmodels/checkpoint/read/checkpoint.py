@@ -229,7 +229,9 @@ class Checkpoint:
         if part not in self.parts:
             self.refuse_renamed_tensors()
             held = " and ".join(self.parts)
-            raise InputError(f"{self.name} has no {part} weights, only {held}. Give a checkpoint that has them.")
+            in_mmproj = self.stored.format == "gguf" and self.parts == ["decoder"]
+            cure = "Put its mmproj file in the same folder" if in_mmproj else "Give a checkpoint that has them"
+            raise InputError(f"{self.name} has no {part} weights, only {held}. {cure}.")
 
     def refuse_renamed_tensors(self) -> None:
         """Refuses tensors that differ from this model's only in their prefix, which no other config would mend."""

@@ -110,7 +110,7 @@ def _abstract(source: VariableSource) -> jax.ShapeDtypeStruct:
 def announce_weight_types(checkpoint: Checkpoint, module: nnx.Module, quant: Quant, packed: bool) -> None:
     """Tells of any weights that are not held as the file or `quant` would lead one to expect."""
     variables = named_variables(module)
-    if quant == "int4":
+    if quant == "int4" and not checkpoint.quantized_type:  # `quantize` has told of a stored one's.
         weights = {path: variables[path] for path, _, _ in quantizable_weights(module)}
         if uneven := [path for path, each in weights.items() if each.dtype == np.int8 and not gives_logits(each)]:
             log.warning("The inputs of %s are no multiple of %d, so they are int8.", first_few(uneven), GROUP_SIZE)

@@ -12,6 +12,7 @@ from jaxmodels.checkpoint.write.merge import merged_variables
 from jaxmodels.checkpoint.write.save import require_new_folder, save, table_for
 from jaxmodels.errors import InputError
 from jaxmodels.formats import gguf, safetensors
+from jaxmodels.formats.tensor import QuantizedTensor
 from jaxmodels.progress import log
 from jaxmodels.settings import Settings
 
@@ -38,6 +39,14 @@ def export_gguf(checkpoint: Checkpoint, out: Path, dtype: np.dtype | None, gguf_
         raise InputError(f"{checkpoint.name} has towers, which GGUF keeps in a second file. Give --out a folder.")
     dtype = np.dtype(np.float16) if gguf_type == "F16" else dtype or _default_dtype(checkpoint)
     block_type = gguf_type if gguf_type in gguf.BLOCK_TYPES else None
+    is_rounded = checkpoint.quantized_type or any(
+        isinstance(each, QuantizedTensor) for each in checkpoint.tensors.values()
+    )
+    if block_type and block_type != "Q8_0" and is_rounded:
+        log.warning(
+            "The weights of %s are quantised already, and %s rounds them again. q8_0 or f16 loses the least.",
+            *(checkpoint.name, block_type.lower()),
+        )
     sources = sources_to_write(checkpoint, merged_variables(checkpoint), "gguf", table)
     return len(save_gguf(checkpoint, sources, out, None if block_type else dtype, block_type))
 

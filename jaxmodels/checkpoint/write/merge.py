@@ -10,8 +10,9 @@ from jaxmodels.checkpoint.read.quantized import dequantized_source, stored_type
 from jaxmodels.checkpoint.read.variables import FLOAT32, Region, VariableSource, spans_of
 from jaxmodels.formats.tensor import BFLOAT16
 from jaxmodels.layers.projection.quantizable import quantizable_weights
-from jaxmodels.layers.projection.weight_types import array_names
+from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES, array_names
 from jaxmodels.layers.specs import LORA_MASK, LORA_NAMES
+from jaxmodels.progress import log
 
 
 class _Merged:
@@ -31,8 +32,19 @@ class _Merged:
         return (self._weight.read(FLOAT32, region) + change).astype(dtype)
 
 
+def note_unrounded_base(checkpoint: Checkpoint) -> None:
+    """Tells that a run whose base is rounded on loading is exported without that rounding."""
+    if (quant := checkpoint.choose_quant(None)) in QUANTIZED_TYPES and not checkpoint.quantized_type:
+        log.warning(
+            "%s was trained on its base's weights rounded to %s. The export uses them as they are stored, so its "
+            "results are those of the run with --quant clamp.",
+            *(checkpoint.name, quant),
+        )
+
+
 def merged_variables(checkpoint: Checkpoint) -> dict[str, VariableSource]:
     """Returns the model's variables as plain floats: dequantised to bfloat16, and with any adapters merged."""
+    note_unrounded_base(checkpoint)
     module, sources = module_and_sources(checkpoint, checkpoint.parts)
     for path, owner, name in quantizable_weights(module):
         if weight_type := stored_type(path, sources):

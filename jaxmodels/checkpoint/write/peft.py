@@ -18,6 +18,7 @@ from jaxmodels.checkpoint.sidecars import PEFT_FILE
 from jaxmodels.checkpoint.sources.bucket import is_url
 from jaxmodels.checkpoint.sources.catalogue import releases
 from jaxmodels.checkpoint.write.export import warn_of_limits, why_transformers_cannot_open
+from jaxmodels.checkpoint.write.merge import note_unrounded_base
 from jaxmodels.checkpoint.write.save import require_new_folder, stored_tensors
 from jaxmodels.checkpoint.write.sidecars import json_files, processor_files, tokenizer_files, write_files
 from jaxmodels.errors import InputError, first_few
@@ -45,6 +46,7 @@ def export_peft(checkpoint: Checkpoint, out: Path, dtype: np.dtype | None = None
     saved = _saved_modules(checkpoint, history)
     if any(each.run.flag("calibrated", False) for each in history) or checkpoint.quantized_type:
         log.warning("An adapter holds no clip ranges or quantised weights, so PEFT will run this one without them.")
+    note_unrounded_base(checkpoint)
     config = {"peft_type": "LORA", **_task_keys(checkpoint), **_base_keys(history[-1]), **_size_keys(adapters)}
     tensors = {f"{name}.lora_A.weight": each.a for name, each in adapters.items()}
     tensors |= {f"{name}.lora_B.weight": each.b for name, each in adapters.items()}

@@ -28,7 +28,8 @@ from jaxmodels.progress import progress
 
 def require_new_folder(out: Path) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} already exists, and nothing is ever overwritten. Give --out a new folder.")
+        kind = "folder" if out.is_dir() else "name"
+        raise InputError(f"{out} already exists, and nothing is ever overwritten. Give --out a new {kind}.")
 
 
 def save(

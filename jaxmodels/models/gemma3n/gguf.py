@@ -117,7 +117,10 @@ def _write_text(config: Gemma3nConfig, tensors: Tensors) -> tuple[dict[str, Any]
     pattern = [(index % 5 < 4, 0.95 * (index < 10)) for index in range(len(layers))]
     sizes = len(layers) - shared, text.per_layer_shape[-1], text.laurel_rank, text.streams
     if sizes != (20, 256, 64, 4) or list(zip(sliding, text.sparsity, strict=True)) != pattern:
-        log.warning("llama.cpp assumes the released pattern of layers, which this model lacks. jaxmodels reads it.")
+        log.warning(
+            "llama.cpp assumes the released sizes and pattern of layers, so it will refuse this model or run it "
+            "wrongly. jaxmodels reads it."
+        )
     return metadata, resized(tensors, PER_LAYER_TABLE, text.vocabulary)
 
 

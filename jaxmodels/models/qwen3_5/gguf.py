@@ -232,7 +232,9 @@ def _text_metadata(text: TextConfig) -> dict[str, Any]:
         ),
     }
     for assumption in (words for words, holds in assumptions.items() if not holds):
-        log.warning("llama.cpp assumes that %s, unlike in this model. jaxmodels reads it rightly.", assumption)
+        log.warning(
+            "llama.cpp assumes that %s, so it will refuse this model or run it wrongly. jaxmodels reads it.", assumption
+        )
     return metadata
 
 
