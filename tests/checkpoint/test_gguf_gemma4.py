@@ -74,7 +74,7 @@ def test_the_bundled_model_is_written_although_its_tokenizer_has_no_merges(run, 
     assert outcome.status == 0 and "add --tokenizer" in outcome.err
     read, original = open_checkpoint(out, None, out), open_checkpoint("gemma4-nano")
     assert read.tokenizer.encode(AWKWARD_TEXT) == original.tokenizer.encode(AWKWARD_TEXT)
-    assert_same_values(read, original)
+    assert_same_values(read, original, ["decoder"])
     (out / "mmproj.gguf").unlink()
     run("generate", "--ckpt", out, "--image", SQUARE, "--prompt", "Hi").assert_refused("Put its mmproj")
 

@@ -1,0 +1,29 @@
+"""Compiles a LoRA step as `plan` does, but for simulated CPU devices. It is a rough guide where there is no libtpu.
+
+python -m benchmarks.cpu_plan MODEL SLICE [QUANT]
+"""
+
+import dataclasses
+import json
+import sys
+from typing import Any
+
+import jax
+
+from jaxmodels.checkpoint.read.opening import open_without_weights
+from jaxmodels.training.planning.plan import plan_run
+from jaxmodels.training.planning.topology import Topology
+
+
+def main(model: str, slice_name: str, quant: str = "clamp") -> None:
+    topology = Topology.parse(slice_name)
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", topology.chips)
+    checkpoint, media = open_without_weights(model, None, None, None, blank=False), {"image": 1, "audio": 1}
+    settings: dict[str, Any] = {"lora_rank": 16, "steps": 1000, "sequence_length": 2048, "dtype": "bfloat16"}
+    plan = plan_run(checkpoint, topology, jax.devices(), "fsdp=-1", False, media, quant=quant, **settings)
+    print(json.dumps(dataclasses.asdict(plan)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
