@@ -8,6 +8,7 @@ from pathlib import Path
 
 import lm_eval
 import lm_eval.tasks
+import tokenizers
 import torch
 from lm_eval.models.hf_vlms import HFMultimodalLM
 
@@ -44,6 +45,12 @@ for name, (tasks, flags, with_template) in job["runs"].items():
     # A raw prompt starts with the BOS that Gemma expects, which this tokenizer's own file does not add.
     if not with_template and model.processor.tokenizer.bos_token:
         model.processor.tokenizer.add_bos_token = True
+    if start := getattr(model.processor, "vision_start_token", None):
+        # Qwen's processor leaves a picture's markers to the template, and a raw prompt needs them too.
+        model.image_token = start + model.image_token + model.processor.vision_end_token
+        # transformers splits words as the release does, whatever this tiny tokenizer's file says.
+        own = tokenizers.Tokenizer.from_file(f"{job['model']}/tokenizer.json")
+        model.processor.tokenizer.backend_tokenizer.pre_tokenizer = own.pre_tokenizer
     manager = lm_eval.tasks.TaskManager(include_path=folder)
     samples = {}
     for task in tasks:
