@@ -98,6 +98,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(start, finetune, unbroken,
     with monkeypatch.context() as patch:
         stop_at(patch, 3)
         finetune(mesh="data=1")
+    # Under the limit, Python would leave cut-off bytecode in the environment, which breaks every later import.
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     process = start()
     resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (30_000, 30_000))
     out, err = process.communicate()
