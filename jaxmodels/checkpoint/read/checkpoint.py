@@ -256,6 +256,11 @@ class Checkpoint:
                 "Give the model that it came from."
             )
         if self.misshapen and not (self._packed and self.missing):
+            if all(sorted(self.tensors[each.name].shape) == sorted(each.stored_shape) for each in self.misshapen):
+                cure = (
+                    "Only the order of the axes is wrong, as when one library's tensors are given another's names. "
+                    "Give the model as its own library saves it."
+                )
             link, others = self.misshapen[0], len(self.misshapen) - 1
             tensor = self.tensors[link.name]
             raise InputError(

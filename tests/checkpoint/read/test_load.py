@@ -236,24 +236,26 @@ def test_a_faulty_checkpoint_is_refused_by_name(run, copy_of, fault):
 
 
 @pytest.mark.parametrize(
-    ("family", "usual", "renamed"),
+    ("family", "renamed", "cause"),
     [
-        ("gemma3n", "model.language_model.", "language_model.model."),
-        ("gemma4", "model.language_model.", "language_model.model."),
-        ("qwen3_5", "model.language_model.", "model.language_model.language_model.language_model."),
+        # These are MLX's names, on convolutions that keep PyTorch's layout.
+        ("gemma3n", "language_model.model.", "given another's names"),
+        ("gemma4", "language_model.model.", "given another's names"),
+        ("gemma4", "wrapped.language_model.", "names its tensors in a way that is not read"),
+        ("qwen3_5", "model" + ".language_model" * 3 + ".", "names its tensors in a way that is not read"),
     ],
 )
-def test_tensors_that_another_tool_renamed_are_blamed_not_the_config(run, copy_of, family, usual, renamed):
+def test_tensors_that_another_tool_renamed_are_blamed_not_the_config(run, copy_of, family, renamed, cause):
     file = (folder := copy_of(family)) / "model.safetensors"
     save_file(
         {
-            name.replace(usual, renamed).removeprefix("model." * (family != "qwen3_5")): each
+            name.replace("model.language_model.", renamed).removeprefix("model." * (family != "qwen3_5")): each
             for name, each in load_file(file).items()
         },
         file,
     )
     outcome = run("generate", "--ckpt", folder, "--prompt", "Hi")
-    outcome.assert_refused("names its tensors in a way that is not read")
+    outcome.assert_refused(cause)
     assert "config" not in outcome.err
 
 
