@@ -65,9 +65,9 @@ def test_what_cannot_be_paired_is_said(capsys):
 def test_several_checkpoints_are_loaded_in_turn_and_set_beside_the_first(run, tuned, tmp_path, monkeypatch):
     weights, load = [], runner.load_module
 
-    def load_alone(*arguments):
+    def load_alone(*arguments, **options):
         assert not any(each() is not None for each in weights)
-        module = load(*arguments)
+        module = load(*arguments, **options)
         weights.extend(map(weakref.ref, jax.tree.leaves(module)))
         return module
 

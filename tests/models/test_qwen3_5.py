@@ -159,8 +159,12 @@ def test_an_mlx_export_whose_norms_have_the_one_added(run, copy_of, bits):
             exported[name] = each
     save_file(exported, file)
     assert run("inspect", "--ckpt", folder, "--json").json["format"] == "mlx"
-    got, want = weights(load(folder)), weights(tiny("qwen3_5_moe"))
+    floats = jaxmodels.load(folder, dtype="float32", quant="clamp")
+    got, want = weights(floats), weights(tiny("qwen3_5_moe"))
     assert max(error(got[name], want[name]) for name in want) <= (0.01 if bits else 0)
+    if bits:
+        logits = jax.jit(lambda module: module(np.arange(8)[None]))
+        assert error(logits(load(folder).module), logits(floats.module)) < 1e-5
 
 
 def test_embed_opens_only_the_shards_with_the_tower(run, copy_of, tmp_path):
