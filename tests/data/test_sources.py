@@ -132,6 +132,7 @@ def test_a_bucket(monkeypatch, tmp_path, pictures):
         assert media_files.stamps(["bucket://b/folder/a.png"]) != before
 
 
+@pytest.mark.slow
 def test_a_hub_data_set_with_its_subset_and_split(tmp_path, pictures):
     files = {"digits": {"train": 1, "test": 2}, "other": {"train": 3}}
     configs = []

@@ -9,6 +9,7 @@ from jaxmodels.doctor import hardware, report
 from jaxmodels.layers import backend
 
 
+@pytest.mark.slow
 def test_a_kernel_that_ignores_its_window_fails(monkeypatch):
     attend = backend.attend_causally
     monkeypatch.setattr(

@@ -62,6 +62,7 @@ def test_what_cannot_be_paired_is_said(capsys):
     assert "skipped different rows" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_several_checkpoints_are_loaded_in_turn_and_set_beside_the_first(run, tuned, tmp_path, monkeypatch):
     weights, load = [], runner.load_module
 

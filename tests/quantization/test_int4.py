@@ -37,6 +37,7 @@ def test_a_stored_checkpoint_holds_packed_weights(stored, run, caplog):
     assert error(model.embed(audio=CLIP), tiny("gemma4").embed(audio=CLIP)) < 0.3
 
 
+@pytest.mark.slow
 def test_lora_trains_on_packed_weights_and_merges_into_floats(stored, run, tmp_path):
     settings = {
         "steps": 3,

@@ -69,6 +69,7 @@ def test_only_a_tpu_that_is_surely_gone_asks_for_a_new_launch(cloud, state, stat
     assert cloud.job("status").status == 4
 
 
+@pytest.mark.slow
 def test_the_readmes_loop_replaces_a_preempted_tpu_and_ends_with_the_job(cloud):
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "tpu/README.md").read_text(), re.DOTALL)
     (loop,) = (block.replace("us-west4-a", "my-zone") for block in blocks if "PREEMPTED" in block)

@@ -13,6 +13,8 @@ from jaxmodels.inputs.prompt import user_turn
 from tests.support import folder_of, write_rows
 from tpu.launcher import bundle
 
+pytestmark = pytest.mark.slow  # Each launch starts several processes.
+
 TOKEN = "hf_notARealToken"
 
 

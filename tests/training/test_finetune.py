@@ -83,6 +83,7 @@ def test_sigterm_on_8_devices_then_4_then_pmap_then_1(finetune, unbroken, monkey
     np.testing.assert_allclose(losses + finetune(mesh="data=1").losses, unbroken.losses, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_kill_9_while_saving(start, finetune, unbroken, tmp_path):
     # With as many devices as this process has, since a sum's last bit depends on how the CPU is shared out.
     wait_for_step(process := start("--mesh", "data=1", devices=8), tmp_path / "run", 20)
@@ -93,6 +94,7 @@ def test_kill_9_while_saving(start, finetune, unbroken, tmp_path):
     assert [row["loss"] for row in logged(tmp_path / "run")] == unbroken.losses
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
 def test_a_full_disk_leaves_the_last_checkpoint_whole(start, finetune, unbroken, monkeypatch):
     with monkeypatch.context() as patch:
@@ -109,7 +111,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(start, finetune, unbroken,
     assert finetune(mesh="data=1").losses == unbroken.losses[3:]
 
 
-@pytest.mark.parametrize("flags", [("--mesh", "fsdp=2,tensor=2"), pytest.param(("--pmap",), marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [("--mesh", "fsdp=2,tensor=2"), ("--pmap",)])
 def test_two_hosts_save_the_same_step_when_one_gets_sigterm(start, finetune, unbroken, tmp_path, flags):
     cluster = two_hosts()
     hosts = [start(*flags, *cluster, "--process-id", str(number), devices=2) for number in range(2)]
@@ -122,6 +125,7 @@ def test_two_hosts_save_the_same_step_when_one_gets_sigterm(start, finetune, unb
     np.testing.assert_allclose(first["losses"] + finetune(mesh="data=1").losses, unbroken.losses, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_two_hosts_stop_together_when_they_do_not_share_the_folder(start, tmp_path):
     cluster = two_hosts()
     hosts = [start(*cluster, "--process-id", str(number), "--out", tmp_path / str(number)) for number in range(2)]

@@ -85,6 +85,7 @@ def test_the_logged_time_holds_the_wait_for_data(finetune, tmp_path, monkeypatch
     }
 
 
+@pytest.mark.slow
 def test_a_resume_checks_no_row_again_but_notices_a_changed_picture(finetune, tmp_path, monkeypatch):
     shutil.copy(SQUARE, picture := tmp_path / "a.png")
     data = write_rows(tmp_path / "rows.jsonl", [{"image": "a.png", "text": "A"}, {"bad": 1}])

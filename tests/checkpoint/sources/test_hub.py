@@ -121,6 +121,7 @@ def test_a_tower_downloads_only_its_own_shards(copy_of, tmp_path):
         }
 
 
+@pytest.mark.slow
 def test_sapiens2s_download_states_its_licence_and_unitok_finds_clips_tokenizer(copy_of, tmp_path):
     shutil.copy(FIXTURES / "unitok/tokenizer.json", folder := copy_of("sapiens2"))
     with serving(folder) as hub:

@@ -165,6 +165,7 @@ def test_stop_ids_from_every_file_and_the_template_are_kept(adapted, export, cop
     assert load(merged)._runner.prompt("Hi") == tiny("llama")._runner.prompt("Hi")
 
 
+@pytest.mark.slow
 def test_ranges_that_transformers_would_ignore_are_kept_with_a_warning(adapted, export):
     folder = adapted(FIXTURES / "gemma3n", "gemma3n", quant="fake", train="decoder")
     merged, notices = export(folder, "safetensors")

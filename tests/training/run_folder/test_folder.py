@@ -54,6 +54,7 @@ def test_of_two_jobs_started_together_one_trains(finetune, out):
     assert not [*out.iterdir()]
 
 
+@pytest.mark.slow
 def test_a_deep_base_replaced_by_its_merged_export_is_noticed(finetune, base, out, run, tmp_path):
     """With 16 layers, every ninth tensor by name is of one kind, which LoRA on the MLP leaves alone."""
     tensors = load_file(base / "model.safetensors")
