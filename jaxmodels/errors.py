@@ -12,3 +12,8 @@ def first_few(names: Iterable[str], shown: int = 4) -> str:
     names = list(names)
     rest = f" and {len(names) - shown} more" if len(names) > shown else ""
     return ", ".join(names[:shown]) + rest
+
+
+def first_line(error: object) -> str:
+    """Shortens another library's message. A compiler's can run to pages."""
+    return str(error).strip().partition("\n")[0][:300]

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 
@@ -12,14 +13,17 @@ import pytest
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # Compiling is nearly all of the tests' time, and tiny models gain nothing from optimised machine code.
 _OLDER_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else ""
-os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0{_OLDER_EMITTERS}")
+_QUICK_CODE = "--xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1"
+os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0 {_QUICK_CODE}{_OLDER_EMITTERS}")
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 # Fixed, so that every process rounds its sums alike. `make test-slow` needs more: see sharding.py.
 os.environ.setdefault("PJRT_NPROC", "8")
 os.environ["HF_HUB_OFFLINE"] = "1"
 # JAX's caches hold millions of objects, which the garbage collector would walk again and again.
 gc.set_threshold(100_000, 20, 100)
-# Workers inherit the folder, and so share what they compile.
+# All workers, child processes and later runs share what is compiled. The keys cover the flags and the jaxlib version.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 _OWNS_CACHE = "PYTEST_XDIST_WORKER" not in os.environ
 if _OWNS_CACHE:
     os.environ["JAXMODELS_CACHE"] = tempfile.mkdtemp(prefix="jaxmodels-tests-")
@@ -29,6 +33,16 @@ if _OWNS_CACHE:
 def pytest_unconfigure():
     if _OWNS_CACHE:
         shutil.rmtree(os.environ["JAXMODELS_CACHE"], ignore_errors=True)
+
+
+def pytest_runtest_makereport(call):
+    """Linux allows a process 65,530 memory mappings, and jax 0.12 takes several for each compiled kernel."""
+    mappings = Path("/proc/self/maps")
+    if call.duration > 0.5 and mappings.exists() and mappings.read_bytes().count(b"\n") > 30_000:
+        import jax
+
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

@@ -42,6 +42,11 @@ def needs_libtpu(test):
     return pytest.mark.libtpu(pytest.mark.skipif(find_spec("libtpu") is None, reason=reason)(test))
 
 
+def needs_gpu_compiler(test):
+    reason = "`make test-gpu` installs XLA's GPU compiler"
+    return pytest.mark.gpu_compiler(pytest.mark.skipif(find_spec("jax_cuda13_plugin") is None, reason=reason)(test))
+
+
 def swept(values, *, but):
     """Marks the cases of a long test that CI leaves out, which are all but these."""
     return [pytest.param(each, marks=() if each in but else pytest.mark.sweep) for each in values]

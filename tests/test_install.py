@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
 from importlib.metadata import distributions, version
 from pathlib import Path
@@ -65,5 +66,10 @@ def test_a_git_url(pip, source, tmp_path):
         ("-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "All"),
     ):
         call("git", *command, cwd=source)
-    pip("install", "--no-compile", f"git+{source.as_uri()}")
+    # The test above installs the dependencies, so here those of this environment do.
+    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    pip("install", "--no-compile", "--no-deps", "--ignore-installed", f"git+{source.as_uri()}")
+    where = call(tmp_path / "venv/bin/python", "-c", "import jaxmodels; print(jaxmodels.__file__)", cwd=tmp_path)
+    assert Path(where.strip()).is_relative_to(packages)
     assert_the_bundled_model_works(tmp_path, source)

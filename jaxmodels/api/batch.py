@@ -18,8 +18,10 @@ _on_its_mesh = on_weights_mesh(target_logprobs)
 def token_logprobs(module: Any, batch: Batch) -> Array:
     """Returns the log-probability of each of the batch's targets, [rows, length], and 0 outside `batch.mask`.
 
-    It runs the towers too, never holds all the logits, and works under `jit` and `grad`.
+    It runs the towers too, never holds all the logits, and works under `jit` and `grad`. The head and the last layers
+    run only on the targets.
     """
     if not isinstance(module, LanguageModel):
         raise InputError(f"This is a {type(module).__name__}. Give the `module` of a language model.")
-    return _on_its_mesh(module, batch)
+    # The caller may have changed the targets since the places were listed.
+    return _on_its_mesh(module, batch._replace(target_places=None))

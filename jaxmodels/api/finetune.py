@@ -11,9 +11,11 @@ from jaxmodels.data.tables import DataOptions
 from jaxmodels.errors import InputError
 from jaxmodels.parallel import hosts
 from jaxmodels.parallel.sharding import Devices
+from jaxmodels.training.fitting import REMAT_CHOICES
 from jaxmodels.training.ingredients import Ingredients
 from jaxmodels.training.job import train
 from jaxmodels.training.loop import Intervals, Run
+from jaxmodels.training.profiling import profiled_steps
 from jaxmodels.training.recipe import make_recipe
 from jaxmodels.training.run_data import DataRequest
 
@@ -30,6 +32,8 @@ def finetune(
     validate_every: int | None = None,
     keep: int = 2,
     accumulate: int = 1,
+    remat: str = "auto",
+    profile: str | None = None,
     mesh: str | None = None,
     pmap: bool = False,
     config: PathLike | None = None,
@@ -44,9 +48,11 @@ def finetune(
     """
     options = DataOptions.from_flags(settings)
     validation_data = None if validation_data == "" else validation_data
-    intervals = Intervals(save_every, save_every if validate_every is None else validate_every)
+    intervals = Intervals(save_every, save_every if validate_every is None else validate_every, profiled_steps(profile))
     if min(save_every, intervals.validate, keep, accumulate, options.workers) < 1:
         raise InputError("save_every, validate_every, keep, accumulate and workers must be at least 1.")
+    if remat not in REMAT_CHOICES:
+        raise InputError(f"--remat is {remat!r}. Give one of {', '.join(REMAT_CHOICES)}.")
     share, split_name = (None, validation_split) if isinstance(validation_split, str) else (validation_split, None)
     if share is not None and validation_data is not None:
         raise InputError("--validation-data and a share for --validation-split are two sources. Give one of the two.")
@@ -73,4 +79,5 @@ def finetune(
         intervals=intervals,
         keep=keep,
         accumulate=accumulate,
+        remat=remat,
     )

@@ -120,6 +120,12 @@ _with_job_flags = with_flags(
     click.option("--validate-every", type=COUNT, help="Steps between validations.  [default: --save-every]"),
     click.option("--save-every", type=COUNT, help="Steps between checkpoints.  [default: 100]"),
     click.option("--keep", type=COUNT, help="How many checkpoints to keep, beside the best.  [default: 2]"),
+    click.option(
+        "--remat",
+        type=click.Choice(["auto", "none", "matmuls", "full"]),
+        help="What the backward pass computes again. auto keeps as much as the memory allows.  [default: auto]",
+    ),
+    click.option("--profile", metavar="FIRST:LAST", help="Write a trace of these steps into the run's folder."),
 )
 
 
@@ -140,6 +146,10 @@ def _native_output_to_stderr() -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(saved, 1)
         os.close(saved)
+
+
+def _milliseconds(seconds_by_name: dict[str, float]) -> str:
+    return ", ".join(f"{name} {1e3 * seconds:.3g} ms" for name, seconds in seconds_by_name.items())
 
 
 def _silence_failed_saves() -> None:
@@ -189,25 +199,30 @@ def finetune(common: Common, distributed: bool, **flags: Any) -> None:
 
 @click.command()
 @with_common_flags
-@click.option("--topology", required=True, help="Such as v5e-1, v6e-256, v4-32 or v5p-128.")
+@click.option("--topology", required=True, help="Such as v5e-1, v6e-256, v4-32, v5p-128, h100-8, a100-1, l4-1 or t4-1.")
 @click.option("--slices", type=COUNT, default=1, show_default=True, help="How many such slices work together.")
 @click.option("--images", type=click.IntRange(min=0), default=1, show_default=True, help="In each sequence.")
 @click.option("--clips", type=click.IntRange(min=0), default=1, show_default=True, help="Of 30 s, in each sequence.")
-@click.option("--exact", is_flag=True, help="Optimise as fully as `finetune` does, which takes several times as long.")
+@click.option("--scored", type=float, metavar="SHARE", help="Of the tokens, the targets.  [default: --data's, or 1]")
+@click.option("--exact", is_flag=True, help="For a TPU: optimise as fully as `finetune` does, which takes far longer.")
 @click.option("--steps", type=COUNT, default=1000, hidden=True)
-@data_flags("", required=False, hidden=True)
+@data_flags("Rows to take the share of targets from.", required=False)
 @click.option("--out", hidden=True)
 @_with_recipe_flags
 @_with_job_flags
 def plan(common: Common, topology: str, slices: int, images: int, clips: int, exact: bool, **flags: Any) -> None:
-    """Compile the step of `finetune` for a TPU, with no TPU and no weights, and say whether it fits."""
+    """Compile the step of `finetune` for TPUs or GPUs, with no chip and no weights, and say whether it fits.
+
+    For GPUs, also estimate the step's time and where it goes.
+    """
     from jaxmodels.data.tables import DataOptions
+    from jaxmodels.training.planning.gpu_node import GpuNode
     from jaxmodels.training.planning.topology import Topology
 
-    target = Topology.parse(topology)
+    target = GpuNode.parse(topology) or Topology.parse(topology)
+    data, options = flags.pop("data"), DataOptions.from_flags(flags)
     # It takes every flag of `finetune`, so that one command line serves both. These do not change the step.
-    DataOptions.from_flags(flags)
-    for unused in ("data", "out", "epochs", "keep", "save_every", "reward"):
+    for unused in ("out", "epochs", "keep", "save_every", "reward", "profile"):
         del flags[unused]
     flags = {name: value for name, value in flags.items() if not name.startswith("validat")}
     with _native_output_to_stderr():
@@ -215,12 +230,15 @@ def plan(common: Common, topology: str, slices: int, images: int, clips: int, ex
         from jaxmodels.checkpoint.read.opening import open_without_weights
         from jaxmodels.training.ingredients import Ingredients
         from jaxmodels.training.planning.plan import plan_run
+        from jaxmodels.training.run_data import DataRequest
 
         checkpoint = open_without_weights(
             common.ckpt, common.config, common.tokenizer, common.adapter, blank=flags["from_scratch"]
         )
         media = {"image": images, "audio": clips}
         settings = _given(common, flags)
+        if data and "scored" not in settings:
+            settings["scored"] = DataRequest(data, options)
         ingredients = Ingredients.from_settings(
             settings, lambda name: open_without_weights(name, None, None, blank=False)
         )
@@ -228,11 +246,18 @@ def plan(common: Common, topology: str, slices: int, images: int, clips: int, ex
             checkpoint, target, chips, common.mesh, common.pmap, media, exact=exact, ingredients=ingredients, **settings
         )
     rows = [
-        ("needs", f"{found.bytes_per_chip / 1e9:.2f} GB a chip, of {found.chip_bytes / 1e9:.2f}"),
+        ("needs", f"{found.bytes_per_chip / 1e9:.2f} GB a chip, of the {found.chip_bytes / 1e9:.2f} that JAX can use"),
         ("weights and optimiser", f"{found.resident_bytes / 1e9:.2f} GB of that"),
         ("fits", "yes" if found.fits else "no: try more chips, --lora-rank, --quant int8 or int4, or --accumulate"),
+        ("remat", str(found.remat)),
     ]
-    if not exact and abs(found.bytes_per_chip / found.chip_bytes - 1) < _CLOSE_CALL:
+    if estimate := found.estimate:
+        rows += [
+            ("a step", f"{1e3 * estimate.seconds:.3g} ms at best, estimated, at {found.utilisation:.0%} utilisation"),
+            ("by part", _milliseconds(estimate.by_part)),
+            ("by cause", _milliseconds(estimate.by_bound)),
+        ]
+    elif not exact and abs(found.bytes_per_chip / found.chip_bytes - 1) < _CLOSE_CALL:
         log.warning("This is a close call, and a run's figure differs a little. Add --exact to be sure.")
     common.report(dataclasses.asdict(found), table(rows, left=2))
 

@@ -59,7 +59,8 @@ class Augmenter:
         """Cuts out the input's size, padded if need be, and where it can find one a part that no class dominates."""
         width, height = self._size
         mask = ImageOps.expand(mask, (0, 0, max(width - mask.width, 0), max(height - mask.height, 0)), UNLABELLED)
-        for left, top in rng.integers((mask.width - width + 1, mask.height - height + 1), size=(_CROP_TRIES, 2)):
+        corners = rng.integers((mask.width - width + 1, mask.height - height + 1), size=(_CROP_TRIES, 2))
+        for left, top in corners.tolist():
             counts = mask.crop(box := (left, top, left + width, top + height)).histogram()[:UNLABELLED]
             if max(counts) < _LARGEST_SHARE * sum(counts):
                 break

@@ -32,6 +32,10 @@ class TokenExample:
         return len(self.scored)
 
     @property
+    def most_targets(self) -> int:
+        return int(self.scored[1:].sum())
+
+    @property
     def media(self) -> tuple[Media, ...]:
         return self.prompt.media
 

@@ -56,25 +56,29 @@ class Index:
     findings: Findings
     classes: list[int] = field(default_factory=list)
     """For examples that have `classes`: a number for each entry, with the bits of those set."""
+    most_targets: np.ndarray | None = None
+    """For each entry, the most targets in a sequence of it. An index may lack these, and its lengths bound them."""
 
     @classmethod
     def build(cls, rows: Rows, make_example: Callable[[Row], Example]) -> Self:
         """Checks every row. Each host tokenises and decodes only its share."""
 
-        def summary(number: int) -> tuple[Row, tuple[int, bool, str, int]]:
+        def summary(number: int) -> tuple[Row, tuple[int, bool, str, int, int]]:
             example = make_example(row := rows[number])
             key = json.dumps(media_shapes(example.media), sort_keys=True)
             bits = sum(1 << each for each in getattr(example, "classes", ()))
-            return row, (example.length, example.has_text, key, bits)
+            return row, (example.length, example.has_text, key, bits, getattr(example, "most_targets", example.length))
 
         findings, entries, shapes, files = Findings(), array("q"), dict[str, int](), []
         classes: list[tuple[int, int]] = []
+        most_targets = array("q")
         checked = check_rows(hosts.share_of(len(rows)), summary, findings, rows.options.workers)
-        for number, row, (length, has_text, key, bits) in checked:
+        for number, row, (length, has_text, key, bits, targets) in checked:
+            most_targets.append(targets)
             entries.extend((number, length, has_text, shapes.setdefault(key, len(shapes))))
             files += [(number, name) for name in row.files]
             classes += [(number, bits)] if bits else []
-        shares = hosts.gather([vars(findings), entries.tolist(), list(shapes), files, classes])
+        shares = hosts.gather([vars(findings), entries.tolist(), list(shapes), files, most_targets.tolist(), classes])
         return cls._joined(rows, shares)
 
     @classmethod
@@ -82,22 +86,27 @@ class Index:
         """Joins the hosts' shares into an index that does not depend on how many there are."""
         findings, tables, files = Findings(), [], []
         keys = sorted({key for _, _, own_keys, *_ in shares for key in own_keys})
-        for own_findings, entries, own_keys, own_files, _ in shares:
+        for own_findings, entries, own_keys, own_files, *_ in shares:
             findings.add(**own_findings)
             tables.append(table := np.array(entries, np.int64).view(_ENTRY))
             table["shapes"] = np.searchsorted(keys, own_keys)[table["shapes"]]
             files += [(number, name) for number, name in own_files]
         entries, files = np.concatenate(tables), sorted(files)
-        entries = entries[entries["number"].argsort()]
+        order = entries["number"].argsort()
+        entries = entries[order]
+        most_targets = np.array([count for *_, counts, _ in shares for count in counts], np.int64)[order]
         bits = {number: each for *_, own_classes in shares for number, each in own_classes}
         classes = [bits.get(number, 0) for number in entries["number"].tolist()] if bits else []
-        return cls(rows.digest, entries, [*map(json.loads, keys)], files, _stamps(rows, files), findings, classes)
+        shapes = [*map(json.loads, keys)]
+        return cls(rows.digest, entries, shapes, files, _stamps(rows, files), findings, classes, most_targets)
 
     def to_bytes(self) -> bytes:
         rest = json.dumps([self.digest, self.shapes, self.files, vars(self.findings)]).encode()
         file = io.BytesIO()
         texts = {"rest": rest, "classes": json.dumps(self.classes).encode()}
         arrays: dict[str, Any] = {name: np.frombuffer(text, np.uint8) for name, text in texts.items()}
+        if self.most_targets is not None:
+            arrays["most_targets"] = self.most_targets
         np.savez_compressed(file, entries=self.entries, stamps=self.stamps, **arrays)
         return file.getvalue()
 
@@ -109,7 +118,8 @@ class Index:
                 digest, shapes, files, found = json.loads(arrays["rest"].tobytes())
                 (findings := Findings()).add(**found)
                 classes = json.loads(arrays["classes"].tobytes()) if "classes" in arrays else []
-                return cls(digest, arrays["entries"], shapes, files, arrays["stamps"], findings, classes)
+                most_targets = arrays.get("most_targets")
+                return cls(digest, arrays["entries"], shapes, files, arrays["stamps"], findings, classes, most_targets)
         except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError):
             return None
 
@@ -163,12 +173,20 @@ class IndexedDataset:
         parts = self.index.digest.encode(), self.index.stamps.tobytes(), self._entries.tobytes()
         return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 
+    @property
+    def most_targets(self) -> np.ndarray:
+        """For each row, a bound on the targets in a sequence of it."""
+        return self.lengths if self.index.most_targets is None else self.index.most_targets[self._places_in_index]
+
+    @property
+    def _places_in_index(self) -> np.ndarray:
+        return np.searchsorted(self.index.entries["number"], self._entries["number"])
+
     def absent_classes(self, count: int) -> list[int]:
         """Lists the classes that none of these rows has. An index from before they were noted knows of none."""
         if not self.index.classes:
             return []
-        places = np.searchsorted(self.index.entries["number"], self._entries["number"])
-        bits = functools.reduce(operator.or_, (self.index.classes[place] for place in places), 0)
+        bits = functools.reduce(operator.or_, (self.index.classes[place] for place in self._places_in_index), 0)
         return [number for number in range(count) if not bits >> number & 1]
 
     def row(self, number: int) -> Row:

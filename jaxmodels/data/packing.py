@@ -1,5 +1,6 @@
 """Packs examples into sequences of one length. A batch follows from the seed and the step alone."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from jaxmodels.data.index import IndexedDataset
 from jaxmodels.data.loading import EpochOrder, local_numbers
 from jaxmodels.data.media_groups import MediaGroups, kind_of
 from jaxmodels.data.shapes import MediaShapes
+from jaxmodels.data.target_room import target_rooms
 from jaxmodels.data.token_batch import Span, TokenBatch, collate
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.inputs.media import TOWER_OF, TOWERS
@@ -57,6 +59,9 @@ class PackedSequences:
         order = np.argsort(bins, kind="stable")
         self._pieces, self._bounds = pieces[order], np.cumsum([0, *np.bincount(bins)])
         self._frames = np.add.reduceat(frames[order], self._bounds[:-1])
+        targets = np.minimum(dataset.most_targets[pieces[:, 0]], sizes)
+        self._target_counts = np.add.reduceat(targets[order], self._bounds[:-1])
+        self._target_rooms = functools.cache(functools.partial(target_rooms, self._target_counts, length))
         self._order = EpochOrder(len(self._frames), seed, repeats)
 
     def __str__(self) -> str:
@@ -84,7 +89,8 @@ class PackedSequences:
             [Span(examples[row], start, inputs, self._groups_of(row)) for row, start, inputs in pieces]
             for pieces in sequences
         ]
-        return collate(spans, self.length, self._media_shapes(numbers), self._bos_id)
+        batch = collate(spans, self.length, self._media_shapes(numbers), self._bos_id)
+        return batch.with_target_places(self._target_room(numbers))
 
     def examples_of(self, numbers: Sequence[int | None]) -> list[Any]:
         """Returns the one example of each sequence, where they are not packed, or None for padding."""
@@ -100,10 +106,15 @@ class PackedSequences:
             [Span.whole(example, self._groups_of(self[number][0].row))] if example and number is not None else []
             for number, example in zip(local_numbers(numbers, local), examples, strict=True)
         ]
-        return collate(spans, self.length, self._media_shapes(numbers))
+        return collate(spans, self.length, self._media_shapes(numbers)).with_target_places(self._target_room(numbers))
 
     def _groups_of(self, row: int) -> dict[str, str]:
         return self._groups.groups_of(self.dataset.shape_ids[row])
+
+    def _target_room(self, numbers: Sequence[int | None]) -> int:
+        """Follows from the index and the whole batch's numbers, so that all hosts agree without communicating."""
+        counts = self._target_counts[[self._order[number] for number in numbers if number is not None]]
+        return next(room for room in self._target_rooms(len(numbers)) if room >= counts.max(initial=0))
 
     def _media_shapes(self, numbers: Sequence[int | None]) -> MediaShapes:
         frames = self._frames[[self._order[number] for number in numbers if number is not None]]

@@ -51,6 +51,9 @@ class PictureBatch(NamedTuple):
     def padding_row(cls, processor: Processor, **targets: np.ndarray | None) -> Self:
         return cls(np.zeros_like(processor.largest("image").arrays[0], np.float32), np.zeros(1, bool), **targets)
 
+    def as_real(self) -> Self:
+        return self._replace(real=np.ones_like(self.real))
+
     @property
     def size(self) -> Any:
         """The count of real pictures."""

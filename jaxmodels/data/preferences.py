@@ -26,6 +26,10 @@ class Pair(NamedTuple):
         return max(self.chosen.length, self.rejected.length)
 
     @property
+    def most_targets(self) -> int:
+        return max(self.chosen.most_targets, self.rejected.most_targets)
+
+    @property
     def has_text(self) -> bool:
         return False
 

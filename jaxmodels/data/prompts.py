@@ -32,6 +32,10 @@ class Question:
         return len(self.prompt.token_ids) + self.room
 
     @property
+    def most_targets(self) -> int:
+        return self.room
+
+    @property
     def media(self) -> tuple[Media, ...]:
         return self.prompt.media
 

@@ -19,6 +19,7 @@ class TokenBatch(NamedTuple):
     media: dict[str, tuple[Any, ...]]  # the towers' arguments for each group of media, [B, M, ...]
     slots: dict[str, Any]  # [B, T, 2], the frame and the soft token that fill a position, or -1
     rope_offsets: Any = None  # [B, T, 3], if there are media
+    target_places: Any = None  # [B, S], the places of each row's targets and then of other tokens, if S is known
 
     @property
     def size(self) -> Any:
@@ -29,6 +30,12 @@ class TokenBatch(NamedTuple):
     def mask(self) -> Any:
         """True at each position whose next token is a target."""
         return self.targets >= 0
+
+    def with_target_places(self, room: int) -> Self:
+        """Lists `room` places of each row, which cover its targets. The model's last layers compute only those."""
+        assert self.mask.sum(axis=-1).max(initial=0) <= room
+        places = np.argsort(~self.mask, axis=-1, kind="stable")[..., :room]
+        return self._replace(target_places=places.astype(np.int32))
 
 
 class Span(NamedTuple):

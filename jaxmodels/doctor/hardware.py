@@ -23,6 +23,8 @@ from jaxmodels.doctor.installation import Check
 from jaxmodels.evaluation.suite import BUNDLED
 from jaxmodels.inference.runner import Runner
 from jaxmodels.layers import backend
+from jaxmodels.layers.backend import AttentionMask, Lookahead, kernels
+from jaxmodels.layers.backend.cpu_attention import attend_densely
 from jaxmodels.layers.specs import Quant
 from jaxmodels.parallel.sharding import Devices
 from jaxmodels.training.objectives import objective_for
@@ -73,27 +75,39 @@ def check_int8() -> Iterator[Measurement]:
 
 
 def check_attention() -> Iterator[Measurement]:
-    """Compares fused attention and its gradients with plain attention, on packed rows with a sliding window."""
-    devices, tokens, window = all_devices(), 512, 200
-    examples = np.tile(np.arange(tokens, dtype=np.int32) // 300, (devices.batch_shards, 1))
-    distance = np.arange(tokens)[:, None] - np.arange(tokens)
-    mask = (examples[:, :, None] == examples[:, None]) & (distance >= 0) & (distance < window)
-    for size in (128, 256, 512):
-        shapes = [(len(examples), tokens, 4, size), *[(len(examples), 1, tokens, size)] * 2]
-        arrays = [*map(np.random.default_rng(0).standard_normal, shapes)]
-        fused = functools.partial(
-            backend.attend_causally, segment_ids=jnp.asarray(examples), window=window, scale=size**-0.5
-        )
-        with devices.scope():
-            rounded = [each.astype(jnp.bfloat16) for each in arrays]
-            lowered = _with_gradients(fused).lower(*rounded)
-            got = jax.device_get(lowered.compile()(*rounded))
-        with one_cpu().scope():
-            plain = functools.partial(backend.attend, mask=mask, scale=size**-0.5)
-            want = jax.device_get(_with_gradients(plain)(*(each.astype(np.float32) for each in rounded)))
-        program = lowered.as_text()
-        kernel = "splash" if "tpu_custom_call" in program else "cuDNN" if "__cudnn$" in program else "unfused"
-        yield Measurement(f"heads of {size} ({kernel})", np.max([*map(relative_error, got, want)]), _KERNEL)
+    """Compares each kernel and block size, and their gradients, with plain attention on one CPU."""
+    rows = all_devices().batch_shards
+    examples = np.tile(np.arange(512, dtype=np.int32) // 300, (rows, 1))
+    causal = AttentionMask(causal=True, query_segments=jnp.asarray(examples), key_segments=jnp.asarray(examples))
+    sliding = dataclasses.replace(causal, window=200)
+    in_picture = jnp.tile((jnp.arange(512) >= 100) & (jnp.arange(512) < 200), (rows, 1))
+    two_way = dataclasses.replace(sliding, lookahead=Lookahead.within(in_picture))
+    padded = AttentionMask.without_padding(jnp.tile(jnp.arange(300) < 250, (rows, 1)))
+    yield _attention("causal", causal, 512, head_size=128)
+    yield _attention("sliding", sliding, 512, head_size=256)
+    yield _attention("causal", causal, 512, head_size=512)
+    yield _attention("two-way pictures", two_way, 512, head_size=256)
+    yield _attention("tower", AttentionMask(), 2057, head_size=64)
+    yield _attention("padded tower", padded, 300, head_size=72)
+
+
+def _attention(label: str, mask: AttentionMask, tokens: int, head_size: int) -> Measurement:
+    devices, scale = all_devices(), head_size**-0.5
+    rows, refused_before = devices.batch_shards, len(kernels.refusals)
+    shapes = [(rows, tokens, 4, head_size), *[(rows, 1, tokens, head_size)] * 2]
+    rounded = [array.astype(jnp.bfloat16) for array in map(np.random.default_rng(0).standard_normal, shapes)]
+    mask = jax.device_get(mask)
+    with devices.scope():
+        lowered = _with_gradients(functools.partial(backend.attend, mask=mask, scale=scale)).lower(*rounded)
+        got = jax.device_get(lowered.compile()(*rounded))
+    with one_cpu().scope():
+        plain = functools.partial(attend_densely, seen=mask.dense(*map(jnp.asarray, rounded[:2])), scale=scale)
+        want = jax.device_get(_with_gradients(plain)(*(array.astype(np.float32) for array in rounded)))
+    program = lowered.as_text()
+    kernel = "splash" if "tpu_custom_call" in program else "cuDNN" if "__cudnn$" in program else "unfused"
+    if refusals := kernels.refusals[refused_before:]:
+        kernel += f", since the compiler refused the kernel: {refusals[0]}"
+    return Measurement(f"{label}, heads of {head_size} ({kernel})", np.max([*map(relative_error, got, want)]), _KERNEL)
 
 
 def check_training() -> Iterator[Measurement]:
@@ -103,6 +117,8 @@ def check_training() -> Iterator[Measurement]:
     tokens = np.random.default_rng(0).integers(5, 256, (recipe.batch_size, 129), np.int32)
     batch = empty_batch(recipe.batch_size, 128, {})._replace(tokens=tokens[:, :-1], targets=tokens[:, 1:])
     batch.positions[:] = np.arange(128)
+    batch.targets[:, :80] = -1
+    batch = batch.with_target_places(48)
 
     def step(devices: Devices) -> tuple[float, np.ndarray]:
         compiled = prepare_step(objective_for(checkpoint, recipe), devices)

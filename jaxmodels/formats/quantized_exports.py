@@ -152,7 +152,7 @@ class _Export:
 
         def read_rows(start: int, stop: int) -> np.ndarray:
             numbers = np.arange(start, stop) // blocks[0]
-            values = _rows(scales, numbers[0], numbers[-1] + 1)[numbers - numbers[0]]
+            values = _rows(scales, int(numbers[0]), int(numbers[-1]) + 1)[numbers - numbers[0]]
             for axis in (axis for axis in range(1, len(shape)) if counts[axis] > 1):
                 values = values.take(np.arange(shape[axis]) // blocks[axis], axis)
             return values

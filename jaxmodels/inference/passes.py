@@ -1,7 +1,6 @@
 """The jitted passes of a decoder: prefill, scoring and decoding. Each overwrites the KV cache that it is given."""
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +9,10 @@ from jax import Array
 
 from jaxmodels.inference.compilation import BatchedJit
 from jaxmodels.inference.sampling import LogitBias, Sampling, penalize, sample
+from jaxmodels.layers.chunks import map_tokens
 from jaxmodels.layers.loss import token_logprobs
 from jaxmodels.models.common.language_model import Cache, LanguageModel, SoftTokens
+from jaxmodels.models.common.targets import LazyLogits, Targets
 
 MAX_TOP_LOGPROBS = 20
 
@@ -22,7 +23,7 @@ class Chunk(NamedTuple):
     tokens: Any
     positions: Any  # -1 on padding
     soft: SoftTokens
-    targets: Any  # the token after each one
+    targets: Any  # the token after each one, or -1 where that is not scored
 
 
 class Scores(NamedTuple):
@@ -92,24 +93,22 @@ def copy_rows(_: LanguageModel, cache: Cache, sources: Array, other: Cache) -> t
 
 @BatchedJit
 def prefill(module: LanguageModel, cache: Cache, chunk: Chunk, _: None) -> tuple[None, Cache]:
-    # Since only the cache is returned, XLA drops the head and every layer that shares another's keys and values.
-    return None, module.decode(chunk.tokens, chunk.positions, chunk.soft, cache).cache
+    return None, module.run_trunk(chunk.tokens, chunk.positions, chunk.soft, cache).cache
 
 
 @BatchedJit
 def score(module: LanguageModel, cache: Cache, chunk: Chunk, _: None) -> tuple[Scores, Cache]:
-    hidden, cache, _loads = module.decode(chunk.tokens, chunk.positions, chunk.soft, cache)
-    # Logits are large, so they are made a few columns at a time: about one row's worth, whatever the batch.
-    shape, pieces = chunk.tokens.shape, math.gcd(*chunk.tokens.shape)
-    columns = [x.reshape(shape[0], pieces, -1, *x.shape[2:]).swapaxes(0, 1) for x in (hidden, chunk.targets)]
+    trunk = module.run_trunk(chunk.tokens, chunk.positions, chunk.soft, cache)
+    targets = Targets.of(chunk.targets)
+    lazy = LazyLogits.of(module, trunk, targets)
 
-    def scores(piece: list[Array]) -> Scores:
-        hidden, targets = piece
-        logits = module.logits(hidden)
-        chosen = jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
-        return Scores(chosen - jax.nn.logsumexp(logits, axis=-1), chosen >= logits.max(axis=-1))
+    def scores(source: Array, ids: Array) -> tuple[Array, Array]:
+        logits = lazy.of_chunk(source)
+        chosen = jnp.take_along_axis(logits, ids[..., None], axis=-1)[..., 0]
+        return jnp.where(ids >= 0, chosen - jax.nn.logsumexp(logits, axis=-1), 0), chosen >= logits.max(axis=-1)
 
-    return Scores(*(each.swapaxes(0, 1).reshape(shape) for each in jax.lax.map(scores, columns))), cache
+    results = map_tokens(scores, lazy.source, targets.ids, needed=targets.needed)
+    return Scores(*map(targets.in_rows, results)), trunk.cache
 
 
 @BatchedJit
@@ -127,7 +126,7 @@ def decode(module: LanguageModel, cache: Cache, inputs: DecodeInputs, stop_ids: 
         # The barrier ties the weights to this step. Otherwise XLA would move their casts out of the loop, and keep a
         # float32 copy of them all.
         model, tokens = jax.lax.optimization_barrier((module, tokens))
-        hidden, cache, _loads = model.decode(tokens[:, None], positions[:, None], soft, state.cache)
+        hidden, cache = model.decode(tokens[:, None], positions[:, None], soft, state.cache)
         logits = model.logits(hidden[:, 0])
         penalized = penalize(logits, inputs.sampling, inputs.bias, state.history, inputs.prompt_lengths)
         chosen = sample(penalized, inputs.sampling, inputs.numbers, positions)

@@ -17,7 +17,7 @@ from jaxmodels.inference.sampling import LogitBias, Sampling
 from jaxmodels.inference.settings import GenerationSettings
 from jaxmodels.inference.towers import require_finite, run_frames
 from jaxmodels.inputs.prompt import Prompt
-from jaxmodels.layers.backend import tokens_per_chunk
+from jaxmodels.layers.execution import execution
 from jaxmodels.models.common.language_model import Cache, LanguageModel, SoftTokens
 from jaxmodels.parallel.sharding import ONE_DEVICE, Devices
 from jaxmodels.progress import progress
@@ -83,12 +83,18 @@ class DecodeSession:
             jax.block_until_ready(self._cache)
 
     def score(self, prompts: Sequence[Prompt]) -> list[Scores]:
-        """Prefills the rest of each prompt, and returns the scores of the tokens that follow those it reads."""
+        """Prefills the rest of each prompt, and returns the scores of the tokens that follow those it reads.
+
+        A soft token is not scored, and gets a log-probability of 0.
+        """
         rows = [Scores([], []) for _ in prompts]
         for chunk in self._chunks(prompts, [len(each.token_ids) - 1 for each in prompts]):
-            for row, logprobs, greedy, real in zip(
-                rows, *self._run(passes.score, chunk), chunk.positions >= 0, strict=False
-            ):
+            if (chunk.targets >= 0).any():
+                scores = self._run(passes.score, chunk)
+            else:
+                self._run(passes.prefill, chunk)
+                scores = Scores(np.zeros(chunk.targets.shape), np.zeros(chunk.targets.shape, bool))
+            for row, logprobs, greedy, real in zip(rows, *scores, chunk.positions >= 0, strict=False):
                 row.logprobs.extend(require_finite(logprobs[real], "logits"))
                 row.greedy.extend(greedy[real])
         return [Scores(np.array(row.logprobs, np.float64), np.array(row.greedy, bool)) for row in rows]
@@ -150,7 +156,7 @@ class DecodeSession:
             return max(stop - len(past) for stop, past in zip(stops, history, strict=True))
 
         remaining = most_remaining()
-        size = _SMALL_CHUNK if remaining <= 2 * _SMALL_CHUNK else tokens_per_chunk()
+        size = _SMALL_CHUNK if remaining <= 2 * _SMALL_CHUNK else execution().prefill_tokens
         spans = [
             _two_way_spans(prompt.token_ids[:stop], len(past), self.module.two_way_ids)
             for prompt, stop, past in zip(prompts, stops, history, strict=True)
@@ -160,7 +166,7 @@ class DecodeSession:
         shape, width = (self.batch, size), self.module.decoder_config.width
         with progress("Reading", remaining, "token") as bar:
             while remaining > 0:
-                tokens, targets, positions = np.zeros(shape, np.int32), np.zeros(shape, np.int32), np.full(shape, -1)
+                tokens, targets, positions = (np.full(shape, value, np.int32) for value in (0, -1, -1))
                 values, mask = np.zeros((*shape, width), self.module.dtype), np.zeros(shape, bool)
                 rope_offsets = np.zeros((*shape, 3), np.int32)
                 for row, (prompt, stop, past) in enumerate(zip(prompts, stops, history, strict=True)):
@@ -171,8 +177,10 @@ class DecodeSession:
                         positions[row, column], rope_offsets[row, column] = position, self._rope_offsets[row][position]
                         if position in soft_at[row]:
                             values[row, column], mask[row, column] = soft_at[row][position], True
+                        if position + 1 in soft_at[row]:
+                            targets[row, column] = -1
                         past.append(prompt.token_ids[position])
-                yield Chunk(tokens, positions.astype(np.int32), SoftTokens(values, mask, rope_offsets), targets)
+                yield Chunk(tokens, positions, SoftTokens(values, mask, rope_offsets), targets)
                 before, remaining = remaining, most_remaining()
                 bar.update(before - remaining)
 

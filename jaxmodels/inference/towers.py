@@ -5,15 +5,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
 from jaxmodels.errors import InputError
 from jaxmodels.inference.compilation import BatchedJit, FlatModule
 from jaxmodels.inputs.media import Media
-from jaxmodels.layers.backend import frames_per_device
-from jaxmodels.parallel.sharding import ONE_DEVICE, Devices
+from jaxmodels.layers.costs import working_bytes
+from jaxmodels.layers.execution import execution
+from jaxmodels.parallel.sharding import ONE_DEVICE, Devices, memory_of
 from jaxmodels.progress import progress
+
+# The rest is for the KV cache, the results and fragmentation.
+_USABLE_SHARE = 0.5
 
 
 @functools.partial(BatchedJit, static=1, donate=False)
@@ -22,7 +27,7 @@ def _apply(module: Any, _state: None, arrays: list[Array], _: None, method: str)
 
 
 def default_batch_size(devices: Devices) -> int:
-    return devices.batch_shards * frames_per_device()
+    return devices.batch_shards * execution().frames
 
 
 def run_frames(
@@ -30,7 +35,8 @@ def run_frames(
 ) -> list[np.ndarray]:
     """Runs a method of the module, by default `encode_KIND`, and returns each input's results [frames, ...].
 
-    Frames of one shape go `batch` at a time and the rest one to a device, so a shape compiles at most twice.
+    Frames of one shape go `batch` at a time and the rest one to a device, so a shape compiles at most twice. The
+    default batch shrinks to what the device's memory holds.
     """
     fewest = devices.batch_shards
     most = -(-batch // fewest) * fewest or default_batch_size(devices)
@@ -43,15 +49,29 @@ def run_frames(
     count = sum(map(len, alike.values()))
     with progress("Encoding", count, "frame", hidden=count <= most) as bar:
         for (kind, *_), waiting in alike.items():
+            name, group = method or f"encode_{kind}", most
+            if fewest < most <= min(len(waiting), default_batch_size(devices)):
+                group = min(most, fewest * _frames_that_fit(module, name, waiting[0][1], devices))
             while waiting:
-                size = most if len(waiting) >= most else fewest
+                size = group if len(waiting) >= group else fewest
                 (numbers, frames), waiting = zip(*waiting[:size], strict=True), waiting[size:]
                 arrays = [*map(np.stack, zip(*frames, *frames[-1:] * (size - len(frames)), strict=True))]
-                outputs, _ = _apply(devices, FlatModule.of(module), None, arrays, None, method or f"encode_{kind}")
+                outputs, _ = _apply(devices, FlatModule.of(module), None, arrays, None, name)
                 for number, output in zip(numbers, outputs, strict=False):
                     results[number].append(require_finite(output[: media[number].slots or None], f"{kind} features"))
                 bar.update(len(frames))
     return [np.stack(frames) for frames in results]
+
+
+def _frames_that_fit(module: Any, method: str, frame: Sequence[np.ndarray], devices: Devices) -> int:
+    """Returns how many such frames one device has room for beside the weights."""
+    memory = memory_of(devices.mesh.local_devices[0] if devices.mesh else jax.local_devices()[0])
+    if memory is None:
+        return execution().frames
+    flat = FlatModule.of(module)
+    weights = sum(array.addressable_shards[0].data.nbytes for array in flat.arrays)
+    traced = _apply.jitted.trace(flat, None, [array[None] for array in frame], None, method)
+    return max(int(_USABLE_SHARE * (memory - weights)) // max(working_bytes(traced.jaxpr.jaxpr), 1), 1)
 
 
 def require_finite(values: np.ndarray, what: str) -> np.ndarray:

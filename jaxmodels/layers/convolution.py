@@ -5,6 +5,7 @@ from flax import nnx
 from jax import Array, lax
 
 from jaxmodels.layers.backend import Padding, convolve, convolve_depthwise
+from jaxmodels.layers.execution import kept
 from jaxmodels.layers.variables import random_weight
 
 
@@ -30,7 +31,7 @@ class Conv(nnx.Module):
     def __call__(self, x: Array) -> Array:
         kernel = self.kernel[...].astype(x.dtype)
         padding = self.padding or lax.padtype_to_pads(x.shape[1:3], kernel.shape[:2], (self.stride,) * 2, "SAME")
-        y = (convolve_depthwise if self.depthwise else convolve)(x, kernel, self.stride, padding)
+        y = kept((convolve_depthwise if self.depthwise else convolve)(x, kernel, self.stride, padding))
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 

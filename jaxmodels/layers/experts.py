@@ -15,6 +15,7 @@ from flax import nnx
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
+from jaxmodels.layers.execution import expected_trips
 from jaxmodels.layers.feed_forward import FeedForward
 from jaxmodels.layers.projection.einsum import Einsum, linear
 from jaxmodels.layers.specs import ExpertsSpec
@@ -74,7 +75,10 @@ def run_experts(experts: FeedForward, spec: ExpertsSpec, x: Array, routing_weigh
         rows = x.reshape(-1, x.shape[-1])
         mean_load = -(-len(rows) * spec.top_k // spec.count)
         size = min(max(1 << (mean_load - 1).bit_length(), _SMALLEST_BLOCK), _LARGEST_BLOCK, len(rows))
-        return _mix(structure, size, weights, rows, routing_weights.reshape(len(rows), -1)).reshape(x.shape)
+        # Loads vary, so an expert whose mean load is a whole block needs a second one about half of the time.
+        usual_blocks = round(routing_weights.shape[-1] * max(mean_load / size + 0.5, 1))
+        with expected_trips(usual_blocks):
+            return _mix(structure, size, weights, rows, routing_weights.reshape(len(rows), -1)).reshape(x.shape)
 
     if (mesh := active_mesh()) is None:
         return own_experts(weights, x, routing_weights)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -28,5 +29,11 @@ class FeedForward(nnx.Module):
         self.linear = einsum("F,FD", (hidden, width))
 
     def __call__(self, x: Array) -> Array:
-        gate, value = jnp.unstack(self.gating_einsum(x), axis=-2)
-        return self.linear(self.activation(gate) * value)
+        return self.linear(_gated(self.activation, self.gating_einsum(x)))
+
+
+# The backward pass applies the activation again, which is quicker than writing and reading its result.
+@functools.partial(jax.checkpoint, static_argnums=(0,))
+def _gated(activation: Callable[[Array], Array], projected: Array) -> Array:
+    gate, value = jnp.unstack(projected, axis=-2)
+    return activation(gate) * value

@@ -24,6 +24,9 @@ class GemmaBlock(nnx.Module):
         self.pre_attention_norm, self.post_attention_norm = RMSNorm(width, eps), RMSNorm(width, eps)
         self.pre_ffw_norm, self.post_ffw_norm = RMSNorm(width, eps), RMSNorm(width, eps)
 
+    def attention_input(self, x: Array) -> Array:
+        return self.pre_attention_norm(x)
+
     def feed_forward(self, x: Array) -> Array:
         return x + self.post_ffw_norm(self.mlp(self.pre_ffw_norm(x)))
 

@@ -1,35 +1,48 @@
-"""Losses on logits, a chunk of tokens at a time: those of 8,192 tokens over 262,144 words would take 8.6 GB."""
+"""Log-probabilities from logits."""
 
-from collections.abc import Callable
-from typing import Any
+import functools
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmodels.parallel.sharding import constrain
+from jaxmodels.layers.backend.compiler import for_platform
 
-_CHUNK = 128
-# Up to this many logits, they are cheaper to keep for the backward pass than to compute again.
-_FEW_LOGITS = 1 << 25
-
-
-def token_logprobs(logits: Array, tokens: Array) -> Array:
-    # A masked sum, because the gradient of a gather would scatter into a whole array of zeros.
-    chosen = jnp.where(jnp.arange(logits.shape[-1]) == tokens[..., None], logits, 0).sum(axis=-1)
-    return chosen - jax.nn.logsumexp(logits, axis=-1)
+# Float32 holds the exponential of a logit up to this size, and the sum of a vocabulary of them.
+_LARGEST_SAFE_LOGIT = 60
 
 
-def in_chunks(function: Callable[..., Any], logits_per_token: int, *arrays: Array) -> Any:
-    """Maps arrays [B, T, ...] to results [B, T] by a function that makes logits, which are then never all held."""
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def token_logprobs(logits: Array, tokens: Array, bound: float | None = None) -> Array:
+    """A `bound` on the logits' size, such as a soft cap, spares the pass over them that finds the largest."""
+    return jnp.subtract(*_chosen_and_log_partition(logits, tokens, bound))
 
-    def of_chunk(*chunk: Array) -> Any:
-        return function(*map(constrain, chunk))
 
-    batch, length = arrays[0].shape[:2]
-    if length <= _CHUNK or batch * length * logits_per_token <= _FEW_LOGITS:
-        return of_chunk(*arrays)
-    padded = (jnp.pad(x, ((0, 0), (0, -length % _CHUNK), *[(0, 0)] * (x.ndim - 2))) for x in arrays)
-    chunks = tuple(x.reshape(batch, -1, _CHUNK, *x.shape[2:]).swapaxes(0, 1) for x in padded)
-    results = jax.lax.map(lambda chunk: jax.checkpoint(of_chunk, prevent_cse=False)(*chunk), chunks)
-    return jax.tree.map(lambda x: constrain(x.swapaxes(0, 1).reshape(batch, -1)[:, :length]), results)
+@token_logprobs.defjvp
+def _token_logprobs_jvp(bound: float | None, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
+    """Written out, so that the backward pass reads the logits once."""
+    logits, tokens = primals
+    chosen, log_partition = _chosen_and_log_partition(logits, tokens, bound)
+    slopes = _one_hot(logits, tokens) - jnp.exp(logits - log_partition[..., None])
+    return chosen - log_partition, (slopes * tangents[0]).sum(axis=-1)
+
+
+def _one_hot(logits: Array, tokens: Array) -> Array:
+    return jnp.arange(logits.shape[-1]) == tokens[..., None]
+
+
+def _chosen_and_log_partition(logits: Array, tokens: Array, bound: float | None) -> tuple[Array, Array]:
+    is_safe = bound is not None and bound <= _LARGEST_SAFE_LOGIT
+    shift = jnp.zeros(logits.shape[:-1]) if is_safe else logits.max(axis=-1)
+
+    def apart(*terms: Array) -> tuple[Array, ...]:
+        return tuple(term.sum(axis=-1) for term in terms)
+
+    def in_one_pass(*terms: Array) -> tuple[Array, ...]:
+        zero = jnp.zeros((), logits.dtype)
+        return jax.lax.reduce(terms, (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), (logits.ndim - 1,))
+
+    # A masked sum, unlike a gather, needs no more than a sum across the devices that share the vocabulary.
+    terms = jnp.where(_one_hot(logits, tokens), logits, 0), jnp.exp(logits - shift[..., None])
+    chosen, partition = for_platform(*terms, cuda=in_one_pass, default=apart)
+    return chosen, shift + jnp.log(partition)

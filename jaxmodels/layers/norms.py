@@ -1,18 +1,41 @@
 """Norms, computed in float32 whatever the input's dtype."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _normalized(x: Array, scale: Array, eps: float) -> Array:
+    return (_unit_rms(x.astype(jnp.float32), eps) * scale).astype(x.dtype)
+
+
+@_normalized.defjvp
+def _normalized_jvp(eps: float, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Keeps only the input. A GPU then has one kernel for each pass, where a kept factor would give it three."""
+
+    @jax.checkpoint
+    def tangent(x: Array, scale: Array, of_x: Array, of_scale: Array) -> Array:
+        wide = x.astype(jnp.float32)
+        unit = _unit_rms(wide, eps)
+        # This is the factor in `unit`. Spelt alike, XLA would share it, and so split the kernel.
+        moved = of_x * lax.rsqrt(eps - jnp.mean(-wide * wide, axis=-1, keepdims=True))
+        of_unit = moved - unit * jnp.mean(unit * moved, axis=-1, keepdims=True)
+        return (of_unit * scale + unit * of_scale).astype(x.dtype)
+
+    return _normalized(*primals, eps), tangent(*primals, *tangents)
+
+
 def _unit_rms(x: Array, eps: float) -> Array:
-    x = x.astype(jnp.float32)
     return x * lax.rsqrt(jnp.mean(jnp.square(x), axis=-1, keepdims=True) + eps)
 
 
 def rms_normalize(x: Array, eps: float) -> Array:
     """Applies an RMSNorm that has no scale."""
-    return _unit_rms(x, eps).astype(x.dtype)
+    return _normalized(x, jnp.ones((), jnp.float32), eps)
 
 
 class RMSNorm(nnx.Module):
@@ -24,7 +47,7 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: Array) -> Array:
         scale = self.scale[...].astype(jnp.float32) + self.offset if self.offset else self.scale[...]
-        return (_unit_rms(x, self.eps) * scale).astype(x.dtype)
+        return _normalized(x, scale, self.eps)
 
 
 class LayerNorm(RMSNorm):

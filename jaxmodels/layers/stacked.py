@@ -4,10 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from jaxmodels.layers.backend import materialized
+from jaxmodels.layers.execution import execution, rematerialized
 from jaxmodels.parallel.sharding import constrain
 
 
@@ -17,11 +19,28 @@ def stack_of(make: Callable[..., nnx.Module], count: int, rngs: nnx.Rngs) -> Any
 
 
 class StackedLayers(nnx.Module):
-    """Scans over blocks, with remat of each. The traced program holds one block, whatever the depth."""
+    """Scans over blocks, each under the current remat. The traced program holds one block, whatever the depth."""
+
+    is_trained = False
 
     def __init__(self, make_block: Callable[..., nnx.Module], depth: int, *, rngs: nnx.Rngs) -> None:
         self.block = stack_of(make_block, depth, rngs)
 
-    def __call__(self, x: Array, *shared: Array | None) -> Array:
-        step = jax.checkpoint(lambda x, block: (constrain(materialized(block)(x, *shared)), None), prevent_cse=False)
-        return jax.lax.scan(step, constrain(x), self.block)[0]
+    def __call__(self, x: Array, *shared: Any) -> Array:
+        options, x = execution(), constrain(x)
+        with jax.named_scope("stacked_layers"):
+            # A scan copies all that the backward pass needs into a stack and out again: a sixth of a GPU's step.
+            if self.is_trained and options.remat == "none" and options.platform == "cuda":
+                return self._unrolled(x, *shared)
+            call = rematerialized(call_block, in_scan=True)
+            return jax.lax.scan(lambda x, block: (call(block, x, *shared), None), x, self.block)[0]
+
+    def _unrolled(self, x: Array, *shared: Any) -> Array:
+        stacks, structure = jax.tree.flatten(self.block)
+        for arrays in zip(*map(jnp.unstack, stacks), strict=True):
+            x = rematerialized(call_block)(jax.tree.unflatten(structure, arrays), x, *shared)
+        return x
+
+
+def call_block(block: Any, x: Array, *shared: Any) -> Array:
+    return constrain(materialized(block)(x, *shared))

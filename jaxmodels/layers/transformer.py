@@ -11,9 +11,11 @@ from flax import nnx
 from jax import Array
 
 from jaxmodels.layers.attention.rope import rotate
-from jaxmodels.layers.backend import attend
+from jaxmodels.layers.backend import AttentionMask, attend
 from jaxmodels.layers.norms import LayerNorm
 from jaxmodels.layers.projection.einsum import Einsum, linear
+
+_SEES_ALL = AttentionMask()
 
 
 def exact_gelu(x: Array) -> Array:
@@ -28,7 +30,7 @@ class FusedAttention(nnx.Module):
     def __init__(self, width: int, heads: int, size: int, *, rngs: nnx.Rngs) -> None:
         self.qkv = Einsum("D,CNHD", (3, heads, size, width), ("heads", None, "embed"), bias=True, rngs=rngs)
 
-    def __call__(self, x: Array, mask: Array | None = None, angles: Array | None = None) -> Array:
+    def __call__(self, x: Array, mask: AttentionMask = _SEES_ALL, angles: Array | None = None) -> Array:
         queries, keys, values = jnp.unstack(self.qkv(x), axis=2)
         if angles is not None:
             queries, keys = rotate(queries, angles), rotate(keys, angles)
@@ -57,6 +59,6 @@ class TransformerBlock(nnx.Module):
         self.attn_out = linear(width, width, ("heads", "embed"), rngs=rngs)
         self.mlp = make_mlp(rngs=rngs)
 
-    def __call__(self, x: Array, mask: Array | None = None, angles: Array | None = None) -> Array:
+    def __call__(self, x: Array, mask: AttentionMask = _SEES_ALL, angles: Array | None = None) -> Array:
         x += self.attn_out(self.attn(self.norm1(x), mask, angles))
         return x + self.mlp(self.norm2(x))

@@ -90,6 +90,13 @@ def batch_axes(mesh: Any, rows: int) -> tuple[str, ...] | None:
     return names if names and rows % math.prod(mesh.shape[name] for name in names) == 0 else None
 
 
+def rows_per_device(rows: int) -> int:
+    """Returns how many of a batch's rows each device holds in the current trace."""
+    mesh = active_mesh()
+    names = batch_axes(mesh, rows) if mesh else None
+    return rows // math.prod(mesh.shape[name] for name in names or ())
+
+
 def constrain(x: jax.Array, batch_axis: int | None = 0) -> jax.Array:
     """Constrains activations to be sharded along the batch, or with None to be replicated.
 
@@ -117,6 +124,11 @@ def look_up(take: Callable[[Any, jax.Array], jax.Array], tables: Any, ids: jax.A
 
     specs = PartitionSpec(across), PartitionSpec(apart)
     return constrain(jax.shard_map(from_own_rows, in_specs=specs, out_specs=specs[1], check_vma=False)(tables, ids))
+
+
+def memory_of(device: Any) -> int | None:
+    """Returns the bytes that JAX may use on an accelerator, or None for a CPU, which does not say."""
+    return (device.memory_stats() or {}).get("bytes_limit")
 
 
 def _is_accelerator(device: Any) -> bool:

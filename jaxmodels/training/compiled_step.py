@@ -1,7 +1,11 @@
 """The training step on its devices. `finetune` runs it, and `plan` compiles the very same one."""
 
 import collections
+import functools
+import math
+import types
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -11,10 +15,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxmodels.checkpoint.read.load import place
 from jaxmodels.errors import InputError
 from jaxmodels.layers.backend import COMPILER_OPTIONS
+from jaxmodels.layers.execution import ExecutionOptions
 from jaxmodels.layers.variables import dtype_of, named_variables, sharding_of
 from jaxmodels.parallel.sharding import Devices, batch_axes
+from jaxmodels.training.fitting import Fitted, Fitter, MemoryBudget, OutOfMemory, is_out_of_memory
+from jaxmodels.training.flops import FlopCounter
 from jaxmodels.training.objectives.base import Objective
 from jaxmodels.training.reference import PREFIX, ReferenceModel
+from jaxmodels.training.stacks import Stacks
 from jaxmodels.training.step import Arrays, Batch, Control, StepMetrics, TrainState, TrainStep
 from jaxmodels.training.trainable import TrainableModel
 
@@ -37,14 +45,13 @@ class CompiledStep:
         devices: Devices,
         accumulate: int = 1,
         reference: ReferenceModel | None = None,
+        remat: str = "auto",
+        memory: int | None = None,
     ) -> None:
         recipe = objective.recipe
         check_batch(recipe.batch_size, accumulate, devices)
         assert devices.mesh is not None
         self.model, self.devices = model, devices
-        self.step = TrainStep(
-            model.module, objective, recipe, "data" if devices.pmap else None, reference and reference.module
-        )
         self._shape = accumulate, recipe.batch_size // accumulate
         self._replicated = NamedSharding(devices.mesh, PartitionSpec())
         self._by_rows = NamedSharding(devices.mesh, PartitionSpec(None, batch_axes(devices.mesh, self._shape[1])))
@@ -59,20 +66,42 @@ class CompiledStep:
             if name in own:
                 dtype, sharding = dtype_of(each, np.dtype(recipe.dtype)), sharding_of(each, devices.mesh)
                 self.abstract_frozen[PREFIX + name] = jax.ShapeDtypeStruct(each.shape, dtype, sharding=sharding)
+        axis = "data" if devices.pmap else None
+        # The user's own optimiser may need each weight by its name and shape.
+        stacks = Stacks() if recipe.optimizer else Stacks.of(weights)
+        self.step = TrainStep(model.module, objective, recipe, axis, reference and reference.module, stacks=stacks)
         self.abstract_state = TrainState(weights, self._abstract_optimizer(weights))
-        self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
-        if devices.pmap:
-            self.train = jax.pmap(self.step.train, "data", in_axes=(None, None, 1, 1), out_axes=None, donate_argnums=0)
-        else:
-            results = self._shardings, self._replicated
-            self.train = jax.jit(
-                self.step.train,
-                out_shardings=results,
-                donate_argnums=0,
-                keep_unused=True,  # An idle tower takes memory too, and must count in the figures that `plan` reads.
-                compiler_options=COMPILER_OPTIONS,
-            )
-        self._validate = self.transform(self.step.validate)
+        """As a run's folder holds it, with each weight under its name. The step holds it in `stacks`."""
+        self._abstract_stacked = self._abstract_stacks(weights)
+        self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self._abstract_stacked)
+        self.count_flops = FlopCounter(self.step, weights, self.abstract_frozen)
+
+        device = devices.mesh.devices.flat[0] if memory else devices.mesh.local_devices[0]
+        budget = MemoryBudget(memory, self.resident_bytes) if memory else MemoryBudget.of(device, self.resident_bytes)
+        self.step = replace(self.step, options=ExecutionOptions.for_device(device, budget.total))
+        # Under pmap, the trace is already one device's.
+        self.fitter = Fitter(self.step.options, remat, budget, 1 if devices.pmap else devices.batch_shards)
+        self._train = functools.cache(self._transformed_step)
+        self._options_of: dict[Any, ExecutionOptions] = {}
+        self._validate = self.transform(lambda stacked, *rest: self.step.validate(stacks.unstack(stacked), *rest))
+
+    @property
+    def resident_bytes(self) -> int:
+        """The size of one device's weights and optimiser state."""
+        arrays = jax.tree.leaves((self.abstract_state, self.abstract_frozen))
+        return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
+
+    def _transformed_step(self, options: ExecutionOptions) -> Any:
+        train = replace(self.step, options=options).train
+        if self.devices.pmap:
+            return jax.pmap(train, "data", in_axes=(None, None, 1, 1), out_axes=None, donate_argnums=0)
+        return jax.jit(
+            train,
+            out_shardings=(self._shardings, self._replicated),
+            donate_argnums=0,
+            keep_unused=True,  # An idle tower takes memory too, and must count in the figures that `plan` reads.
+            compiler_options=COMPILER_OPTIONS,
+        )
 
     def transform(self, function: Callable[[Arrays, Arrays, Batch], Any]) -> Callable[..., Any]:
         """Applies jit or pmap to a function of the trained weights, the frozen ones and a batch."""
@@ -86,18 +115,51 @@ class CompiledStep:
         return place(self._sources, abstract)
 
     def first_state(self) -> TrainState:
-        weights = self.load(self.abstract_state.weights)
+        stacked = self.step.stacks.stack(self.load(self.abstract_state.weights))
+        weights = jax.device_put(stacked, self._shardings.weights)
         # Under jit the moments would be replicated unless told otherwise.
         return TrainState(weights, jax.jit(self.step.optimizer.init, out_shardings=self._shardings.optimizer)(weights))
+
+    def resumed_state(self, saved: TrainState) -> TrainState:
+        stacked = self.step.stacks.stack(saved)
+        return jax.device_put(stacked, self._shardings)
 
     def run(
         self, state: TrainState, frozen: Arrays, batch: Batch, stop: bool, step: int = 0
     ) -> tuple[TrainState, StepMetrics]:
-        """Takes one step, on a batch that holds this host's `local_rows`."""
-        arguments = self.shard_batch((batch, _control(self.local_rows.size, stop, step)))
+        """Starts one step, on a batch that holds this host's `local_rows`. It waits only if it has to compile."""
+        arguments = state, frozen, *self.shard_batch((batch, _control(self.local_rows.size, stop, step)))
         with self.devices.scope():
-            state, metrics = self.train(state, frozen, *arguments)
-        return state, jax.device_get(metrics)
+            if options := self._options_of.get(shapes_of(batch)):
+                return self._train(options)(*arguments)
+            results = self._run_first(arguments)
+        self._options_of[shapes_of(batch)] = self.fitter.ways[0]
+        return results
+
+    def _run_first(self, arguments: tuple[Any, ...]) -> tuple[TrainState, StepMetrics]:
+        """Fits the step to the memory. A device may still find that it has less room than the compiler's figure."""
+        while True:
+            fitted = self.fitter.fit(functools.partial(self._traced, arguments))
+            try:
+                return jax.block_until_ready(self._train(fitted.options)(*arguments))
+            except jax.errors.JaxRuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                # Other hosts would not follow, and a step that has begun has used up its state.
+                if jax.process_count() > 1 or any(leaf.is_deleted() for leaf in jax.tree.leaves(arguments[0])):
+                    raise OutOfMemory(error, fitted.options) from error
+                self.fitter.fall_back(error)
+
+    def _traced(self, arguments: tuple[Any, ...], options: ExecutionOptions) -> Any:
+        train = self._train(options)
+        if not self.devices.pmap:
+            return train.trace(*arguments)
+        # pmap has no `trace`, so one device's share is traced here.
+        state, frozen, *sharded = arguments
+        own = jax.tree.map(lambda x: x[:, 0], sharded)
+        axes = [("data", self.devices.batch_shards)]
+        jaxpr = jax.make_jaxpr(replace(self.step, options=options).train, axis_env=axes)(state, frozen, *own)
+        return types.SimpleNamespace(jaxpr=jaxpr, lower=functools.partial(train.lower, *arguments))
 
     def validate(self, state: TrainState, frozen: Arrays, batch: Batch) -> dict[str, float]:
         """Returns the sums of the loss and the metrics, and the count of `targets` that they are over."""
@@ -106,7 +168,7 @@ class CompiledStep:
             loss, count = jax.device_get(self._validate(state.weights, frozen, sharded))
         return {name: float(each) for name, each in {"loss": loss.total, **loss.metrics, "targets": count}.items()}
 
-    @property
+    @functools.cached_property
     def local_rows(self) -> np.ndarray:
         """The numbers of the rows of a global batch that this host's devices take, as [micro-batches, rows]."""
         rows = np.arange(np.prod(self._shape)).reshape(self._shape)
@@ -124,7 +186,11 @@ class CompiledStep:
 
         return jax.tree.map(shard, local)
 
-    def trace(self, row: Batch) -> Any:
+    def compile_for(self, row: Batch) -> Fitted:
+        """Fits the step to the memory, for a global batch of rows like this one."""
+        return self.fitter.fit(functools.partial(self.trace, row))
+
+    def trace(self, row: Batch, options: ExecutionOptions) -> Any:
         """Traces the step for a global batch of rows like this one, with no values at all."""
 
         def abstract(x: np.ndarray) -> jax.ShapeDtypeStruct:
@@ -133,7 +199,17 @@ class CompiledStep:
         assert self.devices.mesh is not None
         with jax.sharding.use_abstract_mesh(self.devices.mesh.abstract_mesh):
             arguments = jax.tree.map(abstract, (row, _control(1, False, 0)))
-            return self.train.trace(self.abstract_state, self.abstract_frozen, *arguments)
+            return self._train(options).trace(self._abstract_stacked, self.abstract_frozen, *arguments)
+
+    def _abstract_stacks(self, weights: Arrays) -> TrainState:
+        stacks = self.step.stacks
+        stacked = {
+            name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self._replicated)
+            if name in stacks.members
+            else weights[name]
+            for name, array in jax.eval_shape(stacks.stack, weights).items()
+        }
+        return TrainState(stacked, self._abstract_optimizer(stacked))
 
     def _abstract_optimizer(self, weights: Arrays) -> Any:
         def placed(path: tuple[Any, ...], leaf: Any) -> jax.ShapeDtypeStruct:
@@ -143,6 +219,12 @@ class CompiledStep:
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
         return jax.tree.map_with_path(placed, jax.eval_shape(self.step.optimizer.init, weights))
+
+
+def shapes_of(batch: Batch) -> tuple[Any, ...]:
+    """Returns a key that differs between batches which need programs of their own."""
+    leaves, structure = jax.tree.flatten(batch)
+    return structure, *map(np.shape, leaves)
 
 
 def _control(rows: int, stop: bool, step: int) -> Control:

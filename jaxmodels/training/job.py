@@ -33,6 +33,7 @@ def train(
     intervals: Intervals,
     keep: int,
     accumulate: int,
+    remat: str,
 ) -> Run:
     """Takes a run to its last step, from its start or from its last checkpoint in `out`."""
     check_batch(recipe.batch_size, accumulate, devices)
@@ -57,7 +58,7 @@ def train(
 
     initial = random_weights(checkpoint, recipe)
     ranges = calibrated_ranges(checkpoint, batches.dataset, initial) if recipe.quant == "fake" else {}
-    step = prepare_step(objective, devices, accumulate, initial | ranges)
+    step = prepare_step(objective, devices, accumulate, initial | ranges, remat=remat)
     log.info("Training %s, on %s.", step.model.summary(), devices)
     log.info("An epoch is %s.", batches)
 
@@ -67,6 +68,12 @@ def train(
         run = Run(out, folder.step)
         if run.step:
             log.info("%s has done %d of %d steps.", out, run.step, recipe.steps)
+        if intervals.profile and (intervals.profile[-1] <= run.step or intervals.profile[0] > recipe.steps):
+            log.warning(
+                "This job runs steps %d to %d. --profile names none of them, so nothing is traced.",
+                run.step + 1,
+                recipe.steps,
+            )
         if run.step < recipe.steps:
             TrainingLoop(step, folder, data, intervals, sampler).run(run)
     hosts.gather("Done")  # The first host has more to write, and the others would not wait long at exit.

@@ -7,19 +7,21 @@ import signal
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from tqdm import tqdm
 
 from jaxmodels.data.loading import BatchSource
 from jaxmodels.data.prompts import RepeatedQuestions
 from jaxmodels.data.workers import prefetched
 from jaxmodels.errors import InputError
 from jaxmodels.progress import elapsed_time, log, progress
-from jaxmodels.training.compiled_step import CompiledStep
+from jaxmodels.training.compiled_step import CompiledStep, shapes_of
+from jaxmodels.training.device_usage import DeviceUsage
 from jaxmodels.training.rollouts.sampler import Sampler
 from jaxmodels.training.run_data import RunData
 from jaxmodels.training.run_folder.folder import RunFolder
@@ -48,13 +50,31 @@ class Run:
 
 @dataclass(frozen=True)
 class Intervals:
-    """How often a job saves and validates. They may change when it resumes."""
+    """When a job saves, validates and profiles. They may change when it resumes."""
 
     save: int
     validate: int
+    profile: range = range(0)
+
+
+class _Started(NamedTuple):
+    """A step that the devices have been given, and that is not yet in the log."""
+
+    arrival: Future[tuple[StepMetrics, float]]
+    """Its metrics, and the time at which they reached the host."""
+    waited: float
+    """The seconds for which the loop waited for its batch."""
+    flops: float | None
+    extras: dict[str, Any]
+    """Further values for its line of the log."""
 
 
 class TrainingLoop:
+    """Starts each step before it reads the metrics of the one before, so that the devices never wait for the host.
+
+    A step overwrites the weights. So the loop does not run ahead of a step after which it needs them.
+    """
+
     def __init__(
         self, compiled: CompiledStep, folder: RunFolder, data: RunData, intervals: Intervals, sampler: Sampler | None
     ) -> None:
@@ -65,33 +85,80 @@ class TrainingLoop:
         # Under pmap each host holds whole copies, which Orbax takes only as host arrays.
         self._via_host = compiled.devices.pmap
         self._frozen: Arrays = compiled.load(compiled.abstract_frozen)
-        self._state = folder.restore(compiled.abstract_state, self._via_host) if folder.step else compiled.first_state()
+        if folder.step:
+            self._state = compiled.resumed_state(folder.restore(compiled.abstract_state, self._via_host))
+        else:
+            self._state = compiled.first_state()
+        self._usage = DeviceUsage(compiled)
+        self._started: collections.deque[_Started] = collections.deque()
+        self._last_arrival, self._stops = 0.0, False
 
     def run(self, run: Run) -> None:
         steps, sequences = self._recipe.steps, self._recipe.sequences(self._source.per_epoch)
         # The log has a line for each step and no other, so this loss goes into the first step's.
         scores = self._validate(run) if self._validation and not run.step else {}
-        earlier = {f"initial_{name}": value for name, value in scores.items()}
-        with _stop_requests() as stop, progress("Training", steps, "step", run.step) as bar:
-            began = asked = time.monotonic()
-            for rows in self._batches(self._source, range(run.step, steps), sequences):
+        extras: dict[str, Any] = {f"initial_{name}": value for name, value in scores.items()}
+        profiled = range(max(self._intervals.profile.start, run.step + 1), self._intervals.profile.stop)
+        batches = self._batches(self._source, range(run.step, steps), sequences)
+        with (
+            _stop_requests() as stop,
+            progress("Training", steps, "step", run.step) as bar,
+            ThreadPoolExecutor(1) as reader,
+            contextlib.ExitStack() as profile,
+        ):
+            self._last_arrival = asked = time.monotonic()
+            for step, batch in enumerate(batches, run.step + 1):
                 waited = time.monotonic() - asked
-                batch, sampled = self._sample(run, rows) if self._sampler else (rows, {})
+                if self._sampler:
+                    batch, sampled = self._sample(run, batch)
+                    extras |= sampled
+                if step in profiled[:1]:
+                    profile.enter_context(self._folder.tracing())
+                wants_stop = stop.is_set()
                 with self._showing_compilation("the step", batch) as compiles:
-                    self._state, metrics = self._compiled.run(self._state, self._frozen, batch, stop.is_set(), run.step)
+                    metrics = self._start(step, batch, wants_stop)
                 if compiles:
                     bar.unpause()  # This leaves the time out of the estimate of what is left.
-                ended = time.monotonic()
-                values = sampled | self._values(run, metrics, ended - began, waited) | earlier
-                began, earlier = ended, {}
-                self._after_step(run, values, bool(metrics.stop))
-                speed = f"{values[f'{self._source.unit}_per_second']:,.1f} {self._source.unit}/s"
-                shown = ", ".join(f"{name} {values[name]:.4f}" for name in _SHOWN if name in values)
-                bar.set_postfix_str(f"{shown}, {speed}, {values['data_wait']:.0%} waiting for data", False)
-                bar.update()
-                if metrics.stop:
+                arrival = reader.submit(_arrival, metrics)
+                self._started.append(_Started(arrival, waited, self._usage.flops(batch), extras))
+                extras = {}
+                # Other hosts hear of a stop request only from this step's metrics, so several take one step more.
+                is_awaited = compiles or self._needs_weights_after(step) or (wants_stop and jax.process_count() == 1)
+                while len(self._started) > (0 if is_awaited or self._stops else 1):
+                    self._finish_oldest(run, bar)
+                if step in profiled[-1:]:
+                    profile.close()
+                if self._stops:
                     break
                 asked = time.monotonic()
+
+    def _start(self, step: int, batch: Any, wants_stop: bool) -> StepMetrics:
+        with jax.profiler.StepTraceAnnotation("train", step_num=step):
+            self._state, metrics = self._compiled.run(self._state, self._frozen, batch, wants_stop, step - 1)
+        return metrics
+
+    def _needs_weights_after(self, step: int) -> bool:
+        intervals = self._intervals
+        saves = step == self._recipe.steps or step % intervals.save == 0
+        validates = self._validation is not None and step % intervals.validate == 0
+        borders_profile = step + 1 in (intervals.profile.start, intervals.profile.stop)
+        return saves or validates or borders_profile or self._sampler is not None
+
+    def _finish_oldest(self, run: Run, bar: tqdm) -> None:
+        started = self._started.popleft()
+        metrics, arrival = started.arrival.result()
+        seconds = arrival - self._last_arrival
+        self._last_arrival = arrival
+        values = self._values(run, metrics, seconds, started.waited) | self._usage.values(started.flops, seconds)
+        values |= started.extras
+        self._stops |= bool(metrics.stop)
+        self._after_step(run, values, stops=self._stops and not self._started)
+        shown = [f"{name} {values[name]:.4f}" for name in _SHOWN if name in values]
+        shown.append(f"{values[f'{self._source.unit}_per_second']:,.1f} {self._source.unit}/s")
+        if "utilisation" in values:
+            shown.append(f"{values['utilisation']:.0%} utilisation")
+        bar.set_postfix_str(f"{', '.join(shown)}, {values['data_wait']:.0%} waiting for data", False)
+        bar.update()
 
     def _sample(self, run: Run, questions: Any) -> tuple[Any, dict[str, Any]]:
         assert self._sampler and isinstance(self._source, RepeatedQuestions)
@@ -99,7 +166,8 @@ class TrainingLoop:
             return self._sampler.batch(self._live_module(), self._source, questions, run.step)
 
     def _live_module(self) -> Any:
-        return self._compiled.step.filled(self._state.weights, self._frozen)
+        step = self._compiled.step
+        return step.filled(step.stacks.unstack(self._state.weights), self._frozen)
 
     @contextlib.contextmanager
     def _saving_on_error(self, run: Run) -> Iterator[None]:
@@ -126,7 +194,7 @@ class TrainingLoop:
     @contextlib.contextmanager
     def _showing_compilation(self, what: str, batch: Any) -> Iterator[bool]:
         """Yields whether this is the first batch of its shapes, for which `what` must be compiled."""
-        key = what, jax.tree.structure(batch)
+        key = what, shapes_of(batch)
         is_new = key not in self._compiled_for
         self._compiled_for.add(key)
         with elapsed_time(f"Compiling {what}") if is_new else contextlib.nullcontext():
@@ -134,7 +202,7 @@ class TrainingLoop:
 
     def _values(self, run: Run, metrics: StepMetrics, seconds: float, waited: float) -> dict[str, float]:
         """Returns a step's line of the log. `seconds` is all the time since the step before it ended."""
-        if not np.isfinite([metrics.loss, metrics.gradient_norm]).all():
+        if not (math.isfinite(metrics.loss) and math.isfinite(metrics.gradient_norm)):
             raise InputError(
                 f"Step {run.step + 1} gave a loss of {metrics.loss} and a gradient of {metrics.gradient_norm}. "
                 f"The checkpoints in {run.out} are whole. Start a new run with a lower --learning-rate."
@@ -146,7 +214,7 @@ class TrainingLoop:
             **({} if metrics.learning_rate is None else {"learning_rate": float(metrics.learning_rate)}),
             "seconds": seconds,
             f"{self._source.unit}_per_second": int(metrics.size) / seconds,
-            "data_wait": waited / seconds,
+            "data_wait": min(waited / seconds, 1.0),
         }
 
     def _after_step(self, run: Run, values: dict[str, Any], stops: bool) -> None:
@@ -198,11 +266,18 @@ class TrainingLoop:
                 f"{self._folder.name} are whole. Start a new run with a lower --learning-rate or --weight-decay."
             )
         constants = {name: self._frozen[name] for name in self._compiled.model.constants}
-        state, constants = jax.device_get((self._state, constants)) if self._via_host else (self._state, constants)
+        state = self._compiled.step.stacks.unstack(self._state)
+        if self._via_host:
+            state, constants = jax.device_get((state, constants))
         # All randomness follows from these numbers, so they are the whole random state and data position.
         position = {"step": step, "seed": self._recipe.seed, "sequences": step * self._recipe.batch_size}
         self._folder.save(step, state, constants, position, self._best)
         self._saved = step
+
+
+def _arrival(metrics: StepMetrics) -> tuple[StepMetrics, float]:
+    """Runs in a thread of its own, so that the time is the step's end, whatever the loop is doing then."""
+    return jax.device_get(metrics), time.monotonic()
 
 
 @jax.jit

@@ -29,11 +29,18 @@ _CALIBRATION_INPUTS = 32
 
 
 def prepare_step(
-    objective: Objective, devices: Devices, accumulate: int = 1, overrides: Mapping[str, VariableSource] | None = None
+    objective: Objective,
+    devices: Devices,
+    accumulate: int = 1,
+    overrides: Mapping[str, VariableSource] | None = None,
+    *,
+    remat: str = "auto",
+    memory: int | None = None,
 ) -> CompiledStep:
     """Builds the step for the objective's checkpoint and recipe. Of the stored values it reads only the clip ranges.
 
     `overrides` add to the checkpoint's variables, or replace them. The other functions of this module make them.
+    `memory` is that of a chip which is only compiled for.
     """
     model = make_trainable(objective.checkpoint, objective.recipe, overrides or {})
     check_ranges(model.sources, objective.checkpoint.name)
@@ -41,7 +48,7 @@ def prepare_step(
     reference = objective.loss_network()
     if frozen := objective.reference:
         reference = make_reference(frozen, objective.checkpoint, model, objective.recipe, overrides or {})
-    return CompiledStep(model, objective, devices, accumulate, reference)
+    return CompiledStep(model, objective, devices, accumulate, reference, remat, memory)
 
 
 def random_weights(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, VariableSource]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -11,14 +11,15 @@ import optax
 from flax import nnx
 from jax import Array
 
+from jaxmodels.layers.execution import ExecutionOptions, executing
 from jaxmodels.layers.projection.einsum import Einsum
 from jaxmodels.layers.specs import LORA_NAMES
 from jaxmodels.layers.variables import dtype_of, named, named_variables
 from jaxmodels.training.objectives.base import Loss, LossContext, Objective
 from jaxmodels.training.recipe import Recipe
 from jaxmodels.training.reference import PREFIX
+from jaxmodels.training.stacks import Arrays, Stacks
 
-Arrays = dict[str, Any]
 Batch = Any
 """Whichever type of batch the objective makes."""
 
@@ -60,6 +61,9 @@ class TrainStep:
     axis: str | None = None
     reference: Any = None
     """An abstract module, as `module` is."""
+    options: ExecutionOptions = field(default_factory=ExecutionOptions)
+    stacks: Stacks = field(default_factory=Stacks)
+    """How `train` holds its state. The other methods take weights by their names."""
 
     @functools.cached_property
     def schedule(self) -> Callable[[Any], Any]:
@@ -88,12 +92,16 @@ class TrainStep:
     def train(
         self, state: TrainState, frozen: Arrays, batch: Batch, control: Control
     ) -> tuple[TrainState, StepMetrics]:
-        loss, gradients = self.gradients(state.weights, frozen, batch, control.step.max())
-        updates, optimizer = self.optimizer.update(gradients, state.optimizer, state.weights)
+        loss, gradients = self.gradients(self.stacks.unstack(state.weights), frozen, batch, control.step.max())
+        with jax.named_scope("optimizer"):
+            gradients = self.stacks.stack(gradients)
+            updates, optimizer = self.optimizer.update(gradients, state.optimizer, state.weights)
+            weights: Any = optax.apply_updates(state.weights, updates)
+            gradient_norm = optax.tree.norm(gradients)
+        state = TrainState(weights, optimizer)
         size, stops = self._total((batch.size, control.stop.sum()))
         rate = None if self.recipe.optimizer else self.schedule(control.step.max())
-        metrics = StepMetrics(loss.total, optax.tree.norm(gradients), rate, size, stops > 0, loss.metrics)
-        return TrainState(optax.apply_updates(state.weights, updates), optimizer), metrics  # type: ignore[arg-type]
+        return state, StepMetrics(loss.total, gradient_norm, rate, size, stops > 0, loss.metrics)
 
     def gradients(self, weights: Arrays, frozen: Arrays, batch: Batch, step: Any = 0) -> tuple[Loss, Arrays]:
         """Returns the loss and metrics as means over the whole batch's targets, and the gradients of that loss."""
@@ -104,15 +112,21 @@ class TrainStep:
             module = self.filled(weights, frozen)
             if self.recipe.lora_dropout:
                 self._set_dropout(module, weights, (step, number, jax.lax.axis_index(self.axis) if self.axis else 0))
-            return jax.tree.map(lambda total: total * per_target, self._loss(module, frozen, micro_batch))
+            return jax.tree.map(lambda total: total * per_target, self.loss(module, frozen, micro_batch, self.axis))
 
         differentiate = functools.partial(jax.value_and_grad(mean_loss, has_aux=True), weights)
-        loss, gradients = self._total(_summed_over(batch, differentiate))
+        with executing(self.options):
+            loss, gradients = self._total(_summed_over(batch, differentiate))
         return Loss(*loss), gradients
 
     def validate(self, weights: Arrays, frozen: Arrays, batch: Batch) -> tuple[Loss, Array]:
         """Returns the summed loss and metrics, and the count of targets."""
-        loss = _summed_over(batch, lambda micro_batch, _: self._loss(self.filled(weights, frozen), frozen, micro_batch))
+
+        def summed_loss(micro_batch: Batch, _: Any) -> Loss:
+            return self.loss(self.filled(weights, frozen), frozen, micro_batch, self.axis)
+
+        with executing(self.options):
+            loss = _summed_over(batch, summed_loss)
         return self._total((loss, self.objective.target_count(batch)))
 
     def filled(self, weights: Arrays, frozen: Arrays) -> Any:
@@ -122,11 +136,14 @@ class TrainStep:
             variable.set_value(weights[name].astype(dtype_of(variable, compute)) if name in weights else frozen[name])
         return module
 
-    def _loss(self, module: Any, frozen: Arrays, batch: Batch) -> Loss:
+    def filled_reference(self, frozen: Arrays) -> Any:
         if reference := self.reference and nnx.clone(self.reference):
             for name, variable in named_variables(reference).items():
                 variable.set_value(frozen[PREFIX + name if PREFIX + name in frozen else name])
-        return self.objective.loss(module, batch, LossContext(self.axis, reference))
+        return reference
+
+    def loss(self, module: Any, frozen: Arrays, batch: Batch, axis: str | None) -> Loss:
+        return self.objective.loss(module, batch, LossContext(axis, self.filled_reference(frozen)))
 
     def _set_dropout(self, module: Any, weights: Arrays, numbers: tuple[Any, ...]) -> None:
         """The masks follow from the seed and these numbers, so a resumed run draws the same."""

@@ -17,6 +17,7 @@ from jaxmodels.errors import InputError, first_few
 from jaxmodels.formats.tensor import is_float
 from jaxmodels.layers.projection.einsum import Einsum
 from jaxmodels.layers.specs import LORA_NAMES
+from jaxmodels.layers.stacked import StackedLayers
 from jaxmodels.layers.variables import Constant, dtype_of, named, named_variables
 from jaxmodels.progress import log
 from jaxmodels.training.recipe import Recipe
@@ -73,6 +74,8 @@ def make_trainable(checkpoint: Checkpoint, recipe: Recipe, overrides: Mapping[st
         raise InputError(f"The {' and '.join(recipe.train)} part has no projection to adapt. Leave out --lora-rank.")
     if recipe.lora_rank and (idle := set(recipe.train) - set(trained.values())) and not recipe.lora_targets:
         log.warning("The %s has no projection to adapt, so it stays as it is.", " and ".join(sorted(idle)))
+    for path, stack in named(module, StackedLayers).items():
+        stack.is_trained = any(name.startswith(f"{path}.") for name in trained)
     compute = np.dtype(recipe.dtype)
     dtypes = {
         name: FLOAT32 if name in trained else dtype_of(each, compute) for name, each in named_variables(module).items()

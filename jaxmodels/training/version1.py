@@ -155,5 +155,8 @@ class _Sequences(PackedSequences):
             room -= inputs
         return pieces, [*bounds, len(pieces)]
 
+    def _target_room(self, numbers: Sequence[int | None]) -> int:
+        return self.length
+
     def _media_shapes(self, numbers: Sequence[int | None]) -> MediaShapes:
         return self._groups.shapes(self._groups.frames.max(axis=0), with_outliers=False)

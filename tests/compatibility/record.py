@@ -1,6 +1,8 @@
 """Records what a release writes and answers, once. Run it with that release first on PYTHONPATH:
 
-JAX_NUM_CPU_DEVICES=8 PYTHONPATH=CHECKOUT python tests/compatibility/record.py tests/compatibility/COMMIT
+JAX_NUM_CPU_DEVICES=8 PYTHONPATH=CHECKOUT python tests/compatibility/record.py tests/compatibility/COMMIT [RUN ...]
+
+With the names of some runs, it records only those.
 """
 
 import json
@@ -13,7 +15,8 @@ from pathlib import Path
 from unittest import mock
 
 import user_program as program
-from jaxmodels.training.program import Program
+
+from jaxmodels.training.compiled_step import CompiledStep
 
 
 def pack(folder, target):
@@ -25,7 +28,7 @@ def pack(folder, target):
 
 
 def stopped_half_way(kind, work):
-    run, calls = Program.run, []
+    run, calls = CompiledStep.run, []
 
     def signalling(*arguments):
         calls.append(None)
@@ -33,11 +36,11 @@ def stopped_half_way(kind, work):
             os.kill(os.getpid(), signal.SIGTERM)
         return run(*arguments)
 
-    with mock.patch.object(Program, "run", signalling):
+    with mock.patch.object(CompiledStep, "run", signalling):
         return program.finetune(kind, work, work / f"{kind}-half")
 
 
-def main(target, work):
+def programs_and_models(target, work):
     expected = {each.__name__: each() for each in program.PROGRAMS}
     (work / "commands").mkdir()
     expected["commands"] = program.commands(work / "commands")
@@ -48,7 +51,12 @@ def main(target, work):
     for name in program.STORED_MODELS:
         expected[name] = program.stored_model(work / name)
         pack(work / name, target / name)
-    for kind in program.RUNS:
+    return expected
+
+
+def main(target, work, runs):
+    expected = {} if runs else programs_and_models(target, work)
+    for kind in runs or program.RUNS:
         losses = program.finetune(kind, work, work / f"{kind}-whole").losses
         expected[kind] = {"stopped_at": stopped_half_way(kind, work).step, "losses": losses}
         pack(work / f"{kind}-half", target / kind)
@@ -57,4 +65,4 @@ def main(target, work):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        main(Path(sys.argv[1]), Path(folder))
+        main(Path(sys.argv[1]), Path(folder), sys.argv[2:])

@@ -1,4 +1,4 @@
-"""What release 34ba272 wrote still opens, and a program written against it gives what it gave then."""
+"""What each release wrote still opens, and a program written against 34ba272 gives what it gave then."""
 
 import json
 import shutil
@@ -29,8 +29,8 @@ def assert_kept(now, then, place="result"):
         assert now == (pytest.approx(then, rel=1e-4, abs=1e-5) if isinstance(then, float) else then), place
 
 
-def unpacked(name, tmp_path):
-    shutil.unpack_archive(RECORDED / f"{name}.zip", tmp_path / name)
+def unpacked(name, tmp_path, release=RECORDED):
+    shutil.unpack_archive(release / f"{name}.zip", tmp_path / name)
     return tmp_path / name
 
 
@@ -48,9 +48,10 @@ def test_a_checkpoint_opens_whole(name, tmp_path):
     assert_kept(program.stored_model(unpacked(name, tmp_path)), EXPECTED[name])
 
 
-@pytest.mark.parametrize("kind", program.RUNS)
-def test_a_half_done_run_opens_and_resumes_with_the_losses_of_an_unbroken_one(kind, tmp_path):
-    folder, then = unpacked(kind, tmp_path), EXPECTED[kind]
+@pytest.mark.parametrize(("release", "kind"), [*(("34ba272", kind) for kind in program.RUNS), ("14bf710", "chat")])
+def test_a_half_done_run_opens_and_resumes_with_the_losses_of_an_unbroken_one(release, kind, tmp_path):
+    folder = unpacked(kind, tmp_path, RECORDED.with_name(release))
+    then = json.loads((RECORDED.with_name(release) / "expected.json").read_text())[kind]
     assert "vision" in jaxmodels.load(folder).parts
     run = program.finetune(kind, tmp_path, folder)
     assert (then["stopped_at"], run.step, run.finished) == (3, 6, True)

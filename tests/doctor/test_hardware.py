@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -11,9 +12,9 @@ from jaxmodels.layers import backend
 
 @pytest.mark.slow
 def test_a_kernel_that_ignores_its_window_fails(monkeypatch):
-    attend = backend.attend_causally
+    attend = backend.attend
     monkeypatch.setattr(
-        backend, "attend_causally", lambda *arrays, window, **rest: attend(*arrays, window=None, **rest)
+        backend, "attend", lambda *arrays, mask, scale: attend(*arrays, replace(mask, window=None), scale)
     )
     found = hardware.run_check("attention")
     assert not found.ok

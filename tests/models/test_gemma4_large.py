@@ -10,6 +10,7 @@ from flax import traverse_util
 
 import jaxmodels
 from jaxmodels.checkpoint.sources.catalogue import releases
+from jaxmodels.layers.execution import executing
 from jaxmodels.models.gemma4 import GEMMA4
 from jaxmodels.settings import Settings
 from jaxmodels.training.objectives.forward import target_logprobs
@@ -63,12 +64,12 @@ def test_packed_training_rows_score_what_a_chunked_prefill_does():
     assert error(np.sort(trained), np.sort(np.concatenate(prefilled))) < 1e-5
 
 
-def test_a_picture_longer_than_a_chunk_is_prefilled_whole(monkeypatch):
+def test_a_picture_longer_than_a_chunk_is_prefilled_whole():
     runner = tiny("gemma4_unified")._runner
     prompt = runner.prompt("What is this?", request={"image": SQUARE})
     want = runner.session(1).score([prompt])[0].logprobs
-    monkeypatch.setattr("jaxmodels.inference.session.tokens_per_chunk", lambda: 32)
-    assert error(runner.session(1).score([prompt])[0].logprobs, want) < 1e-5
+    with executing(prefill_tokens=32):
+        assert error(runner.session(1).score([prompt])[0].logprobs, want) < 1e-5
 
 
 def test_the_experts_have_deepminds_names_with_or_without_w(run, tmp_path):

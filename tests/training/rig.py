@@ -11,17 +11,19 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
-from jaxmodels.checkpoint.read.opening import open_checkpoint
+from jaxmodels.checkpoint.read.opening import open_checkpoint, open_without_weights
 from jaxmodels.checkpoint.read.variables import ArraySource
 from jaxmodels.data.index import IndexedDataset
 from jaxmodels.data.sources import open_rows
 from jaxmodels.files import cache_folder
 from jaxmodels.inputs.prompt import user_turn
+from jaxmodels.layers.execution import ExecutionOptions
 from jaxmodels.training.compiled_step import CompiledStep
 from jaxmodels.training.ingredients import Ingredients
 from jaxmodels.training.objectives import objective_for
-from jaxmodels.training.prepare import calibrated_ranges, prepare_step
+from jaxmodels.training.prepare import calibrated_ranges, placeholder_ranges, prepare_step
 from jaxmodels.training.recipe import make_recipe
 from jaxmodels.training.rollouts.sampler import ScoredReplies
 from tests.support import CLIP, SQUARE, WIDE, folder_of, tiny, write_rows, write_shapes
@@ -67,11 +69,11 @@ def dataset(family, rows):
 
 
 class Rig:
-    def __init__(self, family, **settings):
+    def __init__(self, family, rows=None, **settings):
         self.family, self.objective = family, objective(family, **settings)
         checkpoint, recipe = self.objective.checkpoint, self.objective.recipe
         if checkpoint.family.generates:
-            rows = usual_rows(checkpoint.parts)
+            rows = rows or usual_rows(checkpoint.parts)
             source = batch_source(self.objective, as_preferences(rows) if recipe.objective == "dpo" else rows)
         else:
             shapes = write_shapes(Path(tempfile.mkdtemp(dir=cache_folder())), 8, 0)
@@ -102,11 +104,33 @@ class Rig:
         return loss.total, gradients
 
 
+def released_step(name, devices, memory=None, **settings):
+    """The step of a released size, which can be traced with no weights."""
+    checkpoint, recipe = make_recipe(open_without_weights(name, None, None, blank=False), steps=9, **settings)
+    return prepare_step(
+        objective_for(checkpoint, recipe), devices, 1, placeholder_ranges(checkpoint, recipe), memory=memory
+    )
+
+
 def loss_and_gradients(compiled, batch, step=0):
     arguments = compiled.load(compiled.abstract_state.weights), compiled.load(compiled.abstract_frozen)
     gradients, sharded = functools.partial(compiled.step.gradients, step=step), compiled.shard_batch(batch)
     with compiled.devices.scope():
         return jax.device_get(compiled.transform(gradients)(*arguments, sharded))
+
+
+def assert_same_gradients(got, want, tolerance):
+    assert got[0] == pytest.approx(want[0], rel=tolerance)
+    # Each tensor is held to the typical size of a gradient, since some are zero but for rounding.
+    typical = np.median([np.linalg.norm(each) for each in want[1].values()])
+    assert typical > 0
+    for name, gradient in want[1].items():
+        assert np.linalg.norm(got[1][name] - gradient) < tolerance * max(np.linalg.norm(gradient), typical), name
+
+
+def in_small_chunks(monkeypatch):
+    """Makes a tiny model's loss take several chunks, as a real one's does."""
+    monkeypatch.setattr(ExecutionOptions, "for_platform", classmethod(lambda cls, _: cls(loss_tokens=8)))
 
 
 def logged(folder):

@@ -11,8 +11,8 @@ from jaxmodels.layers import backend
 from jaxmodels.layers.projection import einsum
 from jaxmodels.layers.projection.clip_ranges import Range
 from jaxmodels.parallel.sharding import Devices
-from tests.support import error, folder_of
-from tests.training.rig import Rig
+from tests.support import CLIP, error, folder_of
+from tests.training.rig import TEXT_ROWS, Rig, assert_same_gradients, chat, in_small_chunks
 
 MESH = "data=2,fsdp=2,tensor=2"
 MODES = {
@@ -38,27 +38,36 @@ MODES_OF = {
     "sapiens2": ("full",),
     "unitok": ("full",),
 }
-IN_CI = {("gemma4", "lora"), ("gemma4_moe", "full"), ("gemma4_unified", "int4 lora"), ("sapiens2", "full")}
-SWEEP = (pytest.mark.slow, pytest.mark.sweep)
 CASES = [
-    pytest.param(family, mode, marks=() if (family, mode) in QUICK else SWEEP[0] if (family, mode) in IN_CI else SWEEP)
+    pytest.param(family, mode, marks=() if (family, mode) in QUICK else pytest.mark.slow)
     for family, modes in MODES_OF.items()
     for mode in modes
 ]
 
 
+# pmap runs one device's program and sums the gradients, so it differs little from one family to the next.
+UNDER_PMAP = {*QUICK, ("gemma4", "lora"), ("unitok", "full")}
+
+
+# Compiling the towers and the decoder takes most of the time. So a mode trains only where it differs from "full",
+# but for Gemma 4's LoRA, which covers the adapters of towers.
+TEXT_ONLY = {"rows": TEXT_ROWS, "train": "decoder"}
+NARROWED = {
+    ("gemma4", "int8 lora"): {"train": "decoder"},
+    ("gemma3n", "lora"): TEXT_ONLY,
+    ("gemma3n", "int8 lora"): TEXT_ONLY,
+    ("gemma3n", "qat"): {"rows": [chat("This?", "A clip.", audio=[CLIP])], "train": "audio"},
+    ("qwen3_5_moe", "int8 lora"): TEXT_ONLY,
+}
+
+
+def rig_of(family, mode):
+    return Rig(family, **MODES[mode], **NARROWED.get((family, mode), {}))
+
+
 @functools.cache
 def on_one_device(family, mode):
-    return Rig(family, **MODES[mode]).gradients(Devices.choose("data=1", False, 8))
-
-
-def assert_equal(got, want, tolerance):
-    assert got[0] == pytest.approx(want[0], rel=tolerance)
-    # Each tensor is held to the typical size of a gradient, since some are zero but for rounding.
-    typical = np.median([np.linalg.norm(each) for each in want[1].values()])
-    assert typical > 0
-    for name, gradient in want[1].items():
-        assert np.linalg.norm(got[1][name] - gradient) < tolerance * max(np.linalg.norm(gradient), typical), name
+    return rig_of(family, mode).gradients(Devices.choose("data=1", False, 8))
 
 
 @pytest.fixture
@@ -86,28 +95,30 @@ def unrounded(monkeypatch):
 def test_a_mesh_and_pmap_equal_one_device(request, family, mode):
     if family != "llama":  # Its two layers are shallow enough to be compared with their rounding.
         request.getfixturevalue("unrounded")
-    for mesh, pmap in ((MESH, False), (None, True)):
-        got = Rig(family, **MODES[mode]).gradients(Devices.choose(mesh, pmap, 8))
-        assert_equal(got, on_one_device(family, mode), 1e-3)
+    for mesh, pmap in [(MESH, False), *[(None, True)] * ((family, mode) in UNDER_PMAP)]:
+        got = rig_of(family, mode).gradients(Devices.choose(mesh, pmap, 8))
+        assert_same_gradients(got, on_one_device(family, mode), 1e-3)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "name"),
-    [("llama", "dpo"), ("llama", "grpo"), ("llama", "distill"), pytest.param("qwen3_5", "dpo", marks=SWEEP)],
+    [("llama", "dpo"), ("llama", "grpo"), ("llama", "distill"), ("qwen3_5", "dpo")],
 )
 def test_each_objective_on_a_mesh_and_under_pmap_equals_one_device(monkeypatch, family, name):
-    monkeypatch.setattr("jaxmodels.layers.loss._FEW_LOGITS", 0)
+    in_small_chunks(monkeypatch)
     teacher = {"teacher": folder_of(family)} if name == "distill" else {}
     rig = Rig(family, lora_rank=2, sequence_length=144, **OBJECTIVES[name], **teacher)
     want = rig.gradients(Devices.choose("data=1", False, 8))
-    assert_equal(rig.gradients(Devices.choose(MESH, False, 4), accumulate=2), want, 1e-3)
+    assert_same_gradients(rig.gradients(Devices.choose(MESH, False, 4), accumulate=2), want, 1e-3)
     if family == "llama":
-        assert_equal(rig.gradients(Devices.choose(None, True, 8)), want, 1e-3)
+        assert_same_gradients(rig.gradients(Devices.choose(None, True, 8)), want, 1e-3)
 
 
 def test_more_tensor_shards_than_key_heads():
-    assert_equal(Rig("llama").gradients(Devices.choose("tensor=8", False, 8)), on_one_device("llama", "full"), 1e-4)
+    assert_same_gradients(
+        Rig("llama").gradients(Devices.choose("tensor=8", False, 8)), on_one_device("llama", "full"), 1e-4
+    )
 
 
 @pytest.mark.parametrize(("mesh", "accumulate"), [("data=1", 4), ("fsdp=4", 1), ("fsdp=2", 2)])
@@ -117,9 +128,9 @@ def test_rows_of_1_5_50_and_0_targets_weigh_each_target_alike(mesh, accumulate):
     tokens, targets = rng.integers(300, size=(2, 4, 64), dtype=np.int32)
     batch = rig.batch._replace(
         tokens=tokens, positions=np.indices((4, 64), np.int32)[1], targets=np.where(scored, targets, -1)
-    )
+    ).with_target_places(56)
     got = rig.gradients(Devices.choose(mesh, False, 4), accumulate, batch)
-    assert_equal(got, rig.gradients(Devices.choose("data=1", False, 4), 1, batch), 1e-4)
+    assert_same_gradients(got, rig.gradients(Devices.choose("data=1", False, 4), 1, batch), 1e-4)
     logprobs = np.asarray(jax.jit(lambda module: jax.nn.log_softmax(module(tokens)))(rig.module))
     assert error(got[0], -np.take_along_axis(logprobs, targets[..., None], -1)[scored].mean()) < 1e-5
 

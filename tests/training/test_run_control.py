@@ -4,6 +4,7 @@ import collections
 import json
 import re
 import shutil
+import threading
 import types
 
 import numpy as np
@@ -70,15 +71,26 @@ def test_schedules(schedule, rates):
 
 def test_the_logged_time_holds_the_wait_for_data(finetune, tmp_path, monkeypatch):
     """The clock is a counter here, which a batch advances by 9 and a step by 1."""
-    clock, run, batches = [0.0], CompiledStep.run, TrainingLoop._batches
+    clock, arrivals, run, batches = [0.0], threading.Semaphore(), CompiledStep.run, TrainingLoop._batches
 
     def taking(seconds, result):
         clock[0] += seconds
         return result
 
+    def slow_batches(*arguments):
+        for batch in batches(*arguments):
+            arrivals.acquire()  # The step before ends while this batch is being made.
+            yield taking(9, batch)
+
+    def arrival(metrics, read=loop._arrival):
+        found = read(metrics)
+        arrivals.release()
+        return found
+
     monkeypatch.setattr(loop, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(loop, "_arrival", arrival)
     monkeypatch.setattr(CompiledStep, "run", lambda *arguments: taking(1, run(*arguments)))
-    monkeypatch.setattr(TrainingLoop, "_batches", lambda *arguments: (taking(9, each) for each in batches(*arguments)))
+    monkeypatch.setattr(TrainingLoop, "_batches", slow_batches)
     finetune(steps=14, data=[{"text": "a"}] * 4, pack=False)
     assert {(row["seconds"], row["data_wait"], row["tokens_per_second"]) for row in logged(tmp_path / "run")} == {
         (10, 0.9, 0.2)

@@ -1,47 +1,59 @@
-"""The KV cache, and the state of a recurrent layer.
+"""What a decoder layer reads besides its activations: its inputs, keys and values, KV cache or recurrent state.
 
-Positions [B, T] count each row's tokens from 0, and are -1 on padding. A `lookahead` [B, T] says how many of the next
-tokens each one also sees, where attention is not causal.
 Axes: B batch, T new tokens, S slots, K key heads, H head size.
 """
 
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
-from jaxmodels.layers.backend.attention import in_reach
+from jaxmodels.layers.backend import AttentionMask, Lookahead
 from jaxmodels.layers.experts import ExpertLoad
 from jaxmodels.layers.specs import AttentionSpec
 
 
-class KeysValues(NamedTuple):
-    """The keys and values that one call's queries attend to. A layer that shares another's is handed these."""
+class LayerInputs(NamedTuple):
+    """What a layer knows of each token. Every array is [B, T, ...]."""
 
-    keys: Array  # [B, K, S, H]
-    values: Array  # [B, K, S, H]
-    mask: Array | None = None  # [B, T, S]
-    segment_ids: Array | None = None  # [B, T], in place of the mask when there is no cache
-    lookahead: Array | None = None  # [B, T], which goes with the segment ids
-
-
-def lookahead_within(in_span: Array) -> Array:
-    """Returns the lookahead by which each unbroken run of true values in `in_span` [B, T] attends both ways."""
-    columns = jnp.arange(in_span.shape[1])
-    first_outside = lax.cummin(jnp.where(in_span, len(columns), columns), axis=1, reverse=True)
-    return jnp.where(in_span, first_outside - columns - 1, 0)
+    positions: Array
+    """They count each example's tokens from 0, and are -1 on padding."""
+    rope_positions: Array
+    """What the family's `apply_rope` takes."""
+    lookahead: Lookahead | None = None
+    """It applies only in the layers that have a window."""
+    per_layer_input: Array | None = None
+    """Gemma's per-layer embedding. Before the decoder hands a layer its own, it has an axis of layers."""
+    places: Array | None = None
+    """Where these tokens stand in their rows, if only some of a row's tokens pass through the layer."""
 
 
-def _mask(query_positions: Array, key_positions: Array, window: int | None, lookahead: Array | None) -> Array:
-    distance = query_positions[:, :, None] - key_positions[:, None, :]
-    return in_reach(distance, window, lookahead) & (key_positions[:, None, :] >= 0)
+class RowKeysValues(NamedTuple):
+    """The keys and values of whole rows, which may pack several examples."""
+
+    keys: Array  # [B, K, T, H]
+    values: Array  # [B, K, T, H]
+    segment_ids: Array  # [B, T]
+
+    @classmethod
+    def of(cls, keys: Array, values: Array, positions: Array) -> Self:
+        """Takes keys and values [B, T, K, H]. An example starts where the position is 0."""
+        segment_ids = jnp.where(positions < 0, 0, 1 + jnp.cumsum(positions == 0, axis=1))
+        return cls(keys.swapaxes(1, 2), values.swapaxes(1, 2), segment_ids)
+
+    def mask(self, inputs: LayerInputs, window: int | None) -> AttentionMask:
+        own_ids = self.segment_ids
+        if inputs.places is not None:
+            own_ids = jnp.take_along_axis(own_ids, inputs.places, axis=1, mode="clip")
+        return _causal(
+            inputs, window, query_segments=own_ids, key_segments=self.segment_ids, query_places=inputs.places
+        )
 
 
-def packed_keys_values(keys: Array, values: Array, positions: Array, lookahead: Array | None) -> KeysValues:
-    """Gives each example that a row packs its own segment id. An example starts where the position is 0."""
-    segment_ids = jnp.where(positions < 0, 0, 1 + jnp.cumsum(positions == 0, axis=1))
-    return KeysValues(keys.swapaxes(1, 2), values.swapaxes(1, 2), segment_ids=segment_ids, lookahead=lookahead)
+def _causal(inputs: LayerInputs, window: int | None, **arrays: Array | None) -> AttentionMask:
+    # Layers without a window stay causal, even within a picture.
+    return AttentionMask(causal=True, window=window, lookahead=inputs.lookahead if window else None, **arrays)
 
 
 class KVCache(NamedTuple):
@@ -57,9 +69,10 @@ class KVCache(NamedTuple):
         shape = (batch, spec.kv_heads, slots, spec.head_size)
         return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.full((batch, slots), -1, jnp.int32))
 
-    def extend(
-        self, keys: Array, values: Array, positions: Array, window: int | None, lookahead: Array | None = None
-    ) -> tuple[KeysValues, "KVCache"]:
+    def mask(self, inputs: LayerInputs, window: int | None) -> AttentionMask:
+        return _causal(inputs, window, query_places=inputs.positions, key_places=self.positions)
+
+    def extend(self, keys: Array, values: Array, positions: Array, window: int | None) -> tuple["KVCache", "KVCache"]:
         """Adds keys and values [B, T, K, H], and returns what their queries attend to and the new cache."""
         seen = written = self._write(keys, values, positions)
         if positions.shape[1] > 1 and self.positions.shape[1] == window:
@@ -69,7 +82,7 @@ class KVCache(NamedTuple):
                 jnp.concatenate([self.values, values.swapaxes(1, 2)], axis=2),
                 jnp.concatenate([self.positions, positions], axis=1),
             )
-        return KeysValues(seen.keys, seen.values, _mask(positions, seen.positions, window, lookahead)), written
+        return seen, written
 
     def _write(self, keys: Array, values: Array, positions: Array) -> "KVCache":
         batch, heads, size, _ = self.keys.shape
@@ -82,6 +95,10 @@ class KVCache(NamedTuple):
             self.values.at[index].set(values, mode="drop"),
             self.positions.at[rows, slots].set(positions, mode="drop"),
         )
+
+
+KeysValues = RowKeysValues | KVCache
+"""What one call's queries attend to. A layer that shares another's keys and values is handed these."""
 
 
 class DeltaCache(NamedTuple):

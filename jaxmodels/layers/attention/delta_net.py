@@ -11,7 +11,7 @@ from flax import nnx
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxmodels.layers.attention.cache import DeltaCache, LayerState
+from jaxmodels.layers.attention.cache import DeltaCache, LayerInputs, LayerState
 from jaxmodels.layers.backend import contract, solve_unit_lower
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.layers.projection.einsum import linear
@@ -44,10 +44,9 @@ class DeltaNet(nnx.Module):
         self.output_norm = RMSNorm(spec.value_size, spec.norm_eps)
         self.output = linear(heads * spec.value_size, width, ("heads", "embed"), bias=False, rngs=rngs)
 
-    def __call__(
-        self, x: Array, positions: Array, state: LayerState, rope_positions: Array | None = None
-    ) -> tuple[Array, LayerState]:
+    def __call__(self, x: Array, inputs: LayerInputs, state: LayerState) -> tuple[Array, LayerState]:
         """Mixes the tokens. Position 0 resets the state. With a cache, padding must follow the real tokens."""
+        positions = inputs.positions
         cache = state.cache or self.empty_cache(len(x), 0, x.dtype)
         assert isinstance(cache, DeltaCache)
         mixed, conv_state = self._convolve(constrain(self.qkv(x)), positions, cache.conv_state)

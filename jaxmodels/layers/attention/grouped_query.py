@@ -4,7 +4,6 @@ Axes: B batch, T tokens, D width, N query heads, K key heads, H head size, C key
 """
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +11,9 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxmodels.layers.attention.cache import KeysValues, KVCache, LayerState, packed_keys_values
+from jaxmodels.layers.attention.cache import KeysValues, KVCache, LayerInputs, LayerState, RowKeysValues
 from jaxmodels.layers.attention.rope import apply_rope
-from jaxmodels.layers.backend import attend, attend_causally, attend_to_cache
+from jaxmodels.layers.backend import AttentionMask, attend
 from jaxmodels.layers.norms import RMSNorm, rms_normalize
 from jaxmodels.layers.projection.einsum import Einsum
 from jaxmodels.layers.specs import AttentionSpec
@@ -37,33 +36,26 @@ class Attention(nnx.Module):
             if spec.norm_eps is not None:
                 self.key_norm = RMSNorm(size, spec.norm_eps, spec.norm_offset)
 
-    def __call__(
-        self,
-        x: Array,
-        positions: Array,
-        state: LayerState,
-        rope_positions: Array | None = None,
-        lookahead: Array | None = None,
-    ) -> tuple[Array, LayerState]:
-        """Attends causally but for any `lookahead`, and to another layer's keys and values if `state` holds them.
+    def __call__(self, x: Array, inputs: LayerInputs, state: LayerState) -> tuple[Array, LayerState]:
+        """Attends causally, to the keys and values that `state` holds, or else to its own."""
+        if state.keys_values is None:
+            state = self.with_keys_values(x, inputs, state)
+        seen: KeysValues = state.keys_values  # type: ignore[assignment]
+        mask = seen.mask(inputs, self.spec.window)
+        return self._attend(x, inputs.rope_positions, seen.keys, seen.values, mask), state
 
-        `rope_positions` are what `apply_rope` takes, where those differ from the positions.
-        """
-        cache, keys_values = state.cache, state.keys_values
-        rope_positions = positions if rope_positions is None else rope_positions
-        if keys_values is None:
-            keys, values = self.keys_and_values(x, rope_positions)
-            if cache is None:
-                keys_values = packed_keys_values(keys, values, positions, lookahead)
-            else:
-                assert isinstance(cache, KVCache)
-                keys_values, cache = cache.extend(keys, values, positions, self.spec.window, lookahead)
-        return self._attend(x, rope_positions, keys_values, attend_to_cache), LayerState(cache, keys_values)
+    def with_keys_values(self, x: Array, inputs: LayerInputs, state: LayerState) -> LayerState:
+        """Makes these tokens' keys and values, and adds them to any cache."""
+        keys, values = self.keys_and_values(x, inputs.rope_positions)
+        if state.cache is None:
+            return LayerState(None, RowKeysValues.of(keys, values, inputs.positions))
+        assert isinstance(state.cache, KVCache)
+        seen, cache = state.cache.extend(keys, values, inputs.positions, self.spec.window)
+        return LayerState(cache, seen)
 
-    def bidirectional(self, x: Array, rope_positions: Array, mask: Array | None = None) -> Array:
-        """Attends in both directions, to all the tokens in `mask` [B, 1, T]."""
+    def bidirectional(self, x: Array, rope_positions: Array, mask: AttentionMask) -> Array:
         keys, values = (each.swapaxes(1, 2) for each in self.keys_and_values(x, rope_positions))
-        return self._attend(x, rope_positions, KeysValues(keys, values, mask), attend)
+        return self._attend(x, rope_positions, keys, values, mask)
 
     def empty_cache(self, batch: int, length: int, dtype: DTypeLike) -> KVCache | None:
         return KVCache.empty(self.spec, batch, length, dtype) if self.spec.kv_source is None else None
@@ -81,18 +73,12 @@ class Attention(nnx.Module):
             values = rms_normalize(values, self.spec.norm_eps) if self.spec.unit_values else values
         return self.apply_rope(keys, rope_positions), values
 
-    def _attend(
-        self, x: Array, rope_positions: Array, keys_values: KeysValues, attention: Callable[..., Array]
-    ) -> Array:
+    def _attend(self, x: Array, rope_positions: Array, keys: Array, values: Array, mask: AttentionMask) -> Array:
         spec = self.spec
         projected = self.q_einsum(x)
         queries, gates = projected[..., : spec.head_size], projected[..., spec.head_size :]
         if spec.norm_eps is not None:
             queries = self.query_norm(queries)
-        arrays = self.apply_rope(queries, rope_positions), keys_values.keys, keys_values.values
         scale = 1.0 if spec.unit_values else spec.head_size**-0.5
-        if keys_values.segment_ids is not None:
-            mixed = attend_causally(*arrays, keys_values.segment_ids, spec.window, scale, keys_values.lookahead)
-        else:
-            mixed = attention(*arrays, keys_values.mask, scale)
+        mixed = attend(self.apply_rope(queries, rope_positions), keys, values, mask, scale)
         return self.attn_vec_einsum(mixed * jax.nn.sigmoid(gates) if spec.gated else mixed)

@@ -1,172 +1,212 @@
-"""Attention. Axes: B batch, T queries, S slots, N query heads, K key heads, G queries to a key head, H head size."""
+"""Attention, which computes as few scores as its mask allows.
+
+Axes: B batch, T queries, S keys, N query heads, K key heads, G queries to a key head, H head size.
+"""
 
 import functools
-import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
-from jaxmodels.layers.backend import kernels
-from jaxmodels.layers.backend.compiler import by_platform, materialized
+from jaxmodels.layers.backend import cpu_attention, kernels
+from jaxmodels.layers.backend.compiler import by_platform
+from jaxmodels.layers.backend.cpu_attention import MASKED
+from jaxmodels.layers.backend.mask import AttentionMask
 from jaxmodels.layers.backend.products import contract
+from jaxmodels.layers.execution import KEPT_WITHOUT_REMAT, execution, kept
+from jaxmodels.layers.places import put_places, take_places
+from jaxmodels.parallel.sharding import rows_per_device
 
-# Finite, so that a wholly masked row gives finite values and gradients.
-MASKED = -1e30
-# Past this many scores per head, a CPU is quicker with one head at a time, which stays in its cache.
-_LARGE_SCORES = 1 << 19
-# Past this many, the scores of a block of queries are made at a time.
-_MAX_SCORES, _QUERY_BLOCK = 1 << 24, 512
-_KEY_BLOCK = 1024
-
-
-class _PartialSoftmax(NamedTuple):
-    """Attention over some of the keys, before its division by `total`. Each array is [B, K, G * T, ...]."""
-
-    max_logit: Array
-    total: Array
-    weighted_values: Array
+# A smaller block wastes fewer scores outside the window, and copies each key into more bands.
+_SMALLEST_BLOCK, _BAND_BLOCK = 32, 128
+# From this length, leaving out the later keys of a causal row saves a CPU more than the further matmuls cost.
+_LONG_ROW = 512
 
 
-def _unnormalised(queries: Array, keys: Array, values: Array, mask: Array | None, scale: float) -> _PartialSoftmax:
-    """With the mask added to the logits, and no transposition in between, a CPU fuses all this into one kernel."""
-    batch, tokens, _, size = queries.shape
-    rows, keys, values = materialized((queries.swapaxes(1, 2).reshape(batch, keys.shape[1], -1, size), keys, values))
-    if tokens == 1:
-        # A CPU transposes a product's second operand, which must not be the whole cache.
-        logits = materialized(contract("BKSH,BKRH->BKSR", keys, rows)).swapaxes(2, 3) * scale
-    else:
-        logits = contract("BKRH,BKSH->BKRS", rows, keys) * scale
-    if mask is not None:
-        penalties = jnp.where(mask, 0, jnp.float32(MASKED))[:, None, None]
-        logits = (logits.reshape(*keys.shape[:2], -1, tokens, keys.shape[2]) + penalties).reshape(logits.shape)
-    max_logit = lax.stop_gradient(logits.max(axis=-1, keepdims=True))
-    unnormalised_weights = jnp.exp(logits - max_logit)
-    total = unnormalised_weights.sum(axis=-1, keepdims=True)
-    weighted_values = contract("BKRS,BKSH->BKRH", unnormalised_weights.astype(values.dtype), values)
-    return _PartialSoftmax(max_logit, total, weighted_values)
+class _Band(NamedTuple):
+    """The keys that a block of queries can see: those at its own places, and whole blocks before and after them."""
+
+    block: int
+    before: int
+    after: int
+
+    @property
+    def width(self) -> int:
+        return (self.before + 1 + self.after) * self.block
 
 
-def _like_queries(mixed: Array, queries: Array) -> Array:
-    batch, tokens, heads, _ = queries.shape
-    return mixed.astype(queries.dtype).reshape(batch, heads, tokens, -1).swapaxes(1, 2)
+def attend(queries: Array, keys: Array, values: Array, mask: AttentionMask, scale: float) -> Array:
+    """Attends with queries [B, T, N, H] to keys and values [B, K, S, H]. Consecutive query heads share a key head."""
+    with jax.named_scope("attention"):
+        if mask.key_places is not None:
+            return _to_cache(queries, keys, values, mask, scale)
+        if mask.query_places is not None:
+            return kept(_from_places(queries, keys, values, mask, scale))
+        return kept(_in_order(queries, keys, values, mask, scale))
 
 
-def attend(queries: Array, keys: Array, values: Array, mask: Array | None, scale: float) -> Array:
-    """Attends with queries [B, T, N, H] to keys and values [B, K, S, H], under a mask [B, T or 1, S].
+def _to_cache(queries: Array, keys: Array, values: Array, mask: AttentionMask, scale: float) -> Array:
+    def on_cpu(queries: Array, keys: Array, values: Array, mask: AttentionMask) -> Array:
+        return cpu_attention.attend_to_cache(queries, keys, values, mask.dense(queries, keys), scale)
 
-    Consecutive query heads share each of the K key heads.
-    """
-    batch, tokens, heads, _ = queries.shape
-    kv_heads, slots = keys.shape[1:3]
-    if tokens * slots > _MAX_SCORES and tokens > _QUERY_BLOCK:
-        return _by_query_blocks(queries, mask, lambda some, mask: attend(some, keys, values, mask, scale))
-
-    def all_heads(queries: Array, keys: Array, values: Array) -> Array:
-        _, total, mixed = _unnormalised(queries, keys, values, mask, scale)
-        return _like_queries(mixed / total, queries)
-
-    def head_by_head(queries: Array, keys: Array, values: Array) -> Array:
-        def one(head: Array) -> Array:
-            shared = (lax.dynamic_index_in_dim(x, head // (heads // kv_heads), 1) for x in (keys, values))
-            return all_heads(lax.dynamic_index_in_dim(queries, head, 2), *shared)[:, :, 0]
-
-        return jnp.moveaxis(lax.map(jax.checkpoint(one), jnp.arange(heads)), 0, 2)
-
-    if math.prod((batch, tokens, slots)) < _LARGE_SCORES:
-        return all_heads(queries, keys, values)
-    return lax.platform_dependent(queries, keys, values, cpu=head_by_head, default=all_heads)
+    return by_platform(
+        queries, keys, values, mask, cpu=on_cpu, default=functools.partial(_by_query_blocks, scale=scale)
+    )
 
 
-def _by_query_blocks(queries: Array, mask: Array | None, function: Callable[[Array, Array | None], Array]) -> Array:
-    """Applies `function` to a block of queries at a time, which keeps memory linear in the length."""
+def _from_places(queries: Array, keys: Array, values: Array, mask: AttentionMask, scale: float) -> Array:
+    """Attends from some of a row's places. If they are many, the whole row's band has fewer scores than they have."""
+    length = keys.shape[2]
+    band = _band_of(mask, length)
+    if band is None or queries.shape[1] <= band.width:
+        return _unfused(queries, keys, values, mask, scale)
+    assert mask.query_places is not None
+    spread = functools.partial(put_places, places=mask.query_places, length=length)
+    whole_row = replace(mask.map_queries(spread), query_places=None, query_segments=mask.key_segments)
+    return take_places(_in_order(spread(queries), keys, values, whole_row, scale), mask.query_places)
+
+
+def _in_order(queries: Array, keys: Array, values: Array, mask: AttentionMask, scale: float) -> Array:
+    arguments = queries, keys, values, mask
+    plain = functools.partial(_unfused, scale=scale)
+    choices: dict[str, Callable[..., Array]] = {}
+    if band := _band_of(mask, keys.shape[2]):
+        plain = functools.partial(_banded, scale=scale, band=band)
+    elif mask.causal and mask.lookahead is None and queries.shape[1] >= _LONG_ROW:
+        choices["cpu"] = functools.partial(_in_quarters, scale=scale)
+    if kernels.can_use_splash(*arguments):
+        choices["tpu"] = functools.partial(kernels.splash_attention, scale=scale)
+    return by_platform(*arguments, default=plain, **choices)
+
+
+def _band_of(mask: AttentionMask, length: int) -> _Band | None:
+    """Returns a sliding window's band, unless it would cover most of the row."""
+    ahead = 0 if mask.lookahead is None else mask.lookahead.most
+    if mask.window is None or ahead is None:
+        return None
+    block = min(max(mask.window, _SMALLEST_BLOCK), _BAND_BLOCK)
+    band = _Band(block, before=-(-(mask.window - 1) // block), after=-(-ahead // block))
+    return band if 4 * band.width <= 3 * length else None
+
+
+def _banded(queries: Array, keys: Array, values: Array, mask: AttentionMask, scale: float, band: _Band) -> Array:
+    """Makes a row of each block of queries and its band of keys, so that the cost is linear in the length."""
     batch, tokens = queries.shape[:2]
+    count = -(-tokens // band.block)
 
     def blocks(x: Array) -> Array:
-        padded = jnp.pad(x, ((0, 0), (0, -tokens % _QUERY_BLOCK), *[(0, 0)] * (x.ndim - 2)))
-        return padded.reshape(batch, -1, _QUERY_BLOCK, *x.shape[2:]).swapaxes(0, 1)
+        """Reshapes [B, T, ...] to [B * count, block, ...]."""
+        return _padded(x, 0, -tokens % band.block).reshape(batch * count, band.block, *x.shape[2:])
 
-    masks = blocks(mask) if mask is not None and mask.shape[1] > 1 else None
-    one = jax.checkpoint(lambda each: function(each[0], mask if masks is None else each[1]))
-    mixed = lax.map(one, (blocks(queries), masks)).swapaxes(0, 1)
+    def bands(x: Array, fill: int = 0) -> Array:
+        """Copies [B, S, ...] to [B * count, width, ...]."""
+        padded = _padded(x, band.before * band.block, band.after * band.block + -tokens % band.block, fill)
+        padded = padded.reshape(batch, -1, band.block, *x.shape[2:])
+        shifted = [padded[:, shift : shift + count] for shift in range(band.width // band.block)]
+        return jnp.concatenate(shifted, axis=2).reshape(batch * count, band.width, *x.shape[2:])
+
+    mask = mask.with_places(queries, keys).map_queries(blocks).map_keys(functools.partial(bands, fill=-1))
+    keys, values = (bands(x.swapaxes(1, 2)).swapaxes(1, 2) for x in (keys, values))
+    mixed = _unfused(blocks(queries), keys, values, mask, scale)
+    return mixed.reshape(batch, -1, *mixed.shape[2:])[:, :tokens]
+
+
+def _in_quarters(queries: Array, keys: Array, values: Array, mask: AttentionMask, scale: float) -> Array:
+    """Leaves out the keys that come after each quarter of a causal row, which are 3/8 of the work."""
+    tokens = queries.shape[1]
+    size = -(-tokens // 4)
+    mask = mask.with_places(queries, keys)
+
+    def quarter(start: int) -> Array:
+        own, seen = slice(start, start + size), slice(start + size)
+        own_mask = mask.map_queries(lambda x: x[:, own]).map_keys(lambda x: x[:, seen])
+        return _unfused(queries[:, own], keys[:, :, seen], values[:, :, seen], own_mask, scale)
+
+    return jnp.concatenate([quarter(start) for start in range(0, tokens, size)], axis=1)
+
+
+def _unfused(queries: Array, keys: Array, values: Array, mask: AttentionMask, scale: float) -> Array:
+    """Scores every pair, unless cuDNN takes these shapes."""
+    plain = functools.partial(_by_query_blocks, scale=scale)
+    if kernels.can_use_cudnn(queries, keys, values, mask):
+        cudnn = functools.partial(kernels.cudnn_attention, scale=scale)
+        return by_platform(queries, keys, values, mask, cuda=cudnn, default=plain)
+    return plain(queries, keys, values, mask)
+
+
+def _by_query_blocks(queries: Array, keys: Array, values: Array, mask: AttentionMask, scale: float) -> Array:
+    """Takes as many queries at a time as the device has room for. The backward pass then scores them again."""
+    batch, tokens, heads, _ = queries.shape
+    slots = keys.shape[2]
+
+    def attend_block(queries: Array, mask: AttentionMask) -> Array:
+        seen = mask.dense(queries, keys)
+        cpu = functools.partial(cpu_attention.attend_densely, scale=scale)
+        default = functools.partial(_attend_densely, scale=scale)
+        return by_platform(queries, keys, values, seen, cpu=cpu, default=default)
+
+    count = -(-rows_per_device(batch) * heads * tokens * slots // execution().attention_scores)
+    size = _SMALLEST_BLOCK * -(-tokens // (count * _SMALLEST_BLOCK))
+    if size >= tokens:
+        return attend_block(queries, mask)
+    mask = mask.with_places(queries, keys)
+
+    def blocks(x: Array) -> Array:
+        return _padded(x, 0, -tokens % size).reshape(batch, -1, size, *x.shape[2:]).swapaxes(0, 1)
+
+    stacked_queries, stacked_mask = blocks(queries), mask.map_queries(blocks)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def attend_numbered(block: tuple[Array, Array]) -> Array:
+        queries, number = block
+        return attend_block(queries, stacked_mask.map_queries(lambda x: x[number]))
+
+    mixed = lax.map(attend_numbered, (stacked_queries, jnp.arange(len(stacked_queries)))).swapaxes(0, 1)
     return mixed.reshape(batch, -1, *mixed.shape[3:])[:, :tokens]
 
 
-def in_reach(distance: Array, window: int | None, lookahead: Array | None) -> Array:
-    """Tells whether a query sees a key that is `distance` [..., T, S] before it, with a `lookahead` [B, T] or none."""
-    seen = distance >= (0 if lookahead is None else -lookahead[..., None])
-    return seen if window is None else seen & (distance < window)
+def _attend_densely(queries: Array, keys: Array, values: Array, seen: Array | None, scale: float) -> Array:
+    batch, tokens, heads, size = queries.shape
+    grouped = queries.reshape(batch, tokens, keys.shape[1], -1, size)
+    logits = contract("BTKGH,BKSH->BKTGS", grouped, keys) * scale
+    if seen is not None:
+        logits += jnp.where(seen, 0, jnp.float32(MASKED))[:, None, :, None]
+    return _mix(logits, values).swapaxes(1, 2).reshape(batch, tokens, heads, -1)
 
 
-def attend_causally(
-    queries: Array,
-    keys: Array,
-    values: Array,
-    segment_ids: Array,
-    window: int | None,
-    scale: float,
-    lookahead: Array | None = None,
-) -> Array:
-    """Computes causal attention for packed rows: a token sees the earlier ones of its window and its segment.
-
-    With a `lookahead` [B, T], it also sees that many of the next tokens.
-    """
-    tokens, is_causal = queries.shape[1], lookahead is None
-
-    def mask(segment_ids: Array) -> Array:
-        distance = jnp.arange(tokens)[:, None] - jnp.arange(tokens)
-        return (segment_ids[:, :, None] == segment_ids[:, None]) & in_reach(distance, window, lookahead)
-
-    def under_mask(attention: Callable[..., Array], **options: bool) -> Callable[..., Array]:
-        return lambda q, k, v, segment_ids: attention(q, k, v, mask(segment_ids), scale=scale, **options)
-
-    plain, choices = under_mask(attend), dict[str, Callable[..., Array]]()
-    if kernels.fits_splash(queries):
-        causal = functools.partial(kernels.splash_attention, window=window, scale=scale)
-        choices["tpu"] = causal if is_causal else under_mask(kernels.masked_splash_attention)
-    if kernels.fits_cudnn(queries):
-        choices["cuda"] = under_mask(kernels.cudnn_attention, is_causal=is_causal)
-
-    def in_quarters(queries: Array, keys: Array, values: Array, segment_ids: Array) -> Array:
-        # Leaves out the keys that a quarter of the queries cannot see, which is 3/8 of the work or more.
-        size, whole = -(-tokens // 4), mask(segment_ids)
-        spans = [(slice(at, at + size), slice(max(at - (window or at), 0), at + size)) for at in range(0, tokens, size)]
-        parts = [attend(queries[:, t], keys[:, :, s], values[:, :, s], whole[:, t, s], scale) for t, s in spans]
-        return jnp.concatenate(parts, axis=1)
-
-    if tokens >= _QUERY_BLOCK and is_causal:
-        choices["cpu"] = in_quarters
-    arrays = queries, keys, values, segment_ids
-    return lax.platform_dependent(*arrays, default=plain, **choices) if choices else plain(*arrays)
+@jax.custom_jvp
+def _mix(logits: Array, values: Array) -> Array:
+    """Weighs the values by a float32 softmax. The backward pass needs only its rounded result, and no sum over it."""
+    return _weighted(jax.nn.softmax(logits).astype(values.dtype), values)
 
 
-def attend_to_cache(queries: Array, keys: Array, values: Array, mask: Array, scale: float) -> Array:
-    """Attends as `attend` does, with no gradient. A CPU reads a long KV cache only as far as it is filled."""
+@_mix.defjvp
+def _mix_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    logits, values = primals
+    # Without the barrier, XLA skips the rounding for the backward pass, and keeps float32 weights for it.
+    weights = lax.optimization_barrier(jax.nn.softmax(logits).astype(values.dtype))
+    weights = checkpoint_name(weights, KEPT_WITHOUT_REMAT)
+    mixed = kept(_weighted(weights, values))
 
-    def by_key_blocks(queries: Array, keys: Array, values: Array, mask: Array) -> Array:
-        def part(number: Array | int) -> _PartialSoftmax:
-            block = functools.partial(lax.dynamic_slice_in_dim, start_index=number * _KEY_BLOCK, slice_size=_KEY_BLOCK)
-            return _unnormalised(queries, block(keys, axis=2), block(values, axis=2), block(mask, axis=2), scale)
+    # The checkpoint keeps these float32 copies out of the saved arrays.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def tangent(weights: Array, values: Array, mixed: Array, of_logits: Array, of_values: Array) -> Array:
+        moved = weights * of_logits
+        renormalised = (moved.sum(axis=-1, keepdims=True) * mixed).astype(values.dtype)
+        return _weighted(moved.astype(values.dtype), values) - renormalised + _weighted(weights, of_values)
 
-        def merged(number: Array, old: _PartialSoftmax) -> _PartialSoftmax:
-            """Merges blocks of attention by online softmax."""
-            new = part(number)
-            top = jnp.maximum(old.max_logit, new.max_logit)
+    return mixed, tangent(weights, values, mixed, *tangents)
 
-            def rescaled_sum(of_old: Array, of_new: Array) -> Array:
-                return of_old * jnp.exp(old.max_logit - top) + of_new * jnp.exp(new.max_logit - top)
 
-            total = rescaled_sum(old.total, new.total)
-            return _PartialSoftmax(top, total, rescaled_sum(old.weighted_values, new.weighted_values))
+def _weighted(weights: Array, values: Array) -> Array:
+    return contract("BKTGS,BKSH->BKTGH", weights, values, values.dtype)
 
-        last = jnp.where(mask.any(axis=(0, 1)), jnp.arange(mask.shape[2]), 0).max()
-        empty = _PartialSoftmax(*map(jnp.full_like, jax.eval_shape(part, 0), (MASKED, 0, 0)))
-        _, total, mixed = lax.fori_loop(0, last // _KEY_BLOCK + 1, merged, empty)
-        return _like_queries(mixed / total, queries)
 
-    whole = functools.partial(attend, scale=scale)
-    if keys.shape[2] <= _KEY_BLOCK or keys.shape[2] % _KEY_BLOCK:
-        return whole(queries, keys, values, mask)
-    return by_platform(queries, keys, values, mask, cpu=by_key_blocks, default=whole)
+def _padded(x: Array, before: int, after: int, fill: int = 0) -> Array:
+    """Pads the second axis."""
+    return jnp.pad(x, ((0, 0), (before, after), *[(0, 0)] * (x.ndim - 2)), constant_values=fill)

@@ -1,4 +1,4 @@
-"""Steering XLA, and how much work to give it at once."""
+"""Steering XLA, and choosing an implementation for each platform."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -7,6 +7,7 @@ import jax
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxmodels.layers.execution import execution
 from jaxmodels.parallel.sharding import active_mesh
 
 Tree = TypeVar("Tree")
@@ -20,9 +21,19 @@ COMPILER_OPTIONS = {
 }
 
 
-def by_platform(*arguments: Any, cpu: Callable[..., Any], default: Callable[..., Any]) -> Any:
+def by_platform(*arguments: Any, default: Callable[..., Any], **choices: Callable[..., Any]) -> Any:
     """Picks an implementation. A mesh of CPUs takes the accelerators', since the CPU's would move shards about."""
-    return default(*arguments) if active_mesh() else lax.platform_dependent(*arguments, cpu=cpu, default=default)
+    if active_mesh():
+        choices.pop("cpu", None)
+    return for_platform(*arguments, default=default, **choices)
+
+
+def for_platform(*arguments: Any, default: Callable[..., Any], **choices: Callable[..., Any]) -> Any:
+    """Traces only the target's implementation if the target is known, and otherwise leaves the choice to lowering."""
+    platform = execution().platform
+    if platform is None and choices:
+        return lax.platform_dependent(*arguments, default=default, **choices)
+    return choices.get(platform or "", default)(*arguments)
 
 
 def materialized(values: Tree) -> Tree:
@@ -30,22 +41,19 @@ def materialized(values: Tree) -> Tree:
     return by_platform(values, cpu=lax.optimization_barrier, default=lambda values: values)
 
 
-def tokens_per_chunk() -> int:
-    return 128 if jax.default_backend() == "cpu" else 512
-
-
-def frames_per_device() -> int:
-    """Returns a tower's default batch size on one device. One frame is already work enough for a CPU."""
-    return 1 if jax.default_backend() == "cpu" else 8
-
-
-@jax.custom_jvp
-def gradients_together(values: Any) -> Any:
+def gradients_together(values: Tree) -> Tree:
     """Returns `values` as they are, but holds back their gradients until all have been computed.
 
     Nothing waits for a weight's gradient before the optimiser does. Left alone, the TPU compiler computes those of the
     small weights last, and until then holds every layer's rematerialised activations.
     """
+    options = execution()
+    # A GPU's compiler schedules them well where nothing is rematerialised, and the barrier would cost it fusions.
+    return values if options.platform == "cuda" and options.remat == "none" else _with_tied_gradients(values)
+
+
+@jax.custom_jvp
+def _with_tied_gradients(values: Any) -> Any:
     return values
 
 
@@ -56,4 +64,4 @@ def _tied(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
     return primals[0], jax.tree.unflatten(structure, [tied.get(index, each) for index, each in enumerate(leaves)])
 
 
-gradients_together.defjvp(_tied, symbolic_zeros=True)
+_with_tied_gradients.defjvp(_tied, symbolic_zeros=True)

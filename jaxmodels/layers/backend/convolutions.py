@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmodels.layers.backend.compiler import for_platform
+
 Padding = Sequence[tuple[int, int]]
 
 
@@ -44,4 +46,4 @@ def convolve_depthwise(x: Array, kernel: Array, stride: int, padding: Padding) -
     def grouped(x: Array, kernel: Array) -> Array:
         return convolve(x, kernel, stride, padding, groups=x.shape[-1])
 
-    return lax.platform_dependent(x, kernel, cpu=shifted_sums, default=grouped)
+    return for_platform(x, kernel, cpu=shifted_sums, default=grouped)

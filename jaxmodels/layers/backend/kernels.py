@@ -1,11 +1,14 @@
 """Fused attention for accelerators: JAX's splash kernel on TPU, and cuDNN on GPU.
 
-Queries are [B, T, N, H], keys and values [B, K, T, H], and `segment_ids` [B, T] tell packed examples apart.
+Queries are [B, T, N, H], and keys and values [B, K, S, H]. A kernel is used only for shapes that the chip's compiler
+has been seen to take.
 """
 
 import functools
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,78 +16,42 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
+from jaxmodels.errors import first_line
+from jaxmodels.layers.backend.mask import AttentionMask
+from jaxmodels.layers.execution import KEPT, execution
 from jaxmodels.parallel.sharding import active_mesh, batch_axes
+from jaxmodels.progress import log
+
+Kernel = Callable[..., Array]
 
 _LANES = 128
+_SMALLEST_HEAD = 64
+_CUDNN_MULTIPLE = 64
+
+refusals: list[str] = []
+"""What a compiler has said of each kernel that it refused in this process."""
 
 
-def fits_splash(queries: Array) -> bool:
-    return queries.shape[1] % _LANES == 0 and queries.shape[-1] % _LANES == 0
+def can_use_splash(queries: Array, keys: Array, values: Array, mask: AttentionMask) -> bool:
+    if not _may_fuse("tpu", queries) or queries.shape[-1] < _SMALLEST_HEAD:
+        return False
+    device = execution().device or jax.local_devices()[0]
+    # The user's own program may be lowered for a TPU on a host that has no compiler to ask.
+    return device.platform != "tpu" or _compiles(splash_attention, device, queries, keys, values, mask)
 
 
-def splash_attention(
-    queries: Array,
-    keys: Array,
-    values: Array,
-    segment_ids: Array,
-    *,
-    window: int | None,
-    scale: float,
-    interpret: bool = False,
-) -> Array:
-    """Attends causally. The mask is known when compiling, so the kernel holds no copy of it."""
-    from jax.experimental.pallas.ops.tpu import splash_attention as splash  # Slow to import.
-
-    tokens = queries.shape[1]
-    mask = splash.LocalMask((tokens, tokens), ((window or tokens) - 1, 0), offset=0)
-
-    def on_one_chip(queries: Array, keys: Array, values: Array, segment_ids: Array) -> Array:
-        kernel = _splash_kernel(splash.MultiHeadMask([mask] * queries.shape[2]), queries, interpret)
-        segments = splash.SegmentIds(segment_ids, segment_ids)
-        return jax.vmap(kernel)((queries * scale).swapaxes(1, 2), keys, values, segments).swapaxes(1, 2)
-
-    return _on_each_chip(on_one_chip, queries, keys, values, segment_ids)
+def can_use_cudnn(queries: Array, keys: Array, values: Array, mask: AttentionMask) -> bool:
+    size = queries.shape[-1]
+    if not _may_fuse("cuda", queries) or size % 8 or size > _largest_cudnn_head() or values.shape[-1] != size:
+        return False
+    return _compiles(cudnn_attention, jax.local_devices()[0], queries, keys, values, mask)
 
 
-def masked_splash_attention(
-    queries: Array, keys: Array, values: Array, mask: Array, *, scale: float, interpret: bool = False
-) -> Array:
-    """Attends under a mask [B, T, T] that depends on the data. The kernel skips the blocks that it hides wholly."""
-
-    def on_one_chip(queries: Array, keys: Array, values: Array, mask: Array) -> Array:
-        def of_row(row: tuple[Array, ...]) -> Array:
-            *arrays, own_mask = row
-            kernel = _splash_kernel(own_mask[None], queries, interpret)
-            # The kernel's one scalar says that its mask is dynamic. Splash branches on it, so it must not be traced.
-            return jax.tree.map(lambda leaf: leaf if leaf.ndim else True, kernel)(*arrays)
-
-        return jax.lax.map(of_row, ((queries * scale).swapaxes(1, 2), keys, values, mask)).swapaxes(1, 2)
-
-    return _on_each_chip(on_one_chip, queries, keys, values, mask)
-
-
-def _splash_kernel(mask: Any, queries: Array, interpret: bool) -> Any:
-    from jax.experimental.pallas.ops.tpu import splash_attention as splash
-
-    # Wider heads leave room for only smaller blocks in the chip's fast memory.
-    block = math.gcd(queries.shape[1], 512 if queries.shape[-1] <= 256 else 256)
-    names = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
-    blocks = splash.BlockSizes(**{f"block_{name}": block for name in names})  # type: ignore[arg-type]
-    return splash.make_splash_mha_single_device(mask, block_sizes=blocks, interpret=interpret)
-
-
-def _on_each_chip(kernel: Callable[..., Array], queries: Array, keys: Array, values: Array, by_row: Array) -> Array:
-    """Runs a kernel under shard_map, since the partitioner cannot split it. `by_row` is split by the batch alone."""
-    if (mesh := active_mesh()) is None:
-        return kernel(queries, keys, values, by_row)
-    ways, rows = mesh.shape.get("tensor", 1), batch_axes(mesh, len(queries))
-    split_keys = ways > 1 and keys.shape[1] % ways == 0
-    # One key head serves every share of the query heads.
-    split_queries = split_keys or (ways > 1 and keys.shape[1] == 1 and queries.shape[2] % ways == 0)
-    of_queries = PartitionSpec(rows, None, "tensor" if split_queries else None)
-    of_keys = PartitionSpec(rows, "tensor" if split_keys else None)
-    specs = (of_queries, of_keys, of_keys, PartitionSpec(rows))
-    return jax.shard_map(kernel, in_specs=specs, out_specs=of_queries, check_vma=False)(queries, keys, values, by_row)
+def _may_fuse(platform: str, queries: Array) -> bool:
+    """Float32 keeps to plain attention, whose matmuls are known not to round it."""
+    options = execution()
+    is_allowed = options.kernels and options.platform in (None, platform)
+    return is_allowed and queries.dtype == jnp.bfloat16 and queries.shape[1] >= _LANES
 
 
 @functools.cache
@@ -97,18 +64,125 @@ def _largest_cudnn_head() -> int:
     return 256 if major == 9 else 128 if major >= 8 else 0
 
 
-def fits_cudnn(queries: Array) -> bool:
-    tokens, size = queries.shape[1], queries.shape[-1]
-    return queries.dtype == jnp.bfloat16 and tokens % 64 == 0 and size % 8 == 0 and size <= _largest_cudnn_head()
+def _compiles(kernel: Kernel, device: Any, *arguments: Any) -> bool:
+    """Compiles the kernel and its gradient for one row of these shapes, once, and says so if that fails."""
+    leaves, structure = jax.tree.flatten(arguments)
+    shapes = tuple(jax.ShapeDtypeStruct((1, *leaf.shape[1:]), leaf.dtype) for leaf in leaves)
+    # Another thread is outside the trace in progress, and its mesh.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(_try_compiling, kernel, device, structure, shapes).result()
 
 
-def cudnn_attention(
-    queries: Array, keys: Array, values: Array, mask: Array, *, scale: float, is_causal: bool = True
+@functools.cache
+def _try_compiling(kernel: Kernel, device: Any, structure: Any, shapes: tuple[jax.ShapeDtypeStruct, ...]) -> bool:
+    def total(queries: Array, keys: Array, values: Array, mask: AttentionMask) -> Array:
+        return kernel(queries, keys, values, mask, scale=1.0).astype(jnp.float32).sum()
+
+    arguments = jax.tree.unflatten(structure, shapes)
+    on_device = jax.sharding.make_single_device_sharding(device)
+    try:
+        jax.jit(jax.value_and_grad(total, (0, 1, 2)), in_shardings=on_device).lower(*arguments).compile()
+    except Exception as error:  # Pallas, Mosaic, cuDNN and XLA each refuse with errors of their own.
+        refusals.append(first_line(error))
+        log.warning(
+            "The compiler refused %s for %d queries with heads of %d, so plain attention is used there, which is "
+            "slower. It said: %s",
+            kernel.__name__,
+            arguments[0].shape[1],
+            arguments[0].shape[-1],
+            refusals[-1],
+        )
+        return False
+    return True
+
+
+def splash_attention(
+    queries: Array, keys: Array, values: Array, mask: AttentionMask, *, scale: float, interpret: bool = False
 ) -> Array:
-    def on_one_chip(queries: Array, keys: Array, values: Array, mask: Array) -> Array:
-        keys, values = keys.swapaxes(1, 2), values.swapaxes(1, 2)
-        return jax.nn.dot_product_attention(
-            queries, keys, values, mask=mask[:, None], scale=scale, is_causal=is_causal, implementation="cudnn"
+    """Attends from queries in their order. The kernel skips the blocks that its mask hides wholly."""
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash  # Slow to import.
+
+    def make_kernel(heads_mask: Any, queries: Array, keys: Array) -> Any:
+        # Wider heads leave room for only smaller blocks in the chip's fast memory.
+        block = math.gcd(queries.shape[1], keys.shape[2], 512 if queries.shape[-1] <= 256 else 256)
+        names = ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
+        blocks = splash.BlockSizes(**{f"block_{name}": block for name in names})  # type: ignore[arg-type]
+        return splash.make_splash_mha_single_device(
+            heads_mask, block_sizes=blocks, residual_checkpoint_name=KEPT, interpret=interpret
         )
 
-    return _on_each_chip(on_one_chip, queries, keys, values, mask)
+    def under_static_mask(queries: Array, keys: Array, values: Array, mask: AttentionMask) -> Array:
+        """The kernel holds no copy of a mask that is known when compiling."""
+        shape = queries.shape[1], keys.shape[2]
+        reach = (mask.window or shape[0]) - 1
+        one_head = splash.LocalMask(shape, (reach, 0), offset=0) if mask.causal else splash.FullMask(shape)
+        kernel = make_kernel(splash.MultiHeadMask([one_head] * queries.shape[2]), queries, keys)
+        segments = None
+        if mask.query_segments is not None and mask.key_segments is not None:
+            segments = splash.SegmentIds(mask.query_segments, mask.key_segments)
+        return jax.vmap(kernel)((queries * scale).swapaxes(1, 2), keys, values, segments).swapaxes(1, 2)
+
+    def under_dense_mask(queries: Array, keys: Array, values: Array, mask: AttentionMask) -> Array:
+        def of_row(row: tuple[Array, ...]) -> Array:
+            *arrays, seen = row
+            kernel = make_kernel(seen[None], queries, keys)
+            # The kernel's one scalar says that its mask is dynamic. Splash branches on it, so it must not be traced.
+            return jax.tree.map(lambda leaf: leaf if leaf.ndim else True, kernel)(*arrays)
+
+        seen = mask.dense(queries, keys)
+        return jax.lax.map(of_row, ((queries * scale).swapaxes(1, 2), keys, values, seen)).swapaxes(1, 2)
+
+    kernel = under_static_mask if mask.lookahead is None else under_dense_mask
+    # A tower's length is seldom a multiple of a block, and padding it to a small one would leave the blocks small.
+    multiple = _LANES if mask.causal or queries.shape[1] < 16 * _LANES else 4 * _LANES
+    return _on_each_chip(functools.partial(_padded_to, multiple, kernel), queries, keys, values, mask)
+
+
+def cudnn_attention(queries: Array, keys: Array, values: Array, mask: AttentionMask, *, scale: float) -> Array:
+    slots, sees_all = keys.shape[2], not mask.causal and mask.key_segments is None
+
+    def on_one_chip(queries: Array, keys: Array, values: Array, mask: AttentionMask) -> Array:
+        attention = functools.partial(jax.nn.dot_product_attention, scale=scale, implementation="cudnn")
+        arrays = queries, keys.swapaxes(1, 2), values.swapaxes(1, 2)
+        seen = mask.dense(queries, keys)
+        if seen is None:
+            return attention(*arrays)
+        if sees_all:  # Only the padding is hidden, which a length says more cheaply.
+            return attention(*arrays, key_value_seq_lengths=jnp.full(len(keys), slots, jnp.int32))
+        # A query of padding may see no key, and cuDNN's gradient need not then be finite.
+        seen |= ~seen.any(axis=-1, keepdims=True)
+        is_causal = mask.causal and mask.lookahead is None and mask.query_places is None
+        return attention(*arrays, mask=seen[:, None], is_causal=is_causal)
+
+    return _on_each_chip(functools.partial(_padded_to, _CUDNN_MULTIPLE, on_one_chip), queries, keys, values, mask)
+
+
+def _padded_to(multiple: int, kernel: Kernel, queries: Array, keys: Array, values: Array, mask: AttentionMask) -> Array:
+    """Pads both lengths. The new keys get a segment of their own, and the new queries repeat the last one's mask."""
+    batch, tokens = queries.shape[:2]
+    slots = keys.shape[2]
+    more_queries, more_keys = -tokens % multiple, -slots % multiple
+    if not (more_queries or more_keys):
+        return kernel(queries, keys, values, mask)
+    if mask.key_segments is None:
+        query_segments, key_segments = (jnp.zeros((batch, count), jnp.int32) for count in (tokens, slots))
+        mask = replace(mask, query_segments=query_segments, key_segments=key_segments)
+    mask = mask.map_queries(lambda x: jnp.pad(x, ((0, 0), (0, more_queries)), mode="edge"))
+    mask = mask.map_keys(lambda x: jnp.pad(x, ((0, 0), (0, more_keys)), constant_values=-1))
+    queries = jnp.pad(queries, ((0, 0), (0, more_queries), (0, 0), (0, 0)))
+    keys, values = (jnp.pad(x, ((0, 0), (0, 0), (0, more_keys), (0, 0))) for x in (keys, values))
+    return kernel(queries, keys, values, mask)[:, :tokens]
+
+
+def _on_each_chip(kernel: Kernel, queries: Array, keys: Array, values: Array, mask: AttentionMask) -> Array:
+    """Runs a kernel under shard_map, since the partitioner cannot split it. The mask is split by the batch alone."""
+    if (mesh := active_mesh()) is None:
+        return kernel(queries, keys, values, mask)
+    ways, rows = mesh.shape.get("tensor", 1), batch_axes(mesh, len(queries))
+    split_keys = ways > 1 and keys.shape[1] % ways == 0
+    # One key head serves every share of the query heads.
+    split_queries = split_keys or (ways > 1 and keys.shape[1] == 1 and queries.shape[2] % ways == 0)
+    of_queries = PartitionSpec(rows, None, "tensor" if split_queries else None)
+    of_keys = PartitionSpec(rows, "tensor" if split_keys else None)
+    specs = (of_queries, of_keys, of_keys, PartitionSpec(rows))
+    return jax.shard_map(kernel, in_specs=specs, out_specs=of_queries, check_vma=False)(queries, keys, values, mask)

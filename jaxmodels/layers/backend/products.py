@@ -2,28 +2,63 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.typing import DTypeLike
 
 from jaxmodels.layers.backend import single_row
-from jaxmodels.layers.backend.compiler import by_platform
+from jaxmodels.layers.backend.compiler import by_platform, for_platform
 
 FEW_ROWS = 32
 
 
-def contract(equation: str, a: Array, b: Array) -> Array:
-    """Computes an einsum in 32 bits, without rounding float32 operands as accelerators do by default."""
-    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
-    wide = jnp.int32 if a.dtype == jnp.int8 else jnp.float32
-    return jnp.einsum(equation, a, b, precision=precision, preferred_element_type=wide)
+def contract(equation: str, a: Array, b: Array, dtype: DTypeLike | None = None) -> Array:
+    """Computes an einsum with 32-bit sums, and rounds them to any `dtype`. Its gradients have the operands' dtype.
+
+    Float32 operands are not rounded, as accelerators do by default.
+    """
+    if a.dtype == jnp.int8:
+        return jnp.einsum(equation, a, b, preferred_element_type=jnp.int32)
+    if a.dtype == jnp.float32:
+        return jnp.einsum(equation, a, b, precision=lax.Precision.HIGHEST, preferred_element_type=dtype or a.dtype)
+    if dtype == a.dtype:
+        return jnp.einsum(equation, a, b, preferred_element_type=dtype)
+    return _widening_einsum(equation, a, b)
 
 
-def project(x: Array, w: Array, inputs: str, weights: str) -> Array:
-    """Contracts the last axes of `x`, named by `inputs`, with `w`. The other axes of `w` follow in their order."""
-    default = functools.partial(contract, f"...{inputs},{weights}->...{weights.replace(inputs, '')}")
-    return by_platform(x, w, cpu=functools.partial(_project_on_cpu, inputs=inputs, weights=weights), default=default)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _widening_einsum(equation: str, a: Array, b: Array) -> Array:
+    return jnp.einsum(equation, a, b, preferred_element_type=jnp.float32)
+
+
+def _widening_einsum_jvp(equation: str, primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+    """Narrow tangents make the backward pass round the float32 cotangent, which would make its matmuls float32."""
+    a, b = primals
+    pairs = [(tangents[0], b), (a, tangents[1])]
+    moving = [pair for pair in pairs if not any(isinstance(operand, SymbolicZero) for operand in pair)]
+    first, *others = (contract(equation, *pair, a.dtype) for pair in moving)
+    return _widening_einsum(equation, a, b), sum(others, first).astype(jnp.float32)
+
+
+_widening_einsum.defjvp(_widening_einsum_jvp, symbolic_zeros=True)
+
+
+def project(x: Array, w: Array, inputs: str, weights: str, dtype: DTypeLike | None = None) -> Array:
+    """Contracts the last axes of `x`, named by `inputs`, with `w`. The other axes of `w` follow in their order.
+
+    The result has 32 bits, unless a `dtype` is given.
+    """
+
+    def on_cpu(x: Array, w: Array) -> Array:
+        y = _project_on_cpu(x, w, inputs, weights)
+        return y.astype(dtype or y.dtype)
+
+    equation = f"...{inputs},{weights}->...{weights.replace(inputs, '')}"
+    return by_platform(x, w, cpu=on_cpu, default=functools.partial(contract, equation, dtype=dtype))
 
 
 @functools.partial(jax.jit, static_argnames=("inputs", "weights"))
@@ -55,7 +90,7 @@ def _project_on_cpu(x: Array, w: Array, inputs: str, weights: str) -> Array:
 
 def input_gradient(gradient: Array, w: Array, inputs: str, weights: str) -> Array:
     """Takes the gradient of `project`'s output back to its input."""
-    return contract(f"...{weights.replace(inputs, '')},{weights}->...{inputs}", gradient, w).astype(gradient.dtype)
+    return contract(f"...{weights.replace(inputs, '')},{weights}->...{inputs}", gradient, w, gradient.dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
@@ -101,7 +136,7 @@ def weighted_sum(weights: Array, rows: Array) -> Array:
 
     # On a CPU, jax 0.10 compiles `by_elements` to wrong results.
     arguments = weights.astype(jnp.float32), rows.reshape(len(rows), -1).astype(jnp.float32)
-    mixed = lax.platform_dependent(*arguments, cpu=functools.partial(contract, "...N,NO->...O"), default=by_elements)
+    mixed = for_platform(*arguments, cpu=functools.partial(contract, "...N,NO->...O"), default=by_elements)
     return mixed.reshape(*weights.shape[:-1], *rows.shape[1:])
 
 
@@ -120,4 +155,4 @@ def solve_unit_lower(matrices: Array, sides: Array) -> Array:
         return product(inverse, sides)
 
     by_substitution = functools.partial(lax.linalg.triangular_solve, left_side=True, lower=True, unit_diagonal=True)
-    return lax.platform_dependent(matrices, sides, cpu=by_doubling, default=by_substitution)
+    return for_platform(matrices, sides, cpu=by_doubling, default=by_substitution)

@@ -8,8 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxmodels.layers.backend import project
+from jaxmodels.layers.execution import kept
+from jaxmodels.layers.places import take_places
 from jaxmodels.layers.projection.clip_ranges import ClipRange, Range
 from jaxmodels.layers.projection.quantizable import Quantizable
 from jaxmodels.layers.projection.weight_types import Int8Weight
@@ -42,6 +45,9 @@ class Einsum(Quantizable):
     lora_is_masked = False
     lora_dropout = 0.0
     lora_key: Constant
+    lora_places: Constant
+    lora_row_length = 0
+    """If this is set, the input holds only the tokens at `lora_places` [B, S] of rows of this length."""
 
     def __init__(
         self,
@@ -107,30 +113,45 @@ class Einsum(Quantizable):
         self.lora_dropout = rate
         self.lora_key = Constant(jax.random.key_data(jax.random.split(key, self.stack_shape)))
 
+    def set_lora_places(self, places: Array, row_length: int) -> None:
+        """Makes dropout give each token the mask that it would get in its whole row."""
+        self.lora_places, self.lora_row_length = Constant(places), row_length
+
     def range(self, side: str) -> Range:
         return Range(*(getattr(self, f"clip_{side}_{end}")[...] for end in ("min", "max")))
 
     def __call__(self, x: Array) -> Array:
-        return self._limit(self.before_output_range(x), "output").astype(x.dtype)
+        # Rounding to a range's levels needs the unrounded sums.
+        dtype = jnp.float32 if self.clipped and self.quant != "clamp" else x.dtype
+        return self._limit(kept(self.before_output_range(x, dtype)), "output").astype(x.dtype)
 
-    def before_output_range(self, raw: Array) -> Array:
-        """Returns the float32 output, with the input's clip range applied but not yet the output's."""
+    def before_output_range(self, raw: Array, dtype: DTypeLike = jnp.float32) -> Array:
+        """Returns the output with the input's clip range applied, but not yet the output's."""
         x, weight = self._limit(raw, "input"), self.weight(self.weight_name)
-        y = weight.project(x, self.input_letters, self.weight_letters)
+        # In this order, the backward pass adds the adapter's gradient inside the weight's matmul, where it is free.
+        adapted = self._adapted(x, dtype) if self.lora_rank else None
+        y = weight.project(x, self.input_letters, self.weight_letters, dtype)
         if self.clipped and self.quant == "int8" and isinstance(weight, Int8Weight):
             y = _with_value(y, self._integer_product(raw, weight))
-        if self.lora_rank:
-            y += self._adapted(x)
+        if adapted is not None:
+            y += adapted
         return y if self.bias is None else y + self.bias[...]
 
-    def _adapted(self, x: Array) -> Array:
+    def _adapted(self, x: Array, dtype: DTypeLike) -> Array:
         if self.lora_dropout:
-            kept = jax.random.bernoulli(jax.random.wrap_key_data(self.lora_key[...]), 1 - self.lora_dropout, x.shape)
-            x = jnp.where(kept, x / (1 - self.lora_dropout), 0)
-        down, up = self.lora_a[...], self.lora_b[...] * self.lora_mask[...] if self.lora_is_masked else self.lora_b[...]
-        low_rank = project(x, down.astype(x.dtype), self.input_letters, f"{self.input_letters}k") * self.lora_gain[...]
+            x = jnp.where(self._survives_dropout(x.shape), x / (1 - self.lora_dropout), 0)
+        down = self.lora_a[...]
+        up = self.lora_b[...] * self.lora_mask[...] if self.lora_is_masked else self.lora_b[...]
+        low_rank = kept(project(x, down.astype(x.dtype), self.input_letters, f"{self.input_letters}k", x.dtype))
         outputs = self.weight_letters.replace(self.input_letters, "")
-        return project(low_rank.astype(x.dtype), up.astype(x.dtype), "k", f"k{outputs}")
+        return project(low_rank, (up * self.lora_gain[...]).astype(x.dtype), "k", f"k{outputs}", dtype)
+
+    def _survives_dropout(self, shape: tuple[int, ...]) -> Array:
+        key = jax.random.wrap_key_data(self.lora_key[...])
+        if not self.lora_row_length:
+            return jax.random.bernoulli(key, 1 - self.lora_dropout, shape)
+        whole_rows = jax.random.bernoulli(key, 1 - self.lora_dropout, (shape[0], self.lora_row_length, *shape[2:]))
+        return take_places(whole_rows, self.lora_places[...])
 
     def _limit(self, x: Array, side: str) -> Array:
         if not self.clipped:

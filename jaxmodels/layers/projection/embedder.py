@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxmodels.layers.norms import RMSNorm
@@ -58,7 +58,9 @@ class GemmaEmbedder(Embedder):
     def per_layer_inputs(self, ids: Array, x: Array) -> Array:
         """Returns each layer's input [..., L, P], from the ids and their embeddings `x`, soft tokens included."""
         projected = self.per_layer_projection_norm(self.per_layer_model_projection(x) * x.shape[-1] ** -0.5)
-        return (projected + _times_root_width(self._rows("per_layer_embeddings", ids, x.dtype))) * 2**-0.5
+        inputs = (projected + _times_root_width(self._rows("per_layer_embeddings", ids, x.dtype))) * 2**-0.5
+        # Without the barrier, XLA repeats this work inside every layer.
+        return lax.optimization_barrier(inputs)
 
 
 def _times_root_width(x: Array) -> Array:

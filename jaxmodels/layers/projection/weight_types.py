@@ -18,11 +18,11 @@ GROUP_SIZE = 32
 class FloatWeight(NamedTuple):
     values: Any
 
-    def project(self, x: Any, input_letters: str, weight_letters: str) -> Any:
-        """Returns the float32 product with `x`. The letters name the axes, such as "D" and "NDH"."""
+    def project(self, x: Any, input_letters: str, weight_letters: str, dtype: Any = "float32") -> Any:
+        """Returns the product with `x`, in `dtype`. The letters name the axes, such as "D" and "NDH"."""
         from jaxmodels.layers.backend import project
 
-        return project(x, self.values.astype(x.dtype), input_letters, weight_letters)
+        return project(x, self.values.astype(x.dtype), input_letters, weight_letters, dtype)
 
     def rows(self, index: Any) -> Any:
         """Looks up rows of an embedding table."""
@@ -60,12 +60,11 @@ class Int8Weight(NamedTuple):
         scale_shape = tuple(1 if axis - len(shape) in input_axes else size for axis, size in enumerate(shape))
         return [(shape, "int8"), (scale_shape, "float32")]
 
-    def project(self, x: Any, input_letters: str, weight_letters: str) -> Any:
+    def project(self, x: Any, input_letters: str, weight_letters: str, dtype: Any = "float32") -> Any:
         from jaxmodels.layers.backend import project_scaled
 
-        return project_scaled(
-            x, self.values, self.output_scale(input_letters, weight_letters), input_letters, weight_letters
-        )
+        scales = self.output_scale(input_letters, weight_letters)
+        return project_scaled(x, self.values, scales, input_letters, weight_letters).astype(dtype)
 
     def rows(self, index: Any) -> Any:
         return self.values[index] * self.scale[index]
@@ -133,10 +132,10 @@ class Int4Weight(NamedTuple):
 
         return [(one_for_each(2), "uint8"), *[(one_for_each(GROUP_SIZE), "bfloat16")] * 2]
 
-    def project(self, x: Any, input_letters: str, weight_letters: str) -> Any:
+    def project(self, x: Any, input_letters: str, weight_letters: str, dtype: Any = "float32") -> Any:
         from jaxmodels.layers.backend import project_packed
 
-        return project_packed(x, self, input_letters, weight_letters)
+        return project_packed(x, self, input_letters, weight_letters).astype(dtype)
 
     def rows(self, index: Any) -> Any:
         return Int4Weight(*(each[index] for each in self)).dequantize()
@@ -163,10 +162,10 @@ class GroupedInt8Weight(NamedTuple):
     scale: Any
     offset: Any
 
-    def project(self, x: Any, input_letters: str, weight_letters: str) -> Any:
+    def project(self, x: Any, input_letters: str, weight_letters: str, dtype: Any = "float32") -> Any:
         from jaxmodels.layers.backend import project_packed
 
-        return project_packed(x, self, input_letters, weight_letters)
+        return project_packed(x, self, input_letters, weight_letters).astype(dtype)
 
     def rows(self, index: Any) -> Any:
         return GroupedInt8Weight(*(each[index] for each in self)).dequantize()

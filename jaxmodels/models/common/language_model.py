@@ -11,16 +11,20 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from jaxmodels.layers.attention.cache import DeltaCache, KeysValues, KVCache, LayerState
+from jaxmodels.layers.attention.cache import DeltaCache, KVCache, LayerInputs, LayerState
 from jaxmodels.layers.backend import gradients_together
+from jaxmodels.layers.execution import rematerialized
 from jaxmodels.layers.experts import ExpertLoad
-from jaxmodels.layers.norms import RMSNorm
+from jaxmodels.layers.norms import RMSNorm, soft_cap
+from jaxmodels.layers.places import take_places
 from jaxmodels.layers.projection.einsum import Einsum
 from jaxmodels.layers.projection.embedder import Embedder
+from jaxmodels.layers.specs import AttentionSpec
+from jaxmodels.layers.variables import named
 from jaxmodels.models.common.config import DecoderConfig, LanguageConfig
 from jaxmodels.parallel.sharding import constrain, on_weights_mesh
 
-# Up to this many values in all the MLPs, the products' results take about a gigabyte, and are kept without remat.
+# Up to this many values in all the MLPs, the matmuls' results take about a gigabyte, and are kept by default.
 _FEW_ACTIVATIONS = 1 << 25
 
 Cache = tuple[KVCache | DeltaCache | None, ...]
@@ -32,13 +36,33 @@ class SoftTokens(NamedTuple):
     values: Array | np.ndarray  # [B, T, D]
     mask: Array | np.ndarray  # [B, T], true where they do
     rope_offsets: Array | np.ndarray | None = None  # [B, T, 3], as `Prompt.rope_offsets` gives them
+    frame_tokens: int | None = None
+    """The most soft tokens that one frame has, if that is known when compiling."""
 
 
 class DecoderOutput(NamedTuple):
     hidden: Array  # [B, T, D]
     cache: Cache
     """The KV cache with these tokens added."""
-    expert_loads: tuple[ExpertLoad, ...]
+
+
+class Trunk(NamedTuple):
+    """A pass as far as every token is needed. No later layer passes anything from one token to another."""
+
+    x: Array
+    """The input of the layer `depth`."""
+    depth: int
+    inputs: LayerInputs
+    states: tuple[LayerState, ...]
+    """One for each layer, as far as it is known."""
+
+    @property
+    def cache(self) -> Cache:
+        return tuple(state.cache for state in self.states)
+
+    @property
+    def expert_loads(self) -> tuple[ExpertLoad, ...]:
+        return tuple(state.expert_load for state in self.states if state.expert_load)
 
 
 class LanguageModel(nnx.Module):
@@ -51,6 +75,9 @@ class LanguageModel(nnx.Module):
     """Whether it has M-RoPE, which gives a picture's tokens rows and columns, and moves the text after them."""
     two_way_ids: tuple[int, ...] = ()
     """An unbroken run of these tokens attends both ways, and so must be prefilled in one chunk."""
+    logit_cap: float | None = None
+    after_layers: tuple[str, ...] = ("head",)
+    """The names of the modules that come after the last layer, and so run only on the targets."""
 
     @on_weights_mesh
     def __call__(self, tokens: Array, positions: Array | None = None, soft: SoftTokens | None = None) -> Array:
@@ -66,8 +93,49 @@ class LanguageModel(nnx.Module):
         return self.logits(self.decode(tokens, jnp.asarray(positions), soft, None).hidden)
 
     @abc.abstractmethod
+    def embed(self, tokens: Array, positions: Array, soft: SoftTokens | None) -> tuple[Array, LayerInputs]:
+        """Returns the first layer's input, and what every layer knows of the tokens."""
+
+    def finish(self, x: Array) -> Array:
+        """Turns the last layer's output into the hidden states [B, T, D] that the head reads."""
+        return self.final_norm(x)
+
     def decode(self, tokens: Array, positions: Array, soft: SoftTokens | None, cache: Cache | None) -> DecoderOutput:
-        """Runs the decoder up to its final norm."""
+        """Runs every token through the decoder, up to its final norm."""
+        trunk = self.run_trunk(tokens, positions, soft, cache, all_layers=True)
+        return DecoderOutput(self.finish(trunk.x), trunk.cache)
+
+    @property
+    def trunk_depth(self) -> int:
+        """How many layers need every token. The next one may still need them all for its keys and values."""
+        specs = self.decoder_config.attention
+        last = max(index for index, spec in enumerate(specs) if spec.kv_source is None)
+        return last if isinstance(specs[last], AttentionSpec) else last + 1
+
+    def run_trunk(
+        self, tokens: Array, positions: Array, soft: SoftTokens | None, cache: Cache | None, *, all_layers: bool = False
+    ) -> Trunk:
+        """Runs the layers that need every token, which makes all the keys and values, or else all the layers."""
+        layers = self.layers
+        depth = len(layers) if all_layers else self.trunk_depth
+        with jax.named_scope("embedding"):
+            x, inputs = self.embed(tokens, positions, soft)
+        states = [LayerState(cache[index] if cache else None, None) for index in range(len(layers))]
+        x = self._run_layers(layers[:depth], 0, x, inputs, states, has_cache=cache is not None)
+        if depth < len(layers) and layers[depth].attn.spec.kv_source is None:
+            call = rematerialized(_make_keys_values) if cache is None else _make_keys_values
+            states[depth] = call(layers[depth], x, inputs, states[depth])
+        return Trunk(x, depth, inputs, tuple(states))
+
+    def run_tail(self, trunk: Trunk, places: Array | None) -> Array:
+        """Returns the hidden states [B, S, D] at these places [B, S] of the rows, or at all, and computes no others."""
+        x, inputs, layers = trunk.x, trunk.inputs, self.layers[trunk.depth :]
+        if places is not None:
+            layers = [_with_dropout_at(layer, places, inputs.positions.shape[1]) for layer in layers]
+            x = take_places(x, places, _batch_axis(x))
+            inputs = jax.tree.map(lambda array: take_places(array, places), inputs)._replace(places=places)
+        has_cache = any(cache is not None for cache in trunk.cache)
+        return self.finish(self._run_layers(layers, trunk.depth, x, inputs, list(trunk.states), has_cache=has_cache))
 
     def add_head(self, config: DecoderConfig, *, rngs: nnx.Rngs) -> None:
         self.tied_head = config.tied_head
@@ -76,7 +144,8 @@ class LanguageModel(nnx.Module):
             self.head.default_lora_target = False
 
     def logits(self, hidden: Array) -> Array:
-        return self.embedder.decode(hidden) if self.tied_head else self.head(hidden).astype(jnp.float32)
+        logits = self.embedder.decode(hidden) if self.tied_head else self.head(hidden).astype(jnp.float32)
+        return soft_cap(logits, self.logit_cap)
 
     def encode(self, kind: str, *arrays: Array) -> Array:
         """Runs a tower on what the family's processor prepared, and returns soft tokens [B, slots, D]."""
@@ -102,27 +171,35 @@ class LanguageModel(nnx.Module):
     def empty_cache(self, batch: int, length: int) -> Cache:
         return tuple(layer.attn.empty_cache(batch, length, self.dtype) for layer in self.layers)
 
-    def run_layers(
-        self, x: Array, positions: Array, cache: Cache | None, *per_layer: Array, shared: tuple[Array | None, ...] = ()
-    ) -> DecoderOutput:
-        """Runs the layers in a loop. A scan would, on a CPU, copy each layer's weights for every token.
-
-        Layer i is also handed the `shared` arrays, and row i of each `per_layer` array [B, T, L, ...].
-        """
-        # A pass without a cache may be differentiated, and remat of each layer then saves memory.
-        few = positions.size * sum(self.decoder_config.hidden) <= _FEW_ACTIVATIONS
-        policy = jax.checkpoint_policies.dots_with_no_batch_dims_saveable if few else None
-        call = jax.checkpoint(_call, policy=policy) if cache is None else _traced_once
-        keys_values_of: dict[int, KeysValues] = {}
-        states = []
-        for index, layer in enumerate(self.layers):
-            state = LayerState(cache[index] if cache else None, keys_values_of.get(layer.attn.spec.kv_source))
-            layer, x = gradients_together((layer, x)) if cache is None else (layer, x)
-            x, state = call(layer, x, positions, state, *shared, *(each[:, :, index] for each in per_layer))
-            keys_values_of[index] = state.keys_values
-            states.append(state)
-        loads = tuple(each.expert_load for each in states if each.expert_load)
-        return DecoderOutput(x, tuple(each.cache for each in states), loads)
+    def _run_layers(
+        self,
+        layers: Sequence[Any],
+        first: int,
+        x: Array,
+        inputs: LayerInputs,
+        states: list[LayerState],
+        *,
+        has_cache: bool,
+    ) -> Array:
+        """Runs layers from the index `first`, and updates their `states`. A scan would make a CPU copy each weight."""
+        few = inputs.positions.size * sum(self.decoder_config.hidden) <= _FEW_ACTIVATIONS
+        # Only a pass without a cache is ever differentiated.
+        call = _traced_once if has_cache else rematerialized(_call, default="matmuls" if few else "full")
+        per_layer: Sequence[Array | None] = [None] * len(layers)
+        if inputs.per_layer_input is not None:
+            per_layer = jnp.unstack(inputs.per_layer_input, axis=2)[first : first + len(layers)]
+            if not has_cache:
+                # Fused into the layers, each slice would give its layer kernels of its own to compile.
+                per_layer = jax.lax.optimization_barrier(per_layer)
+        for index, layer in enumerate(layers, first):
+            state = states[index]
+            if (source := layer.attn.spec.kv_source) is not None:
+                state = state._replace(keys_values=states[source].keys_values)
+            own_inputs = inputs._replace(per_layer_input=per_layer[index - first])
+            layer, x = (layer, x) if has_cache else gradients_together((layer, x))
+            with jax.named_scope(f"layer_{index}"):
+                x, states[index] = call(layer, x, own_inputs, state)
+        return x
 
 
 class PlainDecoder(LanguageModel):
@@ -133,12 +210,31 @@ class PlainDecoder(LanguageModel):
         self.embedder.add_token_table(config.vocabulary, config.width, rngs=rngs)
         self.add_head(config, rngs=rngs)
 
+    def embed(self, tokens: Array, positions: Array, soft: SoftTokens | None) -> tuple[Array, LayerInputs]:
+        return with_soft_tokens(self.embedder.encode(tokens, self.dtype), soft), LayerInputs(positions, positions)
 
-def _call(layer: Any, *arguments: Any) -> Any:
-    x, *rest = arguments
-    batch_axis = x.ndim - 3  # Gemma 3n's streams come before it.
-    x, state = layer(constrain(x, batch_axis), *rest)
-    return constrain(x, batch_axis), state
+
+def _batch_axis(x: Array) -> int:
+    return x.ndim - 3  # Gemma 3n's streams come before it.
+
+
+def _call(layer: Any, x: Array, inputs: LayerInputs, state: LayerState) -> tuple[Array, LayerState]:
+    x, state = layer(constrain(x, _batch_axis(x)), inputs, state)
+    return constrain(x, _batch_axis(x)), state
+
+
+def _make_keys_values(layer: Any, x: Array, inputs: LayerInputs, state: LayerState) -> LayerState:
+    return layer.attn.with_keys_values(layer.attention_input(constrain(x, _batch_axis(x))), inputs, state)
+
+
+def _with_dropout_at(layer: Any, places: Array, row_length: int) -> Any:
+    if not any(einsum.lora_dropout for einsum in named(layer, Einsum).values()):
+        return layer
+    layer = nnx.clone(layer)
+    for einsum in named(layer, Einsum).values():
+        if not einsum.stack_shape:  # Experts take their tokens in blocks of their own.
+            einsum.set_lora_places(places, row_length)
+    return layer
 
 
 # Under jit, identical layers share one trace. Tracing takes most of a start whose programs are cached.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxmodels.layers.attention.cache import LayerState
+from jaxmodels.layers.attention.cache import LayerInputs, LayerState
 from jaxmodels.layers.attention.grouped_query import Attention
 from jaxmodels.layers.backend import weighted_sum
 from jaxmodels.layers.gemma_block import GemmaBlock
@@ -79,15 +79,17 @@ class DecoderLayer(GemmaBlock):
         self.scale_corrected = config.scale_corrected
         self.altup, self.laurel = AltUp(config, rngs=rngs), Laurel(config, rngs=rngs)
 
-    def __call__(
-        self, streams: Array, positions: Array, state: LayerState, per_layer_input: Array
-    ) -> tuple[Array, LayerState]:
+    def attention_input(self, streams: Array) -> Array:
+        return self.pre_attention_norm(self.altup.predict(streams)[0])
+
+    def __call__(self, streams: Array, inputs: LayerInputs, state: LayerState) -> tuple[Array, LayerState]:
+        assert inputs.per_layer_input is not None
         predictions = self.altup.predict(streams)
         normed = self.pre_attention_norm(predictions[0])
-        attended, state = self.attn(normed, positions, state)
+        attended, state = self.attn(normed, inputs, state)
         x = (predictions[0] + self.post_attention_norm(attended) + self.laurel(normed)) * 2**-0.5
         streams = self.altup.correct(predictions, self.feed_forward(x))
 
         active = streams[0] * self.altup.correct_output_scale[...] if self.scale_corrected else streams[0]
-        addition = self.gated_per_layer_input(active, per_layer_input)
+        addition = self.gated_per_layer_input(active, inputs.per_layer_input)
         return jnp.concatenate([streams[:1], streams[1:] + addition]), state

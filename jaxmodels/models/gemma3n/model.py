@@ -4,11 +4,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxmodels.layers.norms import RMSNorm, rms_normalize, soft_cap
+from jaxmodels.layers.attention.cache import LayerInputs
+from jaxmodels.layers.norms import RMSNorm, rms_normalize
 from jaxmodels.layers.projection.einsum import Einsum
 from jaxmodels.layers.projection.embedder import GemmaEmbedder
 from jaxmodels.layers.variables import random_weight
-from jaxmodels.models.common.language_model import Cache, DecoderOutput, LanguageModel, SoftTokens, with_soft_tokens
+from jaxmodels.models.common.language_model import LanguageModel, SoftTokens, with_soft_tokens
 from jaxmodels.models.gemma3n.audio import AudioEncoder
 from jaxmodels.models.gemma3n.config import Gemma3nConfig, MediaTokens
 from jaxmodels.models.gemma3n.decoder import DecoderLayer
@@ -43,6 +44,7 @@ class MediaEmbedder(nnx.Module):
 class Gemma3n(LanguageModel):
     config: Gemma3nConfig
     embedder: GemmaEmbedder
+    after_layers = ("altup_unembed_projections", "head")
 
     def __init__(self, config: Gemma3nConfig, *, rngs: nnx.Rngs) -> None:
         self.config, width = config, config.width
@@ -57,6 +59,7 @@ class Gemma3n(LanguageModel):
             self.set_layers([DecoderLayer(text, index, rngs=rngs) for index in range(len(text.attention))])
             self.final_norm = RMSNorm(width, text.norm_eps)
             self.add_head(text, rngs=rngs)
+            self.logit_cap = text.logit_cap
         if vision := config.vision:
             self.vision_encoder = MobileNetV5(vision.tower, rngs=rngs)
             self.embed_vision = MediaEmbedder(vision.tokens, vision.tower.width, width, rngs=rngs)
@@ -77,7 +80,7 @@ class Gemma3n(LanguageModel):
         filler = self.embed_audio.hard(jnp.array([tokens.id_count - 1]))
         return jnp.where(jnp.pad(in_clip, spare)[..., None], soft, filler)[:, : tokens.slots]
 
-    def decode(self, tokens: Array, positions: Array, soft: SoftTokens | None, cache: Cache | None) -> DecoderOutput:
+    def embed(self, tokens: Array, positions: Array, soft: SoftTokens | None) -> tuple[Array, LayerInputs]:
         assert self.config.decoder
         x = self.embedder.encode(tokens, self.dtype)
         if self.config.vision:
@@ -87,17 +90,13 @@ class Gemma3n(LanguageModel):
         x = with_soft_tokens(x, soft)
         text_ids = jnp.where(tokens < self.config.decoder.per_layer_shape[0], tokens, 0)
         streams = jnp.stack([x, *(_match_rms(x, project(x)) for project in self.altup_projections)])
+        return streams, LayerInputs(positions, positions, per_layer_input=self.embedder.per_layer_inputs(text_ids, x))
 
-        output = self.run_layers(streams, positions, cache, self.embedder.per_layer_inputs(text_ids, x))
-
-        first, *others = output.hidden
+    def finish(self, x: Array) -> Array:
+        first, *others = x
         pairs = zip(self.altup_unembed_projections, others, strict=True)
         merged = jnp.stack([first, *(_match_rms(first, project(stream)) for project, stream in pairs)])
-        return output._replace(hidden=self.final_norm(merged.mean(axis=0)))
-
-    def logits(self, hidden: Array) -> Array:
-        assert self.config.decoder
-        return soft_cap(super().logits(hidden), self.config.decoder.logit_cap)
+        return self.final_norm(merged.mean(axis=0))
 
 
 def _match_rms(target: Array, x: Array) -> Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxmodels.layers.backend import attend
+from jaxmodels.layers.backend import AttentionMask, attend
 from jaxmodels.layers.convolution import Conv
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.layers.projection.einsum import Dense
@@ -100,7 +100,7 @@ class MultiQueryAttention(nnx.Module):
     def __call__(self, x: Array) -> Array:
         normed = self.norm(x)
         queries = self.query(normed.reshape(len(x), -1, x.shape[-1]))
-        mixed = attend(queries, self.key(normed), self.value(normed), None, self.spec.key_size**-0.5)
+        mixed = attend(queries, self.key(normed), self.value(normed), AttentionMask(), self.spec.key_size**-0.5)
         y = self.output(mixed).reshape(*x.shape[:-1], -1) * self.layer_scale[...]
         return x + y if self.spec.skip else y
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxmodels.layers.attention.cache import LayerState
+from jaxmodels.layers.attention.cache import LayerInputs, LayerState
 from jaxmodels.layers.attention.grouped_query import Attention
 from jaxmodels.layers.experts import ExpertLoad, make_experts, make_router, route, run_experts
 from jaxmodels.layers.gemma_block import GemmaBlock
@@ -42,24 +42,15 @@ class DecoderLayer(GemmaBlock):
             self.post_mlp_norm = RMSNorm(config.width, config.norm_eps)
         self.skip_scale = nnx.Param(jnp.ones(1))
 
-    def __call__(
-        self,
-        x: Array,
-        positions: Array,
-        state: LayerState,
-        lookahead: Array | None,
-        per_layer_input: Array | None = None,
-    ) -> tuple[Array, LayerState]:
-        # Layers without a window stay causal, even within a picture.
-        lookahead = lookahead if self.attn.spec.window else None
-        attended, state = self.attn(self.pre_attention_norm(x), positions, state, lookahead=lookahead)
+    def __call__(self, x: Array, inputs: LayerInputs, state: LayerState) -> tuple[Array, LayerState]:
+        attended, state = self.attn(self.attention_input(x), inputs, state)
         x += self.post_attention_norm(attended)
         if self.has_experts:
             dense = self.post_mlp_norm(self.mlp(self.pre_ffw_norm(x)))
-            routed, load = self.moe(x, positions >= 0)
+            routed, load = self.moe(x, inputs.positions >= 0)
             x, state = x + self.post_ffw_norm(dense + routed), state._replace(expert_load=load)
         else:
             x = self.feed_forward(x)
-        if per_layer_input is not None:
-            x += self.gated_per_layer_input(x, per_layer_input)
+        if inputs.per_layer_input is not None:
+            x += self.gated_per_layer_input(x, inputs.per_layer_input)
         return x * self.skip_scale[...], state

@@ -6,13 +6,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxmodels.layers.attention.cache import lookahead_within
+from jaxmodels.layers.attention.cache import LayerInputs
+from jaxmodels.layers.backend import Lookahead
 from jaxmodels.layers.conformer import Conformer, Subsampler
-from jaxmodels.layers.norms import LayerNorm, RMSNorm, rms_normalize, soft_cap
+from jaxmodels.layers.norms import LayerNorm, RMSNorm, rms_normalize
 from jaxmodels.layers.projection.einsum import Dense, Einsum
 from jaxmodels.layers.projection.embedder import GemmaEmbedder
 from jaxmodels.layers.specs import ConformerSpec
-from jaxmodels.models.common.language_model import Cache, DecoderOutput, LanguageModel, SoftTokens, with_soft_tokens
+from jaxmodels.models.common.language_model import LanguageModel, SoftTokens, with_soft_tokens
 from jaxmodels.models.gemma4.config import AudioConfig, Gemma4Config
 from jaxmodels.models.gemma4.decoder import DecoderLayer
 from jaxmodels.models.gemma4.vision import PatchEmbedder, VisionEncoder
@@ -53,6 +54,7 @@ class Gemma4(LanguageModel):
             self.set_layers([DecoderLayer(text, index, rngs=rngs) for index in range(len(text.attention))])
             self.final_norm = RMSNorm(text.width, text.norm_eps)
             self.add_head(text, rngs=rngs)
+            self.logit_cap = text.logit_cap
             self.two_way_ids = config.picture_slot_ids if text.two_way_pictures else ()
         if vision := config.vision:
             self.vision_encoder = (
@@ -75,18 +77,13 @@ class Gemma4(LanguageModel):
         features = self.audio_encoder(frames, valid) if audio.tower else frames
         return self.embedder.audio_input_projection(rms_normalize(features, audio.norm_eps))
 
-    def decode(self, tokens: Array, positions: Array, soft: SoftTokens | None, cache: Cache | None) -> DecoderOutput:
+    def embed(self, tokens: Array, positions: Array, soft: SoftTokens | None) -> tuple[Array, LayerInputs]:
         text_ids = jnp.where(jnp.isin(tokens, jnp.array(self.config.slot_ids, int)), 0, tokens)
         x = with_soft_tokens(self.embedder.encode(text_ids, self.dtype), soft)
-        lookahead = None
+        inputs = LayerInputs(positions, positions)
         if self.two_way_ids and soft is not None:
-            lookahead = lookahead_within(jnp.isin(tokens, jnp.array(self.two_way_ids)))
-        per_layer = (
-            [self.embedder.per_layer_inputs(text_ids, x)] if "per_layer_embeddings" in self.embedder.tables else []
-        )
-        output = self.run_layers(x, positions, cache, *per_layer, shared=(lookahead,))
-        return output._replace(hidden=self.final_norm(output.hidden))
-
-    def logits(self, hidden: Array) -> Array:
-        assert self.config.decoder
-        return soft_cap(super().logits(hidden), self.config.decoder.logit_cap)
+            in_picture = jnp.isin(tokens, jnp.array(self.two_way_ids))
+            inputs = inputs._replace(lookahead=Lookahead.within(in_picture, soft.frame_tokens))
+        if "per_layer_embeddings" in self.embedder.tables:
+            inputs = inputs._replace(per_layer_input=self.embedder.per_layer_inputs(text_ids, x))
+        return x, inputs

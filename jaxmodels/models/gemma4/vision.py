@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxmodels.layers.attention.grouped_query import Attention
 from jaxmodels.layers.attention.rope import apply_rope
+from jaxmodels.layers.backend import AttentionMask
 from jaxmodels.layers.gemma_block import GemmaBlock
 from jaxmodels.layers.norms import LayerNorm
 from jaxmodels.layers.projection.einsum import Einsum, linear
@@ -53,7 +54,8 @@ class VisionBlock(GemmaBlock):
         super().__init__(PatchAttention(config.attention, rngs=rngs), config.hidden, rngs=rngs)
 
     def __call__(self, x: Array, positions: Array) -> Array:
-        attended = self.attn.bidirectional(self.pre_attention_norm(x), positions, mask=positions[:, None, :, 0] >= 0)
+        mask = AttentionMask.without_padding(positions[..., 0] >= 0)
+        attended = self.attn.bidirectional(self.attention_input(x), positions, mask)
         return self.feed_forward(x + self.post_attention_norm(attended))
 
 

@@ -2,12 +2,12 @@ import jax
 from flax import nnx
 from jax import Array
 
-from jaxmodels.layers.attention.cache import LayerState
+from jaxmodels.layers.attention.cache import LayerInputs, LayerState
 from jaxmodels.layers.attention.grouped_query import Attention
 from jaxmodels.layers.feed_forward import FeedForward
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.models.common.config import SoftmaxDecoderConfig
-from jaxmodels.models.common.language_model import Cache, DecoderOutput, PlainDecoder, SoftTokens
+from jaxmodels.models.common.language_model import PlainDecoder
 from jaxmodels.models.llama.config import LlamaConfig
 
 
@@ -18,8 +18,11 @@ class LlamaLayer(nnx.Module):
         self.pre_ffw_norm = RMSNorm(config.width, config.norm_eps)
         self.mlp = FeedForward(config.width, config.hidden[index], jax.nn.silu, rngs=rngs)
 
-    def __call__(self, x: Array, positions: Array, state: LayerState) -> tuple[Array, LayerState]:
-        attended, state = self.attn(self.pre_attention_norm(x), positions, state)
+    def attention_input(self, x: Array) -> Array:
+        return self.pre_attention_norm(x)
+
+    def __call__(self, x: Array, inputs: LayerInputs, state: LayerState) -> tuple[Array, LayerState]:
+        attended, state = self.attn(self.attention_input(x), inputs, state)
         x += attended
         return x + self.mlp(self.pre_ffw_norm(x)), state
 
@@ -30,7 +33,3 @@ class Llama(PlainDecoder):
         self.add_token_table(decoder, rngs=rngs)
         self.set_layers([LlamaLayer(decoder, index, rngs=rngs) for index in range(len(decoder.attention))])
         self.final_norm = RMSNorm(decoder.width, decoder.norm_eps)
-
-    def decode(self, tokens: Array, positions: Array, soft: SoftTokens | None, cache: Cache | None) -> DecoderOutput:
-        output = self.run_layers(self.embedder.encode(tokens, self.dtype), positions, cache)
-        return output._replace(hidden=self.final_norm(output.hidden))

@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from jaxmodels.layers.attention.cache import LayerState
+from jaxmodels.layers.attention.cache import LayerInputs, LayerState
 from jaxmodels.layers.attention.delta_net import DeltaNet
 from jaxmodels.layers.attention.grouped_query import Attention
 from jaxmodels.layers.attention.rope import inverse_frequencies, rotate
@@ -17,7 +17,7 @@ from jaxmodels.layers.feed_forward import FeedForward
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.layers.projection.einsum import linear
 from jaxmodels.layers.specs import AttentionSpec, DeltaSpec, ExpertsSpec
-from jaxmodels.models.common.language_model import Cache, DecoderOutput, PlainDecoder, SoftTokens, with_soft_tokens
+from jaxmodels.models.common.language_model import PlainDecoder, SoftTokens
 from jaxmodels.models.qwen3_5.config import QwenConfig, TextConfig
 from jaxmodels.models.qwen3_5.vision import VisionEncoder
 
@@ -68,14 +68,15 @@ class DecoderLayer(nnx.Module):
             else FeedForward(width, hidden, jax.nn.silu, rngs=rngs)
         )
 
-    def __call__(
-        self, x: Array, positions: Array, state: LayerState, rope_positions: Array
-    ) -> tuple[Array, LayerState]:
-        attended, state = self.attn(self.pre_attention_norm(x), positions, state, rope_positions)
+    def attention_input(self, x: Array) -> Array:
+        return self.pre_attention_norm(x)
+
+    def __call__(self, x: Array, inputs: LayerInputs, state: LayerState) -> tuple[Array, LayerState]:
+        attended, state = self.attn(self.attention_input(x), inputs, state)
         x += attended
         if isinstance(self.mlp, FeedForward):
             return x + self.mlp(self.pre_ffw_norm(x)), state
-        mixed, load = self.mlp(self.pre_ffw_norm(x), positions >= 0)
+        mixed, load = self.mlp(self.pre_ffw_norm(x), inputs.positions >= 0)
         return x + mixed, state._replace(expert_load=load)
 
 
@@ -96,10 +97,7 @@ class Qwen(PlainDecoder):
 
     encode_video = encode_image
 
-    def decode(self, tokens: Array, positions: Array, soft: SoftTokens | None, cache: Cache | None) -> DecoderOutput:
-        rope_positions = positions[..., None] + (
-            np.zeros(3, np.int32) if soft is None or soft.rope_offsets is None else soft.rope_offsets
-        )
-        x = with_soft_tokens(self.embedder.encode(tokens, self.dtype), soft)
-        output = self.run_layers(x, positions, cache, shared=(rope_positions,))
-        return output._replace(hidden=self.final_norm(output.hidden))
+    def embed(self, tokens: Array, positions: Array, soft: SoftTokens | None) -> tuple[Array, LayerInputs]:
+        x, inputs = super().embed(tokens, positions, soft)
+        offsets = np.zeros(3, np.int32) if soft is None or soft.rope_offsets is None else soft.rope_offsets
+        return x, inputs._replace(rope_positions=positions[..., None] + offsets)

@@ -12,7 +12,7 @@ from flax import nnx
 from jax import Array
 
 from jaxmodels.layers.attention.rope import inverse_frequencies
-from jaxmodels.layers.backend import project
+from jaxmodels.layers.backend import AttentionMask, project
 from jaxmodels.layers.norms import LayerNorm
 from jaxmodels.layers.stacked import StackedLayers
 from jaxmodels.layers.transformer import MLP, TransformerBlock, exact_gelu
@@ -49,7 +49,7 @@ class VisionEncoder(nnx.Module):
         coordinates = jnp.where(real[..., None], self._coordinates(count, grids), 0)
         x = (self.patch_embedding(patches) + self._resampled_positions(coordinates, grids)).astype(self.positions.dtype)
         angles = coordinates[..., None] * inverse_frequencies(config.rope_theta, config.width // config.heads // 4)
-        x = self.stacked_layers(x, real[:, None], angles.reshape(batch, count, -1))
+        x = self.stacked_layers(x, AttentionMask.without_padding(real), angles.reshape(batch, count, -1))
         return self.merger(self.merger_norm(x).reshape(batch, count // config.merge**2, -1))
 
     def _coordinates(self, count: int, grids: Array) -> Array:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jax import Array
 
 from jaxmodels.layers.backend import convolve_doubled
 from jaxmodels.layers.convolution import Conv
+from jaxmodels.layers.execution import rematerialized
 from jaxmodels.layers.norms import instance_normalize
 from jaxmodels.layers.projection.einsum import linear
 from jaxmodels.layers.variables import keep_float32, random_weight
@@ -78,7 +80,11 @@ class Head(nnx.Module):
 
 
 def _through(layers: Iterable[nnx.Module], x: Array) -> Array:
-    step = jax.checkpoint(lambda layer, x: constrain(jax.nn.silu(instance_normalize(layer(x)))))
+    call = rematerialized(_activated)
     for layer in layers:
-        x = step(layer, x)
+        x = call(layer, x)
     return x
+
+
+def _activated(layer: Any, x: Array) -> Array:
+    return constrain(jax.nn.silu(instance_normalize(layer(x))))

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxmodels.layers.attention.grouped_query import Attention
 from jaxmodels.layers.attention.rope import rotate
+from jaxmodels.layers.backend import AttentionMask
 from jaxmodels.layers.convolution import Conv
 from jaxmodels.layers.feed_forward import FeedForward
 from jaxmodels.layers.norms import RMSNorm
@@ -36,7 +37,7 @@ class Block(nnx.Module):
         self.mlp = FeedForward(config.width, config.hidden, jax.nn.silu, bias=True, rngs=rngs)
 
     def __call__(self, x: Array, angles: Array) -> Array:
-        x += self.attention_scale[...] * self.attn.bidirectional(self.norm1(x), angles)
+        x += self.attention_scale[...] * self.attn.bidirectional(self.norm1(x), angles, AttentionMask())
         return x + self.mlp(self.norm2(x))
 
 
@@ -68,7 +69,7 @@ class Backbone(nnx.Module):
         """Returns the RoPE angles of each patch's centre, on axes from -1 to 1. The prefix tokens are not rotated."""
         centres = (2 * np.indices((rows, columns)).reshape(2, -1).T + 1) / (rows, columns) - 1
         coordinates = np.pad(centres, ((1 + self.config.registers, 0), (0, 0))).astype(np.float32)
-        return (2 * np.pi * coordinates[..., None] / self.periods[...]).reshape(len(coordinates), -1)
+        return (jnp.asarray(2 * np.pi * coordinates[..., None]) / self.periods[...]).reshape(len(coordinates), -1)
 
 
 class Sapiens2(nnx.Module):

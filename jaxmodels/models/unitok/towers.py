@@ -10,13 +10,14 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from jaxmodels.layers.backend import convolve_depthwise, convolve_doubled
+from jaxmodels.layers.backend import AttentionMask, convolve_depthwise, convolve_doubled
 from jaxmodels.layers.convolution import Conv
+from jaxmodels.layers.execution import rematerialized
 from jaxmodels.layers.feed_forward import FeedForward
 from jaxmodels.layers.norms import LayerNorm
 from jaxmodels.layers.projection.einsum import linear
 from jaxmodels.layers.projection.embedder import Embedder
-from jaxmodels.layers.stacked import StackedLayers
+from jaxmodels.layers.stacked import StackedLayers, call_block
 from jaxmodels.layers.transformer import MLP, TransformerBlock, exact_gelu
 from jaxmodels.layers.variables import Constant, random_weight
 from jaxmodels.models.unitok.config import TextConfig, TowerConfig, TransformerConfig
@@ -96,7 +97,7 @@ class Stage(nnx.Module):
         self.stacked_layers = StackedLayers(block, depth - 1, rngs=rngs) if depth > 1 else None
 
     def __call__(self, x: Array) -> Array:
-        x = constrain(jax.checkpoint(lambda block, x: block(x))(self.first, constrain(x)))
+        x = rematerialized(call_block)(self.first, constrain(x))
         return self.stacked_layers(x) if self.stacked_layers else x
 
 
@@ -158,8 +159,7 @@ class TextEncoder(nnx.Module):
         self.projection = linear(width, config.embedding, bias=False, rngs=rngs)
 
     def __call__(self, ids: Array) -> Array:
-        causal = jnp.tri(ids.shape[1], dtype=bool)[None]
         x = self.embedder.encode(ids, self.positions.dtype) + self.positions[...]
-        x = self.final_norm(self.stacked_layers(x, causal))
+        x = self.final_norm(self.stacked_layers(x, AttentionMask(causal=True)))
         # The end token has the largest id.
         return self.projection(jnp.take_along_axis(x, ids.argmax(axis=1)[:, None, None], axis=1)[:, 0])

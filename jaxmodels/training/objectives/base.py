@@ -74,8 +74,11 @@ class Objective(abc.ABC, Generic[Batch]):
         return None
 
     @abc.abstractmethod
-    def largest_row(self, media: Mapping[str, int]) -> tuple[Batch, str]:
-        """Returns a batch of one row for `plan` to compile, with this many media of each kind, and its description."""
+    def largest_row(self, media: Mapping[str, int], scored: float) -> tuple[Batch, str]:
+        """Returns a batch of one row for `plan` to compile, and its description.
+
+        A sequence holds this many `media` of each kind, and the share `scored` of its tokens are targets.
+        """
 
     @abc.abstractmethod
     def target_count(self, batch: Batch) -> Array:

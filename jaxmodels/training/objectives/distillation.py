@@ -13,10 +13,10 @@ from jaxmodels.data.index import IndexedDataset
 from jaxmodels.data.packing import PackedSequences
 from jaxmodels.data.token_batch import TokenBatch
 from jaxmodels.errors import InputError
-from jaxmodels.layers.loss import in_chunks
+from jaxmodels.layers.chunks import sum_tokens
 from jaxmodels.models.common.language_model import LanguageModel
 from jaxmodels.training.objectives.base import Loss, LossContext
-from jaxmodels.training.objectives.forward import run_decoder
+from jaxmodels.training.objectives.forward import logits_at, targets_of
 from jaxmodels.training.objectives.next_token import NextTokenObjective
 
 
@@ -66,20 +66,22 @@ class DistillationObjective(NextTokenObjective):
                 )
 
     def loss(self, module: LanguageModel, batch: TokenBatch, context: LossContext) -> Loss:
-        models, temperature, beta = (module, context.reference), self.recipe.temperature, self.recipe.beta
+        temperature, beta = self.recipe.temperature, self.recipe.beta
         assert temperature and beta is not None
+        targets = targets_of(batch)
+        both = [logits_at(targets, model, batch) for model in (module, context.reference)]
 
-        def of_chunk(mask: Array, *hidden: Array) -> tuple[Array, Array]:
+        def of_chunk(ids: Array, *sources: Array) -> tuple[Array, Array]:
             student, teacher = (
-                jax.nn.log_softmax(model.logits(own)[..., : self._vocabulary] / temperature)
-                for model, own in zip(models, hidden, strict=True)
+                jax.nn.log_softmax(logits.of_chunk(source)[..., : self._vocabulary] / temperature)
+                for logits, source in zip(both, sources, strict=True)
             )
             agree = student.argmax(axis=-1) == teacher.argmax(axis=-1)
-            return jnp.where(mask, _divergence(student, teacher, beta), 0), mask & agree
+            return jnp.where(ids >= 0, _divergence(student, teacher, beta), 0), (ids >= 0) & agree
 
-        hidden = (run_decoder(model, batch).hidden for model in models)
-        divergences, agree = in_chunks(of_chunk, 2 * self._vocabulary, batch.mask, *hidden)
-        return Loss(divergences.sum(), {"agreement": agree.sum()})
+        sources = (logits.source for logits in both)
+        divergence, agreement = sum_tokens(of_chunk, targets.ids, *sources, needed=targets.needed)
+        return Loss(divergence, {"agreement": agreement})
 
 
 def _divergence(student: Array, teacher: Array, beta: float) -> Array:

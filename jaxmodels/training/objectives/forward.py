@@ -1,4 +1,7 @@
-"""Runs a language model over a batch of sequences, for every objective that scores tokens."""
+"""Runs a language model over a batch of sequences, for every objective that scores tokens.
+
+A row of a batch may hold several sequences, [B, S, T], which share its media. They come out one after another.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -6,43 +9,50 @@ from jax import Array
 
 from jaxmodels.data.media_groups import kind_of
 from jaxmodels.data.token_batch import TokenBatch
-from jaxmodels.layers.loss import in_chunks, token_logprobs
-from jaxmodels.models.common.language_model import DecoderOutput, LanguageModel, SoftTokens, with_soft_tokens
+from jaxmodels.models.common.language_model import LanguageModel, SoftTokens, Trunk, with_soft_tokens
+from jaxmodels.models.common.targets import LazyLogits, Targets, logprobs_of
 from jaxmodels.parallel.sharding import constrain
 
 
-def run_decoder(module: LanguageModel, batch: TokenBatch) -> DecoderOutput:
-    """Runs the towers, puts their soft tokens into the sequences, and runs the decoder on those.
+def targets_of(batch: TokenBatch) -> Targets:
+    places = None if batch.target_places is None else _sequences(batch, batch.target_places)
+    return Targets.of(_sequences(batch, batch.targets), places)
 
-    A row may hold several sequences, [B, S, T], which share its media. They come out one after another.
-    """
 
-    def flat(x: Array) -> Array:
-        return x.reshape(-1, *x.shape[batch.tokens.ndim - 1 :])
+def run_trunk(module: LanguageModel, batch: TokenBatch, *, all_layers: bool = False) -> Trunk:
+    """Runs the towers, puts their soft tokens into the sequences, and runs the layers that need every token."""
+    tokens, positions = _sequences(batch, batch.tokens), _sequences(batch, batch.positions)
+    return module.run_trunk(tokens, positions, _soft_tokens(module, batch), None, all_layers=all_layers)
 
-    soft = None
+
+def logits_at(targets: Targets, module: LanguageModel, batch: TokenBatch) -> LazyLogits:
+    return LazyLogits.of(module, run_trunk(module, batch), targets)
+
+
+def target_logprobs(module: LanguageModel, batch: TokenBatch) -> Array:
+    """Returns each target's log-probability, in the shape of the targets, and 0 where there is none."""
+    targets = targets_of(batch)
+    return targets.in_rows(logprobs_of(logits_at(targets, module, batch), targets)).reshape(batch.targets.shape)
+
+
+def _sequences(batch: TokenBatch, x: Array) -> Array:
+    return jnp.reshape(x, (-1, *x.shape[batch.tokens.ndim - 1 :]))
+
+
+def _soft_tokens(module: LanguageModel, batch: TokenBatch) -> SoftTokens | None:
+    soft, frame_tokens = None, 0
     for group, arrays in batch.media.items():
-        encoded = module.encode(kind_of(group), *(constrain(each.reshape(-1, *each.shape[2:])) for each in arrays))
+        kind = kind_of(group)
+        with jax.named_scope(f"{kind}_tower"):
+            encoded = module.encode(kind, *(constrain(each.reshape(-1, *each.shape[2:])) for each in arrays))
+        if kind != "audio":
+            frame_tokens = max(frame_tokens, encoded.shape[1])
         encoded = constrain(encoded.reshape(len(batch.tokens), -1, *encoded.shape[1:]))
         frames, tokens = jnp.unstack(batch.slots[group], axis=-1)
         # Each position picks one soft token of one of its own row's frames.
         values = jax.vmap(lambda of_row, frame, token: of_row[frame, token])(encoded, frames, tokens)
-        here = SoftTokens(flat(values), flat(frames >= 0))
+        here = SoftTokens(_sequences(batch, values), _sequences(batch, frames >= 0))
         soft = here if soft is None else SoftTokens(with_soft_tokens(soft.values, here), soft.mask | here.mask)
-    if soft is not None:
-        soft = soft._replace(rope_offsets=flat(batch.rope_offsets))
-    return module.decode(flat(batch.tokens), flat(batch.positions), soft, None)
-
-
-def target_logprobs(module: LanguageModel, batch: TokenBatch, temperature: float = 1.0) -> Array:
-    """Returns each target's log-probability, in the shape of the targets, and 0 where there is none."""
-    return logprobs_from(run_decoder(module, batch).hidden, module, batch, temperature)
-
-
-def logprobs_from(hidden: Array, module: LanguageModel, batch: TokenBatch, temperature: float = 1.0) -> Array:
-    def of_chunk(hidden: Array, targets: Array) -> Array:
-        logits = module.logits(hidden)
-        return jnp.where(targets >= 0, token_logprobs(logits if temperature == 1 else logits / temperature, targets), 0)
-
-    targets = batch.targets.reshape(hidden.shape[:2])
-    return in_chunks(of_chunk, module.decoder_config.vocabulary, hidden, targets).reshape(batch.targets.shape)
+    if soft is None:
+        return None
+    return soft._replace(rope_offsets=_sequences(batch, batch.rope_offsets), frame_tokens=frame_tokens)

@@ -33,8 +33,8 @@ class HeadObjective(Objective[PictureBatch]):
             raise InputError(f"No label of {dataset.source} lies in what the model sees. Check the boxes or the masks.")
         return ShuffledPictures(dataset, self._padding, seed)
 
-    def largest_row(self, media: Mapping[str, int]) -> tuple[PictureBatch, str]:
-        return self._padding, "one picture"
+    def largest_row(self, media: Mapping[str, int], scored: float) -> tuple[PictureBatch, str]:
+        return self._padding.as_real(), "one picture"
 
     def target_count(self, batch: PictureBatch) -> Array:
         return (batch.weights > 0).sum()

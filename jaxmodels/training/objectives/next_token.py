@@ -8,10 +8,12 @@ from jaxmodels.data.examples import TokenExampleMaker
 from jaxmodels.data.index import IndexedDataset
 from jaxmodels.data.packing import PackedSequences
 from jaxmodels.data.token_batch import TokenBatch
+from jaxmodels.layers.chunks import sum_tokens
 from jaxmodels.layers.experts import load_balancing_loss
 from jaxmodels.models.common.language_model import LanguageModel
+from jaxmodels.models.common.targets import LazyLogits
 from jaxmodels.training.objectives.base import Loss, LossContext
-from jaxmodels.training.objectives.forward import logprobs_from, run_decoder
+from jaxmodels.training.objectives.forward import run_trunk, targets_of
 from jaxmodels.training.objectives.tokens import TokenObjective
 
 
@@ -25,18 +27,25 @@ class NextTokenObjective(TokenObjective[TokenBatch]):
         most_frames = {kind: count for kind, count in limits.items() if count is not None}
         return PackedSequences(dataset, self.length_of(dataset), recipe.pack, seed, bos_id, most_frames)
 
-    def largest_row(self, media: Mapping[str, int]) -> tuple[TokenBatch, str]:
-        return self.largest_sequence(media)
+    def largest_row(self, media: Mapping[str, int], scored: float) -> tuple[TokenBatch, str]:
+        return self.largest_sequence(media, scored)
 
     def target_count(self, batch: TokenBatch) -> Array:
         return batch.mask.sum()
 
     def loss(self, module: LanguageModel, batch: TokenBatch, context: LossContext) -> Loss:
-        output = run_decoder(module, batch)
-        cross_entropy = -logprobs_from(output.hidden, module, batch).sum()
+        targets = targets_of(batch)
+        # The load of the experts counts every token, in the last layer too.
+        trunk = run_trunk(module, batch, all_layers=bool(self.recipe.load_balancing))
+        logits = LazyLogits.of(module, trunk, targets)
+
+        def of_chunk(source: Array, ids: Array) -> tuple[Array, None]:
+            return -logits.logprobs(source, ids), None
+
+        cross_entropy, _ = sum_tokens(of_chunk, logits.source, targets.ids, needed=targets.needed)
         if not self.recipe.load_balancing:
             return Loss(cross_entropy, {})
         # The step divides every sum by the count of targets.
-        imbalance = load_balancing_loss(output.expert_loads) * self.target_count(batch)
+        imbalance = load_balancing_loss(trunk.expert_loads) * self.target_count(batch)
         metrics = {"cross_entropy": cross_entropy, "load_balancing_loss": imbalance}
         return Loss(cross_entropy + self.recipe.load_balancing * imbalance, metrics)

@@ -1,6 +1,7 @@
 """Group relative policy optimisation (Shao et al., 2024), with the loss that is TRL's default."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,10 +13,12 @@ from jaxmodels.data.index import IndexedDataset
 from jaxmodels.data.prompts import Question, QuestionMaker, RepeatedQuestions
 from jaxmodels.data.rows import Row
 from jaxmodels.errors import InputError
+from jaxmodels.layers.chunks import sum_tokens
 from jaxmodels.models.common.language_model import LanguageModel
+from jaxmodels.models.common.targets import logprobs_of
 from jaxmodels.parallel.sharding import Devices
 from jaxmodels.training.objectives.base import Loss, LossContext
-from jaxmodels.training.objectives.forward import target_logprobs
+from jaxmodels.training.objectives.forward import logits_at, targets_of
 from jaxmodels.training.objectives.tokens import TokenObjective
 from jaxmodels.training.rollouts.sampler import Sampler, ScoredReplies
 
@@ -53,23 +56,34 @@ class PolicyGradientObjective(TokenObjective[ScoredReplies]):
     def sampler(self, devices: Devices) -> Sampler:
         return Sampler(self.checkpoint, self.recipe, self.ingredients.rewards, devices)
 
-    def largest_row(self, media: Mapping[str, int]) -> tuple[ScoredReplies, str]:
-        row, content = self.largest_sequence(media)
+    def largest_row(self, media: Mapping[str, int], scored: float) -> tuple[ScoredReplies, str]:
+        row, content = self.largest_sequence(media, scored)
         return ScoredReplies(row, np.zeros(1, np.float32)), content
 
     def target_count(self, batch: ScoredReplies) -> Array:
         return batch.sequences.mask.sum()
 
     def loss(self, module: LanguageModel, batch: ScoredReplies, context: LossContext) -> Loss:
-        sequences, temperature = batch.sequences, self.recipe.temperature
-        assert temperature
-        logprobs = target_logprobs(module, sequences, temperature)
-        # Each batch is sampled from these very weights, so the ratio is 1 and needs no clipping. Its gradient counts.
-        ratio = jnp.where(sequences.mask, jnp.exp(logprobs - lax.stop_gradient(logprobs)), 0)
-        gain = (ratio * batch.advantages[:, None]).sum()
-        if not self.recipe.beta:
-            return Loss(-gain, {})
-        # Schulman's estimator of the KL divergence, which is never negative.
-        difference = target_logprobs(context.reference, sequences, temperature) - logprobs
-        divergence = (ratio * (jnp.expm1(difference) - difference)).sum()
-        return Loss(self.recipe.beta * divergence - gain, {"kl": divergence})
+        temperature, beta = self.recipe.temperature, self.recipe.beta
+        assert temperature and beta is not None
+        targets = targets_of(batch.sequences)
+        logits = logits_at(targets, module, batch.sequences)
+        reference_logprobs = jnp.zeros(targets.ids.shape)
+        if beta:
+            reference_logits = logits_at(targets, context.reference, batch.sequences)
+            reference_logprobs = logprobs_of(reference_logits, targets, temperature)
+
+        def of_chunk(source: Array, ids: Array, advantages: Array, reference_logprobs: Array) -> tuple[Array, Any]:
+            logprobs = logits.logprobs(source, ids, temperature)
+            # The batch was sampled from these weights, so the ratio is 1 and needs no clipping. Its gradient counts.
+            ratio = jnp.where(ids >= 0, jnp.exp(logprobs - lax.stop_gradient(logprobs)), 0)
+            if not beta:
+                return -ratio * advantages, {}
+            # Schulman's estimator of the KL divergence, which is never negative.
+            difference = reference_logprobs - logprobs
+            divergence = ratio * (jnp.expm1(difference) - difference)
+            return beta * divergence - ratio * advantages, {"kl": divergence}
+
+        advantages = jnp.broadcast_to(batch.advantages[:, None], targets.ids.shape)
+        arrays = logits.source, targets.ids, advantages, reference_logprobs
+        return Loss(*sum_tokens(of_chunk, *arrays, needed=targets.needed))

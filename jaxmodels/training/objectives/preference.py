@@ -32,8 +32,8 @@ class PreferenceObjective(TokenObjective[TokenBatch]):
     def shown(self, example: Pair) -> Mapping[str, TokenExample]:
         return example._asdict()
 
-    def largest_row(self, media: Mapping[str, int]) -> tuple[TokenBatch, str]:
-        row, content = self.largest_sequence(media)
+    def largest_row(self, media: Mapping[str, int], scored: float) -> tuple[TokenBatch, str]:
+        row, content = self.largest_sequence(media, scored)
         return paired(row, row), f"two sequences of {content}"
 
     def target_count(self, batch: TokenBatch) -> Array:

@@ -52,8 +52,8 @@ class ReconstructionObjective(Objective[PictureBatch]):
     def batch_source(self, dataset: IndexedDataset, seed: int) -> ShuffledPictures:
         return ShuffledPictures(dataset, self._padding(captions=bool(dataset.has_text.any())), seed)
 
-    def largest_row(self, media: Mapping[str, int]) -> tuple[PictureBatch, str]:
-        return self._padding(captions="text" in self.checkpoint.uses), "one picture"
+    def largest_row(self, media: Mapping[str, int], scored: float) -> tuple[PictureBatch, str]:
+        return self._padding(captions="text" in self.checkpoint.uses).as_real(), "one picture"
 
     def target_count(self, batch: PictureBatch) -> Array:
         return batch.size

@@ -62,8 +62,8 @@ class SegmentationObjective(Objective[PictureBatch]):
             )
         return ShuffledPictures(dataset, self._padding, 0)
 
-    def largest_row(self, media: Mapping[str, int]) -> tuple[PictureBatch, str]:
-        return self._padding, "one picture"
+    def largest_row(self, media: Mapping[str, int], scored: float) -> tuple[PictureBatch, str]:
+        return self._padding.as_real(), "one picture"
 
     def target_count(self, batch: PictureBatch) -> Array:
         return batch.size if self._per_picture else (batch.labels != UNLABELLED).sum()

@@ -9,6 +9,7 @@ from jaxmodels.data.examples import TokenExample
 from jaxmodels.data.index import IndexedDataset
 from jaxmodels.data.preview import previews_of
 from jaxmodels.data.shapes import media_shapes
+from jaxmodels.data.target_room import room_for
 from jaxmodels.data.token_batch import TokenBatch, empty_batch, padded_length
 from jaxmodels.errors import InputError
 from jaxmodels.inputs.media import TOWER_OF
@@ -45,11 +46,18 @@ class TokenObjective(Objective[Batch]):
         previews = previews_of(dataset.row(number), self.shown(dataset.example(number)), self.checkpoint.tokenizer)
         return "\n".join(each.as_text(_PREVIEW_CHARACTERS) for each in previews)
 
-    def largest_sequence(self, media: Mapping[str, int]) -> tuple[TokenBatch, str]:
+    def largest_sequence(self, media: Mapping[str, int], scored: float) -> tuple[TokenBatch, str]:
         parts, length = self.checkpoint.parts, self.longest_allowed
         processor = self.checkpoint.processor(parts)
         if self.recipe.max_image_tokens:
             processor.set_max_image_tokens(self.recipe.max_image_tokens)
         kinds = [kind for kind, count in media.items() if TOWER_OF[kind] in parts for _ in range(count)]
         row = empty_batch(1, length, media_shapes([processor.largest(kind) for kind in kinds]))
-        return row, f"{length} tokens, with {', '.join(kinds) or 'no media'}"
+        count = max(round(scored * length), 1)
+        row.positions[:] = np.arange(length)
+        row.targets[:, -count:] = 0
+        for group, arrays in row.media.items():  # A frame counts as real where a position refers to it.
+            frames = min(arrays[0].shape[1], length)
+            row.slots[group][:, :frames] = np.arange(frames)[:, None] * [1, 0]
+        content = f"{length} tokens, of which {count} are scored, with {', '.join(kinds) or 'no media'}"
+        return row.with_target_places(room_for(count, length)), content

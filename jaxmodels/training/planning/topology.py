@@ -10,23 +10,22 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple, Self
 
 from jaxmodels.errors import InputError
+from jaxmodels.parallel.chips import CHIPS, GPUS
 
 
-class Chip(NamedTuple):
+class Generation(NamedTuple):
     accelerator: str
     """The generation's name in Google Cloud."""
-    memory: int
     cores: int
     """Google counts a slice in cores. Chips of two are wired in three dimensions, and run as one device."""
     largest_slice: int
 
 
-_GIB = 1 << 30
-_CHIPS = {
-    "v4": Chip("v4", int(30.74 * _GIB), 2, 2048),
-    "v5e": Chip("v5litepod", int(15.75 * _GIB), 1, 256),
-    "v5p": Chip("v5p", int(95.72 * _GIB), 2, 8960),
-    "v6e": Chip("v6e", int(31.25 * _GIB), 1, 256),
+_GENERATIONS = {
+    "v4": Generation("v4", 2, 2048),
+    "v5e": Generation("v5litepod", 1, 256),
+    "v5p": Generation("v5p", 2, 8960),
+    "v6e": Generation("v6e", 1, 256),
 }
 _CHIPS_PER_HOST = 4
 # The smallest slice that the compiler describes is one host's four chips.
@@ -44,30 +43,31 @@ class Topology:
     @classmethod
     def parse(cls, text: str) -> Self:
         """Parses a name as Google gives it, such as v5e-8, v5litepod-8, or v4-32 for 16 chips."""
-        if match := re.fullmatch(rf"({'|'.join(_CHIPS)})-([1-9]\d*)", text.replace("v5litepod", "v5e")):
-            chip = _CHIPS[match[1]]
+        if match := re.fullmatch(rf"({'|'.join(_GENERATIONS)})-([1-9]\d*)", text.replace("v5litepod", "v5e")):
+            chip = _GENERATIONS[match[1]]
             chips, spare_cores = divmod(int(match[2]), chip.cores)
             if not spare_cores and chips <= chip.largest_slice and (topology := cls(match[1], chips)).grid:
                 return topology
         raise InputError(
             f"--topology is {text}. Give v5e or v6e with {', '.join(map(str, _FLAT_GRIDS))} chips, as in v5e-8; or v4 "
-            "or v5p with 8, 16, 32, 64 or a multiple of 128 cores, as in v4-32."
+            f"or v5p with 8, 16, 32, 64 or a multiple of 128 cores, as in v4-32; or GPUs ({', '.join(GPUS)}), as in "
+            "h100-8."
         )
 
     @property
     def memory(self) -> int:
-        return _CHIPS[self.generation].memory
+        return CHIPS[self.generation].memory
 
     @property
     def hosts(self) -> int:
-        if _CHIPS[self.generation].cores == 1 and self.chips <= 8:  # These are sold as one larger host.
+        if _GENERATIONS[self.generation].cores == 1 and self.chips <= 8:  # These are sold as one larger host.
             return 1
         return self.chips // _CHIPS_PER_HOST
 
     @property
     def grid(self) -> str | None:
         """How the chips are wired, if there is such a slice. A large one is the most compact box of whole cubes."""
-        if _CHIPS[self.generation].cores == 1:
+        if _GENERATIONS[self.generation].cores == 1:
             return _FLAT_GRIDS.get(self.chips)
         cubes, spare = divmod(self.chips, _CUBE_SIDE**3)
         if spare:
@@ -86,7 +86,7 @@ class Topology:
         os.environ.update(
             JAX_PLATFORMS="cpu",
             TPU_SKIP_MDS_QUERY="1",
-            TPU_ACCELERATOR_TYPE=f"{_CHIPS[self.generation].accelerator}-8",
+            TPU_ACCELERATOR_TYPE=f"{_GENERATIONS[self.generation].accelerator}-8",
             TPU_WORKER_HOSTNAMES="localhost",
             TPU_WORKER_ID="0",
             TPU_LOG_DIR="disabled",
@@ -100,7 +100,7 @@ class Topology:
         """Asks the compiler for the devices, in a process that `devices` has set up."""
         from jax.experimental import topologies
 
-        options: dict[str, Any] = {"chip_config_name": "megacore"} if _CHIPS[self.generation].cores == 2 else {}
+        options: dict[str, Any] = {"chip_config_name": "megacore"} if _GENERATIONS[self.generation].cores == 2 else {}
         options |= {"num_slices": slices} if slices > 1 else {}
         described = topologies.get_topology_desc(f"{self.generation}:{self.grid}", platform="tpu", **options)
         return described.devices[: self.chips * slices]

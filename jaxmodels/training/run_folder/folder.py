@@ -19,6 +19,7 @@ from jaxmodels.files import PARTIAL_PREFIX, atomic_write
 from jaxmodels.formats import METRICS_FILE, RUN_FILE
 from jaxmodels.parallel import hosts
 from jaxmodels.settings import Settings
+from jaxmodels.training.profiling import tracing
 from jaxmodels.training.run_folder.lock import LEASE_FILE, locked
 from jaxmodels.training.run_folder.metrics_log import MetricsLog
 from jaxmodels.training.run_folder.record import RUN_VERSION, changed_model, changed_settings, write_record
@@ -159,6 +160,10 @@ class RunFolder:
         with self._saving():
             self._manager.save(step, args=items, force=True)
             self._publish()
+
+    def tracing(self) -> contextlib.AbstractContextManager[None]:
+        """Profiles what runs inside it. For a URL, the first host's trace is uploaded with the next checkpoint."""
+        return tracing(self._local / "tensorboard", f"{self.name}/tensorboard")
 
     def log(self, step: int, values: dict[str, Any]) -> None:
         if hosts.is_first():

@@ -51,36 +51,6 @@ def test_depthwise_convolution(stride):
     assert error(backend.convolve_depthwise(x, kernel, stride, padding), want) < 1e-6
 
 
-@pytest.mark.parametrize("tokens", [6, 800])
-def test_attention(tokens):
-    queries = rng.normal(size=(1, tokens, 4, 8)).astype("f")
-    keys, values = rng.normal(size=(2, 1, tokens, 2, 8)).astype("f")
-    got = backend.attend(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), np.tri(tokens, dtype=bool)[None], 0.3)
-    assert error(got, jax.nn.dot_product_attention(queries, keys, values, scale=0.3, is_causal=True)) < 1e-5
-
-
-@pytest.mark.parametrize("window", [None, 100])
-def test_causal_attention_in_quarters(window):
-    queries = rng.normal(size=(1, 515, 4, 8)).astype("f")
-    keys, values = rng.normal(size=(2, 1, 2, 515, 8)).astype("f")
-    examples = (np.arange(515) >= 200)[None].astype(int)
-    mask = (examples == examples.T) & np.tri(515, dtype=bool) & ~np.tri(515, k=-(window or 515), dtype=bool)
-    got = jax.jit(backend.attend_causally, static_argnums=(4, 5))(queries, keys, values, examples, window, 0.3)
-    want = jax.nn.dot_product_attention(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), mask=mask, scale=0.3)
-    assert error(got, want) < 1e-5
-
-
-@pytest.mark.parametrize("tokens", [1, 5])
-def test_a_long_cache_is_read_only_as_far_as_it_is_filled(tokens):
-    queries = rng.normal(size=(2, tokens, 4, 8)).astype("f")
-    keys, values = rng.normal(size=(2, 2, 2, 4096, 8)).astype("f")
-    mask = np.arange(4096) < np.array([7, 1500])[:, None, None] + np.arange(tokens)[:, None]
-    want = jax.nn.dot_product_attention(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), mask=mask[:, None])
-    values[:, :, 2048:] = np.nan
-    got = jax.jit(backend.attend_to_cache, static_argnums=4)(queries, keys, values, mask, 8**-0.5)
-    assert error(got, want) < 1e-5
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_decoder_lowers_for_accelerators(family):
     forward = jax.jit(lambda module, ids: module(ids))

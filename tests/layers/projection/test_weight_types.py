@@ -23,8 +23,8 @@ class Int16Weight(NamedTuple):
     def array_specs(shape, input_axes):
         return [(shape, "int16"), ((1,) * len(shape), "float32")]
 
-    def project(self, x, input_letters, weight_letters):
-        return backend.project(x, self.dequantize(), input_letters, weight_letters)
+    def project(self, x, input_letters, weight_letters, dtype="float32"):
+        return backend.project(x, self.dequantize(), input_letters, weight_letters, dtype)
 
     def rows(self, index):
         return self.dequantize()[index]

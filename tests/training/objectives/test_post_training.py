@@ -216,7 +216,11 @@ def test_distillation_moves_the_student_to_its_teacher_which_may_not_change(sett
 @pytest.mark.parametrize("name", ["dpo", "grpo", "distill"])
 def test_plan_traces_each_objective(monkeypatch, name):
     """Under LoRA the reference adds nothing to what stays on a chip."""
-    monkeypatch.setattr("jaxmodels.training.planning.plan._compile", lambda step, row, _: step.trace(row).in_avals[0])
+
+    def traced_arguments(step, row, *_):
+        return step.trace(row, step.step.options).in_avals[0]
+
+    monkeypatch.setattr("jaxmodels.training.planning.plan._compile", traced_arguments)
     checkpoint, chip = open_checkpoint(LLAMA, weights=False), (Topology("v5e", 1), jax.devices()[:1], None, False, {})
 
     def resident(**settings):

@@ -1,4 +1,4 @@
-"""`plan`, with the TPU compiler where there is one."""
+"""`plan`, with the TPU and GPU compilers where they are installed."""
 
 import json
 import subprocess
@@ -8,9 +8,12 @@ import jax
 import pytest
 
 from jaxmodels.checkpoint.read.opening import open_checkpoint, open_without_weights
+from jaxmodels.data.tables import DataOptions
 from jaxmodels.training.planning.plan import plan_run
 from jaxmodels.training.planning.topology import Topology
-from tests.support import FIXTURES, edit_json, needs_libtpu
+from jaxmodels.training.run_data import DataRequest
+from tests.support import FIXTURES, edit_json, needs_gpu_compiler, needs_libtpu, write_rows
+from tests.training.rig import TEXT_ROWS
 
 
 def plan(*flags):
@@ -64,6 +67,49 @@ def test_plan_compiles_for_each_generation_and_for_several_slices(configured, sl
     report = plan(*configured(), "--topology", *slice_flags, "--batch-size", 8)
     assert report["fits"]
     assert report["chip_bytes"] == pytest.approx(gibibytes * 2**30, rel=0.05)
+
+
+@needs_gpu_compiler
+def test_plan_prices_a_step_for_a_gpu_with_the_share_of_targets_in_the_data(configured, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", TEXT_ROWS)
+    model = configured(vocab_size=65_536)
+    whole, part = (plan(*model, "--topology", "h100-1", *flags) for flags in ([], ["--data", data]))
+    for report in (whole, part):
+        estimate = report["estimate"]
+        assert (report["fits"], report["remat"]) == (True, "none")
+        assert report["step_seconds"] == pytest.approx(sum(estimate["by_part"].values()))
+        assert report["utilisation"] == pytest.approx(report["model_flops"] / report["step_seconds"] / 989e12)
+        assert {"layers", "attention", "head and loss", "optimiser"} <= estimate["by_part"].keys()
+    assert whole["estimate"]["flops"] == pytest.approx(whole["model_flops"], rel=0.05)
+    assert (whole["scored"], part["scored"]) == (1, pytest.approx(0.2, abs=0.1))
+    assert part["estimate"]["flops"] < 0.5 * whole["estimate"]["flops"]
+
+
+@needs_gpu_compiler
+def test_plan_prices_the_communication_between_gpus_and_says_what_does_not_fit(configured):
+    report = plan(*configured(hidden_size=4096, vocab_size=524_288), "--topology", "t4-2")
+    assert (report["fits"], report["remat"]) == (False, "full")
+    assert report["estimate"]["by_bound"]["communication"] > 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "cure"),
+    [(["h100-0"], "as in h100-8"), (["l4"], "as in l4-8"), (["a100-8", "--slices", 2], "as in a100-16")],
+)
+def test_bad_gpu_topologies(run, flags, cure):
+    run("plan", "--ckpt", "gemma4", "--topology", *flags).assert_refused(cure)
+
+
+def test_data_that_cannot_be_read_is_planned_as_all_scored(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr("jaxmodels.training.planning.plan._compile", lambda step, row, *_: row.mask.mean())
+    checkpoint, chip = open_checkpoint(FIXTURES / "llama"), (Topology("v5e", 1), jax.devices()[:1], None, False, {})
+
+    def share(data):
+        return plan_run(checkpoint, *chip, steps=9, exact=True, scored=DataRequest(data, DataOptions()))
+
+    assert 0.1 < share(TEXT_ROWS) < 0.3
+    assert share(tmp_path / "on-the-tpu.jsonl") == 1
+    assert "Give --scored" in capsys.readouterr().err
 
 
 def test_plan_follows_the_config_given_with_a_short_name():

@@ -1,0 +1,96 @@
+"""Attention under a dense mask, as a CPU runs it fastest.
+
+Axes: B batch, T queries, S keys, N query heads, K key heads, G queries to a key head, R = G * T, H head size.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmodels.layers.backend.compiler import materialized
+from jaxmodels.layers.backend.products import contract
+
+# Finite, so that a wholly masked row gives finite values and gradients.
+MASKED = -1e30
+# Past this many scores per head, a CPU is quicker with one head at a time, which stays in its cache.
+_LARGE_SCORES = 1 << 19
+_KEY_BLOCK = 1024
+
+
+class _PartialSoftmax(NamedTuple):
+    """Attention over some of the keys, before its division by `total`. Each array is [B, K, R, ...]."""
+
+    max_logit: Array
+    total: Array
+    weighted_values: Array
+
+
+def attend_densely(queries: Array, keys: Array, values: Array, seen: Array | None, scale: float) -> Array:
+    batch, tokens, heads, _ = queries.shape
+    kv_heads, slots = keys.shape[1:3]
+
+    def all_heads(queries: Array, keys: Array, values: Array) -> Array:
+        _, total, mixed = _unnormalised(queries, keys, values, seen, scale)
+        return _like_queries(mixed / total, queries)
+
+    def one_head(head: Array) -> Array:
+        shared = (lax.dynamic_index_in_dim(x, head // (heads // kv_heads), 1) for x in (keys, values))
+        return all_heads(lax.dynamic_index_in_dim(queries, head, 2), *shared)[:, :, 0]
+
+    if math.prod((batch, tokens, slots)) < _LARGE_SCORES:
+        return all_heads(queries, keys, values)
+    return jnp.moveaxis(lax.map(jax.checkpoint(one_head), jnp.arange(heads)), 0, 2)
+
+
+def attend_to_cache(queries: Array, keys: Array, values: Array, seen: Array | None, scale: float) -> Array:
+    """Reads a long KV cache only as far as it is filled. It has no gradient."""
+    if seen is None or keys.shape[2] <= _KEY_BLOCK or keys.shape[2] % _KEY_BLOCK:
+        return attend_densely(queries, keys, values, seen, scale)
+
+    def part(number: Array | int) -> _PartialSoftmax:
+        block = functools.partial(lax.dynamic_slice_in_dim, start_index=number * _KEY_BLOCK, slice_size=_KEY_BLOCK)
+        return _unnormalised(queries, block(keys, axis=2), block(values, axis=2), block(seen, axis=2), scale)
+
+    def merged(number: Array, old: _PartialSoftmax) -> _PartialSoftmax:
+        """Merges blocks of attention by online softmax."""
+        new = part(number)
+        top = jnp.maximum(old.max_logit, new.max_logit)
+
+        def rescaled_sum(of_old: Array, of_new: Array) -> Array:
+            return of_old * jnp.exp(old.max_logit - top) + of_new * jnp.exp(new.max_logit - top)
+
+        total = rescaled_sum(old.total, new.total)
+        return _PartialSoftmax(top, total, rescaled_sum(old.weighted_values, new.weighted_values))
+
+    last = jnp.where(seen.any(axis=(0, 1)), jnp.arange(seen.shape[2]), 0).max()
+    empty = _PartialSoftmax(*map(jnp.full_like, jax.eval_shape(part, 0), (MASKED, 0, 0)))
+    _, total, mixed = lax.fori_loop(0, last // _KEY_BLOCK + 1, merged, empty)
+    return _like_queries(mixed / total, queries)
+
+
+def _unnormalised(queries: Array, keys: Array, values: Array, seen: Array | None, scale: float) -> _PartialSoftmax:
+    """With the mask added to the logits, and no transposition in between, a CPU fuses all this into one kernel."""
+    batch, tokens, _, size = queries.shape
+    rows, keys, values = materialized((queries.swapaxes(1, 2).reshape(batch, keys.shape[1], -1, size), keys, values))
+    if tokens == 1:
+        # A CPU transposes a product's second operand, which must not be the whole cache.
+        logits = materialized(contract("BKSH,BKRH->BKSR", keys, rows)).swapaxes(2, 3) * scale
+    else:
+        logits = contract("BKRH,BKSH->BKRS", rows, keys) * scale
+    if seen is not None:
+        penalties = jnp.where(seen, 0, jnp.float32(MASKED))[:, None, None]
+        logits = (logits.reshape(*keys.shape[:2], -1, tokens, keys.shape[2]) + penalties).reshape(logits.shape)
+    max_logit = lax.stop_gradient(logits.max(axis=-1, keepdims=True))
+    unnormalised_weights = jnp.exp(logits - max_logit)
+    total = unnormalised_weights.sum(axis=-1, keepdims=True)
+    weighted_values = contract("BKRS,BKSH->BKRH", unnormalised_weights.astype(values.dtype), values)
+    return _PartialSoftmax(max_logit, total, weighted_values)
+
+
+def _like_queries(mixed: Array, queries: Array) -> Array:
+    batch, tokens, heads, _ = queries.shape
+    return mixed.astype(queries.dtype).reshape(batch, heads, tokens, -1).swapaxes(1, 2)

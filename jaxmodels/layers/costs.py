@@ -1,0 +1,69 @@
+"""What a traced program costs, without compiling it. XLA's own count takes a scan for a single layer."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr
+
+# JAX's scope for what a checkpoint computes again.
+_RECOMPUTED = "rematted_computation"
+
+
+def matmul_flops(function: Callable[..., Any], *arguments: Any) -> int:
+    """Counts the FLOPs of the matmuls and convolutions that the results need, without those that remat repeats."""
+    return _flops(_needed(jax.make_jaxpr(function)(*arguments).jaxpr))
+
+
+def working_bytes(jaxpr: Jaxpr) -> int:
+    """Returns the most bytes that are alive at once besides the arguments. Fusion makes the true figure smaller."""
+    return _peak(_needed(jaxpr))
+
+
+def _needed(jaxpr: Jaxpr) -> Jaxpr:
+    return dce_jaxpr(jaxpr, True)[0]
+
+
+def _flops(jaxpr: Jaxpr) -> int:
+    return sum(_flops_of(eqn) for eqn in jaxpr.eqns if _RECOMPUTED not in str(eqn.source_info.name_stack))
+
+
+def _flops_of(eqn: JaxprEqn) -> int:
+    arrays: list[Any] = [variable.aval for variable in (*eqn.invars, *eqn.outvars)]
+    match eqn.primitive.name:
+        case "dot_general":
+            (summed, _), _ = eqn.params["dimension_numbers"]
+            return 2 * arrays[-1].size * math.prod(arrays[0].shape[axis] for axis in summed)
+        case "conv_general_dilated":
+            outputs = arrays[1].shape[eqn.params["dimension_numbers"].rhs_spec[0]]
+            # The gradient of a strided convolution is written with zeros between its inputs.
+            return 2 * arrays[-1].size * arrays[1].size // outputs // math.prod(eqn.params["lhs_dilation"])
+        case "cond":  # The last branch is the accelerators'.
+            return _flops(eqn.params["branches"][-1].jaxpr)
+    return eqn.params.get("length", 1) * sum(map(_flops, jaxprs_in_params(eqn.params)))
+
+
+def _peak(jaxpr: Jaxpr) -> int:
+    last_use: dict[Var, int] = {}
+    for number, eqn in enumerate(jaxpr.eqns):
+        last_use |= {variable: number for variable in eqn.invars if isinstance(variable, Var)}
+    last_use |= {variable: len(jaxpr.eqns) for variable in jaxpr.outvars if isinstance(variable, Var)}
+    freed_after = [0] * (len(jaxpr.eqns) + 1)
+    alive = peak = 0
+    for number, eqn in enumerate(jaxpr.eqns):
+        made = 0
+        # A barrier's results are its operands.
+        for variable in eqn.outvars if eqn.primitive.name != "optimization_barrier" else ():
+            made += _bytes(variable)
+            freed_after[last_use.get(variable, number)] += _bytes(variable)
+        inside = max(map(_peak, jaxprs_in_params(eqn.params)), default=0)
+        peak = max(peak, alive + (made + inside if eqn.primitive.name == "scan" else max(made, inside)))
+        alive += made - freed_after[number]
+    return peak
+
+
+def _bytes(variable: Var) -> int:
+    array: Any = variable.aval
+    return array.size * array.dtype.itemsize if hasattr(array, "dtype") else 0

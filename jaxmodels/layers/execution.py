@@ -1,0 +1,101 @@
+"""How a model is run, as opposed to what it computes: remat, kernels and chunk sizes. None of it changes a result."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self, TypeVar, cast
+
+import jax
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+Remat = Literal["none", "matmuls", "full"]
+"""What a layer keeps for the backward pass: everything, its projections' and attention's results, or only its input."""
+
+KEPT, KEPT_WITHOUT_REMAT = "matmul", "attention_weights"
+"""Checkpoint names: of the arrays that the remat "matmuls" keeps, and of those that only "none" does."""
+
+
+@dataclass(frozen=True)
+class ExecutionOptions:
+    """The defaults suit any accelerator. They may change when a run resumes."""
+
+    device: Any = None
+    """The device that is compiled for. It is None under the user's own `jit`, which may lower for any platform."""
+    remat: Remat | None = None
+    """None leaves the choice to each stack of layers, where the device's memory is not known."""
+    kernels: bool = True
+    """Whether attention may use splash or cuDNN."""
+    loss_tokens: int = 1024
+    """How many tokens' logits a device holds at once."""
+    attention_scores: int = 1 << 26
+    """How many attention scores a device holds at once, where no kernel hides them."""
+    prefill_tokens: int = 512
+    """The length of the chunks in which a prompt is read."""
+    frames: int = 8
+    """The most frames that a device's tower takes at once by default."""
+
+    @classmethod
+    def for_platform(cls, platform: str) -> Self:
+        if platform == "cpu":  # Small pieces are work enough, and stay nearer to its caches.
+            return cls(loss_tokens=128, attention_scores=1 << 28, prefill_tokens=128, frames=1)
+        return cls()
+
+    @classmethod
+    def for_device(cls, device: Any, memory: int | None) -> Self:
+        """Sizes the chunks so that the scores and the logits each take a few percent of its `memory`."""
+        options = replace(cls.for_platform(device.platform), device=device)
+        if memory is None:
+            return options
+        return replace(options, attention_scores=memory // 256, loss_tokens=1024 if memory >= 24 << 30 else 512)
+
+    @property
+    def platform(self) -> str | None:
+        """The device's platform, as `lax.platform_dependent` names it."""
+        if self.device is None:
+            return None
+        if self.device.platform != "gpu":
+            return self.device.platform
+        return "rocm" if "rocm" in self.device.client.platform_version.lower() else "cuda"
+
+
+# JAX's caches of traces take this context into their keys.
+_CURRENT = jax.make_user_context(None)
+
+
+def execution() -> ExecutionOptions:
+    """Returns the options of the trace in progress. Outside `executing`, they are those of the host's own devices."""
+    return _CURRENT.value or ExecutionOptions.for_platform(jax.default_backend())
+
+
+def executing(options: ExecutionOptions | None = None, **changes: Any) -> contextlib.AbstractContextManager[Any]:
+    """Makes what is traced inside it follow these options, or else the current ones, with any changes."""
+    return _CURRENT(replace(options or execution(), **changes))
+
+
+def expected_trips(count: int) -> contextlib.AbstractContextManager[Any]:
+    """Tells `plan` how often a loop of traced length inside it usually runs."""
+    return jax.named_scope(f"expected_trips_{count}")
+
+
+def kept(x: Array) -> Array:
+    """Marks an array that is dear to compute again."""
+    return checkpoint_name(x, KEPT)
+
+
+def rematerialized(layer: Function, *, default: Remat = "full", in_scan: bool = False) -> Function:
+    """Applies the current remat to a layer's function. Identical layers share one trace."""
+    return cast(Function, _with_remat(layer, execution().remat or default, in_scan))
+
+
+@functools.lru_cache(maxsize=64)
+def _with_remat(layer: Callable[..., Any], remat: Remat, in_scan: bool) -> Callable[..., Any]:
+    if remat == "none" and not in_scan:
+        return jax.jit(layer)
+    # A scan copies what it keeps into a stack and out again, which takes longer than elementwise work does.
+    names = {"none": (KEPT, KEPT_WITHOUT_REMAT), "matmuls": (KEPT,), "full": ()}[remat]
+    # A scan also keeps XLA from merging the recomputation with the forward pass.
+    return jax.checkpoint(layer, policy=jax.checkpoint_policies.save_only_these_names(*names), prevent_cse=not in_scan)

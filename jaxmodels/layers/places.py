@@ -1,0 +1,22 @@
+"""Picks some of each row's tokens by their places. Axes: B batch, T tokens, S the picked ones."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmodels.parallel.sharding import constrain
+
+
+def take_places(x: Array, places: Array, batch_axis: int = 0) -> Array:
+    """Takes [..., B, T, ...] to [..., B, S, ...]."""
+
+    def of_row(row: Array, places: Array) -> Array:
+        return jnp.take(row, places, axis=batch_axis, mode="clip")
+
+    return constrain(jax.vmap(of_row, (batch_axis, 0), batch_axis)(x, places), batch_axis)
+
+
+def put_places(x: Array, places: Array, length: int) -> Array:
+    """Takes [B, S, ...] back to [B, T, ...], with zeros at the other places. A place may come twice."""
+    row = jnp.zeros_like(x, shape=(length, *x.shape[2:]))
+    return constrain(jax.vmap(lambda values, places: row.at[places].set(values, mode="drop"))(x, places))

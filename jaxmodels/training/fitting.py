@@ -1,0 +1,129 @@
+"""Finds the fastest way to run a step that fits in a device's memory, and that its compiler takes."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self, get_args
+
+import jax
+
+from jaxmodels.errors import InputError, first_line
+from jaxmodels.layers.costs import working_bytes
+from jaxmodels.layers.execution import ExecutionOptions, Remat
+from jaxmodels.parallel import hosts
+from jaxmodels.parallel.sharding import memory_of
+from jaxmodels.progress import log
+
+REMAT_CHOICES = ("auto", *get_args(Remat))
+
+# The rest is for the next batch, the compiled code and fragmentation.
+_USABLE_SHARE = 0.9
+# A host's memory is shared, and running out of it kills the process. So a CPU keeps only this much for speed's sake.
+_CPU_WORKING_BYTES = 2 << 30
+# The share of a trace's working memory that an accelerator still needs after fusion, at the least.
+_AFTER_FUSION = 0.6
+_LEAN_LOSS_TOKENS, _LEAN_ATTENTION_SCORES = 128, 1 << 24
+
+
+@dataclass(frozen=True)
+class MemoryBudget:
+    """The bytes of one device."""
+
+    total: int | None
+    """None for a CPU."""
+    resident: int
+    """Those of the weights and the optimiser's state."""
+
+    @classmethod
+    def of(cls, device: Any, resident: int) -> Self:
+        """Takes the smallest of the hosts' figures, since they must all compile the same step."""
+        return cls(min(hosts.gather(memory_of(device) or 0)) or None, resident)
+
+    def may_hold(self, working: float) -> bool:
+        """Judges a trace's working memory, which takes seconds to find where compiling takes minutes."""
+        if self.total is None:
+            return working <= _CPU_WORKING_BYTES
+        return self.resident + _AFTER_FUSION * working <= _USABLE_SHARE * self.total
+
+
+class Fitted(NamedTuple):
+    options: ExecutionOptions
+    compiled: Any
+    needed: int
+    """The bytes of one device."""
+
+
+class OutOfMemory(InputError):
+    def __init__(self, cause: object, options: ExecutionOptions) -> None:
+        cure = "" if options.remat == "full" else "--remat full, "
+        super().__init__(
+            f"The step does not fit in the device's memory ({first_line(cause)}). Try {cure}--accumulate, a smaller "
+            "--batch-size or --sequence-length, --lora-rank, --quant int8, or more devices."
+        )
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """A kernel that overflows a TPU's fast memory gets the same status, and no remat helps it."""
+    return "RESOURCE_EXHAUSTED" in str(error) and "vmem" not in str(error).lower()
+
+
+class Fitter:
+    """Holds the ways to run a step that are still worth trying, from the fastest to the leanest."""
+
+    def __init__(self, options: ExecutionOptions, remat: str, budget: MemoryBudget, batch_shards: int) -> None:
+        self._budget, self._batch_shards, self._is_automatic = budget, batch_shards, remat == "auto"
+        levels = get_args(Remat)
+        first = 0 if self._is_automatic else levels.index(remat)
+        self.ways = [replace(options, remat=level) for level in levels[first:]]
+        if budget.total is not None:
+            lean = replace(self.ways[-1], loss_tokens=_LEAN_LOSS_TOKENS, attention_scores=_LEAN_ATTENTION_SCORES)
+            self.ways.append(lean)
+
+    def fit(self, trace: Callable[[ExecutionOptions], Any]) -> Fitted:
+        """Compiles the first way that fits, or else the last. `trace` returns the step as traced with some options."""
+        while True:
+            options, is_last = self.ways[0], len(self.ways) == 1
+            traced = trace(options)
+            if not is_last and self._is_automatic and not self._budget.may_hold(self._working_bytes(traced)):
+                del self.ways[0]
+                continue
+            try:
+                compiled = traced.lower().compile()
+            except Exception as error:  # Pallas, Mosaic, cuDNN and XLA each refuse with errors of their own.
+                self._after_refusal(error)
+                continue
+            needed = _bytes_needed(compiled)
+            limit = (self._budget.total or math.inf) * (_USABLE_SHARE if self._is_automatic else 1)
+            if is_last or needed <= limit:
+                return Fitted(options, compiled, needed)
+            self.fall_back(f"it needs {needed / 1e9:.1f} GB, and there is room for {limit / 1e9:.1f}")
+
+    def fall_back(self, cause: object) -> None:
+        if len(self.ways) == 1:
+            raise OutOfMemory(cause, self.ways[0]) from (cause if isinstance(cause, Exception) else None)
+        given_up = self.ways.pop(0)
+        log.warning(
+            "The step does not fit with remat %s (%s). Compiling a leaner one.", given_up.remat, first_line(cause)
+        )
+
+    def _after_refusal(self, error: Exception) -> None:
+        options = self.ways[0]
+        if is_out_of_memory(error):
+            self.fall_back(error)
+        elif options.kernels and options.platform != "cpu":
+            log.warning(
+                "The compiler refused the step (%s). Compiling it with plain attention, which is slower.",
+                first_line(error),
+            )
+            self.ways = [replace(way, kernels=False) for way in self.ways]
+        else:
+            raise error
+
+    def _working_bytes(self, traced: Any) -> float:
+        return working_bytes(traced.jaxpr.jaxpr) / self._batch_shards
+
+
+def _bytes_needed(compiled: jax.stages.Compiled) -> int:
+    memory: Any = compiled.memory_analysis()
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.argument_size_in_bytes + results + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
