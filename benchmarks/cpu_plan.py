@@ -1,4 +1,4 @@
-"""Compiles a LoRA step as `plan` does, but for simulated CPU devices. It is a rough guide where there is no libtpu.
+"""Compiles a LoRA step with full remat as `plan` does, but for simulated CPUs. It is a rough guide with no libtpu.
 
 python -m benchmarks.cpu_plan MODEL SLICE [QUANT]
 """
@@ -21,7 +21,7 @@ def main(model: str, slice_name: str, quant: str = "clamp") -> None:
     jax.config.update("jax_num_cpu_devices", topology.chips)
     checkpoint, media = open_without_weights(model, None, None, None, blank=False), {"image": 1, "audio": 1}
     settings: dict[str, Any] = {"lora_rank": 16, "steps": 1000, "sequence_length": 2048, "dtype": "bfloat16"}
-    plan = plan_run(checkpoint, topology, jax.devices(), "fsdp=-1", False, media, quant=quant, **settings)
+    plan = plan_run(checkpoint, topology, jax.devices(), "fsdp=-1", False, media, remat="full", quant=quant, **settings)
     print(json.dumps(dataclasses.asdict(plan)))
 
 

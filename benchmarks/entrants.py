@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.races import GEMMA, LLAMA_CPP, MACHINE, OLDER, OURS, STATIC, STATIC_COMMIT, TRANSFORMERS
-from benchmarks.random_checkpoint import write_checkpoint
+from benchmarks.races import GEMMA, LLAMA_CPP, MACHINE, OLDER, OURS, SMALL_GEMMA4, STATIC, STATIC_COMMIT, TRANSFORMERS
+from benchmarks.random_checkpoint import write_checkpoint, write_small_gemma4
 from benchmarks.worker import PROMPT_TOKENS, Job
 from jaxmodels.checkpoint.read.opening import open_checkpoint
 from jaxmodels.checkpoint.sources.catalogue import releases
@@ -66,7 +66,7 @@ class Entrants:
 
     def run(self, library: str, job: Job) -> dict[str, Any]:
         """The `timings`, `versions` and `peak_bytes` of one process."""
-        job = job | {"folder": str(self._checkpoint(job["model"]))} if "model" in job else job
+        job = job | {"folder": str(self.checkpoint(job["model"]))} if "model" in job else job
         if library == LLAMA_CPP:
             return self._llama_cpp(job)
         if library == STATIC:
@@ -91,14 +91,16 @@ class Entrants:
                 shutil.unpack_archive(archive, folder)
         return folder
 
-    def _checkpoint(self, name: str) -> Path:
+    def checkpoint(self, name: str) -> Path:
         if name == "smollm2":
             return open_checkpoint(name).sidecars.folder
         if not (folder := self.work / name).exists():
             if name == "shallow":
                 # Four of SmolLM2's layers, with room for long prompts.
                 write_checkpoint("smollm2", folder, num_hidden_layers=4, max_position_embeddings=32_768)
-                shutil.copy(self._checkpoint("smollm2") / "tokenizer.json", folder)
+                shutil.copy(self.checkpoint("smollm2") / "tokenizer.json", folder)
+            elif name == SMALL_GEMMA4:
+                write_small_gemma4(folder)
             else:
                 write_checkpoint(name, folder, ["vision"] if name.startswith("qwen") else ())
         return folder

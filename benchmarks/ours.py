@@ -1,5 +1,6 @@
 """Each job in jaxmodels, through the code that its commands run."""
 
+import bisect
 import json
 import tempfile
 from collections.abc import Callable
@@ -11,10 +12,8 @@ import numpy as np
 
 import jaxmodels
 from benchmarks import data
-from benchmarks.arithmetic import flops
 from benchmarks.worker import (
     LORA_RANK,
-    LORA_TOKENS,
     PROMPT_TOKENS,
     Job,
     Timings,
@@ -25,6 +24,7 @@ from benchmarks.worker import (
     token_ids,
 )
 from jaxmodels.checkpoint.read.opening import open_checkpoint
+from jaxmodels.data.examples import TokenExample, TokenExampleMaker
 from jaxmodels.data.sources import open_rows
 from jaxmodels.evaluation.suite import BUNDLED, own_task
 from jaxmodels.evaluation.task import EvalOptions
@@ -34,6 +34,7 @@ from jaxmodels.inference.engine import Engine
 from jaxmodels.inference.runner import Runner
 from jaxmodels.inputs.media import TOWER_OF
 from jaxmodels.inputs.prompt import Prompt
+from jaxmodels.layers.costs import matmul_flops
 from jaxmodels.layers.variables import named_variables
 from jaxmodels.parallel.sharding import Devices
 
@@ -58,7 +59,7 @@ def _noise(job: Job) -> Any:
 def tower(job: Job) -> Timings:
     runner, kind = _load(job, [TOWER_OF[job["kind"]]]), job["kind"]
     media = runner.prepare_media(kind, _noise(job))
-    count = flops(getattr(type(runner.module), f"encode_{kind}"), runner.module, *media.arrays)
+    count = matmul_flops(getattr(type(runner.module), f"encode_{kind}"), runner.module, *media.arrays)
     return {"tower": timed(lambda: runner.embed([media]), job) | {"flops": count}}
 
 
@@ -68,8 +69,9 @@ def unitok(job: Job) -> Timings:
     codes = np.random.default_rng(0).integers(0, 4096, (1, 8, 256), np.int32)
     return {
         "encode": timed(lambda: runner.encode([media]), job)
-        | {"flops": flops(type(module).encode, module, *media.arrays)},
-        "decode": timed(lambda: runner.decode(codes), job) | {"flops": flops(type(module).decode, module, codes)},
+        | {"flops": matmul_flops(type(module).encode, module, *media.arrays)},
+        "decode": timed(lambda: runner.decode(codes), job)
+        | {"flops": matmul_flops(type(module).decode, module, codes)},
     }
 
 
@@ -89,7 +91,7 @@ def reply(job: Job) -> Timings:
     def prefill(module: Any, tokens: jax.Array) -> Any:
         return module.decode(tokens, tokens, None, module.empty_cache(1, PROMPT_TOKENS)).cache
 
-    timings["prefill"]["flops"] = flops(prefill, runner.module, np.array([ids]))
+    timings["prefill"]["flops"] = matmul_flops(prefill, runner.module, np.array([ids]))
     # A step reads every weight but the per-layer table, of which it takes one row.
     weights = (each for name, each in named_variables(runner.module).items() if "per_layer_embeddings" not in name)
     timings["decode"]["bytes"] = sum(each[...].nbytes for each in weights)
@@ -107,18 +109,33 @@ def mixed_lengths(job: Job) -> Timings:
     return timed_mix(answer, job)
 
 
+def _chat_row(job: Job) -> dict[str, Any]:
+    """Returns the longest conversation of the bundled text that has the job's tokens and share of targets."""
+    text, make = (BUNDLED / "text.txt").read_text() * 8, TokenExampleMaker(open_checkpoint(job["folder"]))
+
+    def row(asked: int, answered: int) -> dict[str, Any]:
+        return {
+            "messages": [{"role": "user", "content": text[:asked]}, {"role": "assistant", "content": text[:answered]}]
+        }
+
+    def example(asked: int, answered: int) -> TokenExample:
+        return make(open_rows([row(asked, answered)])[0])
+
+    sizes, targets = range(1, len(text)), round(job["scored"] * job["tokens"])
+    answered = bisect.bisect_right(sizes, targets, key=lambda size: example(1, size).most_targets)
+    return row(bisect.bisect_right(sizes, job["tokens"], key=lambda size: example(size, answered).length), answered)
+
+
 def lora(job: Job) -> Timings:
     """A whole run of `finetune`, whose own record gives each step's time."""
+    rows = [_chat_row(job) if job["scored"] < 1 else {"text": (BUNDLED / "text.txt").read_text() * 40}]
+    settings = {"lora_rank": LORA_RANK, "batch_size": 1, "sequence_length": job["tokens"], "dtype": job["dtype"]}
     with tempfile.TemporaryDirectory() as scratch:
-        run, text = Path(scratch, "run"), Path(scratch, "text.txt")
-        text.write_text((BUNDLED / "text.txt").read_text() * 4)
-        settings = {"lora_rank": LORA_RANK, "batch_size": 1, "sequence_length": LORA_TOKENS, "dtype": job["dtype"]}
-        jaxmodels.finetune(job["folder"], data=text, out=run, steps=1 + job["repeats"], **settings)
-        first, *seconds = (json.loads(line)["seconds"] for line in read_lines(run / "metrics.jsonl"))
-    # With frozen weights, the backward pass costs what the forward pass does.
-    module = _load(job, None).module
-    count = 2 * flops(type(module).__call__, module, np.array([token_ids(LORA_TOKENS)]))
-    return {"step": {"first": first, "seconds": seconds, "flops": count}}
+        run = Path(scratch, "run")
+        jaxmodels.finetune(job["folder"], data=rows, out=run, steps=1 + job["repeats"], mesh="data=1", **settings)
+        first, *others = map(json.loads, read_lines(run / "metrics.jsonl"))
+    usage = {key: others[-1][key] for key in ("utilisation", "peak_bytes") if key in others[-1]}
+    return {"step": {"first": first["seconds"], "seconds": [line["seconds"] for line in others], "usage": usage}}
 
 
 def growth(job: Job) -> Timings:

@@ -1,6 +1,7 @@
 """Each job in transformers on PyTorch, on the same weights: SDPA attention, inference mode and every core."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ import torch
 import transformers
 from safetensors import safe_open
 
-from benchmarks.worker import LORA_RANK, LORA_TOKENS, PROMPT_TOKENS, Job, Timings, serve, timed, timed_reply, token_ids
+from benchmarks.worker import LORA_RANK, PROMPT_TOKENS, Job, Timings, serve, timed, timed_reply, token_ids
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -72,12 +73,19 @@ def reply(job: Job) -> Timings:
 def lora(job: Job) -> Timings:
     import peft
 
-    model = peft.get_peft_model(_language_model(job), peft.LoraConfig(r=LORA_RANK, target_modules="all-linear")).train()
+    base = _language_model(job)
+    # The projections that jaxmodels adapts by default, which are the decoder's.
+    linears = (name for name, module in base.named_modules() if isinstance(module, torch.nn.Linear))
+    targets = [name for name in linears if not re.search(r"lm_head|vision|audio", name)]
+    model = peft.get_peft_model(base, peft.LoraConfig(r=LORA_RANK, target_modules=targets)).train()
     weights = [each for each in model.parameters() if each.requires_grad]
-    optimizer, ids = torch.optim.AdamW(weights, 2e-4, fused=True), torch.tensor([token_ids(LORA_TOKENS)], device=DEVICE)
+    optimizer = torch.optim.AdamW(weights, 2e-4, fused=True)
+    ids = torch.tensor([token_ids(job["tokens"])], device=DEVICE)
+    labels = ids.clone()
+    labels[:, : -round(job["scored"] * job["tokens"])] = -100
 
     def step() -> float:
-        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        loss = model(input_ids=ids, labels=labels, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()

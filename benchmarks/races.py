@@ -7,6 +7,8 @@ from benchmarks.worker import Job
 OURS, TRANSFORMERS, GEMMA, LLAMA_CPP, MACHINE = "jaxmodels", "transformers", "gemma", "llama.cpp", "machine"
 STATIC, STATIC_COMMIT = "static-batches", "34ba272"
 """The last release whose `generate_batch` waited for the longest reply of each batch."""
+SMALL_GEMMA4 = "gemma4-quarter"
+"""E2B's decoder with a quarter of each width and of the vocabulary, which keeps its weights' proportions."""
 
 
 ALLOWED, REAL_SLOTS = "15 s", "all slots"
@@ -59,6 +61,11 @@ def _gemma(title: str, model: str, *more: Row) -> Race:
     )
     job = {"work": "reply", "model": model, "dtype": "bfloat16", "new_tokens": 12, "repeats": 2}
     return Race(job, rows + more, {f"{OURS} int8": {"quant": "int8"}, GEMMA: {"new_tokens": 2, "repeats": 1}})
+
+
+def _lora(title: str, tokens: int, scored: float, target: float) -> Race:
+    job = {"work": "lora", **_SMOLLM2, "tokens": tokens, "scored": scored, "repeats": 3}
+    return Race(job, (Row(title, "step", TRANSFORMERS, target),))
 
 
 def _tenfold(what: str, job: Job, key: str, size: int, arithmetic: float = 10) -> Race:
@@ -125,8 +132,13 @@ RACES = TOWERS | {
         ),
         {f"{LLAMA_CPP} F32": {"type": "F32"}},
     ),
-    "smollm2-lora": Race(
-        {"work": "lora", **_SMOLLM2, "repeats": 3}, (Row("SmolLM2 LoRA step, 512 tokens", "step", TRANSFORMERS, 1.3),)
+    "smollm2-lora": _lora("SmolLM2 LoRA step, 512 tokens of plain text", 512, 1, 1.3),
+    "smollm2-chat": _lora("SmolLM2 LoRA step, a chat of 512 tokens with a quarter scored", 512, 0.25, 1.5),
+    "smollm2-long-chat": _lora("SmolLM2 LoRA step, a chat of 2,048 tokens with a quarter scored", 2048, 0.25, 1.5),
+    "gemma4-scored": Race(
+        {"work": "lora", "model": SMALL_GEMMA4, "dtype": "float32", "tokens": 2048, "scored": 0.1, "repeats": 3},
+        (Row("Gemma 4 of E2B's proportions, LoRA step with a tenth scored", "step", f"{OURS} all scored", 2.2),),
+        {f"{OURS} all scored": {"scored": 1}},
     ),
     "smollm2-start": Race(
         {"work": "start", "model": "smollm2", "repeats": 2},

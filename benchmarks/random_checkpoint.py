@@ -34,6 +34,12 @@ FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
 NOISE = np.random.default_rng(0).standard_normal(4_000_037, np.float32)
 # Gemma 4's decoder does not scale its attention logits. Its real keys are small instead, which keeps attention soft.
 _SMALL_KEYS, _KEY_SIZE = re.compile(r"language_model\..*\.k_norm\."), 0.1
+# The sizes of Gemma 4's decoder that scale, with transformers' defaults for those that a config may leave out.
+_DEFAULT_SIZES = {
+    **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), 262_144),
+    **{"hidden_size": 2304, "intermediate_size": 9216, "hidden_size_per_layer_input": 256},
+    **{"head_dim": 256, "global_head_dim": 512},
+}
 
 
 class Statistics(NamedTuple):
@@ -101,7 +107,7 @@ def write_tokenizer(fixture: Path, config: dict, folder: Path) -> None:
         shutil.copy(fixture / name, folder)
 
 
-def write_checkpoint(name: str, folder: Path, parts: Collection[str] = (), **changes: int) -> None:
+def write_checkpoint(name: str, folder: Path, parts: Collection[str] = (), **changes: object) -> None:
     settings = Settings.read(releases()[name].config).updated(changes)
     family = family_of(settings)
     table = family.schemes["safetensors"].table(family.read_config(settings))
@@ -117,6 +123,14 @@ def write_checkpoint(name: str, folder: Path, parts: Collection[str] = (), **cha
         (scratch / "config.json").write_text(json.dumps(settings.values))
         if "text_config" in settings and not parts:
             write_tokenizer(FIXTURES / family.name, dict(settings.values), scratch)
+
+
+def write_small_gemma4(folder: Path) -> None:
+    """Writes E2B's decoder at a quarter of each size, with the test fixture's tiny towers."""
+    decoder = json.loads(releases()["gemma4"].config.read_text())["text_config"]
+    sizes = {key: size // 4 for key, size in (_DEFAULT_SIZES | decoder).items() if key in _DEFAULT_SIZES}
+    fixture = json.loads((FIXTURES / "gemma4/config.json").read_text())
+    write_checkpoint("gemma4", folder, **fixture | {"text_config": decoder | sizes})
 
 
 if __name__ == "__main__":

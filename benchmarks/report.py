@@ -72,7 +72,7 @@ def compare(name: str, race: Race, row: Row, entrants: dict[str, Summary], machi
     return result
 
 
-def _time(timing: dict[str, Any] | None) -> str:
+def time_of(timing: dict[str, Any] | None) -> str:
     if timing is None:
         return ""
     median = timing["median"]
@@ -99,7 +99,7 @@ def table(results: list[dict[str, Any]], machine: Summary) -> str:
         ours, theirs = result["ours"], result.get("theirs")
         rows.append(
             (
-                *(result["title"], _time(ours), result["rival"], _time(theirs)),
+                *(result["title"], time_of(ours), result["rival"], time_of(theirs)),
                 *_verdict(result["ratio"], result["target"]),
                 _older(result.get("older_ratio")),
                 ", ".join(f"{word} {result[key]:.0%}" for key, word in shares.items() if key in result),

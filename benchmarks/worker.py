@@ -14,7 +14,7 @@ Timings = dict[str, dict[str, Any]]
 """For each measure, `first` (which includes compiling), the later `seconds`, and perhaps its `flops` or `bytes`."""
 
 PROMPT_TOKENS = 128
-LORA_TOKENS, LORA_RANK = 512, 16
+LORA_RANK = 16
 
 
 def token_ids(count: int) -> list[int]:
