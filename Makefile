@@ -7,17 +7,18 @@ TESTS ?= tests
 ONLY ?=
 # The folder of llama.cpp's programs.
 LLAMA_CPP ?= .venv-llama/bin
-PYTEST = $(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+WORKERS ?= auto
+PYTEST = $(VENV)/bin/python -m pytest -q -n $(WORKERS) --maxprocesses 4 --dist worksteal --durations 10
 
-.PHONY: eval test test-slow test-compiler test-tpu test-reference test-install lint benchmark
+.PHONY: eval test test-slow test-compiler test-gpu test-tpu test-reference test-install lint benchmark
 
 eval: $(VENV)/.installed
 	$(VENV)/bin/python eval.py --ckpt $(CKPT)
 
 test: $(VENV)/.installed
-	$(PYTEST) -m "not slow and not install and not compiler" $(TESTS)
+	$(PYTEST) -m "not slow and not install and not compiler and not gpu_compiler" $(TESTS)
 
-# Sharded gradients for every family and mode, the notebooks, and other long tests.
+# Sharded gradients for every family, the notebooks, and other long tests.
 test-slow: $(VENV)/.installed
 	PJRT_NPROC=64 $(PYTEST) -m "slow $(ONLY)"
 
@@ -26,9 +27,17 @@ test-compiler: TESTS = tests/test_compiler_settings.py tests/models/test_parity.
 test-compiler: $(VENV)/.installed
 	XLA_FLAGS= $(PYTEST) $(TESTS)
 
+# Compiles for GPU, which needs CUDA's ptxas but no GPU. The compiler has a folder of its own, as libtpu does below.
+test-gpu: $(VENV)/cuda
+	PYTHONPATH=$(abspath $(VENV)/cuda) $(PYTEST) -m gpu_compiler tests/training/planning
+
+$(VENV)/cuda: $(VENV)/.installed
+	rm -rf $@
+	$(VENV)/bin/python scripts/install_compiler.py cuda $@
+
 # Compiles for TPU. libtpu stays in a folder of its own, since wherever JAX can see it, it looks for a TPU.
 test-tpu: $(VENV)/.installed
-	$(VENV)/bin/python scripts/install_libtpu.py $(VENV)/libtpu
+	$(VENV)/bin/python scripts/install_compiler.py tpu $(VENV)/libtpu
 	PYTHONPATH=$(VENV)/libtpu JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 $(PYTEST) -m libtpu
 
 # Runs transformers, PEFT, MLX, lm-evaluation-harness and llama.cpp, which get environments of their own.
