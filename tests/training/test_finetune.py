@@ -86,7 +86,8 @@ def test_sigterm_on_8_devices_then_4_then_pmap_then_1(finetune, unbroken, monkey
 @pytest.mark.slow
 def test_kill_9_while_saving(start, finetune, unbroken, tmp_path):
     # With as many devices as this process has, since a sum's last bit depends on how the CPU is shared out.
-    wait_for_step(process := start("--mesh", "data=1", devices=8), tmp_path / "run", 20)
+    # By step 21, the save of step 20 has begun, and so that of step 10 has ended.
+    wait_for_step(process := start("--mesh", "data=1", devices=8), tmp_path / "run", 21)
     process.kill()
     process.wait()
     resumed = finetune(mesh="data=1")
