@@ -130,11 +130,12 @@ class Einsum(Quantizable):
         x, weight = self._limit(raw, "input"), self.weight(self.weight_name)
         # In this order, the backward pass adds the adapter's gradient inside the weight's matmul, where it is free.
         adapted = self._adapted(x, dtype) if self.lora_rank else None
-        y = weight.project(x, self.input_letters, self.weight_letters, dtype)
+        # A small change would be lost if it were added to a product that has been rounded to bfloat16.
+        y = weight.project(x, self.input_letters, self.weight_letters, jnp.float32 if self.lora_rank else dtype)
         if self.clipped and self.quant == "int8" and isinstance(weight, Int8Weight):
             y = _with_value(y, self._integer_product(raw, weight))
         if adapted is not None:
-            y += adapted
+            y = (y + adapted).astype(dtype)
         return y if self.bias is None else y + self.bias[...]
 
     def _adapted(self, x: Array, dtype: DTypeLike) -> Array:

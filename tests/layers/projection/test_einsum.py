@@ -33,6 +33,17 @@ def inputs(equation):
     return np.random.default_rng(0).normal(size=(50, 4, 6) if equation.startswith("NH") else (50, 24)).astype("f")
 
 
+def test_an_adapters_change_below_the_step_of_bfloat16_is_kept():
+    x, plain = jax.random.normal(jax.random.key(0), (512, 64), jnp.bfloat16), projection("D,DF", (64, 64))
+    plain.w.set_value(plain.w[...].astype(jnp.bfloat16))
+    adapted = nnx.clone(plain)
+    adapted.add_lora(64)
+    for name, value in (("a", jnp.eye(64)), ("b", plain.w[...].astype(jnp.float32)), ("gain", jnp.float32(1e-3))):
+        getattr(adapted, f"lora_{name}").set_value(value)
+    before, after = (np.asarray(each(x), np.float32) for each in (plain, adapted))
+    assert ((after - before) * before).sum() / np.square(before).sum() == pytest.approx(1e-3, rel=0.1)
+
+
 def test_clamp_limits_and_never_rounds():
     einsum, x = projection(*EQUATIONS[0], LOPSIDED), inputs("D")
     np.testing.assert_allclose(einsum(x), np.clip(np.clip(x, -0.4, 3) @ einsum.w[...], -2.5, 0.7), atol=1e-6)
