@@ -43,8 +43,10 @@ def choices_of(row: Row) -> tuple[list[str], int]:
     indexes = [each.index(str(answer)) for each in spellings if str(answer) in each[: len(choices)]]
     if not indexes:
         row.refuse("answer", "one of the choices, its index from 0, or its letter")
-    if isinstance(cell, str) and len({*indexes}) > 1:  # In a CSV file, nothing tells a number from a text.
+    # In a CSV file nothing tells a number from a text, and nowhere a letter.
+    if len({*indexes}) > 1 and (isinstance(cell, str) or (answer.isalpha() and not row.as_version2)):
         row.fail(
-            f"the answer {answer} is both the text of one choice and the index or letter of another. Use JSON Lines"
+            f"the answer {answer} is both the text of one choice and the index or letter of another. Give its index "
+            "from 0, as a number in JSON Lines"
         )
     return choices, indexes[0]

@@ -1,6 +1,9 @@
 """Reads what Hugging Face `datasets` reads: the hub's data sets, Parquet, Arrow and `save_to_disk` folders."""
 
+import contextlib
 import glob
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +14,24 @@ from jaxmodels.data.tables import DataOptions, digest_of
 from jaxmodels.errors import InputError
 
 _HASHED_AT_ONCE = 256
+_COUNTS_DOWNLOADS = "HF_UPDATE_DOWNLOAD_COUNTS"
+_MOST_CSV_COLUMNS = 1000
 
-# `datasets` would otherwise call two more hosts than the hub, one of them even for a local file.
-datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.USE_PARQUET_EXPORT = False
+
+@contextlib.contextmanager
+def only_the_hub() -> Iterator[None]:
+    """Stops `datasets` and `evaluate` from calling two more hosts than the hub, one of them even for a local file."""
+    config = datasets.config
+    before = config.HF_UPDATE_DOWNLOAD_COUNTS, config.USE_PARQUET_EXPORT
+    was_set = _COUNTS_DOWNLOADS in os.environ
+    config.HF_UPDATE_DOWNLOAD_COUNTS = config.USE_PARQUET_EXPORT = False
+    os.environ.setdefault(_COUNTS_DOWNLOADS, "0")
+    try:
+        yield
+    finally:
+        config.HF_UPDATE_DOWNLOAD_COUNTS, config.USE_PARQUET_EXPORT = before
+        if not was_set:
+            del os.environ[_COUNTS_DOWNLOADS]
 
 
 class ArrowTable:
@@ -24,6 +42,7 @@ class ArrowTable:
             raise InputError(f"{name} has a transform, which would not be applied. Apply it with `map` instead.")
         self.name, self.folder = name, folder
         self._features, self._table = dataset.features, dataset.with_format("arrow")
+        self.is_from_csv = dataset.info.builder_name == "csv"
 
     def __len__(self) -> int:
         return len(self._table)
@@ -31,6 +50,8 @@ class ArrowTable:
     def read(self, number: int) -> tuple[str, Any]:
         (values,) = self._table[number].to_pylist()
         row = {column: _plain(value, self._features[column]) for column, value in values.items()}
+        if self.is_from_csv:  # An empty cell holds nothing.
+            row = {column: None if value == "" else value for column, value in row.items()}
         return f"{self.name}, row {number + 1}", row
 
     @property
@@ -54,6 +75,7 @@ def _plain(value: Any, feature: Any) -> Any:
     return [_plain(each, getattr(feature, "feature", None)) for each in value] if isinstance(value, list) else value
 
 
+@only_the_hub()
 def open_dataset(source: Path | str, name: str, options: DataOptions) -> datasets.Dataset:
     """Opens a Parquet or Arrow file, a local folder or a hub id."""
     try:
@@ -67,7 +89,14 @@ def open_dataset(source: Path | str, name: str, options: DataOptions) -> dataset
         files = builder.config.data_files or {}
         split = options.choose_split([*map(str, files)], name)
         only = split.partition("[")[0]
-        arguments = {"data_files": {only: files[only]}, "verification_mode": "no_checks", "revision": revision or None}
+        arguments: dict[str, Any] = {
+            "data_files": {only: files[only]},
+            "verification_mode": "no_checks",
+            "revision": revision or None,
+        }
+        # pandas would read "007" as 7 and "NA" as nothing. A card that declares the columns' types has its way.
+        if builder.name == "csv" and builder.info.features is None and not options.as_version2:
+            arguments |= {"converters": dict.fromkeys(range(_MOST_CSV_COLUMNS), str), "na_filter": False}
         return datasets.load_dataset(repository, options.subset, split=split, **arguments)
     except InputError:
         raise

@@ -1,14 +1,44 @@
 """Values as tables hold them."""
 
+import ast
+import contextlib
 import math
+import re
 from typing import Any
 
+from jaxmodels.errors import InputError
 from jaxmodels.files import parse_json
+
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 
 
 def parsed(value: Any, name: str) -> Any:
-    """Returns a list or an object that is stored as its JSON text, as it must be in a CSV file."""
-    return parse_json(value, f"`{name}`") if isinstance(value, str) else value
+    """Returns a list or an object that a table stores as text: as JSON, or as pandas spells it."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return parse_json(value, f"`{name}`")
+    except InputError:
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return _as_pandas_spells_it(value)
+        raise
+
+
+def _as_pandas_spells_it(text: str) -> Any:
+    """Reads Python's spelling of a list or an object, or NumPy's of an array of those, which has no commas."""
+    if re.fullmatch(rf"\[(?:{_QUOTED})(?:\s+(?:{_QUOTED}))+\]", text):
+        return [ast.literal_eval(each) for each in re.findall(_QUOTED, text)]
+    # A line break inside a text is escaped, so a real one can only part two items.
+    text = text.replace("}\n {", "}, {")
+    if not text.startswith(("[", "{")) or repr(literal := ast.literal_eval(text)) != text:
+        raise ValueError(text)
+    return literal
+
+
+def as_boolean(value: Any) -> bool | None:
+    """Reads true and false, also as numbers or as text. Anything else gives None."""
+    spelt = str(value).strip().casefold().removesuffix(".0")
+    return {"true": True, "1": True, "false": False, "0": False}.get(spelt)
 
 
 def listed(value: Any) -> list[Any]:

@@ -15,6 +15,7 @@ from jaxmodels.progress import log, progress
 Found = TypeVar("Found")
 
 _ERRORS_SHOWN = 10
+_UNUSED_COLUMNS_SHOWN = 20
 _MAX_ROWS_PER_TASK = 32
 
 
@@ -42,7 +43,12 @@ class Findings:
             raise InputError(f"{how_many} of {rows.name} cannot be used. The first:{shown}{cure}")
         if bad:
             log.warning("Skipped %d of %d rows of %s. The first:%s", bad, self.checked, rows.name, shown)
-        for note, count in () if rows.options.quiet else sorted(self.notes.items()):
+        notes = [] if rows.options.quiet else sorted(self.notes.items())
+        unused = [note for note in notes if note[0].startswith("The column `")]
+        if len(unused) > _UNUSED_COLUMNS_SHOWN:
+            log.warning("%s: %d columns are not used, among them the following.", rows.name, len(unused))
+            notes = [*unused[:_UNUSED_COLUMNS_SHOWN], *sorted({*notes} - {*unused})]
+        for note, count in notes:
             log.warning("%s%s: %s", rows.name, "" if count == good else f", {count} of {good} rows", note)
 
 

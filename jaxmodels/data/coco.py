@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxmodels.data.columns import WHOLE_BODY
 from jaxmodels.errors import InputError
 from jaxmodels.progress import log
 from jaxmodels.settings import Settings
@@ -47,7 +48,7 @@ def annotations(content: dict[str, Any], name: str) -> Iterator[Annotation]:
         yield Annotation(number, image, each, category or each.refuse("category_id", "the id of one of `categories`"))
 
 
-def people(content: dict[str, Any], path: Path, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def people(content: dict[str, Any], path: Path, name: str, whole_body: bool) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields the place and the row of each annotation that has labelled keypoints."""
     every = list(annotations(content, name))
     labelled = [each for each in every if _has_keypoints(each.own)]
@@ -63,6 +64,9 @@ def people(content: dict[str, Any], path: Path, name: str) -> Iterator[tuple[str
     for number, image, own, category in labelled:
         row = {key: own.values.get(key) for key in ("keypoints", "bbox", "area")}
         row |= {"keypoint_names": category.values.get("keypoints"), "labelled_size": stated_size(image)}
+        for key in WHOLE_BODY if whole_body else ():
+            if own.values.get(key) and own.values.get(key.replace("_kpts", "_valid"), True):
+                row[key] = own.values[key]
         yield f", annotation {number}", row | {"image": folder + image.text("file_name")}
 
 

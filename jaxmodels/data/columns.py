@@ -1,5 +1,6 @@
 """The names that data sets give their columns, and the user's own mapping from `--columns`."""
 
+import collections
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,9 @@ from typing import Self
 
 from jaxmodels.errors import InputError
 from jaxmodels.settings import split_names
+
+WHOLE_BODY = ("foot_kpts", "face_kpts", "lefthand_kpts", "righthand_kpts")
+"""The keypoints that COCO-WholeBody adds to COCO's."""
 
 # Each field, with its columns in order of preference.
 _NAMES = {
@@ -27,7 +31,9 @@ _NAMES = {
     "alpha": ("alpha", "matte"),
     "bbox": ("bbox", "box"),
     **{name: (name,) for name in ("pointmap", "keypoints", "keypoint_names", "area", "labelled_size")},
-    **{name: (name,) for name in ("chat_template_kwargs", "choices", "mask", "label", "chosen", "rejected")},
+    **{name: (name,) for name in ("chat_template_kwargs", "choices", "mask", "label", *WHOLE_BODY)},
+    "chosen": ("chosen", "chosen_response", "chosen_messages", "preferred_output"),
+    "rejected": ("rejected", "rejected_response", "rejected_messages", "non_preferred_output"),
 }
 MAP_FOLDERS = {"mask": "masks", "normal": "normals", "pointmap": "pointmaps", "alpha": "alphas"}
 """The fields that label each pixel of a picture, with the folder that holds each beside `images/`."""
@@ -74,13 +80,18 @@ class Columns:
     def match(self, columns: tuple[str, ...]) -> dict[str, list[str]]:
         """Returns the columns that may hold each field. One that the user has named serves for nothing else."""
         mapped = {column for _, column in self.pairs}
-        return {
-            field: [
-                column
-                for wanted in [each for name, each in self.pairs if name == field]
-                or [each for each in known if each not in mapped]
-                for column in columns
-                if _folded(column) == wanted
-            ]
-            for field, known in _NAMES.items()
-        }
+        spellings = collections.defaultdict(list)
+        for column in columns:
+            spellings[_folded(column)].append(column)
+        matches = {}
+        for field, known in _NAMES.items():
+            named = [column for name, column in self.pairs if name == field]
+            wanted = named or [column for column in known if column not in mapped]
+            matches[field] = [column for each in wanted for column in spellings.get(each, ())]
+        return matches
+
+    @functools.lru_cache(maxsize=256)  # noqa: B019
+    def unclaimed(self, columns: tuple[str, ...]) -> tuple[str, ...]:
+        """Returns the columns that hold no field, and that the user has not left out."""
+        claimed = {column for each in self.match(columns).values() for column in each}
+        return tuple(column for column in columns if column not in claimed and not self.ignores(column))

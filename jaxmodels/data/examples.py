@@ -26,6 +26,8 @@ class TokenExample:
     """Whether each token is a target."""
     has_text: bool
     """True for plain text, which may be split anywhere. A conversation is never split."""
+    thinks: bool | None = None
+    """Whether it stands under the thinking prompt, if the chat template has such a switch."""
 
     @property
     def length(self) -> int:
@@ -67,8 +69,9 @@ class TokenExampleMaker:
         return self._example(prompt, np.ones(len(prompt.token_ids), bool), True)
 
     def of_conversation(self, row: Row, turns: list[Turn]) -> TokenExample:
-        is_completion = self.tokenizer.template is None and "messages" not in row and len(turns) == 2
-        return self._example(*(self._completion(turns) if is_completion else self._chat(row, turns)), False)
+        if self.tokenizer.template is None and "messages" not in row and len(turns) == 2:
+            return self._example(*self._completion(turns), False)
+        return self._chat(row, turns)
 
     def check_vocabulary(self, prompt: Prompt) -> None:
         if max(prompt.token_ids, default=0) >= (vocabulary := self.checkpoint.decoder_config.vocabulary):
@@ -90,12 +93,16 @@ class TokenExampleMaker:
 
         return turn | {"content": [*map(decoded, turn["content"])]} if isinstance(turn["content"], list) else turn
 
+    @property
+    def _end_id(self) -> int | None:
+        """The token without which the model would not learn to stop."""
+        eos_id = self.tokenizer.eos_id
+        return min(self.checkpoint.stop_ids, default=None) if eos_id is None else eos_id
+
     def _ended(self, prompt: Prompt) -> Prompt:
-        """Adds the end token, without which the model would not learn to stop."""
-        stop_ids, eos_id = self.checkpoint.stop_ids, self.tokenizer.eos_id
-        if not stop_ids or prompt.token_ids[-1] == (end := min(stop_ids) if eos_id is None else eos_id):
+        if self._end_id in (None, prompt.token_ids[-1]):
             return prompt
-        return replace(prompt, token_ids=(*prompt.token_ids, end))
+        return replace(prompt, token_ids=(*prompt.token_ids, self._end_id))
 
     def _completion(self, turns: list[Turn]) -> tuple[Prompt, np.ndarray]:
         """Joins a prompt and its completion, for a model that has no chat template."""
@@ -105,14 +112,18 @@ class TokenExampleMaker:
         start = shared_length(self.builder.raw(turns[:1]).token_ids, whole.token_ids)
         return whole, np.arange(len(whole.token_ids)) >= start
 
-    def _chat(self, row: Row, turns: list[Turn]) -> tuple[Prompt, np.ndarray]:
+    def _chat(self, row: Row, turns: list[Turn]) -> TokenExample:
         if self.tokenizer.template is None:
             raise InputError(
                 f"there is no chat template beside {self.tokenizer.file}. Give a folder that has one with "
                 "--tokenizer, or give rows of `text`, or of a `prompt` and its `completion`."
             )
         chat = render_row(self.builder, row, turns)
-        stretches = split_targets(chat, self._reply_bounds(chat), self.builder.template, row.notes)
+        bounds = self._reply_bounds(chat)
+        stretches = split_targets(chat, bounds, self.builder.template, row.notes)
+        is_open = len(stretches) > 1 and not bounds.closer.search(stretches[-2]) and not stretches[-1].strip()
+        if is_open and self._end_id is not None and not row.as_version2:
+            stretches[-2:] = stretches[-2] + self.tokenizer.token(self._end_id), ""
         divider = MARK.format("")
         text, media = self.builder.expand(divider.join(stretches), self.builder.media(turns))
         stretches = text.split(divider)
@@ -123,7 +134,7 @@ class TokenExampleMaker:
         scored = np.zeros(len(prompt.token_ids), bool)
         for span in self.tokenizer.token_spans(text, prompt.token_ids, [*zip(ends[::2], ends[1::2], strict=False)]):
             scored[span] = True
-        return prompt, scored
+        return replace(self._example(prompt, scored, False), thinks=chat.thinks)
 
     def _reply_bounds(self, chat: ChatRendering) -> ReplyBounds:
         if (thinks := bool(chat.variables.get("enable_thinking"))) not in self._bounds:

@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxmodels.data.answers import answers_of
 from jaxmodels.data.cells import listed, parsed
+from jaxmodels.data.message_dialects import holds_messages
 from jaxmodels.data.rows import Row
 from jaxmodels.data.tools import calls_in, standard_tool
 from jaxmodels.data.turns import INLINE_THOUGHT, Turn, place_media, standard_turn, text_of
@@ -55,15 +56,18 @@ def plain_text(row: Row) -> str:
 
 def conversation(row: Row) -> list[Turn]:
     """Returns the row as messages in the transformers chat form, with its media in place and any reply last."""
-    if "chosen" in row and "rejected" in row and "messages" not in row:
+    if "chosen" in row and "rejected" in row and "messages" not in row and "answer" not in row:
         row.fail(
             "it holds a preference, which is for `--objective dpo`. To train on the better reply alone, give "
-            "--columns answer=chosen,ignore=rejected"
+            f"--columns answer={row.column_of('chosen')},ignore={row.column_of('rejected')}"
         )
-    if row.peek("label") is False and "answer" in row:
-        row.fail("its `label` of false marks its answer as a bad one. Remove such rows, or give --columns ignore=label")
     with row.blamed():
         turns = _question(row)
+        has_reply = "answer" in row or (turns[-1]["role"] == "assistant" and not row.as_version2)
+        if row.peek("label") is False and has_reply:
+            row.fail(
+                "its `label` of false marks its answer as a bad one. Remove such rows, or give --columns ignore=label"
+            )
         if turns[-1]["role"] != "assistant" or "messages" not in row:
             reply = _reply(row)
             # In sets of preferences, an answer is often the whole conversation, its prompt included.
@@ -76,18 +80,15 @@ def conversation(row: Row) -> list[Turn]:
 def preference(row: Row) -> tuple[list[Turn], list[list[Turn]]]:
     """Returns the prompt, and the chosen and the rejected reply. Two texts that hold their own prompt give no turns."""
     for side in SIDES:
-        if side not in row:
+        if side not in row and not (side == "chosen" and "rejected" in row and ("messages" in row or "answer" in row)):
             row.refuse(side, "a reply. --objective dpo takes a `prompt` with a `chosen` and a `rejected` reply")
     has_prompt = any(name in row for name in ("messages", "prompt", "input", *TOWER_OF))
     if not has_prompt and not any(_holds_turns(row, side) for side in SIDES):
         return [], []
+    _refuse_two_prompts(row)
     with row.blamed():
-        replies = [_side(row, side) for side in SIDES]
-        if all(reply[0]["role"] == "assistant" for reply in replies):
-            turns = _question(row)
-        else:
-            turns, replies = _shared_prompt(row, *replies)
-        if not turns or turns[-1]["role"] == "assistant" or any(each[0]["role"] != "assistant" for each in replies):
+        turns, replies = _prompt_and_replies(row)
+        if not turns or turns[-1]["role"] == "assistant" or not all(map(_starts_as_reply, replies)):
             row.fail(
                 "`chosen` and `rejected` must be two replies to one prompt, which ends with a user's or a tool's turn"
             )
@@ -98,8 +99,34 @@ def preference(row: Row) -> tuple[list[Turn], list[list[Turn]]]:
     return turns, replies
 
 
+def _starts_as_reply(turns: list[Turn]) -> bool:
+    return bool(turns) and turns[0]["role"] == "assistant"
+
+
 def holds_conversation(row: Row) -> bool:
     return "messages" in row or _holds_turns(row, "prompt")
+
+
+def _prompt_and_replies(row: Row) -> tuple[list[Turn], list[list[Turn]]]:
+    rejected = _side(row, "rejected")
+    if "chosen" not in row and "answer" not in row:  # ms-swift's `messages` end with the chosen reply.
+        whole = _turns(row, "messages")
+        if rejected[0]["role"] != "assistant":
+            return _shared_prompt(row, whole, rejected)
+        asked = max((number + 1 for number, turn in enumerate(whole) if turn["role"] == "user"), default=0)
+        return whole[:asked], [whole[asked:], rejected]
+    replies = [_side(row, "chosen" if "chosen" in row else "answer"), rejected]
+    if all(reply[0]["role"] == "assistant" for reply in replies):
+        return _question(row), replies
+    return _shared_prompt(row, *replies)
+
+
+def _refuse_two_prompts(row: Row) -> None:
+    """ms-swift lets the rejected side have media and tools of its own. Both sides here share one prompt."""
+    for field in (*TOWER_OF, "tools"):
+        column = f"rejected_{field.removesuffix('s')}s"
+        if column in row.unclaimed and listed(row.values[column]) not in ([], listed(row.peek(field))):
+            row.fail(f"its `{column}` differ from those of the chosen reply. Give both replies the same prompt")
 
 
 def _side(row: Row, name: str) -> list[Turn]:
@@ -189,8 +216,7 @@ def _turns(row: Row, name: str) -> list[Turn]:
 
 
 def _holds_turns(row: Row, name: str) -> bool:
-    first = next(iter(listed(row.peek(name))), None)
-    return isinstance(first, Mapping) and bool({"role", "from"} & {str(key).casefold() for key in first})
+    return holds_messages(row.peek(name))
 
 
 def _question(row: Row) -> list[Turn]:

@@ -10,7 +10,7 @@ import zlib
 from array import array
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -58,6 +58,8 @@ class Index:
     """For examples that have `classes`: a number for each entry, with the bits of those set."""
     most_targets: np.ndarray | None = None
     """For each entry, the most targets in a sequence of it. An index may lack these, and its lengths bound them."""
+    thinks: bool | None = None
+    """The chat template's switch for thinking, if all the rows have it alike. A run's record keeps it, and not this."""
 
     @classmethod
     def build(cls, rows: Rows, make_example: Callable[[Row], Example]) -> Self:
@@ -66,12 +68,14 @@ class Index:
         def summary(number: int) -> tuple[Row, tuple[int, bool, str, int, int]]:
             example = make_example(row := rows[number])
             key = json.dumps(media_shapes(example.media), sort_keys=True)
+            switches.add(getattr(example, "thinks", None))
             bits = sum(1 << each for each in getattr(example, "classes", ()))
             return row, (example.length, example.has_text, key, bits, getattr(example, "most_targets", example.length))
 
         findings, entries, shapes, files = Findings(), array("q"), dict[str, int](), []
         classes: list[tuple[int, int]] = []
         most_targets = array("q")
+        switches: set[bool | None] = set()
         checked = check_rows(hosts.share_of(len(rows)), summary, findings, rows.options.workers)
         for number, row, (length, has_text, key, bits, targets) in checked:
             most_targets.append(targets)
@@ -79,7 +83,8 @@ class Index:
             files += [(number, name) for name in row.files]
             classes += [(number, bits)] if bits else []
         shares = hosts.gather([vars(findings), entries.tolist(), list(shapes), files, most_targets.tolist(), classes])
-        return cls._joined(rows, shares)
+        found = {switch for own in hosts.gather(list(switches)) for switch in own} - {None}
+        return replace(cls._joined(rows, shares), thinks=found.pop() if len(found) == 1 else None)
 
     @classmethod
     def _joined(cls, rows: Rows, shares: list[Any]) -> Self:
@@ -149,6 +154,8 @@ class IndexedDataset:
         self.shape_ids = self._entries["shapes"]
         """Each row's position in `index.shapes`."""
         self.example: Callable[[int], Any] = functools.lru_cache(maxsize=16)(self._example)
+        self.seen = np.zeros(0, np.int64)
+        """The keys of the pieces that an earlier run has just trained on."""
         self._pool = ThreadPoolExecutor(rows.options.workers)
 
     @classmethod
@@ -188,6 +195,10 @@ class IndexedDataset:
             return []
         bits = functools.reduce(operator.or_, (self.index.classes[place] for place in self._places_in_index), 0)
         return [number for number in range(count) if not bits >> number & 1]
+
+    def keys(self, numbers: np.ndarray, starts: np.ndarray | int = 0) -> np.ndarray:
+        """Names pieces by their rows' places in the source and their first tokens, whatever has been held out."""
+        return (self._entries["number"][numbers] << 32) + starts
 
     def row(self, number: int) -> Row:
         return self.rows[int(self._entries["number"][number])]

@@ -23,6 +23,9 @@ class BatchSource(Protocol):
     def idle_parts(self) -> Collection[str]:
         """The parts of the model for which the data has no input."""
 
+    def seen_after(self, count: int) -> np.ndarray:
+        """Returns the keys of the pieces that have come more often than the others in the series' first `count`."""
+
     def batch(self, numbers: Sequence[int | None], local: Sequence[int] | None = None) -> Any:
         """Collates the rows with these numbers into a named tuple of arrays. None gives a row of padding.
 
@@ -31,15 +34,29 @@ class BatchSource(Protocol):
 
 
 class EpochOrder:
-    """Maps each number of an endless series to one of `count` items, which are shuffled anew in each epoch."""
+    """Maps each number of an endless series to one of some items, which are shuffled anew in each epoch.
 
-    def __init__(self, count: int, seed: int, repeats: int = 1) -> None:
-        self._count, self.repeats = count, repeats
-        self._order = functools.lru_cache(2)(lambda epoch: np.random.default_rng([seed, epoch]).permutation(count))
+    `seen` tells for each item whether an earlier run has just trained on it. Those come last in the first epoch.
+    """
+
+    def __init__(self, seen: np.ndarray, seed: int, repeats: int = 1) -> None:
+        self._seen, self._seed, self.repeats = seen, seed, repeats
+        self._order = functools.lru_cache(2)(self._shuffled)
 
     def __getitem__(self, number: int) -> int:
-        epoch, index = divmod(number // self.repeats, self._count)
+        epoch, index = divmod(number // self.repeats, len(self._seen))
         return int(self._order(epoch)[index])
+
+    def seen_after(self, count: int) -> np.ndarray:
+        """Tells for each item whether it has come more often than some other, in this run and the earlier one."""
+        epoch, index = divmod(count // self.repeats, len(self._seen))
+        visits = self._seen.astype(int)
+        visits[self._order(epoch)[:index]] += 1
+        return visits > visits.min()
+
+    def _shuffled(self, epoch: int) -> np.ndarray:
+        order = np.random.default_rng([self._seed, epoch]).permutation(len(self._seen))
+        return order if epoch else order[np.argsort(self._seen[order], kind="stable")]
 
 
 def local_numbers(numbers: Sequence[int | None], local: Sequence[int] | None) -> Sequence[int | None]:

@@ -137,7 +137,7 @@ class _Marker:
         if isinstance(value, str) and (
             place := next(filter(None, (each.search(value) for each in _MARK_PLACES)), None)
         ):
-            return value[: place.end()] + self._new(number, "context")[0] + value[place.end() :]
+            return value[: place.end()] + self._new(number, "context", value.strip())[0] + value[place.end() :]
         return value
 
 
@@ -146,6 +146,8 @@ class ChatRendering(NamedTuple):
     variables: dict[str, Any]
     text: str
     pieces: list[ChatPiece]
+    thinks: bool | None
+    """The template's switch for thinking, if it has one."""
 
 
 def render_row(builder: PromptBuilder, row: Row, messages: list[Turn]) -> ChatRendering:
@@ -161,4 +163,5 @@ def render_row(builder: PromptBuilder, row: Row, messages: list[Turn]) -> ChatRe
     for key, value in {(key, str(turn[key])) for turn in turns for key in turn if key not in KNOWN_KEYS}:
         if not template.mentions(key) or (key == "name" and value not in text):
             row.notes.add(f"The key `{key}` of a message is not used.")
-    return ChatRendering(messages, variables, text, pieces)
+    switch = bool(variables["enable_thinking"]) if template.can_think else None
+    return ChatRendering(messages, variables, text, pieces, switch)

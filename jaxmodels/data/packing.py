@@ -14,9 +14,8 @@ from jaxmodels.data.media_groups import MediaGroups, kind_of
 from jaxmodels.data.shapes import MediaShapes
 from jaxmodels.data.target_room import target_rooms
 from jaxmodels.data.token_batch import Span, TokenBatch, collate
-from jaxmodels.errors import InputError, first_few
+from jaxmodels.errors import InputError
 from jaxmodels.inputs.media import TOWER_OF, TOWERS
-from jaxmodels.progress import log
 
 
 class Piece(NamedTuple):
@@ -55,14 +54,18 @@ class PackedSequences:
         even_share = -(-frames.sum(axis=0) // -(-sizes.sum() // length))
         limits = [(most_frames or {}).get(kind_of(name), length) for name in self._groups.names]
         capacity = np.maximum(np.minimum(even_share, limits), frames.max(axis=0)).astype(int)
-        bins = assign_bins(sizes, frames, length, capacity) if pack else np.arange(len(pieces))
+        seen = np.isin(dataset.keys(pieces[:, 0], pieces[:, 1]), dataset.seen)
+        bins = np.arange(len(pieces))
+        if pack:  # What an earlier run has seen is packed apart, so that it can come last.
+            bins[~seen] = assign_bins(sizes[~seen], frames[~seen], length, capacity)
+            bins[seen] = assign_bins(sizes[seen], frames[seen], length, capacity) + bins[~seen].max(initial=-1) + 1
         order = np.argsort(bins, kind="stable")
         self._pieces, self._bounds = pieces[order], np.cumsum([0, *np.bincount(bins)])
         self._frames = np.add.reduceat(frames[order], self._bounds[:-1])
         targets = np.minimum(dataset.most_targets[pieces[:, 0]], sizes)
         self._target_counts = np.add.reduceat(targets[order], self._bounds[:-1])
         self._target_rooms = functools.cache(functools.partial(target_rooms, self._target_counts, length))
-        self._order = EpochOrder(len(self._frames), seed, repeats)
+        self._order = EpochOrder(seen[order][self._bounds[:-1]], seed, repeats)
 
     def __str__(self) -> str:
         real = self._pieces[:, 2].sum() / (self.per_epoch * self.length)
@@ -81,6 +84,10 @@ class PackedSequences:
     def __getitem__(self, number: int) -> list[Piece]:
         start, end = self._bounds[self._order[number] :][:2]
         return [Piece(*piece) for piece in self._pieces[start:end].tolist()]
+
+    def seen_after(self, count: int) -> np.ndarray:
+        pieces = self._pieces[np.repeat(self._order.seen_after(count), np.diff(self._bounds))]
+        return self.dataset.keys(pieces[:, 0], pieces[:, 1])
 
     def batch(self, numbers: Sequence[int | None], local: Sequence[int] | None = None) -> TokenBatch:
         sequences = [[] if number is None else self[number] for number in local_numbers(numbers, local)]
@@ -123,18 +130,14 @@ class PackedSequences:
 
 
 def pieces_of(dataset: IndexedDataset, length: int) -> np.ndarray:
-    """Returns an array of `Piece`s. Long text is split, and a long conversation is left out with a notice."""
+    """Returns an array of `Piece`s. Long text is split, and a long conversation is left out."""
     inputs = np.maximum(dataset.lengths - 1, 0)
-    too_long = np.flatnonzero(~dataset.has_text & (inputs > length))
     counts = np.where(dataset.has_text, -(-inputs // length), inputs <= length)
     if not counts.any():
         raise InputError(
             f"{dataset.source} has no row to learn from within {length} tokens; its longest has "
             f"{dataset.lengths.max()}. Raise --sequence-length, or give rows of at least two tokens."
         )
-    if len(too_long):
-        places = first_few((dataset.row(number).place for number in too_long.tolist()), 2)
-        log.warning("Left out %d of %d rows, longer than %d tokens: %s.", len(too_long), len(inputs), length, places)
     rows = np.repeat(np.arange(len(inputs)), counts)
     starts = (np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)) * length
     return np.stack([rows, starts, np.minimum(inputs[rows] - starts, length)], axis=1)

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxmodels.data.columns import Columns
-from jaxmodels.data.files import csv_records
+from jaxmodels.data.spreadsheets import table_records
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.files import local_path, parse_json, read_lines, read_text
 from jaxmodels.inputs.masks import UNLABELLED, Colours, class_number
@@ -79,7 +79,8 @@ def _entries(given: Path | Mapping[str, Any]) -> tuple[Iterator[_Entry], str]:
         form = "the header name,r,g,b or name,color, and a row for each colour"
         if not re.search(r"\bname\b", read_text(given), re.IGNORECASE):
             raise InputError(f"{given} has no column `name`. Give {form}.")
-        return ((place, *_fields(json.loads(row))) for place, row in csv_records(given, str(given), _HEADER)), form
+        records = table_records(given, str(given), _HEADER)
+        return ((place, *_fields(json.loads(row))) for place, row in records), form
     return _label_map_entries(given), "lines such as cat:255,0,0, or name the file .json or .csv if it is one"
 
 

@@ -78,7 +78,12 @@ class ShuffledPictures:
     ) -> None:
         self.dataset, self._padding, self.per_epoch = dataset, padding, len(dataset)
         self.idle_parts = ("text",) if padding.captions is None else ()
-        self._order, self._seed, self._augmented = EpochOrder(self.per_epoch, seed), seed, augmented
+        self._seed, self._augmented = seed, augmented
+        self._keys = dataset.keys(np.arange(len(dataset)))
+        self._order = EpochOrder(np.isin(self._keys, dataset.seen), seed)
+
+    def seen_after(self, count: int) -> np.ndarray:
+        return self._keys[self._order.seen_after(count)]
 
     def __str__(self) -> str:
         captioned = self.dataset.has_text.sum()

@@ -12,6 +12,7 @@ from jaxmodels.data.loading import local_numbers
 from jaxmodels.data.packing import PackedSequences
 from jaxmodels.data.rows import Row
 from jaxmodels.data.token_batch import TokenBatch
+from jaxmodels.data.turns import SEGMENTS
 from jaxmodels.errors import InputError
 from jaxmodels.inputs.media import Media
 from jaxmodels.inputs.tokenizer import shared_length
@@ -30,6 +31,10 @@ class Pair(NamedTuple):
         return max(self.chosen.most_targets, self.rejected.most_targets)
 
     @property
+    def thinks(self) -> bool | None:
+        return self.chosen.thinks
+
+    @property
     def has_text(self) -> bool:
         return False
 
@@ -45,7 +50,7 @@ class PairMaker(TokenExampleMaker):
             if turns:
                 # The prompt may hold earlier replies, which are the same on both sides.
                 turns = [self.with_decoded_media(turn) for turn in turns]
-                turns = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in turns]
+                turns = [turn | {"weight": 0, SEGMENTS: []} if turn["role"] == "assistant" else turn for turn in turns]
                 pair = Pair(*(self.of_conversation(row, turns + reply) for reply in replies))
             else:
                 pair = self._after_their_common_start(*(self.of_text(row.text(side)) for side in SIDES))

@@ -25,6 +25,7 @@ class Question:
     answers: list[str]
     room: int
     """The most tokens that a reply may have."""
+    thinks: bool | None = None
     has_text = False
 
     @property
@@ -55,13 +56,14 @@ class QuestionMaker(TokenExampleMaker):
             decoded = [*map(self.with_decoded_media, turns)]
             if is_text or self.tokenizer.template is None:
                 row.notes.add("The prompt is continued as it is, with no chat template.")
-                prompt = self.builder.raw(decoded)
+                prompt, thinks = self.builder.raw(decoded), None
             else:
                 chat = render_row(self.builder, row, decoded)
                 prompt = self.builder.chat(chat.messages, variables=chat.variables)
+                thinks = chat.thinks
             self.check_vocabulary(prompt)
             row.finish(hands_on_columns=hands_on_columns)
-        return Question(row, prompt, turns if holds_conversation(row) else text_of(turns[-1]), answers, room)
+        return Question(row, prompt, turns if holds_conversation(row) else text_of(turns[-1]), answers, room, thinks)
 
 
 class Questions(NamedTuple):

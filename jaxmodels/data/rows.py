@@ -19,6 +19,7 @@ from jaxmodels.inputs.embedded import name_of, unwrapped
 from jaxmodels.inputs.media import TOWER_OF
 
 _MEDIA_NAME = re.compile(r"(?i).*\.(png|jpe?g|webp|bmp|gif|tiff?|avif|wav|flac|mp3|m4a|ogg|opus|mp4|webm)(\?\S*)?")
+_LIST = re.compile(r"""\[\s*["'{\]]""")
 _NUMBERED_MEDIUM = re.compile(r"(?i)(image|img|audio|video)\D?\d+")
 
 
@@ -35,6 +36,10 @@ class Row:
     continues: bool = False
     """Whether it is a block of a text file that goes on in the next row."""
     fetch: Callable[[str, str], Path] = lambda folder, name: media_files.fetch(media_files.location(folder, name))
+    as_written: Mapping[str, Any] | None = None
+    """The cells in the file, where `values` has them in another spelling."""
+    as_version2: bool = False
+    """See `DataOptions`."""
 
     def __post_init__(self) -> None:
         self.files: list[str] = []
@@ -47,7 +52,15 @@ class Row:
         self._media_count = 0
 
     def __contains__(self, name: str) -> bool:
-        return self._column(name) is not None
+        return self.column_of(name) is not None
+
+    @property
+    def written(self) -> Mapping[str, Any]:
+        return self.values if self.as_written is None else self.as_written
+
+    @property
+    def unclaimed(self) -> tuple[str, ...]:
+        return self.columns.unclaimed(tuple(self.values))
 
     @property
     def is_empty_text(self) -> bool:
@@ -63,20 +76,26 @@ class Row:
             raise InputError(f"{self.place}: {str(error).removeprefix(f'{self.place}: ')}") from error
 
     def fail(self, reason: str) -> NoReturn:
-        raise InputError(f"{self.place}: {reason}. Its columns are {first_few(map(str, self.values), 20) or 'none'}.")
+        raise InputError(f"{self.place}: {reason}. Its columns are {first_few(map(str, self.written), 20) or 'none'}.")
 
     def refuse(self, name: str, wanted: str) -> NoReturn:
-        column = self._column(name)
+        column = self.column_of(name)
         found = "absent" if column is None else json.dumps(self.values[column], default=repr)[:80]
         self.fail(f"`{column or name}` is {found}, but must be {wanted}")
 
+    def column_of(self, name: str) -> str | None:
+        """Returns the first of a field's columns that is filled. An empty prompt or answer still counts as given."""
+        filled = (column for column in self._matches[name] if not is_empty(self.values[column]))
+        blank = (each for each in self._matches[name] if name in ("answer", "prompt") and self.values[each] == "")
+        return next(filled, next(blank, None))
+
     def peek(self, name: str) -> Any:
         """Returns a field's value, or None, without using it."""
-        return None if (column := self._column(name)) is None else self.values[column]
+        return None if (column := self.column_of(name)) is None else self.values[column]
 
     def take(self, name: str) -> Any:
         """Returns a field's value, or None, and counts its column as used."""
-        if (column := self._column(name)) is None:
+        if (column := self.column_of(name)) is None:
             return None
         self._used.add(column)
         return self.values[column]
@@ -99,15 +118,15 @@ class Row:
         if not isinstance(several := self.peek(name), list) or not isinstance(several[0], str):
             return self.text(name, "")
         if len(several) > 1:
-            self.notes.add(f"Of several in `{self._column(name)}`, only the first is used.")
+            self.notes.add(f"Of several in `{self.column_of(name)}`, only the first is used.")
         return self.take(name)[0]
 
     def media_sources(self, name: str) -> list[Any]:
         """Returns the media of a field's column, or of all the columns that the user has named for it."""
-        columns = self._matches[name] if self.columns.names(name) else list(filter(None, [self._column(name)]))
+        columns = self._matches[name] if self.columns.names(name) else list(filter(None, [self.column_of(name)]))
         self._used.update(columns)
         cells = (self.values[column] for column in columns)
-        cells = (parsed(cell, name) if isinstance(cell, str) and cell.startswith('["') else cell for cell in cells)
+        cells = (parsed(cell, name) if isinstance(cell, str) and _LIST.match(cell) else cell for cell in cells)
         return [source for cell in cells for source in listed(cell) if not is_empty(source)]
 
     def located(self, kind: str, source: Any) -> Any:
@@ -163,12 +182,6 @@ class Row:
         # A data set may repeat a reply, or its last words, in a column of their own.
         is_repeated = isinstance(first, str | int | float) and str(first).strip() in self.replies
         return "a reply" if learns_replies and name in ("answer", "reasoning", "messages") and not is_repeated else None
-
-    def _column(self, name: str) -> str | None:
-        """Returns the first of a field's columns that is filled. An empty prompt or answer still counts as given."""
-        filled = (column for column in self._matches[name] if not is_empty(self.values[column]))
-        blank = (each for each in self._matches[name] if name in ("answer", "prompt") and self.values[each] == "")
-        return next(filled, next(blank, None))
 
 
 def _names_medium(value: Any) -> bool:

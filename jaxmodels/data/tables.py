@@ -15,12 +15,12 @@ import numpy as np
 from PIL import Image
 
 from jaxmodels.data.columns import Columns
+from jaxmodels.data.splits import TRAIN, VALIDATION_SPLITS
 from jaxmodels.data.workers import DEFAULT_WORKERS
 from jaxmodels.errors import InputError
 from jaxmodels.files import parse_json
 from jaxmodels.progress import log
 
-VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "test")
 TRAINING_TEXT_BLOCK = 1 << 16
 """A text file is trained on in rows of this many characters, so that memory never holds all its tokens."""
 
@@ -34,12 +34,16 @@ class DataOptions:
     columns: Columns = field(default_factory=Columns)
     skip_bad_rows: bool = False
     workers: int = DEFAULT_WORKERS
-    default_splits: tuple[str, ...] = ("train",)
+    default_splits: tuple[str, ...] = (TRAIN,)
     """The splits to take if the user names none, in order of preference."""
     quiet: bool = False
     """Whether to keep notices back, as for the bundled data."""
     text_block: int | None = None
     """How many characters of a text file make a row. By default the whole file does."""
+    text_part: tuple[float, float] = (0, 1)
+    """Where to start and to stop reading a text file, as shares of its length."""
+    as_version2: bool = False
+    """Whether to read as a run folder of version 1 or 2 did, which must resume with the rows that it began with."""
 
     @classmethod
     def from_flags(cls, flags: dict[str, Any], **others: Any) -> Self:
@@ -65,6 +69,8 @@ class DataOptions:
     def choose_split(self, splits: Sequence[str], name: str) -> str:
         only = splits[0] if len(splits) == 1 else ""
         split = self.split or next((each for each in self.default_splits if each in splits), only)
+        if not self.split and split in VALIDATION_SPLITS and self.default_splits == (TRAIN,) and not self.as_version2:
+            raise InputError(f"{name} has only a {split} split. To use it all the same, give --split {split}.")
         if split.partition("[")[0] not in splits:
             raise InputError(f"{name} has the splits {', '.join(splits)}. Choose one with --split.")
         if not self.split:
@@ -72,7 +78,7 @@ class DataOptions:
         return split
 
     def refuse_split(self, name: str) -> None:
-        if self.subset or self.split not in (None, "train"):
+        if self.subset or self.split not in (None, TRAIN):
             raise InputError(f"{name} has no splits or subsets. Leave out --split and --subset.")
 
 

@@ -4,8 +4,11 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxmodels.data.marked_chat import ChatRendering
+import numpy as np
+
+from jaxmodels.data.marked_chat import ChatPiece, ChatRendering
 from jaxmodels.data.reply_bounds import ReplyBounds
+from jaxmodels.data.turns import SEGMENTS
 from jaxmodels.errors import InputError
 from jaxmodels.inputs.template import ChatTemplate
 
@@ -21,22 +24,56 @@ class _Span(NamedTuple):
 
 def split_targets(chat: ChatRendering, bounds: ReplyBounds, template: ChatTemplate, notes: set[str]) -> list[str]:
     """Returns the text in stretches, of which every second one is scored, starting with the second."""
-    thoughts, stretches, done = _thoughts_to_restore(chat, template, notes), [""], 0
-    for turn, start, end in _written_spans(chat, bounds):
-        written = chat.text[start:end]
-        if thought := thoughts.pop(turn, ""):
-            written = thought + written.lstrip("\n")
-        stretches[-1] += chat.text[done:start]
+    spans = list(_written_spans(chat, bounds))
+    scored = np.zeros(len(chat.text), bool)
+    for turn, start, end in spans:
         # A greeting that opens the conversation answers nothing.
-        if turn and chat.messages[turn].get("weight", 1):
-            stretches += [written, ""]
-        else:
-            stretches[-1] += written
-        done = end
-    stretches[-1] += chat.text[done:]
-    if len(stretches) > 1 and not bounds.closer.search(stretches[-2]):
-        notes.add("The chat template writes no end token after the last reply, so the model does not learn to stop.")
-    return stretches
+        scored[start:end] = bool(turn and chat.messages[turn].get("weight", 1))
+    _mark_segments(chat, bounds, scored)
+
+    text = chat.text
+    first_spans = {span.turn: span for span in reversed(spans)}
+    for turn, thought in sorted(_thoughts_to_restore(chat, template, notes).items(), reverse=True):
+        if turn in first_spans:
+            _, start, end = first_spans[turn]
+            rest = end - len(text[start:end].lstrip("\n"))
+            is_scored = bool(turn and chat.messages[turn].get("weight", 1))
+            text = text[:start] + thought + text[rest:]
+            scored = np.concatenate([scored[:start], np.full(len(thought), is_scored), scored[rest:]])
+    edges = np.flatnonzero(np.diff(scored, prepend=False, append=False)).tolist()
+    return [text[start:end] for start, end in itertools.pairwise([0, *edges, len(text)])]
+
+
+def _mark_segments(chat: ChatRendering, bounds: ReplyBounds, scored: np.ndarray) -> None:
+    """Follows the marks of the turns in which only some of the text is learnt, and of a user's turn that is."""
+    searched: dict[int, int] = {}
+    for piece in chat.pieces:
+        segments = chat.messages[piece.turn].get(SEGMENTS)
+        if not segments or not piece.text or piece.start < 0:
+            continue
+        whole = "".join(text for text, _ in segments)
+        marks = np.repeat([is_learnt for _, is_learnt in segments], [len(text) for text, _ in segments])
+        # The marks are put into a turn's text before its reasoning, and the segments list the reasoning first.
+        is_field = piece.kind == "reasoning" and "reasoning_content" in chat.messages[piece.turn]
+        offset = whole.find(piece.text, 0 if is_field else searched.get(piece.turn, _reasoning_length(chat, piece)))
+        start = chat.text.find(
+            piece.text, max(piece.start - len(piece.text), 0) if piece.kind == "context" else piece.start
+        )
+        if offset < 0 or start < 0:
+            raise InputError(
+                f"the chat template rewrites message {piece.turn + 1}, so its marked parts cannot be found. Give the "
+                "whole message one mark."
+            )
+        end = start + len(piece.text)
+        scored[start:end] = marks[offset : offset + len(piece.text)]
+        if not is_field:
+            searched[piece.turn] = offset + len(piece.text)
+        if piece.kind == "context" and scored[end - 1] and (closer := bounds.closer.match(chat.text, end)):
+            scored[end : closer.end()] = True
+
+
+def _reasoning_length(chat: ChatRendering, piece: ChatPiece) -> int:
+    return len(str(chat.messages[piece.turn].get("reasoning_content", "")))
 
 
 def _written_spans(chat: ChatRendering, bounds: ReplyBounds) -> Iterator[_Span]:

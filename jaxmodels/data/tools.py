@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxmodels.data.cells import listed, parsed
 from jaxmodels.errors import InputError
+from jaxmodels.files import parse_json
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 
@@ -46,7 +47,7 @@ def standard_results(given: Any) -> list[Any]:
 def calls_in(text: str) -> list[dict[str, Any]]:
     """Returns the calls that a text lists as JSON, as xLAM's answers do, or none if it is anything else."""
     with contextlib.suppress(InputError):
-        calls = listed(parsed(text, "answer"))
+        calls = listed(parse_json(text, "`answer`"))
         if all(isinstance(each, Mapping) and each.keys() == {"name", "arguments"} for each in calls):
             return [*map(standard_call, calls)]
     return []

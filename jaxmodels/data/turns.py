@@ -13,9 +13,13 @@ from jaxmodels.inputs.media import TOWER_OF
 from jaxmodels.inputs.prompt import Message, content_parts, standard_part
 
 Turn = dict[str, Any]
+Segment = tuple[str, bool]
+"""A stretch of a turn's text, and whether it is learnt."""
+SEGMENTS = "learnt_segments"
+"""The key of a turn's reasoning and text as segments, where its `weight` does not hold for all of them."""
 
 # Templates print any role as it is, so a reply under an unknown name would be misspelt and go unscored.
-_ROLES = {
+ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     **{"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant"},
     **dict.fromkeys(("observation", "function", "ipython"), "tool"),
@@ -23,7 +27,16 @@ _ROLES = {
 _KEYS = {"from": "role", "value": "content", "reasoning": "reasoning_content", "thinking": "reasoning_content"}
 INLINE_THOUGHT = re.compile(r"\s*(?:<think>|<\|channel>thought)(.*?)(?:</think>|<channel\|>)(.*)", re.DOTALL)
 """Matches a reply that starts with its reasoning. The groups are the two."""
-KNOWN_KEYS = ("role", "content", "reasoning_content", "tool_calls", "tool_responses", "tool_call_id", "weight")
+KNOWN_KEYS = (
+    "role",
+    "content",
+    "reasoning_content",
+    "tool_calls",
+    "tool_responses",
+    "tool_call_id",
+    "weight",
+    SEGMENTS,
+)
 
 
 def standard_turn(given: Any) -> Turn:
@@ -35,9 +48,9 @@ def standard_turn(given: Any) -> Turn:
         name = _KEYS.get(folded := str(key).casefold(), folded)
         if value is not None:
             turn[name if name not in turn and name in (*KNOWN_KEYS, "function_call") else key] = value
-    if (role := str(turn.get("role")).casefold()) not in _ROLES:
+    if (role := str(turn.get("role")).casefold()) not in ROLES:
         raise InputError(f"a message has the role {turn.get('role')!r}. Use system, user, assistant or tool.")
-    turn["role"] = _ROLES[role]
+    turn["role"] = ROLES[role]
     calls = turn.pop("content", None) if role == "function_call" else turn.pop("function_call", None)
     if calls := [*listed(parsed(turn.pop("tool_calls", None) or None, "tool_calls")), *listed(parsed(calls, role))]:
         turn["tool_calls"] = [standard_call(call) for call in calls]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from PIL import Image
+from scipy import ndimage
 
 from jaxmodels.data.pictures import PictureExample
 from jaxmodels.data.rows import Row
@@ -30,6 +31,11 @@ class Normal(SurfaceTask):
     def labels(self, row: Row, sources: tuple[Any, Any], size: tuple[int, int]) -> np.ndarray:
         values, is_picture = load_map(sources[0], size, (3, 4), "normal map")
         normals = 2 * values[..., :3] - 1 if is_picture else values[..., :3]
+        if values.shape[-1] == 4 and not row.as_version2 and not _is_mask(values[..., 3]):
+            raise InputError(
+                "The normal map's fourth channel is no plain mask, and may be depth. Save the first three alone, and "
+                "give any mask as a file of its own."
+            )
         # A background of zeros, or of black, grey or white, is far from unit length.
         is_opaque = (values[..., 3:] > 0.5).all(axis=-1)
         known = is_opaque & (abs(np.linalg.norm(normals, axis=-1) - 1) < 0.1)
@@ -63,6 +69,13 @@ class Normal(SurfaceTask):
         counts = np.sum([each["histogram"] for each in scores], axis=0).cumsum()
         median = Metric((float(np.searchsorted(counts, counts[-1] / 2)) + 0.5) / _BINS_PER_DEGREE, None, len(scores))
         return pixel_means(scores, "mean_angle") | {"median_angle": median} | pixel_means(scores, "rms_angle", *_WITHIN)
+
+
+def _is_mask(channel: np.ndarray) -> bool:
+    """A mask is either empty or full, except along its edges."""
+    is_full = channel == (255 if channel.max() == 255 else 1)
+    is_partial = ~is_full & (channel != 0)
+    return bool(is_partial.sum() <= is_full.sum() and not ndimage.binary_erosion(is_partial, iterations=2).any())
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Keypoints of one person in each box."""
 
 import collections
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from jax import Array
 from PIL import Image
 
 from jaxmodels.data.cells import parsed
+from jaxmodels.data.columns import WHOLE_BODY
 from jaxmodels.data.pictures import PictureExample
 from jaxmodels.data.rows import Row
 from jaxmodels.errors import InputError, first_few
@@ -20,7 +22,7 @@ from jaxmodels.heads.prediction import Prediction
 from jaxmodels.inputs.boxes import checked_boxes, numbers_in, require_labelled_size
 from jaxmodels.inputs.masks import class_number, words_of
 from jaxmodels.inputs.media import Media
-from jaxmodels.models.sapiens2.keypoints import SIGMAS
+from jaxmodels.models.sapiens2.keypoints import SIGMAS, WHOLE_BODY_NAMES
 
 _OTHER_SIGMA = 0.05
 # A person fills about this share of their box, which stands in for an area that the labels lack.
@@ -69,7 +71,8 @@ class Pose(HeadTask):
         if "keypoints" not in row:
             row.fail("it has no `keypoints`. Give a COCO keypoint file, or rows with `keypoints` and a `bbox`")
         with row.blamed():
-            names = ("keypoints", "keypoint_names", "bbox", "area", "labelled_size")
+            names: tuple[str, ...] = ("keypoints", "keypoint_names", "bbox", "area", "labelled_size")
+            names += () if row.as_version2 else WHOLE_BODY
             return {name: parsed(row.take(name), name) for name in names}
 
     def labels(self, row: Row, sources: dict[str, Any], size: tuple[int, int]) -> Person:
@@ -83,22 +86,47 @@ class Pose(HeadTask):
                 f"`keypoints` has the shape {list(given.shape)}. Give x, y and visibility for each of {len(places)} "
                 "keypoints. To train another skeleton, name its keypoints with `finetune --classes`."
             )
-        given, points = given.reshape(len(places), -1), np.full((len(self.config.classes), 2), np.nan)
-        if np.isinf(given).any() or np.isnan(given[(given[:, 2:] > 0).any(axis=1)]).any():
-            raise InputError("A visible keypoint has no finite place. Give its x and y, or a visibility of 0.")
-        points[places] = np.where((given[:, 2:] > 0).all(axis=1, keepdims=True), given[:, :2], np.nan)
+        points = np.full((len(self.config.classes), 2), np.nan)
+        for key in filter(sources.get, WHOLE_BODY):
+            self._add_whole_body(row, points, key, numbers_in(sources[key], f"`{key}`"))
+        body = _visible(given.reshape(len(places), -1))
+        points[places] = np.where(np.isnan(body), points[places], body)
         if not np.isfinite(points).all(axis=1).any():
             raise InputError("No keypoint is labelled. Leave the person out.")
         if np.nanmin(points) >= 0 and np.nanmax(points) <= 1:
             raise InputError(
                 "All the keypoints lie between 0 and 1. Give them in pixels, not as shares of the picture."
             )
-        if unknown := [self.config.classes[place] for place in places if self.config.classes[place] not in SIGMAS]:
+        labelled = {*places, *np.flatnonzero(np.isfinite(points).all(axis=1)).tolist()}
+        if unknown := [
+            self.config.classes[each] for each in sorted(labelled) if self.config.classes[each] not in SIGMAS
+        ]:
             row.notes.add(f"COCO gives no deviation for {first_few(unknown)}, so `eval` takes {_OTHER_SIGMA} for AP.")
         area = numbers_in(sources["area"] or _SHARE_OF_BOX * boxes[0, 2:].prod(), "`area`")
         if area.shape or not area > 0:
             raise InputError(f"`area` is {sources['area']}. Give the person's count of pixels, or leave it out.")
         return Person(boxes[0], points, float(area), tuple(row.files) or row.place)
+
+    def _add_whole_body(self, row: Row, points: np.ndarray, key: str, given: np.ndarray) -> None:
+        places = self._whole_body_places[key]
+        if given.size != 3 * len(places):
+            raise InputError(f"`{key}` has {given.size} numbers. Give x, y and visibility for each of {len(places)}.")
+        if all(place is None for place in places):
+            row.notes.add(f"The model has none of the points of `{key}`.")
+        for place, point in zip(places, _visible(given.reshape(-1, 3)), strict=True):
+            if place is not None:
+                points[place] = point
+
+    @functools.cached_property
+    def _whole_body_places(self) -> dict[str, list[int | None]]:
+        numbers = {words_of(name): number for number, name in enumerate(self.config.classes)}
+        # The releases number 238 points of the face, which are others than those 68.
+        if words_of("face_68") in numbers:
+            numbers = {words: number for words, number in numbers.items() if words[0] != "face"}
+        return {
+            key: [next((numbers[words] for words in map(words_of, names) if words in numbers), None) for names in each]
+            for key, each in WHOLE_BODY_NAMES.items()
+        }
 
     def _places(self, names: Any) -> list[int]:
         """Finds the labels' keypoints among the model's, by name, or by position where there are as many."""
@@ -176,6 +204,13 @@ class Pose(HeadTask):
             matches.append(is_hit := left.max(axis=1) >= _THRESHOLDS)
             taken[own.picture][is_hit, left.argmax(axis=1)[is_hit]] = True
         return np.array(matches)
+
+
+def _visible(given: np.ndarray) -> np.ndarray:
+    """Returns the x and y of each keypoint, or NaN where its visibility is 0."""
+    if np.isinf(given).any() or np.isnan(given[(given[:, 2:] > 0).any(axis=1)]).any():
+        raise InputError("A visible keypoint has no finite place. Give its x and y, or a visibility of 0.")
+    return np.where((given[:, 2:] > 0).all(axis=1, keepdims=True), given[:, :2], np.nan)
 
 
 def _average_precisions(matches: np.ndarray) -> np.ndarray:

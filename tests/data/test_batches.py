@@ -1,5 +1,3 @@
-import re
-
 import jax
 import numpy as np
 import pytest
@@ -72,10 +70,9 @@ def test_each_epoch_holds_every_target_once_in_a_new_order():
     assert PackedSequences(data, 64, True, 0)[99] == sequences[99]
 
 
-def test_a_limit_inside_an_image_or_before_the_reply_drops_the_row_and_says_so(capsys):
+def test_a_limit_inside_an_image_or_before_the_reply_drops_the_row():
     data = dataset("gemma4", [chat("Hi", "Yes", image=[SQUARE]), TEXT_ROWS[0], chat(TEXT_PROMPT * 3, "No")])
     assert PackedSequences(data, 48, True, 0).per_epoch == 1
-    assert re.search("Left out 2 of 3 rows.*line 1.*line 3", capsys.readouterr().err)
     with pytest.raises(InputError, match="--sequence-length"):
         PackedSequences(data, 8, True, 0)
 

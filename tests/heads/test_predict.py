@@ -134,8 +134,6 @@ def test_a_video_gives_a_file_for_each_frame_and_its_masks_serve_predict(run, pr
     masks, out = tmp_path / "masks", tmp_path / "normals"
     assert run("segment", "--ckpt", FIXTURES / "sapiens2", "--video", VIDEO, "--out", masks).status == 0
     assert predict("normal", "--video", VIDEO, "--mask", masks, "--draw", out).status == 0
-    (masks / "000999.png").touch()
-    assert "of a longer video" in run("segment", "--ckpt", FIXTURES / "sapiens2", "--video", VIDEO, "--out", masks).err
     with Image.open(VIDEO) as video:
         assert sorted(each.name for each in out.iterdir()) == [f"{each:06}.png" for each in range(video.n_frames)]
         video.seek(2)

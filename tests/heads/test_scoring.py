@@ -8,6 +8,7 @@ import pytest
 
 import jaxmodels
 from jaxmodels.checkpoint.read.opening import open_checkpoint
+from jaxmodels.data.sources import open_rows
 from jaxmodels.heads import HEADS
 from jaxmodels.heads.pose import Person
 from jaxmodels.heads.prediction import Prediction
@@ -165,3 +166,30 @@ def test_cocos_17_keypoints_are_found_among_the_308():
     task.config = replace(task.config, classes=KEYPOINTS)
     assert task._places(COCO_NAMES) == [*range(9), 62, 41, *range(9, 15)]
     assert task._places(["Right-Shoulder", "nose"]) == [6, 0]
+
+
+def test_the_feet_and_hands_of_coco_wholebody_are_used(tmp_path):
+    def points(count, x):
+        return [value for number in range(count) for value in (x, number + 2, 2)]
+
+    person = {"image_id": 1, "category_id": 1, "bbox": [0, 0, 32, 48], "keypoints": points(17, 5)}
+    person |= {"foot_kpts": points(6, 6), "lefthand_kpts": points(21, 7), "righthand_kpts": points(21, 8)}
+    person |= {"face_kpts": points(68, 9), "righthand_valid": False}
+    coco = {
+        "images": [{"id": 1, "file_name": str(TALL)}],
+        "annotations": [person],
+        "categories": [{"id": 1, "name": "person", "keypoints": COCO_NAMES}],
+    }
+    (tmp_path / "people.json").write_text(json.dumps(coco))
+    task, (row,) = HEADS["pose"](open_checkpoint(folder_of("pose"))), open_rows(tmp_path / "people.json")
+    task.config = replace(task.config, classes=KEYPOINTS)
+    found = dict(zip(KEYPOINTS, task.labels(row, task.label_sources(row), (32, 48)).points.tolist(), strict=True))
+    assert (found["left_big_toe"], found["right_heel"], found["left_thumb4"]) == ([6, 2], [6, 7], [7, 6])
+    assert np.isnan(found["right_thumb4"]).all()
+
+
+def test_a_fourth_channel_of_normals_must_be_a_plain_mask(tmp_path):
+    normals, rows = tiny("normal").predict(TALL).normals, np.indices((48, 32))[0]
+    assert values("normal", tmp_path, normal=np.dstack([normals, rows < 20]))["mean_angle"] < 0.1
+    with pytest.raises(jaxmodels.InputError, match="may be depth"):
+        values("normal", tmp_path, normal=np.dstack([normals, rows / 47]))

@@ -35,6 +35,23 @@ KEYPOINTS = (
 )
 """The 308 of the releases, in their order."""
 
+
+def _whole_body_hand(side: str) -> list[tuple[str, ...]]:
+    joints = (
+        (f"{side}_{finger}{joint}", f"{side}_{finger}{number}")
+        for finger in _FINGERS
+        for number, joint in enumerate(_JOINTS, 1)
+    )
+    return [(f"{side}_hand_root",), *joints]
+
+
+WHOLE_BODY_NAMES: dict[str, list[tuple[str, ...]]] = {
+    "foot_kpts": [(f"{side}_{part}",) for side in _SIDES for part in _FEET],
+    "face_kpts": [(f"face_{number}",) for number in range(68)],
+    **{f"{side}hand_kpts": _whole_body_hand(side) for side in _SIDES},
+}
+"""The names of COCO-WholeBody's further points, in the releases and then in MMPose."""
+
 SIGMAS = {
     **{name: sigma for part, sigma in _BODY.items() for name in (part, *_both(part))},
     **{name: sigma for part, pair in _FEET.items() for name, sigma in zip(_both(part), pair, strict=True)},
