@@ -37,6 +37,7 @@ def export(
     out: PathLike,
     type: str | None = None,
     dtype: DTypeLike | None = None,
+    quant: Literal["clamp"] | None = None,
     config: PathLike | None = None,
     tokenizer: PathLike | None = None,
     adapter: PathLike | None = None,
@@ -47,7 +48,7 @@ def export(
             f'`to` is {to!r}. Give "safetensors" or "gguf" for the merged model, or "peft" for its adapters.'
         )
     folder, wanted = local_path(out), None if dtype is None else compute_dtype(dtype)
-    export_as(lambda: open_checkpoint(checkpoint, config, tokenizer, adapter), to, folder, wanted, type)
+    export_as(lambda: open_checkpoint(checkpoint, config, tokenizer, adapter), to, folder, wanted, type, quant)
     return folder
 
 

@@ -28,6 +28,8 @@ SIDECAR_FILES = (
     "chat_template.json",
     *PROCESSOR_FILES,
 )
+TEMPLATE_DEFAULTS = "chat_template_kwargs"
+"""The key in generation_config.json of a fine-tune's switch for thinking."""
 PEFT_FILE = "adapter_config.json"
 FETCHED_FIRST = (*SIDECAR_FILES, safetensors.INDEX, PEFT_FILE)
 """These files of a remote checkpoint are fetched before its weights, since they may be a reason to refuse it."""
@@ -74,6 +76,11 @@ class Sidecars:
             return self.tokenizer
         files = ((self.tokenizer or self.folder) / name for name in TOKENIZER_FILES)
         return next((file for file in files if file.is_file()), None)
+
+    @property
+    def are_of_fine_weights(self) -> bool:
+        """Whether `export` has written a fine-tune of a bfloat16 model in float32."""
+        return Settings.read_if_present(self.folder / FORMAT_FILE).flag("finely_tuned", False)
 
     def check_version(self) -> None:
         version = Settings.read_if_present(self.folder / FORMAT_FILE).integer("format_version", 1)

@@ -12,7 +12,8 @@ RUN_FILE, METRICS_FILE = "run.json", "metrics.jsonl"
 # Any one of these marks an Orbax folder, so that a half-written one is reported as such.
 ORBAX_MARKERS = ("_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt", "ocdbt.process_0")
 WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".pth")
-PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
+"""An adapter's weights: PEFT's two names, and mlx-lm's."""
 _COMPANION = re.compile(r"(mmproj.*|-(?!00001)\d{5}-of-\d{5})\.gguf$", re.IGNORECASE)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,8 @@ def read_run(store: ts.KvStore, label: str, step: int | None = None) -> TensorSe
         raise InputError(f"The run in {label} has saved nothing yet. Run its `finetune` command again.")
     if step is not None and step not in steps:
         raise InputError(f"The run in {label} has no whole step {step}. Give {' or '.join(map(str, steps))}.")
-    return read_tree(store / f"checkpoints/{step or steps[-1]}/weights/", label)
+    step = step or steps[-1]
+    return replace(read_tree(store / f"checkpoints/{step}/weights/", label), step=step)
 
 
 def read_tree(store: ts.KvStore, label: str) -> TensorSet:

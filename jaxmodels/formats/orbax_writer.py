@@ -53,12 +53,7 @@ def write_tree(folder: Path, tensors: Mapping[str, LazyTensor]) -> None:
         node[leaf] = tensor
     arrays = jax.Array, ocp.type_handlers.get_type_handler(jax.Array)  # Orbax warns of a registry without them.
     registry = ocp.type_handlers.create_type_handler_registry((LazyTensor, _LazyHandler()), arrays)
-    try:
-        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry)) as checkpointer:
-            checkpointer.save(folder.resolve(), tree)
-        # Orbax's own text names the folder's path, which should not travel with a published model.
-        (folder / "commit_success.txt").write_text("Checkpoint commit was successful\n")
-    except ValueError as error:
-        if type(error) is ValueError and "OS error" in str(error):  # How TensorStore reports a full disk.
-            raise OSError(str(error).split(" [source")[0]) from error
-        raise
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry)) as checkpointer:
+        checkpointer.save(folder.resolve(), tree)
+    # Orbax's own text names the folder's path, which should not travel with a published model.
+    (folder / "commit_success.txt").write_text("Checkpoint commit was successful\n")

@@ -1,11 +1,11 @@
-"""Presents the weights of FP8, NVFP4, GPTQ and AWQ exports as plain floats, which are worked out as they are read.
+"""Presents the weights of FP8, NVFP4, GPTQ, AWQ and AutoRound exports as plain floats, worked out as they are read.
 
 Each export keeps a weight as a few tensors whose names share its module's.
 Axes: O outputs, I inputs, G groups of inputs.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 import ml_dtypes
@@ -21,6 +21,13 @@ _FOR_ACTIVATIONS = re.compile(r"[._](input_(global_)?scale(_ub)?|input_zero_poin
 _EIGHT_BITS = ("float8_e4m3fn", "float8_e5m2", "int8")
 # Where each of eight neighbouring outputs lies in one of AWQ's words.
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
+# What to add to the zeros in GPTQ's layout, whose first version stores each less one.
+_GPTQ_OFFSETS = {"gptq": 1, "gptq_v2": 0}
+_AUTO_ROUND_OFFSETS = {
+    **dict.fromkeys(("auto_round:auto_gptq", "auto_round:gptq", "auto"), 1),
+    **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), 0),
+}
+_AUTO_ROUND_AWQ = ("auto_round:auto_awq", "auto_round:awq")
 
 
 def expanded(stored: TensorSet, settings: Settings) -> TensorSet:
@@ -46,7 +53,7 @@ class _Export:
 
     def weights(self) -> Iterator[tuple[str, LazyTensor]]:
         for name, tensor in list(self.tensors.items()):
-            weight = re.sub(r"\.(qweight|weight_packed)$", ".weight", name)
+            weight = re.sub(r"\.qweight$", ".weight", name).removesuffix("_packed")
             if reader := self._reader_for(name, weight, tensor.dtype.name):
                 del self.tensors[name]
                 shape, read_rows = reader(weight, tensor)
@@ -91,42 +98,80 @@ class _Export:
         return shape, read_rows
 
     def _packed_integers(self, name: str, words: LazyTensor) -> tuple[Shape, RowReader]:
-        """How compressed-tensors stores the results of GPTQ and AWQ: levels [O, I], packed along I."""
+        """How compressed-tensors stores the results of GPTQ and AWQ: levels [O, I], packed along I.
+
+        Fused experts have a further axis in front.
+        """
         widths = {each.integer("num_bits") for each in self._schemes if each.text("type", "") == "int"}
-        if len(widths) != 1 or len(words.shape) != 2:
+        if len(widths) != 1 or len(words.shape) not in (2, 3):
             self._settings.refuse("config_groups", "groups of one integer width, on plain projections")
         bits, scales = widths.pop(), self._take(f"{name}_scale")
         self.tensors.pop(f"{name}_shape", None)
-        zeros, groups = (self.tensors.pop(f"{name}_{each}", None) for each in ("zero_point", "g_idx"))
-        shape = words.shape[0], words.shape[1] * 32 // bits
-        _require(name, words, len(scales.shape) == 2 and scales.shape[0] == shape[0])
+        zeros, order = (self.tensors.pop(f"{name}_{each}", None) for each in ("zero_point", "g_idx"))
+        shape = (*words.shape[:-1], words.shape[-1] * 32 // bits)
+        _require(name, words, scales.shape[:-1] == shape[:-1] and not (order and len(shape) == 3))
+        groups = self._groups(name, order, shape[-1], scales.shape[-1])
+
+        def read_zeros(start: int, stop: int) -> np.ndarray | int:
+            if not zeros:
+                return 2 ** (bits - 1)
+            if len(shape) == 2:
+                return _levels(zeros.read().T, bits).T[start:stop]
+            experts = zeros.read_rows(start, stop).reshape(-1, *zeros.shape[1:])
+            return np.concatenate([_levels(each.T, bits).T[: shape[1]] for each in experts])
 
         def read_rows(start: int, stop: int) -> np.ndarray:
-            zero = _levels(zeros.read().T, bits).T[start:stop] if zeros else 2 ** (bits - 1)
-            return _by_groups(_levels(words.read_rows(start, stop), bits), zero, _rows(scales, start, stop), groups)
+            levels = _levels(words.read_rows(start, stop).reshape(-1, words.shape[-1]), bits)
+            own_scales = _rows(scales, start, stop).reshape(len(levels), -1)
+            return _by_groups(levels, read_zeros(start, stop), own_scales, groups()).reshape(-1, *shape[1:])
 
         return shape, read_rows
+
+    def _groups(self, name: str, order: LazyTensor | None, inputs: int, count: int) -> Callable[[], np.ndarray]:
+        """Returns a reader of each input's group. Without a stored `order` they are runs, and the last may be short."""
+        if order:
+            return order.read
+        own = self._settings.section("extra_config").values.get(name.removesuffix(".weight"))
+        stated = [*_group_sizes(own), *_group_sizes(self._settings.values)]
+        sizes = [inputs if size < 1 else size for size in stated] or [inputs // count]
+        size = inputs if count == 1 else next((size for size in sizes if -(-inputs // size) == count), None)
+        if size is None:
+            self._settings.refuse("group_size", f"one that makes {count} groups of the {inputs} inputs of {name}")
+        return lambda: np.arange(inputs) // size
+
+    def _zero_offset(self, is_gptq: bool) -> int:
+        """Checks that the settings name the layout which the shapes show, and returns what to add to its zeros."""
+        settings = self._settings
+        settings.require_one_of("quant_method", "gptq", "awq", "auto-round", "auto_round")
+        if "round" in settings.text("quant_method", ""):
+            key = "packing_format" if "packing_format" in settings else "backend"
+            settings.require_one_of(key, *(_AUTO_ROUND_OFFSETS if is_gptq else _AUTO_ROUND_AWQ))
+            return _AUTO_ROUND_OFFSETS.get(settings.text(key, "auto"), 0)
+        if not is_gptq:
+            if settings.text("version", "gemm").lower() != "gemm":
+                settings.refuse("version", '"gemm", which is AWQ\'s usual layout')
+            return 0
+        key = "checkpoint_format" if "checkpoint_format" in settings else "format"
+        settings.require_one_of(key, *_GPTQ_OFFSETS)
+        return _GPTQ_OFFSETS[settings.text(key, "gptq")]
 
     def _gptq_or_awq(self, name: str, words: LazyTensor) -> tuple[Shape, RowReader]:
         """Both hold levels [I, O], and scales and zeros [G, O]. GPTQ packs its levels along I, and AWQ along O."""
         module = name.removesuffix("weight")
         scales, zeros = self._take(f"{module}scales"), self._take(f"{module}qzeros")
-        groups = self.tensors.pop(f"{module}g_idx", None)
+        order = self.tensors.pop(f"{module}g_idx", None)
         _require(name, words, len(words.shape) == len(scales.shape) == len(zeros.shape) == 2)
         outputs = scales.shape[1]
         bits, is_gptq = 32 * zeros.shape[1] // outputs, words.shape[1] == outputs
-        if not is_gptq and self._settings.text("version", "gemm").lower() != "gemm":
-            self._settings.refuse("version", '"gemm", which is AWQ\'s usual layout')
+        offset = self._zero_offset(is_gptq)
         _require(name, words, bits in (2, 3, 4, 8) if is_gptq else bits == 4 and words.shape[1] == zeros.shape[1])
-        form = self._settings.text("checkpoint_format", self._settings.text("format", "gptq"))
-        if is_gptq and form not in ("gptq", "gptq_v2"):
-            self._settings.refuse("checkpoint_format", '"gptq" or "gptq_v2"')
+        inputs = words.shape[0] * 32 // bits if is_gptq else words.shape[0]
+        groups = self._groups(name, order, inputs, scales.shape[0])
 
         def read_gptq(start: int, stop: int) -> np.ndarray:
-            # The first version of the format stores each zero less one.
-            zero = (_levels(zeros.read(), bits)[:, start:stop] + (form == "gptq")) % 2**bits
+            zero = (_levels(zeros.read(), bits)[:, start:stop] + offset) % 2**bits
             levels = _levels(words.read()[:, start:stop].T, bits)
-            return _by_groups(levels, zero.T, scales.read()[:, start:stop].T, groups)
+            return _by_groups(levels, zero.T, scales.read()[:, start:stop].T, groups())
 
         def read_awq(start: int, stop: int) -> np.ndarray:
             def outputs_of(tensor: LazyTensor) -> np.ndarray:
@@ -134,9 +179,9 @@ class _Export:
                 ordered = levels.reshape(len(levels), -1, 8)[..., _AWQ_ORDER].reshape(levels.shape)
                 return ordered[:, start % 8 :][:, : stop - start].T
 
-            return _by_groups(outputs_of(words), outputs_of(zeros), scales.read()[:, start:stop].T, None)
+            return _by_groups(outputs_of(words), outputs_of(zeros), scales.read()[:, start:stop].T, groups())
 
-        return ((outputs, words.shape[0] * 32 // bits), read_gptq) if is_gptq else ((outputs, words.shape[0]), read_awq)
+        return (outputs, inputs), read_gptq if is_gptq else read_awq
 
     def _spread(self, name: str, scales: LazyTensor, shape: Shape) -> RowReader:
         """Returns a reader of scales that broadcast against a weight's rows. Each covers a row, a block, or all."""
@@ -181,10 +226,15 @@ def _levels(words: np.ndarray, bits: int) -> np.ndarray:
     return unpack_bits(words, bits).reshape(len(words), -1).astype(np.int16)
 
 
-def _by_groups(
-    levels: np.ndarray, zeros: np.ndarray | int, scales: np.ndarray, groups: LazyTensor | None
-) -> np.ndarray:
-    """Expands levels [O, I] by zeros and scales [O, G]. `groups` [I] gives each input's, if they are not in order."""
-    inputs = levels.shape[1]
-    group = groups.read() if groups else np.arange(inputs) * scales.shape[1] // inputs
-    return (levels - np.broadcast_to(zeros, scales.shape)[:, group]) * scales.astype(np.float32)[:, group]
+def _group_sizes(settings: object) -> Iterator[int]:
+    """Yields the model's `group_size`, and then those that the settings give for some of its layers."""
+    if isinstance(settings, Mapping):
+        if type(size := settings.get("group_size")) is int:
+            yield size
+        for each in settings.values():
+            yield from _group_sizes(each)
+
+
+def _by_groups(levels: np.ndarray, zeros: np.ndarray | int, scales: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Expands levels [O, I] by zeros and scales [O, G]. `groups` [I] gives each input's."""
+    return (levels - np.broadcast_to(zeros, scales.shape)[:, groups]) * scales.astype(np.float32)[:, groups]

@@ -153,6 +153,8 @@ class TensorSet:
     """What a GGUF file says of the model and its tokenizer."""
     is_expanded: bool = False
     """Whether some of the tensors stand for the quantised ones that the files hold."""
+    step: int | None = None
+    """The step of the run whose trained weights these are."""
 
 
 def mapped_rows(path: Path, offset: int, row_length: int, dtype: np.dtype) -> RowReader:

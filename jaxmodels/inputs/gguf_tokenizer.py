@@ -32,6 +32,8 @@ _ENDS = {
     *("<|im_end|>", "<|end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
 }
 _GEMMAS_BOS = "<bos>"
+# A vocabulary may lack this byte, since the sign for a space stands for it. The libraries want all 256.
+_SPACE_BYTE = "<0x20>"
 
 
 def tokenizer_files(
@@ -109,7 +111,9 @@ def _adds_bos(metadata: Settings, tokens: list[str], is_sentencepiece: bool) -> 
 
 def _is_sentencepiece_as_pairs(metadata: Settings, tokens: list[str]) -> bool:
     """Detects a SentencePiece model that Ollama calls "gpt2", as it does whatever came from a tokenizer.json."""
-    return _is_gemma4(metadata) or (_splitter_name(metadata) == GENERIC and BYTE_TOKENS.issubset(tokens))
+    return _is_gemma4(metadata) or (
+        _splitter_name(metadata) == GENERIC and (BYTE_TOKENS - {_SPACE_BYTE}).issubset(tokens)
+    )
 
 
 def _sentencepiece_model(metadata: Settings, tokens: list[str], kinds: list[int], ids: dict[str, int]) -> bytes:
@@ -124,6 +128,8 @@ def _sentencepiece_model(metadata: Settings, tokens: list[str], kinds: list[int]
             piece, kind = f"<unused piece {number}>", UNUSED
         model.pieces.add(piece=piece, score=score, type=UNKNOWN if number == ids["unknown"] else kind)
         seen.add(piece)
+    if BYTE in kinds and BYTE_TOKENS - seen == {_SPACE_BYTE}:
+        model.pieces.add(piece=_SPACE_BYTE, type=BYTE)
     spec, prefixed = model.trainer_spec, metadata.flag(f"{PREFIX}add_space_prefix", True)
     spec.model_type, spec.byte_fallback = spec.BPE, BYTE in kinds
     # transformers would add the usual spellings of these to a vocabulary that lacks them.
@@ -141,6 +147,8 @@ def _byte_pair_model(metadata: Settings, tokens: list[str], kinds: list[int]) ->
     name, as_sentencepiece = _splitter_name(metadata), _is_sentencepiece_as_pairs(metadata, tokens)
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     numbers = {token: number for number, token in enumerate(tokens)}
+    if as_sentencepiece:
+        numbers.setdefault(_SPACE_BYTE, len(tokens))
     pairs = (merge.split(" ") for merge in metadata.list_of(f"{PREFIX}merges", str))
     # llama.cpp bears with a merge that makes no token, and the tokenizers library does not.
     merges = [pair for pair in pairs if len(pair) == 2 and all(each in numbers for each in (*pair, "".join(pair)))]

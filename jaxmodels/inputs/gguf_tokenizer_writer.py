@@ -75,16 +75,14 @@ def _describe_json(tokenizer: Tokenizer) -> _Description:
         values = {"model": "gpt2", "pre": _splitter_name(tokenizer, model, splitter), "merges": merges}
         if kind := (file.get("normalizer") or {}).get("type"):
             log.warning("GGUF has no place for the tokenizer's %s normalizer, so it takes text as it is typed.", kind)
-    if model.get("byte_fallback") and SPACE not in model["vocab"]:
-        log.warning(
-            "GGUF spells a space as %s, which this tokenizer lacks, so the file gives other tokens than the model "
-            "knows. To run it here, add --tokenizer %s.",
-            *(SPACE, tokenizer.file.parent),
-        )
     pieces = {
         number: (token, -float(number), BYTE if token in BYTE_TOKENS else NORMAL)
         for token, number in model["vocab"].items()
     }
+    # llama.cpp turns every space into the sign, so the token that this vocabulary has for a space must be spelt so.
+    space = model["vocab"].get(" ", model["vocab"].get("<0x20>"))
+    if model.get("byte_fallback") and SPACE not in model["vocab"] and space is not None:
+        pieces[space] = SPACE, -float(space), NORMAL
     for added in file["added_tokens"]:
         pieces[added["id"]] = (
             added["content"].replace(SPACE, " "),

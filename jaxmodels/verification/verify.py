@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
+from jaxmodels.checkpoint.read.variables import FLOAT32
 from jaxmodels.checkpoint.write.export import known_to_transformers, save_merged, why_transformers_cannot_open
 from jaxmodels.checkpoint.write.sidecars import json_files, processor_files, write_files
 from jaxmodels.errors import InputError
@@ -114,7 +115,7 @@ def _folder_for_transformers(checkpoint: Checkpoint, scratch: Path) -> Path:
     log.warning(
         "transformers cannot read %s, so it gets a converted copy. That leaves the reading unchecked.", checkpoint.name
     )
-    save_merged(checkpoint, scratch, None)
+    save_merged(checkpoint, scratch, FLOAT32 if checkpoint.run or checkpoint.adapter else None)
     return scratch
 
 

@@ -61,7 +61,7 @@ def test_trained_adapters_are_saved_loaded_and_exported(tmp_path, options):
     config = json.loads((adapter / "adapter_config.json").read_text())
     assert (config["r"], config["lora_alpha"], len(config["target_modules"])) == (2, 6, 4)
     if not options:
-        merged = jaxmodels.export(tmp_path / "saved", to="safetensors", out=tmp_path / "merged")
+        merged = jaxmodels.export(tmp_path / "saved", to="safetensors", out=tmp_path / "merged", dtype="float32")
         got, want = (
             jax.jit(cross_entropy)(each.module, batch) for each in (jaxmodels.load(merged, dtype="float32"), model)
         )

@@ -71,7 +71,7 @@ def test_either_file_opens_alone(model, tmp_path):
 
 def test_the_bundled_model_is_written_although_its_tokenizer_has_no_merges(run, tmp_path):
     outcome = run("convert", "--ckpt", "gemma4-nano", "--to", "gguf", "--out", out := tmp_path / "out")
-    assert outcome.status == 0 and "add --tokenizer" in outcome.err
+    assert outcome.status == 0
     read, original = open_checkpoint(out, None, out), open_checkpoint("gemma4-nano")
     assert read.tokenizer.encode(AWKWARD_TEXT) == original.tokenizer.encode(AWKWARD_TEXT)
     assert_same_values(read, original, ["decoder"])

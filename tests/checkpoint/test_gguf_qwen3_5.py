@@ -73,8 +73,10 @@ def test_the_two_files_hold_the_whole_model(tmp_path, family):
     assert alone.decoder_config == original.decoder_config
 
 
-def test_an_mmproj_opens_alone(tmp_path):
-    file = written(FIXTURES / "qwen3_5", tmp_path / "mmproj.gguf")
+def test_an_mmproj_opens_alone_and_is_never_written_in_place_of_the_model(run, tmp_path):
+    file = tmp_path / "alone.gguf"
+    run("convert", "--ckpt", FIXTURES / "qwen3_5", "--to", "gguf", "--out", file).assert_refused("Give --out a folder")
+    (written(FIXTURES / "qwen3_5", tmp_path / "both") / "mmproj.gguf").rename(file)
     read = open_checkpoint(file, FIXTURES / "qwen3_5/config.json")
     read.check()
     assert read.parts == ["vision"]

@@ -63,13 +63,6 @@ def test_quantize_names_the_weights_that_become_int8(run, tmp_path):
     assert "rounds them again" in run("export", "--ckpt", tmp_path / "out", *flags).err
 
 
-def test_an_export_says_that_it_leaves_the_base_unrounded(run, tmp_path):
-    settings = {"steps": 1, "lora_rank": 2, "quant": "int4", "batch_size": 2, "mesh": "data=1"}
-    out = jaxmodels.finetune(FIXTURES / "llama", data=TEXT_ROWS[:2], out=tmp_path / "run", **settings).out
-    for to in ("safetensors", "peft"):
-        assert "rounded to int4" in run("export", "--ckpt", out, "--to", to, "--out", tmp_path / to).err
-
-
 def test_a_peft_adapter_applies_to_a_4_bit_base(stored):
     packed, exact = (
         jaxmodels.load(base, dtype="float32", adapter=FIXTURES / "peft") for base in (stored[0], FIXTURES / "gemma4")

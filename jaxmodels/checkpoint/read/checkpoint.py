@@ -11,7 +11,7 @@ from typing import Any, get_args
 from jaxmodels.checkpoint.read.fingerprint import quick_fingerprint, weights_fingerprint
 from jaxmodels.checkpoint.read.peft.contents import Adapter
 from jaxmodels.checkpoint.read.variables import StoredVariable, stored_variables
-from jaxmodels.checkpoint.sidecars import Sidecars
+from jaxmodels.checkpoint.sidecars import TEMPLATE_DEFAULTS, Sidecars
 from jaxmodels.checkpoint.sources.locate import tokenizer_of_bucket, tokenizer_of_hub
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.formats import mlx
@@ -51,6 +51,28 @@ class Checkpoint:
     """The PEFT adapter that has been applied to it, or to the model that its run began with."""
     unadapted: "Checkpoint | None" = None
     """The model without `adapter`, unless this is a run."""
+    finely_tuned: frozenset[str] = frozenset()
+    """The variables that were changed in float32, by steps that may be smaller than those of bfloat16."""
+    keeps_run_defaults: bool = True
+    """Whether a run's budget for pictures holds for its model too."""
+
+    @property
+    def steps(self) -> dict[str, int]:
+        """For a run of `finetune`: the `step` that these weights are from, and the `steps` that it is to take."""
+        planned = self.run.section("settings").values.get("steps")
+        return {"step": self.stored.step, "steps": planned} if self.stored.step and planned else {}
+
+    @property
+    def step_in_words(self) -> str:
+        return f"{self.steps['step']} of {self.steps['steps']}"
+
+    @property
+    def default_thinking(self) -> bool | None:
+        """Whether it was fine-tuned under the thinking prompt, where all its rows had that alike."""
+        if "thinking" in self.run:
+            return self.run.flag("thinking", False)
+        switches = self.sidecars.generation_settings().section(TEMPLATE_DEFAULTS)
+        return switches.flag("enable_thinking", False) if "enable_thinking" in switches else None
 
     @cached_property
     def tensors(self) -> dict[str, LazyTensor]:
@@ -158,7 +180,11 @@ class Checkpoint:
         return self.sidecars.stop_ids(self.settings) | (set() if eos_id is None else {eos_id})
 
     def processor(self, parts: Collection[str]) -> Processor:
-        return self.family.make_processor(self.config(parts), self.sidecars.processor_settings())
+        processor = self.family.make_processor(self.config(parts), self.sidecars.processor_settings())
+        budget = self.run.section("settings").values.get("max_image_tokens")
+        if budget and self.keeps_run_defaults and "vision" in parts:
+            processor.set_max_image_tokens(budget)
+        return processor
 
     @cached_property
     def tokenizer_file(self) -> Path | None:
@@ -201,7 +227,8 @@ class Checkpoint:
     def variables(self, parts: Collection[str]) -> dict[str, StoredVariable]:
         """Checks the checkpoint, and returns a source for each variable of these parts."""
         self.check()
-        return stored_variables((row for row in self.table if row.part in parts and not row.unused), self.tensors)
+        links = (row for row in self.table if row.part in parts and not row.unused)
+        return stored_variables(links, self.tensors, self.finely_tuned)
 
     def unused_variables(self) -> dict[str, StoredVariable]:
         """Returns the variables that no module reads, but that the checkpoint holds whole."""

@@ -120,7 +120,10 @@ def _open_model(
     sidecars, settings = _small_files(location, config, tokenizer)
     if (location.folder / RUN_FILE).is_file():
         return _open_run(blank_model(name, sidecars, settings, location.origin), location.tensors(""), weights)
-    return recognise(name, location, sidecars, settings, bool(config) or "model_type" in settings, tower)
+    model = recognise(name, location, sidecars, settings, bool(config) or "model_type" in settings, tower)
+    if sidecars.are_of_fine_weights:
+        return replace(model, finely_tuned=frozenset(link.variable for link in model.table))
+    return model
 
 
 def _small_files(
@@ -157,6 +160,10 @@ def _open_run(blank: Checkpoint, trained: TensorSet, weights: bool) -> Checkpoin
     run = Settings.read(blank.sidecars.folder / RUN_FILE)
     own = with_extras(blank.table, {name: tensor.shape for name, tensor in trained.tensors.items()})
     links, tensors, adapter = own, trained.tensors, None
+    # A run in bfloat16 has trained the nearest values themselves, and random weights lie on no such steps.
+    settings = run.section("settings").values
+    is_fine = settings.get("dtype") != "bfloat16" and not settings.get("from_scratch")
+    finely_tuned = {link.variable for link in own if link.name in tensors and is_fine}
     if "base" in run and any(link.name not in tensors for link in own):
         try:
             base = open_base(run, blank.settings, weights=weights)
@@ -174,4 +181,6 @@ def _open_run(blank: Checkpoint, trained: TensorSet, weights: bool) -> Checkpoin
             link.name: each for link in inherited if (each := base.tensors.get(link.name.removeprefix(BASE_PREFIX)))
         }
         adapter = base.adapter
-    return replace(blank, stored=TensorSet("orbax", tensors), table=links, run=run, adapter=adapter)
+        finely_tuned |= base.finely_tuned & {link.variable for link in inherited}
+    stored = TensorSet("orbax", tensors, step=trained.step)
+    return replace(blank, stored=stored, table=links, run=run, adapter=adapter, finely_tuned=frozenset(finely_tuned))

@@ -2,12 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
+from jaxmodels.checkpoint.read.rounding import is_narrow, rounded
 from jaxmodels.errors import InputError
 from jaxmodels.formats.tensor import LazyTensor, Shape, is_float, row_blocks
 from jaxmodels.models.tables.links import Link
@@ -44,6 +45,8 @@ class ArraySource:
 class StoredVariable:
     links: list[Link]
     tensors: Mapping[str, LazyTensor]
+    is_finely_tuned: bool = False
+    """Whether it holds changes that rounding to the nearest bfloat16 would undo."""
 
     @property
     def shape(self) -> Shape:
@@ -57,6 +60,14 @@ class StoredVariable:
     def read(self, dtype: np.dtype, region: Region = ()) -> np.ndarray:
         spans = spans_of(self.shape, region)
         result = aligned_zeros(tuple(map(len, spans)), dtype)
+        if self.is_finely_tuned and is_narrow(dtype) and spans:
+            for rows in row_blocks(spans[0], self.shape):
+                block = [range(rows.start, rows.stop), *spans[1:]]
+                values = rounded(
+                    self.read(FLOAT32, (rows, *region[1:])), dtype, self.links[0].variable, self.shape, block
+                )
+                result[rows.start - spans[0].start : rows.stop - spans[0].start] = values
+            return result
         if self.links[0].default:
             result[...] = np.broadcast_to(self.links[0].default, self.shape)[region]
         filled: dict[Shape, Link] = {}
@@ -79,11 +90,13 @@ def spans_of(shape: Shape, region: Region) -> list[range]:
     return [range(size)[region[axis]] if axis < len(region) else range(size) for axis, size in enumerate(shape)]
 
 
-def stored_variables(links: Iterable[Link], tensors: Mapping[str, LazyTensor]) -> dict[str, StoredVariable]:
+def stored_variables(
+    links: Iterable[Link], tensors: Mapping[str, LazyTensor], finely_tuned: Collection[str] = ()
+) -> dict[str, StoredVariable]:
     grouped = defaultdict(list)
     for link in links:
         grouped[link.variable].append(link)
-    return {name: StoredVariable(each, tensors) for name, each in grouped.items()}
+    return {name: StoredVariable(each, tensors, name in finely_tuned) for name, each in grouped.items()}
 
 
 def _fill(target: np.ndarray, link: Link, tensor: LazyTensor, spans: list[range]) -> None:

@@ -34,6 +34,7 @@ def convert(
     else:
         tensors = save(checkpoint, sources, to, out, dtype, quantization=quantization)
     kept = {link.name for source in sources.values() if isinstance(source, StoredVariable) for link in source.links}
+    kept |= tensors.keys() - {link.name for link in table}
     if left := sorted(checkpoint.tensors.keys() - kept - {link.name for link in checkpoint.present if not link.unused}):
         log.warning("Left out, since nothing reads them and %s has no place for them: %s.", to, first_few(left))
     return tensors

@@ -9,19 +9,24 @@ import numpy as np
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.variables import FLOAT32, VariableSource
+from jaxmodels.checkpoint.sidecars import TOKENIZER_FILES, cached_folder
 from jaxmodels.checkpoint.write.save import stored_tensors
 from jaxmodels.checkpoint.write.sidecars import write_sidecars
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.files import atomic_write
 from jaxmodels.formats import gguf
 from jaxmodels.formats.tensor import LazyTensor
+from jaxmodels.inputs.gguf_tokenizer import tokenizer_files
 from jaxmodels.inputs.gguf_tokenizer_writer import tokenizer_metadata
+from jaxmodels.inputs.tokenizer import Tokenizer
 from jaxmodels.models.common.family import Tensors
 from jaxmodels.models.common.gguf import SUPPRESSED_IDS
 from jaxmodels.progress import log, progress
+from jaxmodels.settings import Settings
 
 # These lose the most when they are rounded, so they keep eight bits.
 _SENSITIVE = ("token_embd.weight", "output.weight", "per_layer_model_proj.weight")
+_SAMPLE_TEXT = "The river rises in 1987, and it isn't far.\nA café has one table."
 
 
 def save_gguf(
@@ -31,15 +36,14 @@ def save_gguf(
     dtype: np.dtype | None,
     block_type: str | None = None,
 ) -> Tensors:
-    """Writes the model into the folder `out`. If `out` names one file, that is the mmproj of a model with towers."""
+    """Writes the model into the folder `out`. One that has only a decoder, or only towers, may go into one file."""
     form, config = checkpoint.family.gguf, checkpoint.full_config
     assert form
     links = [link for link in form.table(config) if link.variable in sources]
     text, towers = ([link for link in links if (link.part == "decoder") == wanted] for wanted in (True, False))
     one_file = out.suffix.lower() == ".gguf"
     if one_file and text and towers:
-        log.warning("%s is the mmproj, which holds the towers alone. Give --out a folder for the decoder too.", out)
-        text = []
+        raise InputError(f"{checkpoint.name} has towers, which GGUF keeps in a second file. Give --out a folder.")
     # A merged weight is rounded once, to its final type, and not first to the dtype of its base.
     exact = FLOAT32 if dtype or block_type else None
     files: dict[str, tuple[dict[str, Any], Tensors]] = {}
@@ -49,6 +53,7 @@ def save_gguf(
             tokenizer = tokenizer_metadata(
                 checkpoint.tokenizer, checkpoint.decoder_config.vocabulary, checkpoint.stop_ids
             )
+            _require_same_tokens(checkpoint, tokenizer)
             architecture = (checkpoint.decoder_config.experts and form.experts_architecture) or form.architecture
             metadata = _under(architecture, metadata) | tokenizer
             if suppressed := checkpoint.sidecars.generation_settings().list_of("suppress_tokens", int, []):
@@ -64,6 +69,19 @@ def save_gguf(
             types = _block_types(tensors, form.float32_names, block_type) if name == "model.gguf" else {}
             gguf.write_file(scratch if one_file else scratch / name, metadata, tensors, types)
     return {name: tensor for _, tensors in files.values() for name, tensor in tensors.items()}
+
+
+def _require_same_tokens(checkpoint: Checkpoint, metadata: dict[str, Any]) -> None:
+    """Reads the tokenizer back by llama.cpp's rules, since GGUF cannot describe every kind."""
+    folder = cached_folder(tokenizer_files(Settings(metadata, "the new GGUF file"), {}, Settings()))
+    written = Tokenizer(
+        next(file for name in TOKENIZER_FILES if (file := folder / name).is_file()), starts_with_bos=False
+    )
+    if written.encode(_SAMPLE_TEXT, start=False) != checkpoint.tokenizer.encode(_SAMPLE_TEXT, start=False):
+        raise InputError(
+            f"GGUF cannot describe {checkpoint.tokenizer.file}, so the file would give other tokens than the model "
+            "knows. Use --to safetensors."
+        )
 
 
 def _block_types(tensors: Tensors, float32_names: str, block_type: str | None) -> dict[str, str]:

@@ -1,24 +1,38 @@
 """Merges LoRA adapters and quantisation scales into plain float weights, as they are read."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.load import module_and_sources
-from jaxmodels.checkpoint.read.quantized import dequantized_source, stored_type
+from jaxmodels.checkpoint.read.packed import packed_weight
+from jaxmodels.checkpoint.read.quantized import dequantized_source, quantizing_sources, stored_type
+from jaxmodels.checkpoint.read.rounding import fits_bfloat16, rounded
 from jaxmodels.checkpoint.read.variables import FLOAT32, Region, VariableSource, spans_of
 from jaxmodels.formats.tensor import BFLOAT16
 from jaxmodels.layers.projection.quantizable import quantizable_weights
-from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES, array_names
-from jaxmodels.layers.specs import LORA_MASK, LORA_NAMES
-from jaxmodels.progress import log
+from jaxmodels.layers.projection.weight_types import Int4Weight, array_names
+from jaxmodels.layers.specs import LORA_MASK, LORA_NAMES, Quant
 
 
-class _Merged:
-    def __init__(self, weight: VariableSource, adapter: list[VariableSource], input_axes: tuple[int, ...]) -> None:
-        self._weight, self._adapter, self._input_axes = weight, adapter, input_axes
-        self.shape, self.dtype = weight.shape, weight.dtype
+class Merged:
+    """A weight with its adapter's change. Its own dtype is its base's, to which it is rounded stochastically."""
+
+    def __init__(
+        self, name: str, weight: VariableSource, adapter: list[VariableSource], input_axes: tuple[int, ...]
+    ) -> None:
+        self._name, self._weight, self._adapter, self._input_axes = name, weight, adapter, input_axes
+        self.shape = weight.shape
+
+    @cached_property
+    def dtype(self) -> np.dtype:
+        """A float32 file may hold the values of a bfloat16 one, to which a loader would round the change away."""
+        if self._weight.dtype != FLOAT32:
+            return self._weight.dtype
+        first_row = (slice(0, 1),) * (len(self.shape) - 1)
+        return BFLOAT16 if fits_bfloat16(self._weight.read(FLOAT32, first_row)) else FLOAT32
 
     def read(self, dtype: np.dtype, region: Region = ()) -> np.ndarray:
         stacks = len(self._adapter[-1].shape)
@@ -27,31 +41,50 @@ class _Merged:
         change = down.reshape(*gain.shape, -1, rank) @ up.reshape(*gain.shape, rank, math.prod(outputs))
         change = (change * gain[..., None, None]).reshape(*gain.shape, *inputs, *outputs)
         change = np.moveaxis(change, tuple(range(stacks, stacks + len(inputs))), self._input_axes)
-        spans = spans_of(self.shape, region)[stacks:]
-        change = change[(..., *(slice(span.start, span.stop) for span in spans))]  # type: ignore[arg-type]
-        return (self._weight.read(FLOAT32, region) + change).astype(dtype)
+        spans = spans_of(self.shape, region)
+        change = change[(..., *(slice(span.start, span.stop) for span in spans[stacks:]))]  # type: ignore[arg-type]
+        return rounded(self._weight.read(FLOAT32, region) + change, dtype, self._name, self.shape, spans)
 
 
-def note_unrounded_base(checkpoint: Checkpoint) -> None:
-    """Tells that a run whose base is rounded on loading is exported without that rounding."""
-    if (quant := checkpoint.choose_quant(None)) in QUANTIZED_TYPES and not checkpoint.quantized_type:
-        log.warning(
-            "%s was trained on its base's weights rounded to %s. The export uses them as they are stored, so its "
-            "results are those of the run with --quant clamp.",
-            *(checkpoint.name, quant),
-        )
+class Narrowed:
+    """A variable whose values are rounded to a narrow dtype, whichever dtype they are then read in."""
+
+    def __init__(self, source: VariableSource, dtype: np.dtype) -> None:
+        self._source, self.shape, self.dtype = source, source.shape, dtype
+
+    def read(self, dtype: np.dtype, region: Region = ()) -> np.ndarray:
+        return self._source.read(self.dtype, region).astype(dtype)
 
 
-def merged_variables(checkpoint: Checkpoint) -> dict[str, VariableSource]:
-    """Returns the model's variables as plain floats: dequantised to bfloat16, and with any adapters merged."""
-    note_unrounded_base(checkpoint)
+def merged_variables(checkpoint: Checkpoint, quant: Quant | None = None) -> dict[str, VariableSource]:
+    """Returns the model's variables as plain floats, with any adapters merged onto the weights that they trained on.
+
+    Those are the rounded ones, if the run rounded its base as it loaded it, unless `quant` says otherwise.
+    """
+    quant = checkpoint.choose_quant(quant)
     module, sources = module_and_sources(checkpoint, checkpoint.parts)
     for path, owner, name in quantizable_weights(module):
+        axes = owner.input_axes()[name]
+        if not stored_type(path, sources) and (wanted := owner.type_under(name, quant)):
+            stays_packed = quant == "int4" and isinstance(packed_weight(sources[path], axes[-1]), Int4Weight)
+            sources |= {} if stays_packed else quantizing_sources(wanted, path, sources[path], axes)
         if weight_type := stored_type(path, sources):
             arrays = [sources.pop(each) for each in array_names(weight_type, path)]
             sources[path] = dequantized_source(weight_type, arrays, BFLOAT16)
         adapter = [f"{path.rpartition('.')[0]}.{piece}" for piece in LORA_NAMES]
         if adapter[0] in sources:
-            sources[path] = _Merged(sources[path], [sources.pop(piece) for piece in adapter], owner.input_axes()[name])
+            sources[path] = Merged(path, sources[path], [sources.pop(piece) for piece in adapter], axes)
     # `lora_b` is zero wherever its mask is.
     return {name: source for name, source in sources.items() if not name.endswith(LORA_MASK)}
+
+
+def changed_in_bfloat16(checkpoint: Checkpoint, sources: dict[str, VariableSource]) -> list[str]:
+    """Lists the merged variables that lie a small step away from a bfloat16 base's values."""
+    is_bfloat16 = "bfloat16" in (checkpoint.settings.values.get(key) for key in ("dtype", "torch_dtype"))
+    is_bfloat16 |= checkpoint.sidecars.are_of_fine_weights
+    return [
+        name
+        for name, source in sources.items()
+        if (isinstance(source, Merged) and source.dtype == BFLOAT16)
+        or (name in checkpoint.finely_tuned and is_bfloat16 and source.dtype == FLOAT32 and ".clip_" not in name)
+    ]

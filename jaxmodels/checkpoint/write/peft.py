@@ -18,19 +18,24 @@ from jaxmodels.checkpoint.sidecars import PEFT_FILE
 from jaxmodels.checkpoint.sources.bucket import is_url
 from jaxmodels.checkpoint.sources.catalogue import releases
 from jaxmodels.checkpoint.write.export import warn_of_limits, why_transformers_cannot_open
-from jaxmodels.checkpoint.write.merge import note_unrounded_base
 from jaxmodels.checkpoint.write.save import require_new_folder, stored_tensors
-from jaxmodels.checkpoint.write.sidecars import json_files, processor_files, tokenizer_files, write_files
+from jaxmodels.checkpoint.write.sidecars import (
+    generation_settings,
+    json_files,
+    processor_files,
+    tokenizer_files,
+    write_files,
+)
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.files import atomic_write
 from jaxmodels.formats import PEFT_WEIGHTS, safetensors
-from jaxmodels.layers.specs import LORA_MASK, LORA_NAMES
+from jaxmodels.layers.specs import LORA_MASK, LORA_NAMES, Quant
 from jaxmodels.layers.variables import named
 from jaxmodels.models.tables.links import Link
 from jaxmodels.progress import log
 
 
-def export_peft(checkpoint: Checkpoint, out: Path, dtype: np.dtype | None = None) -> int:
+def export_peft(checkpoint: Checkpoint, out: Path, dtype: np.dtype | None = None, quant: Quant | None = None) -> int:
     require_new_folder(out)
     if dtype is not None and dtype != FLOAT32:
         log.warning("An adapter is small, and is written in float32 whatever --dtype says.")
@@ -46,7 +51,11 @@ def export_peft(checkpoint: Checkpoint, out: Path, dtype: np.dtype | None = None
     saved = _saved_modules(checkpoint, history)
     if any(each.run.flag("calibrated", False) for each in history) or checkpoint.quantized_type:
         log.warning("An adapter holds no clip ranges or quantised weights, so PEFT will run this one without them.")
-    note_unrounded_base(checkpoint)
+    if checkpoint.choose_quant(quant) == "int4" and not checkpoint.quantized_type:
+        raise InputError(
+            f"{checkpoint.name} was trained on its base's weights rounded to four bits, and PEFT would apply it to the "
+            "unrounded ones, with other results. Use --to safetensors, or add --quant clamp to accept that."
+        )
     config = {"peft_type": "LORA", **_task_keys(checkpoint), **_base_keys(history[-1]), **_size_keys(adapters)}
     tensors = {f"{name}.lora_A.weight": each.a for name, each in adapters.items()}
     tensors |= {f"{name}.lora_B.weight": each.b for name, each in adapters.items()}
@@ -61,6 +70,8 @@ def export_peft(checkpoint: Checkpoint, out: Path, dtype: np.dtype | None = None
         tensors |= {name: each.read() for name, each in wholes.items()}
     warn_of_limits(checkpoint)
     files = _adapters_tokenizer(checkpoint) | processor_files(checkpoint) | json_files({PEFT_FILE: config})
+    if checkpoint.default_thinking is not None:
+        files |= json_files({"generation_config.json": generation_settings(checkpoint)})
     with atomic_write(out) as scratch:
         scratch.mkdir()
         safetensors.write_file(scratch / PEFT_WEIGHTS[0], {PREFIX + name: each for name, each in tensors.items()})

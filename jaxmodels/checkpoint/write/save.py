@@ -1,21 +1,22 @@
 """Writes a model's variables as a checkpoint, by running a weight table backwards."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
+from jaxmodels.checkpoint.read.opening import open_base
 from jaxmodels.checkpoint.read.quantized import check_ranges, stored_type
 from jaxmodels.checkpoint.read.variables import VariableSource
-from jaxmodels.checkpoint.write.sidecars import (
-    write_sidecars,
-)
+from jaxmodels.checkpoint.write.sidecars import write_sidecars
 from jaxmodels.errors import InputError
-from jaxmodels.files import atomic_write
+from jaxmodels.files import atomic_write, remove_abandoned
 from jaxmodels.formats import mlx, safetensors
 from jaxmodels.formats.mlx import Quantization
 from jaxmodels.formats.tensor import LazyTensor, is_float
@@ -30,6 +31,7 @@ def require_new_folder(out: Path) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         kind = "folder" if out.is_dir() else "name"
         raise InputError(f"{out} already exists, and nothing is ever overwritten. Give --out a new {kind}.")
+    remove_abandoned(out)
 
 
 def save(
@@ -53,6 +55,10 @@ def save(
         if quantization:
             for name in dict.fromkeys(link.name for link in links if link.stacks and link.variable.endswith(".w")):
                 tensors |= mlx.packed(name, tensors.pop(name), *quantization)
+        carried = _unread_tensors(checkpoint, dtype) if to == "safetensors" else {}
+        tensors |= carried
+        if not carried:
+            checkpoint = replace(checkpoint, settings=checkpoint.family.without_unread(checkpoint.settings))
         if to == "orbax":
             from jaxmodels.formats.orbax_writer import write_tree
 
@@ -62,6 +68,23 @@ def save(
         has_packed = any(stored_type(name, sources) is Int4Weight for name in sources)
         write_sidecars(checkpoint, scratch, main_dtype, extra_files, quantization, 2 if has_packed else 1)
     return tensors
+
+
+def _unread_tensors(checkpoint: Checkpoint, dtype: np.dtype | None) -> dict[str, LazyTensor]:
+    """Returns what other libraries read of the original safetensors and no module here does, such as a draft head."""
+    if checkpoint.family.without_unread(checkpoint.settings) == checkpoint.settings:
+        return {}
+    if checkpoint.unadapted:
+        return _unread_tensors(checkpoint.unadapted, dtype)
+    if "base" in checkpoint.run:
+        try:
+            return _unread_tensors(open_base(checkpoint.run, checkpoint.settings, weights=True), dtype)
+        except InputError:  # A run that has trained every weight outlives its base.
+            return {}
+    if checkpoint.stored.format != "safetensors" or not checkpoint.ignored:
+        return {}
+    found = {name: each for name, each in checkpoint.tensors.items() if re.match(checkpoint.ignored, name)}
+    return {name: each.mapped(lambda rows: rows, dtype) if dtype else each for name, each in found.items()}
 
 
 def table_for(checkpoint: Checkpoint, to: str) -> Table:

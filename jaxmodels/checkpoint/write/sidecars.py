@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
-from jaxmodels.checkpoint.sidecars import FORMAT_FILE, PROCESSOR_FILES, TOKENIZER_FILES
+from jaxmodels.checkpoint.sidecars import FORMAT_FILE, PROCESSOR_FILES, TEMPLATE_DEFAULTS, TOKENIZER_FILES
 from jaxmodels.files import atomic_write
 from jaxmodels.formats.mlx import Quantization
 from jaxmodels.formats.tensor import is_float
@@ -19,7 +19,22 @@ _SETTINGS_FILE = "tokenizer_config.json"
 
 
 def processor_files(checkpoint: Checkpoint) -> dict[str, bytes]:
-    return _copied(checkpoint, PROCESSOR_FILES) | json_files(checkpoint.processor(checkpoint.parts).files())
+    files = _copied(checkpoint, PROCESSOR_FILES)
+    changed = checkpoint.processor(checkpoint.parts).files()
+    nested = Settings.read(file) if (file := checkpoint.sidecars.find("processor_config.json")) else Settings()
+    if "preprocessor_config.json" in changed and "image_processor" in nested:  # That copy overrules the flat file.
+        changed["processor_config.json"] = {**nested.values, "image_processor": changed["preprocessor_config.json"]}
+    return files | json_files(changed)
+
+
+def generation_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    settings = dict(checkpoint.sidecars.generation_settings().values)
+    stop_ids = checkpoint.stop_ids if checkpoint.tokenizer_file else checkpoint.sidecars.stop_ids(checkpoint.settings)
+    if stop_ids:
+        settings["eos_token_id"] = sorted(stop_ids)
+    if checkpoint.default_thinking is not None:
+        settings[TEMPLATE_DEFAULTS] = {"enable_thinking": checkpoint.default_thinking}
+    return settings
 
 
 def tokenizer_files(checkpoint: Checkpoint) -> dict[str, bytes]:
@@ -88,10 +103,6 @@ def write_sidecars(
         config["dtype"] = dtype.name
     written = {"config.json": config, FORMAT_FILE: {"format_version": format_version}}
     if checkpoint.family.generates:
-        written["generation_config.json"] = generation = dict(checkpoint.sidecars.generation_settings().values)
-        if stop_ids := sorted(
-            checkpoint.stop_ids if checkpoint.tokenizer_file else checkpoint.sidecars.stop_ids(checkpoint.settings)
-        ):
-            generation["eos_token_id"] = stop_ids
+        written["generation_config.json"] = generation_settings(checkpoint)
     files = processor_files(checkpoint) | tokenizer_files(checkpoint) | json_files(written | dict(extra_files or {}))
     write_files(folder, files)

@@ -109,6 +109,8 @@ class Family(Generic[Config]):
     """The ids that transformers' processor asks the tokenizer for, such as "boi" for its `boi_token`."""
     transformers_limit: Callable[[Any], str | None] = lambda processor: None
     """Returns a warning for the processor of a model of unusual sizes, which transformers does not run as it is."""
+    without_unread: Callable[[Settings], Settings] = lambda settings: settings
+    """Changes the settings to those of a checkpoint that lacks the tensors which its scheme ignores."""
     gguf: GgufFormat[Config] | None = None
     architectures: Mapping[str, str] = field(default_factory=dict)
     """transformers' class for each `model_type` that has towers, where they can be grafted on."""

@@ -103,9 +103,12 @@ class Gemma4Processor(Processor):
         }
         sizes = {"patch_size": vision.patch, "pooling_kernel_size": vision.pool} if vision else {}
         budgets = {"image_processor": self.image_budget, "video_processor": self.frame_budget}
-        return completed(
-            self._settings, defaults, {key: sizes | _accepted_budget(each) for key, each in budgets.items()}
-        )
+        changed = {key: sizes | _accepted_budget(each) for key, each in budgets.items()}
+        own = self._settings.section("image_processor")
+        if self.image_budget != _with_true_budget(own).integer("max_soft_tokens", 280):
+            resized = {"max_soft_tokens": self.image_budget, "do_resize": True, _TRUE_BUDGET: None}
+            changed["image_processor"] = resized | changed["image_processor"]
+        return completed(self._settings, defaults, changed)
 
     def transformers_limit(self) -> str | None:
         budget = next((each for each in (self.image_budget, self.frame_budget) if _accepted_budget(each)), None)

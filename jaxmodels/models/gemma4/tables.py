@@ -60,6 +60,8 @@ _orbax_name_with_experts = substituting(
         (r"\.moe\.(experts\.)?", ".mlp."),
     ]
 )
+# Some quantisers write the experts as vLLM names them.
+_name_under_moe = substituting([(r"\.experts\.", ".moe.experts.")])
 _unified_module_name = substituting(
     [(r"\.embed_vision\.", ".embed_vision.multimodal_embedder."), (r"\.vision_embedder\.", ".embed_vision.")]
 )
@@ -69,6 +71,8 @@ def recognise(stored: TensorSet) -> list[NamingScheme[Gemma4Config]]:
     by_module = any(".multimodal_embedder." in name for name in stored.tensors)
     experts = experts_form(stored.tensors)
     table = functools.partial(transformers_table, experts=experts)
+    if any(".moe.experts." in name for name in stored.tensors) and stored.format != "orbax":
+        return [NamingScheme("safetensors", lambda config: renamed(table(config), _name_under_moe))]
     schemes = [
         NamingScheme("mlx" if experts == "stacked" else "safetensors", module_table if by_module else table),
         NamingScheme("orbax", functools.partial(_orbax_table_of, stored.tensors)),

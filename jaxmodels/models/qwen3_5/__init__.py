@@ -7,7 +7,7 @@ from jaxmodels.models.qwen3_5.config import WITH_TOWER, read_config
 from jaxmodels.models.qwen3_5.gguf import GGUF
 from jaxmodels.models.qwen3_5.mmproj import mmproj_table
 from jaxmodels.models.qwen3_5.processor import QwenProcessor
-from jaxmodels.models.qwen3_5.tables import TOWER_NAMES, recognise, release_table
+from jaxmodels.models.qwen3_5.tables import TOWER_NAMES, recognise, release_table, without_draft_head
 
 QWEN3_5 = Family(
     name="qwen3_5",
@@ -27,4 +27,5 @@ QWEN3_5 = Family(
     gguf=GGUF,
     architectures=WITH_TOWER,
     peft_classes=WITH_TOWER,
+    without_unread=without_draft_head,
 )

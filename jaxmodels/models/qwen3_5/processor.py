@@ -16,6 +16,7 @@ from jaxmodels.settings import Settings
 
 _RELEASED_AREAS = {"image": (65_536, 16_777_216), "video": (4096, 25_165_824)}
 _LONGEST_ASPECT = 200
+_STRICT = "jaxmodels_strict_size"
 _FEWEST_PADDED_TOKENS = 16
 
 
@@ -34,6 +35,7 @@ class Resizing:
             PixelSettings.read(settings, Image.Resampling.BICUBIC, normalized=True),
             settings.integer("min_pixels", size.integer("shortest_edge", smallest)),
             settings.integer("max_pixels", size.integer("longest_edge", largest)),
+            settings.flag(_STRICT, False),
         )
 
     def size(self, sides: tuple[int, ...], unit: int, frames: int = 1) -> tuple[int, ...]:
@@ -125,6 +127,13 @@ class QwenProcessor(Processor):
             if not self._settings[kind]:
                 size = dict(zip(("shortest_edge", "longest_edge"), _RELEASED_AREAS[kind], strict=True))
                 files[f"{prefix}preprocessor_config.json"] = {**defaults, "size": size, f"{kind}_processor_type": name}
+        resizing, own = self._resizing["image"], self._settings["image"]
+        if resizing != Resizing.read(own, "image"):
+            values = (
+                files.get("preprocessor_config.json") or own.updated({}, without=("min_pixels", "max_pixels")).values
+            )
+            size = {"shortest_edge": resizing.smallest, "longest_edge": resizing.largest}
+            files["preprocessor_config.json"] = {**values, "size": size, _STRICT: True}
         return files
 
     def _frame_count(self, times: list[float]) -> int:

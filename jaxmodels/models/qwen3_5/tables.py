@@ -29,10 +29,12 @@ from jaxmodels.models.tables.links import (
     under,
     unused,
 )
+from jaxmodels.settings import Settings
 
 TOWER_NAMES = r"^((model\.)?(language_model\.)?visual|vision_tower)\."
 _DECODER_NAMES = r"^(model\.language_model|language_model\.model|model)\.(layers|norm|embed_tokens)\."
 DRAFT_HEAD = r"(.*\.)?mtp\."
+_DRAFT_LAYERS = "mtp_num_hidden_layers"
 
 
 @dataclass(frozen=True)
@@ -158,3 +160,12 @@ def _tower(vision: VisionConfig, text_width: int, form: StoredForm) -> Table:
         *layer_norms(width, merger_norm="merger.norm"),
         *under("merger", "merger", mlp(merged, merged, text_width)),
     ]
+
+
+def without_draft_head(settings: Settings) -> Settings:
+    """llama.cpp and vLLM look for as many layers of the draft head as the config names."""
+    if settings.values.get(_DRAFT_LAYERS):
+        settings = settings.updated({_DRAFT_LAYERS: 0})
+    if "text_config" in settings:
+        settings = settings.updated({"text_config": without_draft_head(settings.section("text_config")).values})
+    return settings

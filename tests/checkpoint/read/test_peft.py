@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -34,7 +35,9 @@ def test_an_adapter_gives_pefts_logits_applied_merged_and_written_again(adapter,
     want = recorded("peft")["logits"]
     assert error(logits(tiny("gemma4")), want) > 0.05
     beside = shutil.copytree(adapter, shutil.copytree(BASE, tmp_path / "both"), dirs_exist_ok=True)
-    merged, again = (jaxmodels.export(adapter, to=to, out=tmp_path / to) for to in ("safetensors", "peft"))
+    merged, again = (
+        jaxmodels.export(adapter, to=to, out=tmp_path / to, dtype="float32") for to in ("safetensors", "peft")
+    )
     models = [
         load(BASE, adapter=adapter),
         load(BASE, adapter=f"file://{adapter}"),
@@ -168,3 +171,10 @@ def test_foreign_adapters_give_pefts_logits_here_and_after_an_export(names, tmp_
     run_reference("adapters.py", [job(*pair) for pair in exported])
     errors = {name: error(np.load(tmp_path / f"{folder}.npz")["logits"], want[name]) for name, folder in exported}
     assert max(errors.values()) < 1e-4, errors
+
+
+def test_an_adapter_from_mlx_lm_gives_its_logits():
+    want, model = recorded("mlx_lm_adapter"), load(FIXTURES / "llama", adapter=FIXTURES / "mlx_lm_adapter")
+    forward = jax.jit(lambda module: module(want["ids"]))
+    assert error(forward(tiny("llama").module), want["logits"]) > 0.05
+    assert error(forward(model.module), want["logits"]) < 1e-4

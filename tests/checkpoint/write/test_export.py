@@ -73,7 +73,8 @@ def adapted(tmp_path, monkeypatch):
 @pytest.fixture
 def export(run, tmp_path):
     def export(source, to):
-        outcome = run("export", "--ckpt", source, "--to", to, "--out", tmp_path / to)
+        """In float32, which is exact. test_export_keeps_the_run.py tests the default."""
+        outcome = run("export", "--ckpt", source, "--to", to, "--out", tmp_path / to, "--dtype", "float32")
         assert outcome.status == 0, outcome.err
         return tmp_path / to, outcome.err
 
@@ -326,7 +327,7 @@ def test_a_run_goes_to_gguf_in_one_command_with_a_choice_of_type(adapted, run, t
     def error_of(name, out):
         return error(open_checkpoint(out).variables(["decoder"])[name].read(FLOAT32), merged[name].read(FLOAT32))
 
-    assert run(*export, tmp_path / "plain").status == 0
+    assert run(*export, tmp_path / "plain", "--dtype", "float32").status == 0
     outcome = run(*export, tmp_path / "small", "--type", "q4_0")
     assert "stay float" in outcome.err
     assert error_of("layer_0.attn.q_einsum.w", tmp_path / "plain") == 0

@@ -71,6 +71,7 @@ def with_adapter(base: Checkpoint, adapter: Adapter) -> Checkpoint:
         origin=f"{base.origin}+{adapter.origin}",
         adapter=replace(adapter, saved=saved),
         unadapted=base,
+        finely_tuned=base.finely_tuned | {name for name in merged if merged[name]},
     )
 
 

@@ -31,8 +31,8 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 class AdapterConfig:
     """Its methods take a module's name as the adapter's own tensors spell it."""
 
-    def __init__(self, file: Path) -> None:
-        self.settings = settings = Settings.read(file)
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
         if settings.text("peft_type") != "LORA":
             self._refuse("peft_type")
         if settings.text("task_type", "CAUSAL_LM") not in ("CAUSAL_LM", "FEATURE_EXTRACTION"):

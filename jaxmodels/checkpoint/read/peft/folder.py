@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
+from jaxmodels.checkpoint.read.peft import mlx_lm
 from jaxmodels.checkpoint.read.peft.config import AdapterConfig
 from jaxmodels.checkpoint.read.peft.contents import Adapter
 from jaxmodels.checkpoint.sidecars import (
@@ -17,6 +18,7 @@ from jaxmodels.checkpoint.sources.locate import Location
 from jaxmodels.errors import InputError
 from jaxmodels.formats import PEFT_WEIGHTS, RUN_FILE, read_tensors
 from jaxmodels.inputs.template import ChatTemplate
+from jaxmodels.settings import Settings
 
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "generation_config.json", *PROCESSOR_FILES)
 
@@ -27,7 +29,7 @@ def holds_adapter(location: Location) -> bool:
 
 def holds_model(location: Location) -> bool:
     """Tells whether a whole model lies beside the adapter. Some trainers leave just a config.json there."""
-    names = {*location.names} - {*PEFT_WEIGHTS}
+    names = {name for name in location.names if not name.endswith(PEFT_WEIGHTS)}
     return "config.json" in names and any(name.endswith(".safetensors") for name in names)
 
 
@@ -39,12 +41,15 @@ def read_adapter(location: Location) -> Adapter:
         raise InputError(f"{location.origin} is no PEFT adapter. Give the folder that holds {PEFT_FILE}.")
     if not (location.folder / PEFT_FILE).is_file():
         raise InputError(f"{location.origin} has a PEFT adapter's weights, but no {PEFT_FILE}. Copy that beside them.")
-    config = AdapterConfig(location.folder / PEFT_FILE)
+    settings = Settings.read(location.folder / PEFT_FILE)
+    is_mlx = mlx_lm.is_from_mlx_lm(settings)
+    config = AdapterConfig(mlx_lm.peft_config(settings) if is_mlx else settings)
     if location.is_file and PEFT_FILE in names:
         raise InputError(f"{location.origin} is only an adapter's config. Give its folder.")
     if not (file := next((name for name in PEFT_WEIGHTS if name in names), None)):
         raise InputError(f"{location.origin} has {PEFT_FILE}, but no {' or '.join(PEFT_WEIGHTS)}. Copy that beside it.")
-    return Adapter(location.origin, config, read_tensors(location.fetch(file)).tensors)
+    tensors = read_tensors(location.fetch(file)).tensors
+    return Adapter(location.origin, config, mlx_lm.peft_tensors(tensors) if is_mlx else tensors)
 
 
 def with_sidecars_of(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
