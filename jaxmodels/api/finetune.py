@@ -34,6 +34,7 @@ def finetune(
     accumulate: int = 1,
     remat: str = "auto",
     profile: str | None = None,
+    allow_changed_code: bool = False,
     mesh: str | None = None,
     pmap: bool = False,
     config: PathLike | None = None,
@@ -80,4 +81,5 @@ def finetune(
         keep=keep,
         accumulate=accumulate,
         remat=remat,
+        allow_changed_code=allow_changed_code,
     )

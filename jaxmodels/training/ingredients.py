@@ -12,7 +12,8 @@ import optax
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.data.cells import listed
 from jaxmodels.errors import InputError
-from jaxmodels.training.rollouts.rewards import Reward, name_of, open_reward
+from jaxmodels.training.code_fingerprints import Fingerprint, of_function, of_optimizer
+from jaxmodels.training.rollouts.rewards import FunctionReward, Reward, name_of, open_reward
 
 _OF_OUR_OPTIMIZER = ("learning_rate", "schedule", "warmup_steps", "weight_decay", "max_grad_norm")
 
@@ -45,8 +46,19 @@ class Ingredients:
         }
         return cls(rewards, open_teacher(fspath(teacher)) if teacher else None, loss, optimizer)
 
+    def fingerprints(self) -> dict[str, Fingerprint]:
+        """Describes the user's own code, of which the settings have only the names."""
+        found: dict[str, Fingerprint] = {}
+        if functions := [each.function for each in self.rewards if isinstance(each, FunctionReward)]:
+            found["reward"] = " ".join(map(of_function, functions))
+        if self.loss:
+            found["loss"] = of_function(self.loss)
+        if self.optimizer:
+            found["optimizer"] = of_optimizer(self.optimizer)
+        return found
+
 
 def _kinds_of_state(optimizer: optax.GradientTransformation) -> str:
-    """Names an optimiser by its state, as in "ScaleByAdamState, EmptyState". Its hyperparameters cannot be read."""
+    """Names an optimiser by its state, as in "ScaleByAdamState, EmptyState"."""
     state = jax.eval_shape(optimizer.init, {"w": np.zeros((1, 1), np.float32)})
     return ", ".join(type(each).__name__ for each in jax.tree.leaves(state, lambda node: hasattr(node, "_fields")))

@@ -18,7 +18,7 @@ from jaxmodels.training.objectives import objective_for
 from jaxmodels.training.prepare import calibrated_ranges, prepare_step, random_weights
 from jaxmodels.training.recipe import Recipe
 from jaxmodels.training.run_data import DataRequest, RunData
-from jaxmodels.training.run_folder.folder import RunFolder
+from jaxmodels.training.run_folder.folder import OwnCode, RunFolder
 from jaxmodels.training.run_folder.record import model_notes
 
 
@@ -34,11 +34,13 @@ def train(
     keep: int,
     accumulate: int,
     remat: str,
+    allow_changed_code: bool,
 ) -> Run:
     """Takes a run to its last step, from its start or from its last checkpoint in `out`."""
     check_batch(recipe.batch_size, accumulate, devices)
     use_persistent_cache()
-    folder, not_yet_known = RunFolder(out, checkpoint, keep), () if recipe.steps else ("steps", "warmup_steps")
+    folder = RunFolder(out, checkpoint, keep, OwnCode(ingredients.fingerprints(), allow_changed_code))
+    not_yet_known = () if recipe.steps else ("steps", "warmup_steps")
     if teacher := ingredients.teacher:  # Its name may change when the run resumes, but not its weights.
         recipe = dataclasses.replace(recipe, teacher=f"weights {teacher.fingerprints['weights']}")
     with hosts.failing_together():
@@ -46,6 +48,7 @@ def train(
         known = {name: value for name, value in dataclasses.asdict(recipe).items() if name not in not_yet_known}
         folder.check(known | digests)
     checkpoint = folder.model
+    recipe = dataclasses.replace(recipe, adapts_only_named=folder.version >= 3)
     objective = objective_for(checkpoint, recipe, ingredients)
     objective.announce()
     sampler = objective.sampler(devices)
@@ -64,8 +67,9 @@ def train(
 
     settings = dataclasses.asdict(recipe) | digests | {"data": batches.dataset.fingerprint}
     notes = model_notes(checkpoint) | {"calibrated": bool(ranges)} | ({"base": None} if recipe.from_scratch else {})
-    with folder.opened(settings, notes, data.new_indexes):
-        run = Run(out, folder.step)
+    notes["thinking"] = batches.dataset.index.thinks
+    with folder.opened(settings, notes, data.new_files):
+        run = Run(out, folder.step, skipped_rows=data.skipped_rows, long_rows=data.long_rows)
         if run.step:
             log.info("%s has done %d of %d steps.", out, run.step, recipe.steps)
         if intervals.profile and (intervals.profile[-1] <= run.step or intervals.profile[0] > recipe.steps):

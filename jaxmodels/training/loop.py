@@ -46,6 +46,10 @@ class Run:
     """The step with the lowest validation loss, whose checkpoint is kept."""
     validation_metrics: dict[int, dict[str, float]] = field(default_factory=dict)
     """The objective's other figures at each validation, such as DPO's `accuracy`."""
+    skipped_rows: int = 0
+    """The bad rows that `skip_bad_rows` has left out."""
+    long_rows: int = 0
+    """The rows that were left out since they fit into no sequence."""
 
 
 @dataclass(frozen=True)
@@ -175,6 +179,7 @@ class TrainingLoop:
         try:
             yield
         except InputError as error:
+            self._folder.forget_reward()
             if run.step > self._saved:
                 self._save(run.step)
             saved = f"Step {run.step} is saved. " * bool(run.step)

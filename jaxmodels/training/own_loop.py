@@ -107,7 +107,8 @@ def save(runner: Runner, out: Path) -> None:
         raise InputError(f"{broken[0]} holds NaN or infinite values, so nothing is saved. Try a lower learning rate.")
     with atomic_write(out) as scratch:
         scratch.mkdir()
-        write_record(scratch, model_notes(checkpoint), {"quant": runner.quant, **checkpoint.fingerprints})
+        settings = {"quant": runner.quant, "max_image_tokens": runner.max_image_tokens}
+        write_record(scratch, model_notes(checkpoint), settings | checkpoint.fingerprints)
         write_sidecars(checkpoint, scratch)
         with ocp.CheckpointManager(scratch / "checkpoints") as manager:
             manager.save(1, args=ocp.args.Composite(weights=ocp.args.PyTreeSave(changed)))

@@ -73,6 +73,8 @@ class Recipe:
     lora_rank: int = 0
     lora_alpha: float | None = None
     lora_targets: tuple[str, ...] = ()
+    adapts_only_named: bool = False
+    """Whether a projection that is fused with one of the `lora_targets` stays as it is."""
     from_scratch: bool = False
     seed: int = 0
     classes: tuple[str, ...] = ()
@@ -198,6 +200,7 @@ def make_recipe(
         learning_rate=default_rate if learning_rate is None else learning_rate,
         warmup_steps=warmup_steps,
         lora_targets=_names(lora_targets),
+        adapts_only_named=True,
         classes=classes,
         lpips=_lpips_paths(checkpoint, lpips),
         **settings,

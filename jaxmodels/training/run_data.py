@@ -5,13 +5,16 @@ from dataclasses import dataclass, replace
 from jaxmodels.data.index import Index, IndexedDataset
 from jaxmodels.data.loading import BatchSource
 from jaxmodels.data.sources import Data, Rows, open_rows
-from jaxmodels.data.tables import TRAINING_TEXT_BLOCK, VALIDATION_SPLITS, DataOptions
+from jaxmodels.data.splits import VALIDATION_SPLITS
+from jaxmodels.data.tables import TRAINING_TEXT_BLOCK, DataOptions
 from jaxmodels.errors import InputError
 from jaxmodels.parallel import hosts
 from jaxmodels.progress import log
-from jaxmodels.training import version1
+from jaxmodels.training import continuation, version1
 from jaxmodels.training.objectives.base import Objective
 from jaxmodels.training.run_folder.folder import RunFolder
+
+_MOST_LEFT_OUT = 0.03
 
 
 @dataclass(frozen=True)
@@ -25,30 +28,44 @@ class DataRequest:
 
 class RunData:
     def __init__(self, objective: Objective, request: DataRequest, folder: RunFolder) -> None:
-        self._objective, self._folder, recipe = objective, folder, objective.recipe
-        self.new_indexes: dict[str, bytes] = {}
+        self._objective, self._folder = objective, folder
+        self.new_files: dict[str, bytes] = {}
         """The files to add to the run's folder."""
+        self.skipped_rows = self.long_rows = 0
+        """How many rows of the training and validation data are left out: as bad ones, and for their length."""
         self.validation: BatchSource | None = None
-        options = replace(request.options, text_block=TRAINING_TEXT_BLOCK)
+        options = replace(request.options, text_block=TRAINING_TEXT_BLOCK, as_version2=folder.version < 3)
         if folder.version == 1:
-            self.batches = version1.batch_source(objective, request.data, options, recipe.seed)
+            self.batches = version1.batch_source(objective, request.data, options, objective.recipe.seed)
             if request.validation_data is not None:
                 self.validation = version1.batch_source(objective, request.validation_data, options, 0)
             elif request.validation_split:
                 raise InputError("This run began without --validation-split. Leave it out to resume.")
             return
-        dataset, held_out = self._indexed(open_rows(request.data, options), "data"), None
-        if recipe.validation_split:
-            dataset, held_out = dataset.split(recipe.validation_split, recipe.seed)
-        elif request.validation_data is not None or request.validation_split:
-            data = request.data if request.validation_data is None else request.validation_data
-            subset = options.subset if options.subset and request.data in (data, (data,)) else None
-            options = replace(options, split=request.validation_split, subset=subset, default_splits=VALIDATION_SPLITS)
-            held_out = self._indexed(open_rows(data, options), "validation")
+        dataset, held_out = self._datasets(request, options)
+        self._recall_seen(dataset)
         if first := objective.preview(dataset):
             log.info("%s", first)
-        self.batches = objective.batch_source(dataset, recipe.seed)
+        self.batches = objective.batch_source(dataset, objective.recipe.seed)
         self.validation = objective.validation_source(held_out) if held_out else None
+
+    def _datasets(self, request: DataRequest, options: DataOptions) -> tuple[IndexedDataset, IndexedDataset | None]:
+        rows = open_rows(request.data, options)
+        share = self._objective.recipe.validation_split
+        # There are too few files to hold out whole ones, so each gives its end.
+        if share and rows.are_text_files and share * len(rows.tables) < 1 and not options.as_version2:
+            start = open_rows(request.data, replace(options, text_part=(0, 1 - share)))
+            end = open_rows(request.data, replace(options, text_part=(1 - share, 1)))
+            return self._indexed(start, "data"), self._indexed(end, "validation")
+        dataset = self._indexed(rows, "data")
+        if share:
+            return dataset.split(share, self._objective.recipe.seed)
+        if request.validation_data is None and not request.validation_split:
+            return dataset, None
+        data = request.data if request.validation_data is None else request.validation_data
+        subset = options.subset if options.subset and request.data in (data, (data,)) else None
+        options = replace(options, split=request.validation_split, subset=subset, default_splits=VALIDATION_SPLITS)
+        return dataset, self._indexed(open_rows(data, options), "validation")
 
     def _indexed(self, rows: Rows, name: str) -> IndexedDataset:
         file = f"{name}.index.npz"
@@ -60,8 +77,39 @@ class RunData:
                     f"{self._folder.name} holds a run on other data: {change}. Restore the data to resume it, or "
                     "give another --out to start a new one."
                 )
-        if not any(hosts.gather(change)):
-            return IndexedDataset.checked(rows, self._objective.example_maker(), index)
-        dataset = IndexedDataset.checked(rows, self._objective.example_maker())
-        self.new_indexes[file] = dataset.index.to_bytes()
+        is_unchanged = not any(hosts.gather(change))
+        dataset = IndexedDataset.checked(rows, self._objective.example_maker(), index if is_unchanged else None)
+        if not is_unchanged:
+            self.new_files[file] = dataset.index.to_bytes()
+        self.skipped_rows += len(dataset.index.findings.errors)
+        self._check_lengths(dataset)
         return dataset
+
+    def _check_lengths(self, dataset: IndexedDataset) -> None:
+        too_long = self._objective.too_long(dataset)
+        self.long_rows += len(too_long)
+        if not len(too_long):
+            return
+        longest = int(too_long[dataset.lengths[too_long].argmax()])
+        found = (
+            f"{len(too_long)} of {len(dataset)} rows of {dataset.source} are longer than the sequence length, "
+            f"{self._objective.longest_allowed} tokens. The longest is {dataset.row(longest).place}, with "
+            f"{dataset.lengths[longest]}."
+        )
+        options = dataset.rows.options
+        if len(too_long) > _MOST_LEFT_OUT * len(dataset) and not (options.skip_bad_rows or options.as_version2):
+            or_skip = ", or add --skip-bad-rows to go on without them" * (len(too_long) < len(dataset))
+            raise InputError(f"{found} Raise --sequence-length, or shorten them{or_skip}.")
+        log.warning("%s They are left out.", found)
+
+    def _recall_seen(self, dataset: IndexedDataset) -> None:
+        """A new run asks the run that its model comes from, and keeps the answer for its own resumes."""
+        with hosts.failing_together():
+            if content := self._folder.read(continuation.SEEN_FILE):
+                dataset.seen = continuation.keys_from(content)
+            elif not self._folder.has_begun:
+                seen = continuation.seen_by_earlier_run(self._objective, dataset)
+                if seen is not None and len(seen):
+                    dataset.seen = seen
+                    self.new_files[continuation.SEEN_FILE] = continuation.bytes_of(seen)
+                    log.info("The rows that %s has not yet seen come first.", self._objective.checkpoint.name)

@@ -5,7 +5,7 @@ import re
 import zlib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from flax import nnx
@@ -16,11 +16,18 @@ from jaxmodels.checkpoint.read.variables import FLOAT32, ArraySource, VariableSo
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.formats.tensor import is_float
 from jaxmodels.layers.projection.einsum import Einsum
-from jaxmodels.layers.specs import LORA_NAMES
+from jaxmodels.layers.specs import LORA_MASK, LORA_NAMES
 from jaxmodels.layers.stacked import StackedLayers
 from jaxmodels.layers.variables import Constant, dtype_of, named, named_variables
+from jaxmodels.models.tables.links import Link
 from jaxmodels.progress import log
 from jaxmodels.training.recipe import Recipe
+
+
+class _Target(NamedTuple):
+    einsum: Einsum
+    links: list[Link]
+    """Its layers and fused halves to adapt, where that is only some of them."""
 
 
 @dataclass(frozen=True)
@@ -61,8 +68,8 @@ def make_trainable(checkpoint: Checkpoint, recipe: Recipe, overrides: Mapping[st
     parts = {link.variable: link.part for link in checkpoint.table if link.part in recipe.train}
     if recipe.lora_rank:
         trained: dict[str, str] = {}
-        for path, einsum in _targets(checkpoint, module, parts, recipe).items():
-            sources |= _adapter(path, einsum, recipe, sources)
+        for path, (einsum, links) in _targets(checkpoint, module, parts, recipe).items():
+            sources |= _adapter(path, einsum, links, recipe, sources)
             trained |= dict.fromkeys(
                 (f"{path}.{factor}" for factor in LORA_NAMES[:2]), parts[f"{path}.{einsum.weight_name}"]
             )
@@ -88,7 +95,7 @@ def add_adapters(checkpoint: Checkpoint, module: Any, recipe: Recipe) -> dict[st
     parts = {link.variable for link in checkpoint.table if link.part in recipe.train}
     if not (targets := _targets(checkpoint, module, parts, recipe)):
         raise InputError(f"The {' and '.join(recipe.train)} part has no projection to adapt. Choose another.")
-    return {name: each for path, einsum in targets.items() for name, each in _adapter(path, einsum, recipe, {}).items()}
+    return {name: each for path in targets for name, each in _adapter(path, *targets[path], recipe, {}).items()}
 
 
 def _saved_modules(checkpoint: Checkpoint, module: Any, parts: Mapping[str, str]) -> dict[str, str]:
@@ -103,7 +110,7 @@ def _saved_modules(checkpoint: Checkpoint, module: Any, parts: Mapping[str, str]
     return trained
 
 
-def _targets(checkpoint: Checkpoint, module: Any, parts: Collection[str], recipe: Recipe) -> dict[str, Einsum]:
+def _targets(checkpoint: Checkpoint, module: Any, parts: Collection[str], recipe: Recipe) -> dict[str, _Target]:
     """Returns the projections to adapt. By default a model that has adapters goes on with just those."""
     einsums = {path: each for path, each in named(module, Einsum).items() if f"{path}.{each.weight_name}" in parts}
     adapted = {link.variable.rpartition(".")[0] for link in checkpoint.present if link.variable.endswith(LORA_NAMES)}
@@ -121,25 +128,40 @@ def _targets(checkpoint: Checkpoint, module: Any, parts: Collection[str], recipe
                 f"No projection in the trained parts matches '{target}'. Choose from {own}, or from PEFT's names: "
                 f"all-linear, {theirs}."
             )
-    added = {peft_names[name] for name in by_peft_name} - chosen
-    if fused := _last_words(name for name, path in peft_names.items() if path in added and name not in by_peft_name):
-        log.warning(
-            "The adapters also cover %s, since that is fused with a projection that you named.", ", ".join(fused)
-        )
+    added = {_owner(peft_names[name]) for name in by_peft_name} - chosen
+    partly = {_owner(link) for name, link in peft_names.items() if name not in by_peft_name} & added
+    named_links: dict[str, list[Link]] = {}
+    for link in (peft_names[name] for name in by_peft_name if recipe.adapts_only_named):
+        if _owner(link) in partly:
+            named_links.setdefault(_owner(link), []).append(link)
+    if whole := sorted(named_links.keys() & adapted):
+        _require_masks(checkpoint, whole)
     if frozen := adapted - chosen - added:
         log.warning(
             "%d of the model's adapters are outside --train or --lora-targets, and stay as they are.", len(frozen)
         )
-    return {path: einsum for path, einsum in einsums.items() if path in chosen or path in added}
+    return {path: _Target(einsums[path], named_links.get(path, [])) for path in einsums if path in chosen | added}
 
 
-def _peft_names(checkpoint: Checkpoint, paths: Collection[str]) -> dict[str, str]:
-    """Maps the names of transformers' modules to these projections. Several may be fused into one."""
+def _require_masks(checkpoint: Checkpoint, paths: Collection[str]) -> None:
+    """Fused projections share an adapter's first factor, so an existing adapter trains as a whole or not at all."""
+    masked = {_owner(link) for link in checkpoint.present if link.variable.endswith(LORA_MASK)}
+    if shared := [path for path in paths if path not in masked]:
+        raise InputError(
+            f"The model's adapter on {first_few(shared, 2)} also covers a projection that --lora-targets leaves out. "
+            "Name that one too, or merge the adapters with `export --to safetensors`, and train that."
+        )
+
+
+def _peft_names(checkpoint: Checkpoint, paths: Collection[str]) -> dict[str, Link]:
+    """Maps the names of transformers' modules to their links in these projections. Several may be fused into one."""
     links = checkpoint.family.module_table(checkpoint.full_config)
-    found = (
-        (link.name.removesuffix(".weight"), *link.variable.rsplit(".", 1)) for link in links if "." in link.variable
-    )
-    return {name: path for name, path, leaf in found if path in paths and leaf in ("w", "kernel")}
+    weights = (link for link in links if link.variable.endswith((".w", ".kernel")) and _owner(link) in paths)
+    return {link.name.removesuffix(".weight"): link for link in weights}
+
+
+def _owner(link: Link) -> str:
+    return link.variable.rpartition(".")[0]
 
 
 def _names_it(target: str, path: str) -> bool:
@@ -153,7 +175,7 @@ def _last_words(paths: Iterable[str]) -> list[str]:
 
 
 def _adapter(
-    path: str, einsum: Einsum, recipe: Recipe, sources: Mapping[str, VariableSource]
+    path: str, einsum: Einsum, links: list[Link], recipe: Recipe, sources: Mapping[str, VariableSource]
 ) -> dict[str, VariableSource]:
     """Returns the first values of a new adapter, or nothing where the checkpoint has one."""
     if stored := sources.get(f"{path}.{LORA_NAMES[2]}"):
@@ -161,7 +183,8 @@ def _adapter(
         if not math.isclose(alpha, recipe.lora_alpha or 0, rel_tol=1e-4):
             raise InputError(f"The adapters that are trained on have an alpha of {alpha:g}. Leave out --lora-alpha.")
         return {}
-    einsum.add_lora(recipe.lora_rank)
+    mask = _mask(einsum, links, recipe.lora_rank) if links else None
+    einsum.add_lora(recipe.lora_rank, () if mask is None else mask.shape)
     down, up, gain = (getattr(einsum, name).shape for name in LORA_NAMES)
     limit = math.prod(down[len(gain) : -1]) ** -0.5
     values = (
@@ -169,4 +192,16 @@ def _adapter(
         np.zeros(up, np.float32),
         np.full(gain, (recipe.lora_alpha or recipe.lora_rank) / recipe.lora_rank, np.float32),
     )
-    return {f"{path}.{name}": ArraySource(each) for name, each in zip(LORA_NAMES, values, strict=True)}
+    arrays = dict(zip(LORA_NAMES, values, strict=True)) | ({} if mask is None else {LORA_MASK: mask})
+    return {f"{path}.{name}": ArraySource(each) for name, each in arrays.items()}
+
+
+def _mask(einsum: Einsum, links: list[Link], rank: int) -> np.ndarray:
+    """Returns the mask of the second factor that leaves out every layer and fused half but those of the links."""
+    stacks = len(einsum.stack_shape)
+    halves = einsum.output_shape[: len(links[0].index) - stacks]
+    mask = np.zeros((*einsum.stack_shape, rank, *halves, *[1] * (len(einsum.output_shape) - len(halves))), np.float32)
+    for link in links:
+        index: Any = (*link.index[:stacks], slice(None), *link.index[stacks:])
+        mask[index] = 1
+    return mask

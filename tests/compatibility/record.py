@@ -2,7 +2,7 @@
 
 JAX_NUM_CPU_DEVICES=8 PYTHONPATH=CHECKOUT python tests/compatibility/record.py tests/compatibility/COMMIT [RUN ...]
 
-With the names of some runs, it records only those.
+With the names of some runs, or `replies`, it adds only those.
 """
 
 import json
@@ -55,8 +55,13 @@ def programs_and_models(target, work):
 
 
 def main(target, work, runs):
-    expected = {} if runs else programs_and_models(target, work)
-    for kind in runs or program.RUNS:
+    is_partial = bool(runs)
+    expected = json.loads((target / "expected.json").read_text()) if runs else programs_and_models(target, work)
+    if "replies" in runs:
+        runs.remove("replies")
+        program.replies(work, "--limit", 2)
+        shutil.copy(work / "replies.jsonl", target)
+    for kind in runs if is_partial else program.RUNS:
         losses = program.finetune(kind, work, work / f"{kind}-whole").losses
         expected[kind] = {"stopped_at": stopped_half_way(kind, work).step, "losses": losses}
         pack(work / f"{kind}-half", target / kind)

@@ -48,7 +48,9 @@ def test_a_checkpoint_opens_whole(name, tmp_path):
     assert_kept(program.stored_model(unpacked(name, tmp_path)), EXPECTED[name])
 
 
-@pytest.mark.parametrize(("release", "kind"), [*(("34ba272", kind) for kind in program.RUNS), ("14bf710", "chat")])
+@pytest.mark.parametrize(
+    ("release", "kind"), [*(("34ba272", kind) for kind in program.RUNS), ("14bf710", "chat"), ("14bf710", "misread")]
+)
 def test_a_half_done_run_opens_and_resumes_with_the_losses_of_an_unbroken_one(release, kind, tmp_path):
     folder = unpacked(kind, tmp_path, RECORDED.with_name(release))
     then = json.loads((RECORDED.with_name(release) / "expected.json").read_text())[kind]
@@ -58,3 +60,12 @@ def test_a_half_done_run_opens_and_resumes_with_the_losses_of_an_unbroken_one(re
     assert_kept(run.losses, then["losses"][3:])
     logged = [json.loads(line)["loss"] for line in (folder / "metrics.jsonl").read_text().splitlines()]
     assert_kept(logged, then["losses"])
+
+
+def test_a_half_done_file_of_replies_goes_on(tmp_path):
+    before = Path(shutil.copy(RECORDED.with_name("14bf710") / "replies.jsonl", tmp_path)).read_text()
+    for _ in range(2):
+        program.replies(tmp_path)
+    after = (tmp_path / "replies.jsonl").read_text()
+    assert after.startswith(before)
+    assert [json.loads(line)["index"] for line in after.splitlines()] == [0, 1, 2]

@@ -147,8 +147,41 @@ def stored_model(folder):
     }
 
 
+def finetune_on_misread_rows(work, out):
+    """14bf710 takes all three files for the training split, learns the marked turns, and adapts V with K."""
+    (work / "data").mkdir(exist_ok=True)
+    for split in ("train", "test", "val"):
+        turns = [("user", f"{split}?"), ("assistant", "no"), ("user", "Sure?"), ("assistant", split)]
+        rows = [
+            {"messages": [{"role": role, "content": text * times, "loss": text != "no"} for role, text in turns]}
+            for times in (1, 2, 40)
+        ]
+        (work / f"data/training_data_{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    settings = {
+        "steps": 6,
+        "lora_rank": 2,
+        "batch_size": 2,
+        "learning_rate": 1e-2,
+        "dtype": "float32",
+        "mesh": "data=1",
+    }
+    return jaxmodels.finetune(
+        "gemma4-nano", data=work / "data", out=out, lora_targets="k_proj", sequence_length=64, **settings
+    )
+
+
+def replies(work, *flags):
+    """Starts or goes on with a file of replies."""
+    (work / "asked.csv").write_text('prompt\nHi\n"[{""role"": ""user"", ""content"": ""Why?""}]"\nBye\n')
+    with contextlib.chdir(work):
+        source = ("--ckpt", FIXTURES / "llama", "--dtype", "float32", "--max-new-tokens", 4)
+        return command("generate", *source, "--data", "asked.csv", "--out", "replies.jsonl", *flags)
+
+
 def finetune(kind, work, out):
     """Starts or resumes one of the recorded runs."""
+    if kind == "misread":
+        return finetune_on_misread_rows(work, out)
     rows, options = {
         "text": ([{"text": f"{'one two three four ' * count}five"} for count in range(1, 9)], {"sequence_length": 32}),
         "chat": (

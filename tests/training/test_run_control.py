@@ -130,15 +130,13 @@ def test_going_on_from_a_runs_adapters(finetune, tmp_path, run):
 
 
 @pytest.mark.parametrize("family", ["gemma3n", "gemma4", "qwen3_5", "llama"])
-def test_lora_targets_take_pefts_names(family, capsys):
+def test_lora_targets_take_pefts_names(family):
     def adapted(targets):
         made = objective(family, lora_rank=2, lora_targets=targets, train="decoder")
         return set(make_trainable(made.checkpoint, made.recipe, {}).trained)
 
     assert adapted("all-linear") == adapted(()) >= adapted("q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj")
-    assert "fused" not in capsys.readouterr().err
     assert adapted("up_proj") == adapted("gating_einsum")
-    assert "also cover gate_proj" in capsys.readouterr().err
 
 
 def test_masks_in_black_and_white_are_refused(tmp_path):

@@ -1,9 +1,11 @@
 """What the training step and loop need from an objective."""
 
 import abc
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
 from jax import Array
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
@@ -42,6 +44,11 @@ class Objective(abc.ABC, Generic[Batch]):
         self.checkpoint, self.recipe, self.ingredients = checkpoint, recipe, ingredients
 
     @property
+    def longest_allowed(self) -> int:
+        """The most tokens in a sequence. Pictures have no such limit."""
+        return sys.maxsize
+
+    @property
     def reference(self) -> Checkpoint | None:
         """A frozen model that the loss needs. `self.checkpoint` stands for the weights that the run began with."""
         return None
@@ -68,6 +75,10 @@ class Objective(abc.ABC, Generic[Batch]):
     def validation_source(self, dataset: IndexedDataset) -> BatchSource:
         """Returns the batches of held-out rows, which are the same in every validation."""
         return self.batch_source(dataset, 0)
+
+    def too_long(self, dataset: IndexedDataset) -> np.ndarray:
+        """Returns the numbers of the rows that fit into no sequence, and so are left out."""
+        return np.zeros(0, int)
 
     def preview(self, dataset: IndexedDataset) -> str | None:
         """Shows the first row as the model reads it, if there is anything to show."""

@@ -32,10 +32,12 @@ class TokenObjective(Objective[Batch]):
         return self.longest_allowed if self.recipe.sequence_length else min(padded_length(inputs), self.longest_allowed)
 
     def length_of(self, dataset: IndexedDataset) -> int:
-        inputs = dataset.lengths - 1
         # A conversation that is too long is left out, so it must not lengthen the others' sequences.
-        kept = inputs[dataset.has_text | (inputs <= self.longest_allowed)]
-        return self.length_for(int((kept if len(kept) else inputs).max()))
+        kept = np.delete(dataset.lengths, self.too_long(dataset))
+        return self.length_for(int((kept if len(kept) else dataset.lengths).max()) - 1)
+
+    def too_long(self, dataset: IndexedDataset) -> np.ndarray:
+        return np.flatnonzero(~dataset.has_text & (dataset.lengths - 1 > self.longest_allowed))
 
     def shown(self, example: Any) -> Mapping[str, TokenExample]:
         """Returns the sequences that an example stands for, by name."""

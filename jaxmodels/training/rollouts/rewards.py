@@ -31,6 +31,8 @@ class Rollouts:
 
     questions: Sequence[Question]
     replies: Sequence[Reply]
+    texts: Sequence[str]
+    """Each reply as the model wrote it, with its reasoning and its calls."""
     step: int
     last_step: int
     metrics: dict[str, float] = field(default_factory=dict)
@@ -148,14 +150,15 @@ def _traceback(error: BaseException) -> str:
 def _arguments(rollouts: Rollouts) -> dict[str, Any]:
     """Returns TRL's keywords. Each column of the data is one, with a value for each reply."""
     questions, replies = rollouts.questions, rollouts.replies
-    rows = [{**({"answer": each.answers[0]} if each.answers else {}), **each.row.values} for each in questions]
+    rows = [{**({"answer": each.answers[0]} if each.answers else {}), **each.row.written} for each in questions]
     columns = {name: [row.get(name) for row in rows] for name in {name for row in rows for name in row} - {"prompt"}}
     return columns | {
         "prompts": [each.given for each in questions],
         "completions": [
-            reply.text if isinstance(question.given, str) else [reply.message | {"content": reply.text}]
-            for question, reply in zip(questions, replies, strict=True)
+            text if isinstance(question.given, str) else [reply.message]
+            for question, reply, text in zip(questions, replies, rollouts.texts, strict=True)
         ],
+        "replies": list(replies),
         "completion_ids": [list(each.token_ids) for each in replies],
         "trainer_state": SimpleNamespace(global_step=rollouts.step, max_steps=rollouts.last_step),
         "log_metric": lambda name, value: rollouts.metrics.update({name: float(value)}),

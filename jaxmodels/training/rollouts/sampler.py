@@ -13,6 +13,7 @@ from jaxmodels.data.token_batch import TokenBatch
 from jaxmodels.errors import InputError
 from jaxmodels.inference.engine import Engine
 from jaxmodels.inference.generation import Job, Reply
+from jaxmodels.inference.replies.detokenizer import Detokenizer
 from jaxmodels.inference.replies.parser import ReplyParser
 from jaxmodels.inference.replies.syntax import syntax_of
 from jaxmodels.inference.sampling import Sampling
@@ -60,7 +61,7 @@ class Sampler:
         # Only the last batch of a run has padding, at its end.
         questions, size = [each for each in asked.questions if each], len(asked.numbers)
         replies = self._replies(module, questions, step * size, self._recipe.temperature)
-        scores = self._scores(Rollouts(questions, replies, step, self._recipe.steps))
+        scores = self._scores(self._rollouts(questions, replies, step))
         padding = size - len(questions)
         rewards = np.pad(scores.rewards, (0, padding), constant_values=np.nan)
         advantages, deviations = group_advantages(rewards.reshape(-1, self._group))
@@ -89,8 +90,19 @@ class Sampler:
                 replies += self._replies(module, some, 0, 0)
                 questions += [each.without_media() for each in some]
                 bar.update(len(some))
-        metrics = self._scores(Rollouts(questions, replies, step, self._recipe.steps)).metrics
+        metrics = self._scores(self._rollouts(questions, replies, step)).metrics
         return {"loss": -metrics["reward"], **metrics}
+
+    def _rollouts(self, questions: Sequence[Question], replies: Sequence[Reply], step: int) -> Rollouts:
+        tokenizer, stop_ids = self._checkpoint.tokenizer, self._checkpoint.stop_ids
+        markers = syntax_of(tokenizer, has_tools=True).markers
+
+        def as_written(reply: Reply) -> str:
+            detokenizer = Detokenizer(tokenizer, markers)
+            pieces = [detokenizer.add(token) for token in reply.token_ids if token not in stop_ids]
+            return "".join(pieces) + detokenizer.flush()
+
+        return Rollouts(questions, replies, [*map(as_written, replies)], step, self._recipe.steps)
 
     def _replies(
         self, module: LanguageModel, questions: Sequence[Question], first: int, temperature: Any

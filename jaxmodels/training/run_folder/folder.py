@@ -2,8 +2,9 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,21 +20,39 @@ from jaxmodels.files import PARTIAL_PREFIX, atomic_write
 from jaxmodels.formats import METRICS_FILE, RUN_FILE
 from jaxmodels.parallel import hosts
 from jaxmodels.settings import Settings
+from jaxmodels.training.code_fingerprints import Fingerprint
 from jaxmodels.training.profiling import tracing
 from jaxmodels.training.run_folder.lock import LEASE_FILE, locked
 from jaxmodels.training.run_folder.metrics_log import MetricsLog
-from jaxmodels.training.run_folder.record import RUN_VERSION, changed_model, changed_settings, write_record
+from jaxmodels.training.run_folder.record import (
+    RUN_VERSION,
+    changed_code,
+    changed_model,
+    changed_settings,
+    note_code,
+    write_record,
+)
 from jaxmodels.training.run_folder.retention import Best, Retention
 from jaxmodels.training.step import Arrays, TrainState
 
 _CHUNK_BYTES = 1 << 26
+_NAMES_OF_CODE = ("reward", "loss")
+
+
+class OwnCode(NamedTuple):
+    """The user's rewards, loss and optimiser in this job."""
+
+    fingerprints: dict[str, Fingerprint]
+    may_differ: bool = False
+    """Whether the user has asked to resume even if they are not those of the last job."""
 
 
 class RunFolder:
     """The `--out` of a run. For a URL, small files are written locally and uploaded with each checkpoint."""
 
-    def __init__(self, out: str, model: Checkpoint, keep: int = 2) -> None:
+    def __init__(self, out: str, model: Checkpoint, keep: int = 2, code: OwnCode | None = None) -> None:
         self.name, self._retention = out, Retention(keep)
+        self._code = code or OwnCode({})
         self.model = model
         """After `check`, the edition of the model that the run began with."""
         self.version = RUN_VERSION
@@ -64,6 +83,13 @@ class RunFolder:
         if self.version == 1:  # Such a run packs no media, so it keeps to any limit on that.
             settings = settings | {"images": None, "clips": None}
         self.model = edition_for(record, self.model)
+        if self.version < 3:  # Such a run adapts fused projections as one, and ignores what its base was trained with.
+            settings = settings | {"adapts_only_named": False}
+            self.model = replace(self.model, keeps_run_defaults=False)
+        began = record.section("settings").values
+        renamed = [name for name in _NAMES_OF_CODE if settings.get(name) and began.get(name)]
+        if self._code.may_differ:
+            settings = settings | {name: began[name] for name in renamed}
         changes = changed_settings(record, settings) or changed_model(record, self.model, self._described_in)
         if changes:
             raise InputError(
@@ -71,6 +97,23 @@ class RunFolder:
                 "Give the same settings to resume it, or another --out to start a new one. To train on from its "
                 f"weights, also give --ckpt {self.name}."
             )
+        if (changed := changed_code(record, self._code.fingerprints)) and not self._code.may_differ:
+            raise InputError(
+                f"{self.name} holds a run whose {' and '.join(changed)} has changed since its last job. To go on with "
+                "the new one, add --allow-changed-code (allow_changed_code=True in Python). Or restore the old one, "
+                "or give another --out."
+            )
+
+    @property
+    def has_begun(self) -> bool:
+        return "checkpoints" in self._names
+
+    def forget_reward(self) -> None:
+        """Lets the next job bring another reward unasked, since this one has failed."""
+        if hosts.is_first():
+            with self._saving():
+                kept = {name: each for name, each in self._code.fingerprints.items() if name != "reward"}
+                note_code(self._local, kept, {})
 
     def read(self, name: str) -> bytes:
         """Returns a file of the run, or nothing if it has none of that name."""
@@ -86,7 +129,7 @@ class RunFolder:
     @property
     def _described_in(self) -> Path | None:
         """The folder with the run's sidecars. Until it has a place for checkpoints, they may be half-written."""
-        return self._local if "checkpoints" in self._names else None
+        return self._local if self.has_begun else None
 
     @contextlib.contextmanager
     def opened(self, settings: dict[str, Any], notes: dict[str, Any], files: dict[str, bytes]) -> Iterator[None]:
@@ -173,6 +216,11 @@ class RunFolder:
     def _begin(self, notes: dict[str, Any], settings: dict[str, Any], files: dict[str, bytes]) -> None:
         if not self._names:
             write_record(self._local, notes, settings)
+        note_code(
+            self._local,
+            self._code.fingerprints,
+            {name: settings.get(name) for name in _NAMES_OF_CODE if name in settings},
+        )
         if not self._described_in:
             write_sidecars(self.model, self._local)
         for name, content in files.items():

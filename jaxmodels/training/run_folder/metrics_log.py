@@ -8,10 +8,6 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from tensorboardX.event_file_writer import EventsWriter
-from tensorboardX.proto.event_pb2 import Event, SessionLog  # type: ignore[attr-defined]
-from tensorboardX.summary import scalar, text
-
 from jaxmodels.files import atomic_write
 from jaxmodels.formats import METRICS_FILE
 from jaxmodels.progress import log
@@ -24,6 +20,10 @@ class MetricsLog:
 
     def __init__(self, folder: Path, step: int) -> None:
         """Drops what was logged after `step`, since those steps run again."""
+        # Imported only here, since that sets an environment variable.
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import Event, SessionLog  # type: ignore[attr-defined]
+
         self._file = folder / METRICS_FILE
         lines = _lines_up_to(self._file, step)
         with atomic_write(self._file) as scratch:
@@ -34,6 +34,9 @@ class MetricsLog:
 
     def write(self, step: int, values: dict[str, Any]) -> None:
         """A value that is no number, such as GRPO's samples, goes to TensorBoard as text."""
+        from tensorboardX.proto.event_pb2 import Event  # type: ignore[attr-defined]
+        from tensorboardX.summary import scalar, text
+
         with self._file.open("a") as file:
             file.write(json.dumps({"step": step, **values}) + "\n")
         for name, value in values.items():

@@ -10,9 +10,10 @@ from jaxmodels.checkpoint.read.opening import open_blank
 from jaxmodels.files import atomic_write
 from jaxmodels.formats import RUN_FILE
 from jaxmodels.settings import Settings
+from jaxmodels.training.code_fingerprints import Fingerprint, are_alike
 from jaxmodels.training.recipe import Recipe
 
-RUN_VERSION = 2
+RUN_VERSION = 3
 _SAMPLE_TEXT = "Another vocabulary would number these 9 words differently.\n"
 
 
@@ -31,8 +32,25 @@ def model_notes(model: Checkpoint) -> dict[str, Any]:
 
 
 def write_record(folder: Path, notes: dict[str, Any], settings: dict[str, Any]) -> None:
+    _write(folder, {"run_version": RUN_VERSION, **notes, "settings": settings})
+
+
+def note_code(folder: Path, code: dict[str, Fingerprint], names: dict[str, Any]) -> None:
+    """Replaces what the record says of the user's own code, and the settings that name it."""
+    record = dict(Settings.read(folder / RUN_FILE).values)
+    if record.get("code", {}) != code or changed_settings(Settings(record), names):
+        _write(folder, record | {"code": code, "settings": record["settings"] | names})
+
+
+def _write(folder: Path, record: dict[str, Any]) -> None:
     with atomic_write(folder / RUN_FILE) as scratch:
-        scratch.write_text(json.dumps({"run_version": RUN_VERSION, **notes, "settings": settings}, indent=2) + "\n")
+        scratch.write_text(json.dumps(record, indent=2) + "\n")
+
+
+def changed_code(record: Settings, code: dict[str, Fingerprint]) -> list[str]:
+    """Lists the user's own functions that have changed. One for which the record has no fingerprint may be any."""
+    began = record.section("code").values
+    return [name for name in code if name in began and not are_alike(began[name], code[name])]
 
 
 def changed_settings(record: Settings, settings: dict[str, Any]) -> list[str]:

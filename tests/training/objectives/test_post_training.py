@@ -19,6 +19,8 @@ from jaxmodels.training.planning.plan import plan_run
 from jaxmodels.training.planning.topology import Topology
 from jaxmodels.training.reference import PREFIX
 from jaxmodels.training.rollouts.rewards import Rollouts, open_reward
+from jaxmodels.training.rollouts.sampler import Sampler
+from tests.inference.scripted import GEMMA_CALL, marked_model, script, with_markers
 from tests.support import FIXTURES, edit_json, edit_tensors, error, tiny, write_rows
 from tests.training.rig import (
     MEDIA_ROWS,
@@ -151,6 +153,24 @@ def test_a_reward_gets_trls_arguments_and_one_that_fails_loses_no_step(settings_
     assert [each["trainer_state"].global_step for each in seen[:4]] == [0, 1, 2, 2]
 
 
+def test_a_reward_sees_gemma_4s_thought_and_its_call(settings_of, monkeypatch):
+    seen = {}
+
+    def judge(**arguments):
+        seen.update(arguments)
+        raise KeyError
+
+    written = f"<|channel>thought\nAsk<channel|>{GEMMA_CALL}"
+    script(monkeypatch, marked_model("gemma4"), written)
+    replies = [marked_model("gemma4").generate("Hi")] * 8
+    monkeypatch.setattr(Sampler, "_replies", lambda *_: replies)
+    with pytest.raises(jaxmodels.InputError):
+        settings = settings_of("grpo", steps=1, data=[{"prompt": "Tide?"}] * 2, reward=judge, sequence_length=128)
+        jaxmodels.finetune(with_markers("gemma4"), **settings)
+    assert seen["completions"][0] == written
+    assert (seen["replies"][0].reasoning, len(seen["replies"][0].tool_calls)) == ("Ask", 1)
+
+
 @pytest.mark.parametrize(
     ("reward", "answer", "reply", "want"),
     [
@@ -160,7 +180,7 @@ def test_a_reward_gets_trls_arguments_and_one_that_fails_loses_no_step(settings_
     ],
 )
 def test_the_built_in_rewards(reward, answer, reply, want):
-    rollouts = Rollouts([SimpleNamespace(answers=[answer])], [SimpleNamespace(answer=reply)], 0, 1)
+    rollouts = Rollouts([SimpleNamespace(answers=[answer])], [SimpleNamespace(answer=reply)], [reply], 0, 1)
     assert open_reward(reward)(rollouts) == [want]
 
 
