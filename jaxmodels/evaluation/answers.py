@@ -19,6 +19,8 @@ from jaxmodels.inference.transcription import Recording
 from jaxmodels.inputs.prompt import Prompt, content_parts
 from jaxmodels.progress import log
 
+_LEAST_NEW_TOKENS = 128
+
 
 @dataclass(frozen=True)
 class AnsweredRow:
@@ -46,17 +48,24 @@ class ReplyTask(Task):
         counts: dict[int, int] = {}
         self.check_with_model(lambda row, example: counts.update({id(row): len(self._prompts(runner, row, example))}))
         pairs, total = list(zip(self.rows, self.examples, strict=True)), sum(counts.values())
-        options = Request(max_new_tokens=self.options.max_new_tokens, temperature=0)
+        limit = self.options.max_new_tokens or self._room_for_the_answers(runner)
+        options = Request(max_new_tokens=limit, temperature=0)
         jobs = (runner.job(prompt, options) for pair in pairs for prompt in self._prompts(runner, *pair))
         replies = runner.replies(jobs, total, self.batch_size, "Answering")
-        if cut := sum(reply.finish_reason != "stop" for reply in replies):
-            log.warning("%d of %d replies were cut at --max-new-tokens %d.", cut, total, self.options.max_new_tokens)
+        self.cut_replies = sum(reply.finish_reason != "stop" for reply in replies)
+        if self.cut_replies:
+            log.warning("%d of %d replies were cut at --max-new-tokens %d.", self.cut_replies, total, limit)
         if long := sum(count > 1 for count in counts.values()):
             log.info("%d clips were longer than the model can hear, and were transcribed in parts.", long)
         answers = (reply.answer for reply in replies)
         for row, example in pairs:
             reply = " ".join(itertools.islice(answers, counts[id(row)]))
             yield example, {"row": row.place, "answers": example.answers, "reply": reply}
+
+    def _room_for_the_answers(self, runner: Runner) -> int:
+        """A reply that is cut before the length of its answer could never be right."""
+        answers = (answer for example in self.examples for answer in example.answers)
+        return max(_LEAST_NEW_TOKENS, 2 * max(len(runner.tokenizer.encode(answer)) for answer in answers))
 
     def _prompts(self, runner: Runner, row: Row, example: AnsweredRow) -> list[Prompt]:
         with row.blamed():

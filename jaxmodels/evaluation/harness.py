@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import os
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -11,7 +10,6 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-import jaxmodels.data.arrow  # noqa: F401  It stops `datasets` from calling other hosts than the hub.
 from jaxmodels.data.cells import listed
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.evaluation.likelihood import score_continuations
@@ -28,9 +26,6 @@ from jaxmodels.progress import log, progress
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _MEDIA_KEYS = {"image": "visual", "audio": "audio"}
 
-# Some tasks import `evaluate`, which would otherwise report each metric that it loads to an outside host.
-os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
-
 
 class Backend(TemplateLM):
     MULTIMODAL = True
@@ -42,6 +37,7 @@ class Backend(TemplateLM):
         self._switches = {} if thinking is None else {"enable_thinking": thinking}
         self._conversations: dict[str, tuple[list[dict[str, str]], bool]] = {}
         """The source of each rendered text with a placeholder. Only its request tells whether it has media."""
+        self.cut_replies = 0
         self._runner.require("generate")
         self._builder = PromptBuilder(runner.tokenizer, runner.processor)
         context = self._runner.module.decoder_config.context
@@ -188,6 +184,7 @@ class Backend(TemplateLM):
                 map(job, range(len(requests)))
             ):
                 texts[done.number] = done.reply.answer
+                self.cut_replies += done.reply.finish_reason != "stop"
                 self.cache_hook.add_partial("generate_until", requests[done.number].args, done.reply.answer)
                 bar.update()
         if cut:

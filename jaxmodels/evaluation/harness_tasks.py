@@ -1,6 +1,7 @@
 """Runs tasks of lm-evaluation-harness for `eval`."""
 
 import contextlib
+import dataclasses
 import functools
 import random
 import sys
@@ -14,6 +15,7 @@ from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 from lm_eval.tasks import TaskManager
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
+from jaxmodels.data.arrow import only_the_hub
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.evaluation.harness import Backend
 from jaxmodels.evaluation.harness_results import results_of
@@ -77,7 +79,9 @@ class HarnessTasks:
             with self._calling_the_harness():
                 found = lm_eval.simple_evaluate(backend, tasks=tasks, task_manager=self._manager, **settings)
             results |= results_of(found, self._loaded, paired=self._paired)
-        return results
+        # The harness mixes the requests of its tasks, so only their total is known.
+        first = next(iter(results))
+        return results | {first: dataclasses.replace(results[first], cut_replies=backend.cut_replies)}
 
     def _by_template(self) -> dict[bool, list[Any]]:
         """Sorts the outermost groups and tasks by whether they get the chat template, which is set for a whole run."""
@@ -92,7 +96,7 @@ class HarnessTasks:
     @contextlib.contextmanager
     def _calling_the_harness(self) -> Iterator[None]:
         try:
-            with contextlib.redirect_stdout(sys.stderr):  # Some tasks print.
+            with only_the_hub(), contextlib.redirect_stdout(sys.stderr):  # Some tasks print.
                 yield
         except OSError as error:
             raise InputError(f"The harness cannot get the data of {first_few(self._names)}: {error}") from error

@@ -20,13 +20,25 @@ _RAISED_AND_LOWERED = (
     (r"[¼-¾⅐-⅞]", r" \g<0> "),
 )
 
+_MATHS_WORDS = (
+    "(?:arc|a)?(?:sin|cos|tan|cot)h?|sec|csc|log|ln|lg|exp|sqrt|abs|lim|det|inf|infty|infinity"
+    "|pi|tau|phi|psi|alpha|beta|gamma|delta|theta|lambda|mu|rho|sigma|omega|epsilon"
+    "|[xyz]{2,3}|d[xyzt]|ab|ac|bc|abc"
+)
+_MATHS = rf"(?<!\p{{L}})(?:{_MATHS_WORDS})[xyz]?(?!\p{{L}})"
+_TERM = rf"(?:{_MATHS}|\d|(?<!\p{{L}})[a-z](?!\p{{L}}))"
+_MINUS = rf"(?<={_TERM})(?:-| - )(?={_TERM})"
+_NEGATION = rf"- +{_MATHS}(?! +(?!{_MATHS})\p{{L}}{{2}})"
+_DASH = r"(?<=\w\p{L}|\p{L}\p{M})-(?=\w)|(?<=\w)-(?=\p{L}{2})|(?<=\p{L}{2}) -+ (?=\p{L}{2})"
+
+# Each pair of marks spans a limited length, so that marks which are never closed take linear time.
 _MARKUP = (
     (r"`", " "),
-    (r"(?<![\w*)])(\*{1,3})(?![\s*])(.+?)(?<![\s*])\1(?![\w*(])", r"\2"),  # Emphasis.
+    (r"(?<![\w*)])(\*{1,3})(?![\s*])(.{1,300}?)(?<![\s*])\1(?![\w*(])", r"\2"),  # Emphasis.
     (r"(?<!\w)_(?![\s_])([^_]+)_(?!\w)", r"\1"),
-    (r"(?m)^\s*(?:[-*]|#+) +(?=\p{L}{2})", ""),  # A bullet or a heading.
-    (r"""(?<![\w)'"])(['"])(.+?)\1(?![\w'"])""", r"\2"),  # Quotes in pairs, which are then no primes.
-    (r"(?<=\w\p{L}|\p{L}\p{M})-(?=\w)|(?<=\w)-(?=\p{L}{2})|(?<=\p{L}{2}) -+ (?=\p{L}{2})", " "),  # Hyphens and dashes.
+    (rf"(?m)^[ \t]*(?!{_NEGATION})(?:[-*]|#+) +(?=\p{{L}}{{2}})", ""),  # A bullet or a heading.
+    (r"""(?<![\w)'"])(['"])(.{1,300}?)\1(?![\w'"])""", r"\2"),  # Quotes in pairs, which are then no primes.
+    (rf"(?!{_MINUS})(?:{_DASH})", " "),  # Hyphens and dashes.
     (r"(?<![\w)\]])(?:\((-?[\w .']+)\)|\[(-?[\w .']+)\])(?=[.,:;?]*(?:\s+[\w(]|\s*$)|!$)", r" \1\2 "),  # An aside.
     (r"^\s*(\w)\)", r"\1 "),  # The label of a choice.
 )
@@ -41,7 +53,7 @@ _TOKEN = regex.compile(
     rf"""
       \d+(?:\.\d+)*
     | [\p{{L}}\p{{M}}]+(?:'\p{{L}}+)*
-    | (?<={_OPERAND}['!]*)['"!]                     # A prime, feet, inches or a factorial.
+    | (?<={_OPERAND}['!]{{0,8}})['"!]                # A prime, feet, inches or a factorial.
     | (?<![\w!])!(?=[\w(]) | !(?==)                 # Negation.
     | (?<={_OPERAND}\s?):(?=\s?\d|[a-z]\b) | ::     # A ratio, a time or a scope.
     | (?<![\w.])\.(?=\p{{L}})                       # As in .NET.

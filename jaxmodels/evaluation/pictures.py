@@ -22,27 +22,14 @@ _LEAST_SHARE = 0.01
 
 class PictureTask(Task):
     def readable(self, runner: Runner) -> list[tuple[Row, ImageSource, Any]]:
-        """Checks every row before the long work starts. A damaged picture is left out, with a notice."""
-        damaged = set()
+        """Checks every row before the long work starts."""
 
         def check(row: Row, example: tuple[ImageSource, Any]) -> None:
-            try:
-                size = load_image(example[0]).size
-            except InputError as error:
-                log.warning("%s: %s", row.place, error)
-                damaged.add(id(row))
-                return
             with row.blamed():
-                self.check(runner, row, example[1], size)
+                self.check(runner, row, example[1], load_image(example[0]).size)
 
         self.check_with_model(check)
-        found: list[Any] = [
-            (row, *each) for row, each in zip(self.rows, self.examples, strict=True) if id(row) not in damaged
-        ]
-        if not found:
-            raise InputError("No picture could be read. Give whole PNG, JPEG or WebP files.")
-        if damaged:
-            log.warning("%d of %d pictures could not be read, and are not scored.", len(damaged), len(self.rows))
+        found: list[Any] = [(row, *example) for row, example in zip(self.rows, self.examples, strict=True)]
         return found
 
     def check(self, runner: Runner, row: Row, answer: Any, size: tuple[int, int]) -> None:
@@ -67,7 +54,10 @@ class Segmentation(PictureTask):
     def run(self, runner: Runner) -> Result:
         classes, size, counts, samples = runner.classes, runner.batch_size(self.options.batch_size), [], []
         self._colours = self._palette.numbered(classes) if self._palette else ()
-        for batch in batches(self.readable(runner), size, "Segmenting", "picture"):
+        readable = self.readable(runner)
+        if all(BLACK_AND_WHITE in row.notes for row in self.rows):
+            raise InputError(f"{self._source.name} has only one class to score. {BLACK_AND_WHITE}")
+        for batch in batches(readable, size, "Segmenting", "picture"):
             pictures = [load_image(file) for _, file, _ in batch]
             all_logits = runner.segmentation_logits(
                 [runner.prepare_media("image", picture) for picture in pictures], size

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from jaxmodels.data.sources import Data, Rows, open_rows
-from jaxmodels.data.tables import VALIDATION_SPLITS, DataOptions
+from jaxmodels.data.splits import VALIDATION_SPLITS
+from jaxmodels.data.tables import DataOptions
 from jaxmodels.errors import InputError
 from jaxmodels.evaluation.named import NAMED_TASKS
 from jaxmodels.evaluation.suite import TASKS, OwnTasks
@@ -124,7 +125,12 @@ def summary_of(results: dict[str, Result]) -> dict[str, Any]:
         for name, metric in result.metrics.items()
     }
     scored = metrics.get("perplexity")
-    return {"metrics": metrics} | ({"perplexity": scored["value"], "tokens": scored["samples"]} if scored else {})
+    counts = {
+        name: sum(getattr(result, name) for result in results.values()) for name in ("skipped_rows", "cut_replies")
+    }
+    return {"metrics": metrics, **counts} | (
+        {"perplexity": scored["value"], "tokens": scored["samples"]} if scored else {}
+    )
 
 
 def samples_of(results: dict[str, Result]) -> list[dict[str, Any]]:

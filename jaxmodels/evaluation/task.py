@@ -3,7 +3,7 @@
 import abc
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from jaxmodels.data.checking import check_again, read_checked
@@ -27,7 +27,7 @@ Item = TypeVar("Item")
 @dataclass(frozen=True)
 class EvalOptions:
     batch_size: int | None = None
-    max_new_tokens: int = 128
+    max_new_tokens: int | None = None
     window: int | None = None
     stride: int | None = None
     raw: bool = False
@@ -43,6 +43,8 @@ class Result:
     samples: list[dict[str, Any]]
     tokens_digest: bytes = b""
     """A hash of the scored tokens, where the metrics are per token and so depend on the tokenizer."""
+    skipped_rows: int = 0
+    cut_replies: int = 0
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ class Task(abc.ABC):
             return example
 
         self.options, self._source = options, rows
+        self._rows_asked_for = len(range(len(rows))[:limit])
+        self.cut_replies = 0
         self._keep(read_checked(rows, parsed, limit))
 
     def _keep(self, pairs: Sequence[tuple[Row, Any]]) -> None:
@@ -97,10 +101,15 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def run(self, runner: "Runner") -> Result: ...
 
+    def counted(self, runner: "Runner") -> Result:
+        """Runs the task, and adds the counts of what it could not score in full."""
+        result = self.run(runner)
+        return replace(result, skipped_rows=self._rows_asked_for - len(self.rows), cut_replies=self.cut_replies)
+
 
 def run_tasks(tasks: dict[str, Task], runner: "Runner") -> dict[str, Result]:
     """Runs copies, so that the rows which one model cannot take are still there for the next."""
-    return {name: copy.copy(task).run(runner) for name, task in tasks.items()}
+    return {name: copy.copy(task).counted(runner) for name, task in tasks.items()}
 
 
 def batches(items: Sequence[Item], size: int, label: str, unit: str) -> Iterator[Sequence[Item]]:

@@ -3,11 +3,13 @@
 import contextlib
 import dataclasses
 import fcntl
+import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.data.checking import Findings, check_rows
 from jaxmodels.data.forms import is_plain_text, plain_text, question_and_answers, template_variables
 from jaxmodels.data.marked_chat import render_row
@@ -24,8 +26,15 @@ from jaxmodels.inference.runner import Runner
 from jaxmodels.inputs.prompt import PromptBuilder
 from jaxmodels.progress import log, progress
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _LINE_START = b'{"index": '
+
+
+def version_of(file: Path) -> int:
+    """Returns the version in which a file was begun, and in which it goes on."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError), file.open("rb") as lines:
+        return min(json.loads(lines.readline())["format_version"], FORMAT_VERSION)
+    return FORMAT_VERSION
 
 
 class _Question(NamedTuple):
@@ -38,11 +47,15 @@ class BatchFile:
     def __init__(self, rows: Rows, limit: int | None, out: Path, options: Request, *, raw: bool) -> None:
         """Checks the rows at once, so that a bad one is reported before the model loads."""
         self._rows, self._out, self._options, self._raw = rows, out, options, raw
+        self._version = version_of(out)
+        self._skipped: set[int] = set()
+        self._cut: set[int] = set()
         self._numbers = self._checked(range(len(rows))[:limit], lambda number: self._question(number).row)
 
-    def fill(self, model: Any, load: Callable[[], Runner], slots: int) -> dict[str, int]:
-        """Answers the rows that the file lacks. `model` is JSON that tells this model from any other."""
-        command = digest_of([model, self._options, self._raw, self._rows.options.columns.pairs]).hex()
+    def fill(self, checkpoint: Checkpoint, how: list[Any], load: Callable[[], Runner], slots: int) -> dict[str, int]:
+        """Answers the rows that the file lacks. `how` has the settings with which `load` loads the checkpoint."""
+        asked = [[checkpoint.fingerprints, *how], self._options, self._raw, self._rows.options.columns.pairs]
+        command = digest_of(asked if self._version == 1 else [*asked, _small_files(checkpoint)]).hex()
         with self._locked() as file:
             places = self._places_of_lines(file, command)
             if due := [number for number in self._numbers if number not in places]:
@@ -55,7 +68,10 @@ class BatchFile:
                     file.write(self._line(job, command))
                     file.flush()
             self._sort(file, places)
-        return {"rows": len(places), "new": len(due)}
+        if self._cut:
+            cut = len(self._cut)
+            log.warning("%d of %d replies were cut at --max-new-tokens or at the context's end.", cut, len(places))
+        return {"rows": len(places), "new": len(due), "skipped_rows": len(self._skipped), "cut_replies": len(self._cut)}
 
     def _question(self, number: int) -> _Question:
         row = self._rows[number]
@@ -86,20 +102,24 @@ class BatchFile:
         checked = check_rows(numbers, lambda number: (read(number), None), findings, self._rows.options.workers)
         good = [number for number, _, _ in checked]
         findings.report(self._rows)
+        self._skipped |= {*numbers} - {*good}
         return good
 
     def _finished(self, runner: Runner, numbers: Sequence[int], slots: int) -> Iterator[Job]:
-        jobs, cut = prefetched(lambda number: self._job(runner, number)[1], numbers), 0
+        jobs = prefetched(lambda number: self._job(runner, number)[1], numbers)
         with progress("Generating", len(numbers), "row") as bar:
             for job in runner.engine(min(slots, len(numbers))).finish(jobs):
-                cut += job.reply.finish_reason != "stop"
+                if job.reply.finish_reason != "stop":
+                    self._cut.add(job.number)
                 yield job
                 bar.update()
-        if cut:
-            log.warning("%d of %d replies were cut at --max-new-tokens or at the context's end.", cut, len(numbers))
 
     def _digest(self, number: int, command: str) -> str:
-        return digest_of([command, self._rows[number].values]).hex()[:16]
+        asked = [command, self._rows[number].written]
+        if self._version > 1:
+            row = self._question(number).row
+            asked.append([_checksum(row.fetch(row.folder, name)) for name in row.files])
+        return digest_of(asked).hex()[:16]
 
     def _line(self, job: Job, command: str) -> bytes:
         row = self._rows[job.number]
@@ -107,9 +127,9 @@ class BatchFile:
             "index": job.number,
             "row": row.place,
             **dataclasses.asdict(job.reply),
-            "input": {column: value for column, value in row.values.items() if _is_json(value)},
+            "input": {column: value for column, value in row.written.items() if _is_json(value)},
             "digest": self._digest(job.number, command),
-            "format_version": FORMAT_VERSION,
+            "format_version": self._version,
         }
         return f"{json.dumps(line)}\n".encode()
 
@@ -147,10 +167,12 @@ class BatchFile:
     def _row_number(self, line: bytes, command: str, where: str) -> int:
         with contextlib.suppress(ValueError, KeyError, IndexError, TypeError):
             found = json.loads(line)
-            if found["format_version"] <= FORMAT_VERSION and found["digest"] == self._digest(found["index"], command):
+            if found["format_version"] == self._version and found["digest"] == self._digest(found["index"], command):
+                if found["finish_reason"] != "stop":
+                    self._cut.add(found["index"])
                 return found["index"]
         raise InputError(
-            f"{where} is no reply of this model, with these options, to these rows. "
+            f"{where} is no reply of this model, with these options, to these rows and their media. "
             "To resume, give the command that wrote it. Otherwise give another --out."
         )
 
@@ -161,6 +183,24 @@ class BatchFile:
                 for number in sorted(places):
                     file.seek(places[number])
                     ordered.write(file.readline())
+
+
+def _small_files(checkpoint: Checkpoint) -> list[Any]:
+    """Describes all that decides a reply, other than the weights."""
+    tokenizer = checkpoint.tokenizer
+    settings = (
+        checkpoint.settings,
+        checkpoint.sidecars.generation_settings(),
+        checkpoint.sidecars.processor_settings(),
+    )
+    template = tokenizer.template and tokenizer.template.text
+    in_order = json.dumps([each.values for each in settings], sort_keys=True, default=str)
+    return [in_order, template, _checksum(tokenizer.file), sorted(checkpoint.stop_ids), checkpoint.default_thinking]
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _parses(line: bytes) -> bool:

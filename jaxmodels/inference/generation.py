@@ -15,14 +15,14 @@ from jaxmodels.inputs.prompt import Prompt
 class Reply:
     prompt_token_ids: list[int]
     text: str = ""
-    """The answer. For a model that reasons between <think> tags, as Qwen3.5 does, the reasoning comes before it."""
+    """The answer, without the reasoning and the tool calls."""
     token_ids: list[int] = field(default_factory=list)
     """The generated ids, with the stop token if one was reached."""
     logprobs: list[float] = field(default_factory=list)
     """The model's own log-probability of each new token, before temperature and penalties."""
     finish_reason: Literal["stop", "length", "context"] | None = None
     answer: str = ""
-    """The answer alone, in every family."""
+    """The same as `text`."""
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     """In the transformers chat form, whose `arguments` are a dictionary."""

@@ -34,7 +34,7 @@ class Options(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]]
     """The JSON schemas of the functions that the model may call, as transformers and OpenAI take them."""
     thinking: bool
-    """Whether the model reasons before it answers. The default is the chat template's."""
+    """Whether the model reasons before it answers. The default is a fine-tune's own, or else the template's."""
 
 
 class Request(Options, total=False):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -17,14 +18,14 @@ from jaxmodels.inference.replies.parser import ReplyParser
 from jaxmodels.inference.replies.syntax import Syntax, syntax_of
 from jaxmodels.inference.requests import Conversation, Request, messages_of, tools_of, with_system
 from jaxmodels.inference.session import DecodeSession, check_prompt
-from jaxmodels.inference.settings import GenerationSettings
+from jaxmodels.inference.settings import MAX_NEW_TOKENS_WITH_REASONING, GenerationSettings
 from jaxmodels.inference.towers import default_batch_size, run_frames
 from jaxmodels.inputs.media import Media
 from jaxmodels.inputs.prompt import Prompt, PromptBuilder, content_parts
 from jaxmodels.inputs.tokenizer import Tokenizer
 from jaxmodels.layers.specs import Quant
 from jaxmodels.parallel.sharding import ONE_DEVICE, Devices
-from jaxmodels.progress import log, progress
+from jaxmodels.progress import progress
 
 
 class Runner:
@@ -105,7 +106,18 @@ class Runner:
             raise InputError("A system prompt needs the chat template, which a raw prompt skips. Leave out --raw.")
         if raw:
             return builder.raw(messages)
+        if thinking is None and builder.template.can_think:
+            thinking = self._default_thinking
         return builder.chat(messages, await_reply=await_reply, thinking=thinking, variables=variables)
+
+    @cached_property
+    def _default_thinking(self) -> bool | None:
+        return self.checkpoint.default_thinking
+
+    @cached_property
+    def has_own_limit(self) -> bool:
+        """Whether the checkpoint says how long a reply may be."""
+        return "max_new_tokens" in self.checkpoint.sidecars.generation_settings()
 
     @cached_property
     def generation_defaults(self) -> GenerationSettings:
@@ -119,6 +131,9 @@ class Runner:
         check_prompt(self.module, prompt, room=1)
         syntax = syntax or syntax_of(self.tokenizer, has_tools=bool(tools))
         parser = ReplyParser(self.tokenizer, syntax, prompt.token_ids, settings.stop, tools)
+        is_limited = request.get("max_new_tokens") or self.has_own_limit
+        if not is_limited and (parser.opens_thought or request.get("thinking", self._default_thinking)):
+            settings = replace(settings, max_new_tokens=MAX_NEW_TOKENS_WITH_REASONING)
         return Job(prompt, settings, parser, self.module.decoder_config.context, number)
 
     def engine(self, slots: int) -> Engine:
@@ -202,10 +217,9 @@ class Runner:
             raise InputError(f"The template '{template}' has no place for the label. Put {{}} in it.")
         tokenizer = self.checkpoint.tokenizer
         if unknown := [label for label in labels if tokenizer.knows_none_of(label.lower())]:
-            log.warning(
-                "The model has no word for %s, so the probabilities mean nothing. Give labels from the words in %s.",
-                first_few(unknown),
-                tokenizer.file,
+            raise InputError(
+                f"The model has no word for {first_few(unknown)}, so its probability would mean nothing. Give labels "
+                f"from the words in {tokenizer.file}."
             )
         return np.stack(self.embed([self.prepare_media("text", template.replace("{}", label)) for label in labels]))
 

@@ -5,19 +5,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from jaxmodels.checkpoint.sidecars import TEMPLATE_DEFAULTS
 from jaxmodels.errors import InputError
 from jaxmodels.inference.sampling import Sampling
 from jaxmodels.progress import log
 from jaxmodels.settings import Settings
 
 MAX_NEW_TOKENS = 256
+MAX_NEW_TOKENS_WITH_REASONING = 4096
 
 _NUMBERS = ("top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _HONOURED = (*_NUMBERS, "do_sample", "temperature", "top_k", "max_new_tokens", "stop_strings", "suppress_tokens")
 # The checkpoint reads the stop tokens, and the rest cannot change a reply.
 _NOT_SAMPLING = (
     *("eos_token_id", "bos_token_id", "pad_token_id"),
-    *("transformers_version", "_from_model_config", "use_cache", "cache_implementation"),
+    *("transformers_version", "_from_model_config", "use_cache", "cache_implementation", TEMPLATE_DEFAULTS),
 )
 
 

@@ -57,6 +57,35 @@ def test_mmmu_puts_each_picture_at_its_placeholder_and_scores_both_kinds_of_ques
     assert "is not used" not in notices
 
 
+@pytest.mark.parametrize(
+    ("reply", "is_right_for_the_authors"),
+    [
+        ("**B**", None),
+        ("Answer: **B**", None),
+        ("B. A red kite", False),
+        ("Not (A). It is B", False),
+        ("B) A red kite", False),
+        ("The answer is B, since (A) and (C) fly lower.", False),
+        ("(A) is wrong. A good guess is B", False),
+        ("A. A crow: no\nB. A red kite: yes\nC. An owl: no\nSo the answer is $\\boxed{B}$", False),
+        ("a red kite", None),
+        ("b", None),
+        ("I think (B)", True),
+    ],
+)
+def test_mmmu_reads_a_reply_as_a_person_would_and_as_its_authors_do(tmp_path, reply, is_right_for_the_authors):
+    row = mmmu_row("<image 1>", ["A crow", "A red kite", "An owl"], "B", SQUARE)
+    (task,) = opened("mmmu", write_parquet(tmp_path / "rows.parquet", [row])).values()
+    result = scored(task, reply)
+    assert result.metrics["accuracy"].value == 1
+    by_authors = result.metrics["accuracy_by_authors_rule"].value
+    assert (None if result.samples[0]["guessed"] else by_authors) == is_right_for_the_authors
+
+
+def test_docvqa_is_looked_for_where_it_now_is():
+    assert NAMED_TASKS["docvqa"].hub_id == "lmms-lab-encoder/DocVQA"
+
+
 def test_a_raw_mmmu_prompt_keeps_its_pictures_in_place(tmp_path):
     (task,) = opened("mmmu", write_parquet(tmp_path / "rows.parquet", MMMU[1:2]), raw=True).values()
     runner = tiny("gemma3n")._runner
@@ -171,8 +200,8 @@ def test_a_named_task_scores_the_reply_to_its_prompt(run, tmp_path):
         tmp_path / "rows.jsonl", [{"ask": "Who wrote it?", "image": SQUARE, "answers": [reply.text.strip()]}]
     )
     flags = ("--task", "docvqa", "--data", file, "--columns", "prompt=ask", "--max-new-tokens", 12, "--json")
-    assert run("eval", *GEMMA, *flags).json == {
-        "metrics": {"docvqa/anls": {"data": "docvqa", "value": 1, "stderr": None, "samples": 1}}
+    assert run("eval", *GEMMA, *flags).json["metrics"] == {
+        "docvqa/anls": {"data": "docvqa", "value": 1, "stderr": None, "samples": 1}
     }
 
 
@@ -226,6 +255,7 @@ def test_without_data_each_task_reads_its_own_from_the_hub(tmp_path):
     assert done.returncode == 0, done.stderr
     assert {name: each["samples"] for name, each in json.loads(done.stdout)["metrics"].items()} == {
         "mmmu/accuracy": 30,
+        "mmmu/accuracy_by_authors_rule": 30,
         **{f"chartqa/{name}": 1 for name in ("relaxed_accuracy", "exact_match", "anywhere_accuracy")},
         "docvqa/anls": 1,
         **{f"{name}/word_error_rate": 1 for name in ("librispeech/clean", "librispeech/other", "fleurs/en_us")},

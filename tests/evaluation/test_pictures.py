@@ -33,11 +33,18 @@ def test_iou_is_over_all_labelled_pixels_and_a_damaged_picture_is_reported(evalu
     each = {
         f"iou_LABEL_{k}": np.sum((guess == k) & (truth == k)) / np.sum((guess == k) | (truth == k)) for k in range(5)
     }
-    outcome = evaluate("sapiens2", "--json")
+    evaluate("sapiens2").assert_refused("red_box/0.png", "--skip-bad-rows")
+    outcome = evaluate("sapiens2", "--json", "--skip-bad-rows")
     assert values(outcome) == pytest.approx(
         {"mean_iou": np.mean([*each.values()]), "pixel_accuracy": np.mean(guess == truth), **each}
     )
-    assert "1 of 4 pictures could not be read" in outcome.err
+    assert outcome.json["skipped_rows"] == 1
+
+
+def test_masks_in_black_and_white_are_refused(evaluate, tmp_path):
+    for mask in (tmp_path / "masks").rglob("*.png"):
+        Image.open(mask).point(lambda value: 255 * bool(value)).save(mask)
+    evaluate("sapiens2").assert_refused("If white is a class, save it as 1")
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from jaxmodels.evaluation.likelihood import strided_windows
 from jaxmodels.evaluation.metrics import ratio, word_errors, words
 from jaxmodels.inference.session import DecodeSession
 from jaxmodels.inputs.prompt import user_turn
+from tests.inference.scripted import script
 from tests.support import CLIP, FIXTURES, SQUARE, TEXT_PROMPT, tiny, write_rows
 
 TEXT = "The river rises in a peat bog.\n\nLower down it is joined by two larger streams, and then a third.\n"
@@ -124,7 +125,7 @@ def test_the_standard_error_of_a_ratio_matches_a_bootstrap():
         ("perplexity", b'"text"', "JSON object"),
         ("perplexity", b'{"txt": "a"}', "Its columns are txt"),
         ("perplexity", b'{"text": "caf\xe9"}', "UTF-8"),
-        ("perplexity", b'{"messages": [{"role": "Bot", "content": "a"}]}', "the role 'Bot'"),
+        ("perplexity", b'{"messages": [{"role": "Elf", "content": "a"}]}', "the role 'Elf'"),
         ("multiple-choice", b'{"prompt": "a", "choices": ["b", "c"], "answer": 2}', "`answer` is 2"),
         ("multiple-choice", b'{"prompt": "a", "choices": ["b"], "answer": 0}', "`choices`"),
         ("exact-match", b'{"prompt": "a"}', "`answer` is absent"),
@@ -157,3 +158,15 @@ def test_results_never_replace_a_file_that_the_data_stands_for(run, tmp_path, da
     (file := tmp_path / "rows.jsonl").write_text('{"text": "a b"}')
     command = ("eval", "--ckpt", "gemma4-nano", "--task", "perplexity", "--data", tmp_path / data, "--out", file)
     run(*command).assert_refused("also an input")
+
+
+def test_skipped_rows_and_cut_replies_are_counted(evaluate):
+    rows = [{"prompt": "Hi", "answer": "b"}, {"prompt": "Hi"}, {"prompt": "a " * 2000, "answer": "b"}]
+    result = evaluate("exact-match", rows, "--skip-bad-rows", "--max-new-tokens", 1).json
+    assert (result["skipped_rows"], result["cut_replies"]) == (2, 1)
+
+
+def test_a_reply_has_room_for_a_long_answer(evaluate, monkeypatch):
+    script(monkeypatch, tiny("llama"), answer := "a peat bog, " * 30)
+    assert len(tiny("llama").tokenizer.encode(answer)) > 128
+    assert evaluate("exact-match", [{"prompt": "Hi", "answer": answer}]).json["metrics"]["exact_match"]["value"] == 1

@@ -1,9 +1,10 @@
 import json
+import shutil
 
 import pytest
 
 from jaxmodels.inference.batch_file import BatchFile
-from tests.support import FIXTURES, SQUARE, tiny, write_rows
+from tests.support import FIXTURES, SQUARE, WIDE, edit_json, tiny, write_rows
 
 ROWS = [{"id": f"q{number}", "prompt": "Why? " * (number + 1)} for number in range(7)]
 OPTIONS = {"max_new_tokens": 30, "temperature": 1, "stop": "e"}
@@ -37,7 +38,9 @@ def test_a_killed_command_resumes_and_ends_with_the_replies_in_order(generate, t
     monkeypatch.undo()
     with (tmp_path / "out.jsonl").open("a") as file:
         file.write('{"index": 6, "ro')
-    assert generate().json == {"out": str(tmp_path / "out.jsonl"), "rows": 7, "new": 3}
+    counts = {"rows": 7, "new": 3, "skipped_rows": 0}
+    assert counts.items() <= (result := generate().json).items()
+    assert result["cut_replies"] == sum(each["finish_reason"] != "stop" for each in lines(tmp_path))
     expected = tiny("llama").generate_batch([row["prompt"] for row in ROWS], **OPTIONS)
     assert [(each["input"], each["text"], each["token_ids"]) for each in lines(tmp_path)] == [
         (row, reply.text, reply.token_ids) for row, reply in zip(ROWS, expected, strict=True)
@@ -61,6 +64,19 @@ def test_another_commands_file_is_left_as_it_is(generate, tmp_path):
     out.write_text('{"index": 7, "mine": true}')
     generate().assert_refused(out, "another --out")
     generate("--out", tmp_path / "rows.jsonl").assert_refused("another --out")
+
+
+def test_replies_are_not_kept_after_a_picture_or_the_models_settings_changed(generate, copy_of, tmp_path):
+    model, picture = copy_of("qwen3_5"), shutil.copy(SQUARE, tmp_path / "a.png")
+    write_rows(tmp_path / "rows.jsonl", [{"prompt": "What?", "image": "a.png"}])
+    command = ("--ckpt", model, "--max-new-tokens", 1)
+    assert generate(*command).json["new"] == 1
+    shutil.copy(WIDE, picture)
+    generate(*command).assert_refused("their media", "another --out")
+    shutil.copy(SQUARE, picture)
+    assert generate(*command).json["new"] == 0
+    edit_json(model / "generation_config.json", lambda settings: settings.update(repetition_penalty=2))
+    generate(*command).assert_refused("another --out")
 
 
 def test_a_row_that_the_model_cannot_take_stops_the_command_or_is_counted(generate, tmp_path):

@@ -55,7 +55,7 @@ NAMED_TASKS = {
     "docvqa": Benchmark(
         task="docvqa:DocVqa",
         medium="image",
-        hub_id="lmms-lab/DocVQA",
+        hub_id="lmms-lab-encoder/DocVQA",
         split="validation",
         max_new_tokens=128,
         unread="questionId, question_types, docId, ucsf_document_id, ucsf_document_page_no, data_split",

@@ -1,4 +1,4 @@
-"""MMMU, with the prompts of lm-evaluation-harness and its authors' rules for reading a reply."""
+"""MMMU, with the prompts of lm-evaluation-harness and both our reading of a reply and its authors'."""
 
 import ast
 import contextlib
@@ -14,6 +14,7 @@ from jaxmodels.data.rows import Row
 from jaxmodels.data.turns import Turn
 from jaxmodels.evaluation.answers import AnsweredRow, ReplyTask
 from jaxmodels.evaluation.metrics import ratio
+from jaxmodels.evaluation.named.options import named_option, without_markup
 from jaxmodels.evaluation.placeholders import interleaved, marked_text
 from jaxmodels.evaluation.task import Result
 from jaxmodels.inference.runner import Runner
@@ -62,9 +63,13 @@ class Mmmu(ReplyTask):
 
     def run(self, runner: Runner) -> Result:
         samples = [sample | _judged(sample["reply"], example) for example, sample in self.replies(runner)]
-        if guessed := sum(sample.get("guessed", False) for sample in samples):
-            log.warning("%d of %d replies name no option, so one is guessed, as is MMMU's rule.", guessed, len(samples))
-        return Result({"accuracy": ratio([sample["correct"] for sample in samples])}, samples)
+        if unnamed := sum(sample.get("chosen", "") is None for sample in samples):
+            log.warning("%d of %d replies name no option, and count as wrong.", unnamed, len(samples))
+        metrics = {
+            "accuracy": ratio([sample["correct"] for sample in samples]),
+            "accuracy_by_authors_rule": ratio([sample["correct_by_authors_rule"] for sample in samples]),
+        }
+        return Result(metrics, samples)
 
 
 def _as_list(cell: Any) -> Any:
@@ -109,15 +114,24 @@ def _pictures(row: Row, text: str) -> list[Any]:
 
 def _judged(reply: str, question: Any) -> dict[str, Any]:
     if not question.options:
-        return {"correct": states_answer(reply, question.answers)}
+        return {
+            "correct": states_answer(without_markup(reply), question.answers),
+            "correct_by_authors_rule": states_answer(reply, question.answers),
+        }
+    chosen = named_option(reply, question.options)
+    found = chosen_option(reply, question.options)
     # The guess depends only on the question, so that it adds no noise to the difference between two models.
-    named = chosen_option(reply, question.options)
-    chosen = named or _LETTERS[question.seed % len(question.options)]
-    return {"chosen": chosen, "guessed": not named, "correct": chosen in question.answers}
+    guess = _LETTERS[question.seed % len(question.options)]
+    return {
+        "chosen": chosen,
+        "correct": chosen in question.answers,
+        "guessed": not found,
+        "correct_by_authors_rule": (found or guess) in question.answers,
+    }
 
 
 def chosen_option(reply: str, options: Sequence[str]) -> str | None:
-    """Returns the last letter in brackets, or else the last on its own, or else that of the last option quoted."""
+    """The authors' rule: the last letter in brackets, or else the last on its own, or else the last option quoted."""
     for mark in ",.!?;:'":
         reply = reply.strip(mark)
     reply, letters = f" {reply} ", _LETTERS[: len(options)]

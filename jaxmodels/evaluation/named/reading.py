@@ -64,7 +64,7 @@ def open_benchmark(benchmark: Benchmark, data: Sequence[str], options: DataOptio
 
 def _with_columns(benchmark: Benchmark, tables: Sequence[Table], options: DataOptions) -> DataOptions:
     """Adds the benchmark's own columns to the user's, where the data has them and the user has named no others."""
-    given, present = options.columns, Rows(tables, options)[0].values
+    given, present = options.columns, Rows(tables, options).as_written(0)
     own = Columns.parse(benchmark.columns).pairs
     usual = [(field, column) for field, column in own if column in present and not given.names(field)]
     unread = Columns.parse({"ignore": split_names(benchmark.unread)}).pairs

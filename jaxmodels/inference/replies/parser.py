@@ -33,6 +33,7 @@ class ReplyParser:
         self.syntax, self._prompt, self._stop, self._tools = syntax, prompt, stop, tools
         self._detokenizer = Detokenizer(tokenizer, (*syntax.markers, *stop))
         opens_thought = tokenizer.spell(prompt[-_PROMPT_TAIL:]).rstrip().endswith(syntax.thought_starts)
+        self.opens_thought = opens_thought
         self._section: _Section = "thought" if opens_thought else "answer"
         self._unread = self._call = ""
         self._space: str | None = None if opens_thought else ""
@@ -77,15 +78,12 @@ class ReplyParser:
         if self._section == "call":
             self._call += text
             return
-        is_thought, is_plain = self._section == "thought", self.syntax.is_plain_text
-        if is_plain and (is_thought or (self._space is None and not self._calls)):
-            delta.text += text if is_thought else text.removesuffix(text.lstrip())
         text = text.lstrip() if self._space is None else self._space + text
         if not text:
             return
         words = text.rstrip()
         self._space = text[len(words) :]
-        if is_thought:
+        if self._section == "thought":
             delta.reasoning += words
         else:
             self._has_answer |= bool(words)
@@ -102,16 +100,13 @@ class ReplyParser:
         if self._section == "call":
             self._end_call(marker, delta)
         elif self._section == "thought":
-            delta.text += marker if syntax.is_plain_text else ""
             self._section, self._space = "answer", "" if self._has_answer else None
         elif marker in (*self._stop, syntax.turn_end):
             self.has_stopped = True
         elif marker == syntax.call_start and (syntax.call_end or not is_only_mentioned):
             self._section, self._call = "call", marker
         elif marker in syntax.thought_starts and not is_only_mentioned:
-            if syntax.is_plain_text:
-                delta.text += (self._space or "") + marker
-            elif self._has_answer:
+            if self._has_answer:
                 self._answer(self._space or "", delta)
             self._section, self._space = "thought", None
         elif syntax.is_plain_text:

@@ -1,12 +1,15 @@
 """How each family writes its reasoning and its tool calls."""
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+from urllib.parse import unquote
 
+from jaxmodels.data.cells import listed
 from jaxmodels.errors import InputError
 from jaxmodels.files import parse_json
 from jaxmodels.inputs.tokenizer import Tokenizer
@@ -15,7 +18,9 @@ Tools = Sequence[Mapping[str, Any]]
 Call = tuple[str, dict[str, Any]]
 """A function's name and its arguments."""
 
+_STRING_KEYWORDS = {"pattern", "minLength", "maxLength"}
 _GEMMA_QUOTE = '<|"|>'
+_JSON_TYPES = {str: "string", type(None): "null"}
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -55,28 +60,48 @@ def _xml_call(text: str, tools: Tools) -> Call | None:
     if parameter.sub("", call[2]).strip():
         return None
     functions = (tool["function"] for tool in tools if tool["function"]["name"] == call[1])
-    schemas = _field(_field(next(functions, None), "parameters"), "properties")
-    return call[1], {key: _typed(value, _field(schemas, key)) for key, value in parameter.findall(call[2])}
+    root = _field(next(functions, None), "parameters")
+    properties = [_field(each, "properties") for each in _alternatives([root], root)]
+    arguments = {}
+    for key, text in parameter.findall(call[2]):
+        arguments[key] = _typed(text, _alternatives([_field(each, key) for each in properties], root))
+    return call[1], arguments
 
 
 def _field(schema: Any, key: str) -> Any:
     return schema.get(key) if isinstance(schema, Mapping) else None
 
 
-def _types(schema: Any) -> set[str]:
-    """Returns the JSON types that a schema names."""
-    named, others = _field(schema, "type"), _field(schema, "anyOf") or _field(schema, "oneOf")
-    types = {str(each).lower() for each in (named if isinstance(named, list) else [named])}
-    return types.union(*map(_types, others if isinstance(others, list) else []))
+def _alternatives(schemas: list[Any], root: Any) -> list[Mapping[str, Any]]:
+    """Returns these schemas, with all that they combine or refer to."""
+    found: dict[int, Mapping[str, Any]] = {}
+    while schemas:
+        schema = schemas.pop()
+        if not isinstance(schema, Mapping) or id(schema) in found:
+            continue
+        found[id(schema)] = schema
+        for key in ("anyOf", "oneOf", "allOf"):
+            schemas += listed(schema.get(key))
+        if isinstance(reference := schema.get("$ref"), str):
+            steps = (unquote(step).replace("~1", "/").replace("~0", "~") for step in reference.split("/")[1:])
+            schemas.append(functools.reduce(_field, steps, root))
+    return list(found.values())
 
 
-def _typed(text: str, schema: Any) -> Any:
-    spelt, types = _PYTHON_CONSTANTS.get(text.strip(), text.strip()), _types(schema)
-    is_text = bool(types & {"string", "str"})
+def _typed(text: str, schemas: Sequence[Mapping[str, Any]]) -> Any:
+    spelt = _PYTHON_CONSTANTS.get(text.strip(), text.strip())
+    value = _json_or_none(spelt)
+    choices = [choice for schema in schemas for choice in listed(schema.get("enum"))]
+    choices += [schema["const"] for schema in schemas if "const" in schema]
+    if text in choices:
+        return text
+    types = {str(name).lower() for schema in schemas for name in listed(schema.get("type"))}
+    types = types or {_JSON_TYPES.get(type(choice), "") for choice in choices}
+    has_rules_for_text = any(_STRING_KEYWORDS & schema.keys() for schema in schemas)
+    is_text = bool(types & {"string", "str"}) if types else has_rules_for_text
     if spelt == "null" and ("null" in types or not is_text):
         return None
-    value = None if is_text else _json_or_none(spelt)
-    return text if value is None else value
+    return text if value is None or (is_text and value not in choices) else value
 
 
 @dataclass(frozen=True)
@@ -93,7 +118,7 @@ class Syntax:
     other_tokens: tuple[str, ...] = ()
     """More special tokens to keep when decoding."""
     is_plain_text: bool = False
-    """Whether the markers are ordinary text, which an answer may mention, and which `Reply.text` keeps."""
+    """Whether the markers are ordinary text, which an answer may mention."""
 
     @property
     def markers(self) -> tuple[str, ...]:

@@ -55,10 +55,7 @@ def test_a_reply_is_split_alike_whole_and_streamed(monkeypatch, family, written,
         assert "".join(getattr(delta, name) for delta in deltas) == getattr(reply, name)
     assert [call for delta in deltas for call in delta.tool_calls] == reply.tool_calls
     assert "".join(model.stream("Hi", **options)) == reply.text
-    if family == "gemma4":
-        assert reply.text == answer
-    elif not calls and "stop" not in options:
-        assert reply.text == written
+    assert reply.text == answer
 
 
 def test_a_thought_that_is_cut_off_does_not_become_the_answer_in_a_chat(monkeypatch):
@@ -66,7 +63,7 @@ def test_a_thought_that_is_cut_off_does_not_become_the_answer_in_a_chat(monkeypa
     chat = model.chat()
     reply = chat.send("Sum?", thinking=True, max_new_tokens=3)
     assert (reply.answer, reply.finish_reason) == ("", "length")
-    assert chat.messages[-1] == {"role": "assistant", "content": "", "reasoning_content": reply.text.strip()}
+    assert chat.messages[-1] == {"role": "assistant", "content": "", "reasoning_content": reply.reasoning}
     assert "Let" not in model.tokenizer.spell(chat.send("Well?").prompt_token_ids)
 
 
@@ -134,6 +131,31 @@ def test_a_call_as_the_template_writes_it_is_read_back_and_answered(monkeypatch,
 def test_arguments_keep_their_types_and_their_text(monkeypatch, family, written):
     script(monkeypatch, model := marked_model(family), written)
     assert model.generate("Hi", tools=TOOLS).tool_calls[0]["function"]["arguments"] == ARGUMENTS
+
+
+@pytest.mark.parametrize(
+    ("schema", "want"),
+    [
+        ({"$ref": "#/$defs/Level"}, "2"),
+        ({"enum": ["1", "2"]}, "2"),
+        ({"const": "2"}, "2"),
+        ({"allOf": [{"$ref": "#/$defs/Level"}]}, "2"),
+        ({"anyOf": [{"$ref": "#/$defs/Level"}, {"type": "null"}]}, "2"),
+        ({"enum": ["high", 2]}, 2),
+        ({"$ref": "#/$defs/Loop"}, 2),
+    ],
+)
+def test_a_qwen_argument_is_typed_by_its_whole_schema(monkeypatch, schema, want):
+    named = {"Level": {"type": "string", "enum": ["1", "2"]}, "Loop": {"$ref": "#/$defs/Loop"}}
+    parameters = {"type": "object", "properties": {"days": schema}, "$defs": named}
+    script(monkeypatch, model := marked_model("qwen3_5"), QWEN_CALL)
+    reply = model.generate("Hi", tools=[{"name": "tide", "parameters": parameters}])
+    assert reply.tool_calls[0]["function"]["arguments"]["days"] == want
+
+
+def test_reasoning_has_room_by_default(monkeypatch):
+    script(monkeypatch, model := marked_model("qwen3_5"), f"{'Try 3. ' * 200}</think>4")
+    assert model.generate("Hi", thinking=True).text == "4"
 
 
 @pytest.mark.parametrize(
