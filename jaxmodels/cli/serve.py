@@ -18,6 +18,7 @@ _SECONDS_TO_FINISH = 5
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
 @click.option("--api-key", envvar="JAXMODELS_API_KEY", show_envvar=True, help="The key that clients must give.")
+@click.option("--no-api-key", is_flag=True, help="Let anyone who can reach --host use the model.")
 @click.option("--name", help="The model's name in the API.  [default: --ckpt]")
 @click.option("--batch-size", type=COUNT, default=8, show_default=True, help="Replies that are written at once.")
 @click.option("--max-queue", type=click.IntRange(min=0), default=128, show_default=True, help="Requests that may wait.")
@@ -32,6 +33,7 @@ def serve(
     host: str,
     port: int,
     api_key: str | None,
+    no_api_key: bool,
     name: str | None,
     batch_size: int,
     max_queue: int,
@@ -39,18 +41,22 @@ def serve(
     max_image_tokens: int | None,
 ) -> None:
     """Serve a model through OpenAI's API, to try it and evaluate it from other tools."""
-    if not all(map(find_spec, ("pydantic", "python_multipart", "starlette", "uvicorn"))):
+    if not all(map(find_spec, ("anyio", "pydantic", "python_multipart", "starlette", "uvicorn"))):
         raise InputError("`serve` needs a web server. Install jaxmodels with its `serve` extra.")
     if api_key == "":
         raise InputError("--api-key is empty, which would let anyone in. Give a key, or leave the flag out.")
+    if api_key and no_api_key:
+        raise InputError("Give --api-key or --no-api-key, not both. $JAXMODELS_API_KEY counts as the first.")
     import uvicorn
 
     from jaxmodels.serving.app import make_app
 
     with _listening(host, port) as listener:  # A port that is taken is reported before minutes go into loading.
         address, port, *_ = listener.getsockname()
-        if not (api_key or ipaddress.ip_address(address).is_loopback):
-            log.warning("Anyone who can reach %s can use the model. Give --api-key to ask them for a key.", host)
+        if not (api_key or no_api_key or ipaddress.ip_address(address).is_loopback):
+            raise InputError(
+                f"Anyone who can reach {host} could use the model. Give --api-key, or --no-api-key to allow that."
+            )
         checkpoint = common.open()
         checkpoint.parts_for("generate")
         runner = common.load(checkpoint, max_image_tokens=max_image_tokens)
@@ -59,7 +65,9 @@ def serve(
         if (context := max_context or min(longest, _LONGEST_DEFAULT_CONTEXT)) > longest:
             raise InputError(f"--max-context is {context}. Give at most the model's context, {longest}.")
         name, url = name or common.ckpt, f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-        app = make_app(runner, name, slots=batch_size, max_queue=max_queue, context=context, api_key=api_key)
+        app = make_app(
+            runner, name, slots=batch_size, max_queue=max_queue, context=context, api_key=api_key, is_public=no_api_key
+        )
         # uvicorn's own settings would send the requests' log to stdout.
         (requests_log := logging.getLogger("uvicorn.access")).handlers = list(log.handlers)
         requests_log.setLevel(logging.INFO)

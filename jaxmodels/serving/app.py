@@ -17,16 +17,24 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
 
+from jaxmodels.errors import InputError
 from jaxmodels.inference import requests
 from jaxmodels.inference.generation import Reply
 from jaxmodels.inference.runner import Runner
 from jaxmodels.inference.transcription import Recording, joined
 from jaxmodels.inputs.media import TRANSCRIPTION_PROMPT
-from jaxmodels.serving.errors import ApiError, as_api_error
-from jaxmodels.serving.guard import Guard
+from jaxmodels.serving.errors import ApiError, as_api_error, without_paths
+from jaxmodels.serving.guard import Access, Guard
 from jaxmodels.serving.jobs import JobMaker
 from jaxmodels.serving.responses import ChatCompletion, Completion, Json, TextCompletion, json_response
-from jaxmodels.serving.schema import ChatRequest, CompletionRequest, GenerationRequest, TranscriptionRequest
+from jaxmodels.serving.schema import (
+    MAX_CHOICES,
+    ChatRequest,
+    CompletionRequest,
+    GenerationRequest,
+    TranscriptionRequest,
+    read_body,
+)
 from jaxmodels.serving.worker import Worker
 
 MAX_RECORDING_SECONDS = 1800
@@ -37,7 +45,9 @@ _PREPARING_AT_ONCE = 2
 Result = TypeVar("Result")
 
 
-def make_app(runner: Runner, name: str, *, slots: int, max_queue: int, context: int, api_key: str | None) -> Starlette:
+def make_app(
+    runner: Runner, name: str, *, slots: int, max_queue: int, context: int, api_key: str | None, is_public: bool = False
+) -> Starlette:
     api = _Api(runner, name, slots, context)
 
     @contextlib.asynccontextmanager
@@ -59,7 +69,7 @@ def make_app(runner: Runner, name: str, *, slots: int, max_queue: int, context: 
         cure = f" The routes are {known.replace(':path', '')}." * (error.status_code in (404, 405))
         return ApiError(error.status_code, f"{error.detail.rstrip('.')}.{cure}").response()
 
-    guard = Middleware(Guard, api_key, slots + max_queue)
+    guard = Middleware(Guard, Access(api_key, is_public), slots + max_queue)
     return Starlette(routes=routes, middleware=[guard], exception_handlers={HTTPException: refuse}, lifespan=lifespan)
 
 
@@ -84,14 +94,15 @@ class _Api:
         return json_response(self._card)
 
     async def chat(self, request: Request) -> Response:
-        body = await self._in_thread(ChatRequest.model_validate_json, await request.body())
+        body = await self._in_thread(read_body, ChatRequest, await request.body(), self._jobs.context)
         await self._await_turn(request, body.model)
         jobs = await self._in_thread(self._jobs.chat, body)
         completion = ChatCompletion(jobs, body.n, self._name, self._runner.tokenizer, logprobs=body.logprobs)
         return await self._respond(request, body, completion)
 
     async def completions(self, request: Request) -> Response:
-        body = await self._in_thread(CompletionRequest.model_validate_json, await request.body())
+        tokens = MAX_CHOICES * self._jobs.context
+        body = await self._in_thread(read_body, CompletionRequest, await request.body(), tokens)
         await self._await_turn(request, body.model)
         jobs = await self._in_thread(self._jobs.completions, body)
         logprobs = body.logprobs is not None
@@ -132,7 +143,10 @@ class _Api:
         await request.state.held.enter_async_context(self._turns)
 
     async def _in_thread(self, function: Callable[..., Result], *arguments: Any) -> Result:
-        return await anyio.to_thread.run_sync(function, *arguments, limiter=self._threads)
+        try:
+            return await anyio.to_thread.run_sync(function, *arguments, limiter=self._threads)
+        except InputError as error:
+            raise ApiError(400, without_paths(str(error), self._runner.checkpoint)) from error
 
     async def _respond(self, request: Request, body: GenerationRequest, completion: Completion) -> Response:
         events = request.state.held.enter_context(self.worker.events(completion.jobs))

@@ -1,16 +1,19 @@
 """OpenAI's form of an error."""
 
+import re
+from pathlib import Path
 from typing import Any
 
 import pydantic
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.errors import InputError
 from jaxmodels.progress import log
 from jaxmodels.serving.responses import json_response
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
 
 
 class ApiError(Exception):
@@ -22,6 +25,16 @@ class ApiError(Exception):
 
     def response(self) -> Response:
         return json_response(self.body, self.status)
+
+
+def without_paths(message: str, checkpoint: Checkpoint) -> str:
+    """Rewrites a message that was meant for the model's owner, so that a client learns nothing of the server's disk."""
+    files = (Path(checkpoint.settings.source), checkpoint.tokenizer.file)
+    folders = {checkpoint.sidecars.folder, *(file.parent for file in files)}
+    places = {checkpoint.name, checkpoint.origin, *map(str, folders)}
+    for place in sorted((place for place in places if "/" in place.strip("/")), key=len, reverse=True):
+        message = re.sub(rf"{re.escape(place.rstrip('/'))}/(?=\w)", "", message).replace(place, "the model")
+    return message[:1].upper() + message[1:] if message.startswith("the model") else message
 
 
 def as_api_error(error: Exception) -> ApiError:

@@ -78,11 +78,10 @@ class JobMaker:
         for name, tokens in (("logit_bias", body.logit_bias), (param, prompt.token_ids)):
             if not all(0 <= token < vocabulary for token in tokens):
                 raise ApiError(400, f"Give `{name}` token ids from 0 to {vocabulary - 1}.", name)
-        is_limited = "max_new_tokens" in self.runner.checkpoint.sidecars.generation_settings()
         options: Any = body.model_dump(include={*Sampling._fields, "stop"}) | {
             "top_k": body.top_k and max(body.top_k, 0),
             "seed": secrets.randbits(31) if body.seed is None else body.seed % 2**31,
-            "max_new_tokens": body.max_tokens or (None if is_limited else self.context),
+            "max_new_tokens": body.max_tokens or (None if self.runner.has_own_limit else self.context),
         }
         jobs = [self.runner.job(prompt, options | own, number, syntax) for number in range(body.n)]
         for job in jobs:

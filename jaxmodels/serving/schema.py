@@ -6,16 +6,34 @@ Media are bytes by the time that they leave this file, so no request can name a 
 import base64
 import binascii
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from jaxmodels.errors import InputError
 from jaxmodels.inference.passes import MAX_TOP_LOGPROBS
 from jaxmodels.inputs.image import PICTURE_FORMATS, open_image
 
 MAX_CHOICES = 16
 MAX_MEDIA = 16
 MAX_PIXELS = 50_000_000
+MAX_MESSAGES = 4096
+
+_VALUES_BESIDE_THE_PROMPT = 20_000
+_VALUES_PER_TOKEN = 2
+
+Item = TypeVar("Item")
+Body = TypeVar("Body", bound=BaseModel)
+# Without this, each bad item gets an error of its own, which takes a thousand times the item's size.
+_List = Annotated[list[Item], Field(fail_fast=True)]
+
+
+def read_body(schema: type[Body], body: bytes, tokens: int) -> Body:
+    """Counts the values before it parses them, since each takes far more memory than its JSON does."""
+    limit = _VALUES_BESIDE_THE_PROMPT + _VALUES_PER_TOKEN * tokens
+    if sum(map(body.count, b",:[{")) > limit:
+        raise InputError(f"The body's JSON has over {limit:,} values, which the context cannot hold. Shorten it.")
+    return schema.model_validate_json(body)
 
 
 def _from_base64(text: Any) -> bytes:
@@ -103,11 +121,11 @@ class _ToolCall(_Schema):
 
 class Message(_Schema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Annotated[_TextPart | _ImagePart | _AudioPart, Field(discriminator="type")]] | None = None
+    content: str | _List[Annotated[_TextPart | _ImagePart | _AudioPart, Field(discriminator="type")]] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: list[_ToolCall] | None = None
+    tool_calls: _List[_ToolCall] | None = None
     tool_call_id: str | None = None
 
     @property
@@ -167,17 +185,17 @@ class GenerationRequest(ModelRequest):
 
 
 class ChatRequest(GenerationRequest):
-    messages: list[Message] = Field(min_length=1)
+    messages: _List[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    tools: list[_Tool] = []
+    tools: _List[_Tool] = []
     tool_choice: Literal["auto", "none"] = "auto"
     parallel_tool_calls: Literal[True] = True
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
     chat_template_kwargs: dict[str, Any] = {}
     response_format: _ResponseFormat | None = None
-    modalities: list[Literal["text"]] = []
+    modalities: _List[Literal["text"]] = []
     store: Literal[False] = False
     metadata: dict[str, str] = {}
 
@@ -206,7 +224,7 @@ def _as_prompts(value: Any) -> Any:
     return [value] if is_one else value
 
 
-_TokenIds = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
+_TokenIds = Annotated[_List[Annotated[int, Field(ge=0)]], Field(min_length=1)]
 
 
 class CompletionRequest(GenerationRequest):

@@ -1,14 +1,17 @@
 """Bad requests, limits and clients that leave."""
 
 import base64
+import contextlib
 import io
 import json
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import httpx2
 import openai
@@ -18,6 +21,7 @@ from PIL import Image
 
 from jaxmodels.inference.session import DecodeSession
 from jaxmodels.serving import guard
+from jaxmodels.serving.schema import ChatRequest
 from tests.support import CLIP, FIXTURES, SQUARE, tiny
 
 CHAT = "/v1/chat/completions"
@@ -122,6 +126,64 @@ def test_the_api_key_guards_all_but_health(serve):
     assert_error(served.http.post(CHAT, json=HELLO), 401, "API key")
     with pytest.raises(openai.AuthenticationError):
         served.client.with_options(api_key="secre").models.list()
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Origin": "https://page.example", "Host": "page.example"}, 403),
+        ({"Origin": "https://page.example"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Host": "page.example:8000"}, 403),
+        ({"Origin": "http://localhost:3000", "Host": "localhost:8000"}, 200),
+        ({"Host": "host.docker.internal:8000"}, 200),
+    ],
+)
+def test_without_a_key_no_web_page_can_use_the_server(serve, headers, status):
+    request = {
+        "content": json.dumps(HELLO),
+        "headers": {"Content-Type": "text/plain", "Authorization": "Bearer k", **headers},
+    }
+    assert serve(tiny("llama")).http.post(CHAT, **request).status_code == status
+    assert serve(tiny("llama"), api_key="k").http.post(CHAT, **request).status_code == 200
+
+
+def test_other_machines_need_a_key_unless_the_user_waives_it(run, monkeypatch):
+    """The socket is a stand-in, so that nothing listens beyond loopback."""
+    listener = contextlib.nullcontext(SimpleNamespace(getsockname=lambda: ("192.0.2.1", 8000)))
+    monkeypatch.setattr(socket, "create_server", lambda *_, **__: listener)
+    command = ("serve", "--ckpt", "/absent", "--host", "192.0.2.1")
+    run(*command).assert_refused("--api-key", "--no-api-key")
+    run(*command, "--no-api-key").assert_refused("does not exist")
+
+
+def test_a_body_of_too_many_values_is_refused_before_it_is_parsed(serve, monkeypatch):
+    served = serve(tiny("llama"))
+    assert_error(served.http.post(CHAT, json={"messages": [{}] * 5000}), 400, "messages")
+    monkeypatch.setattr(ChatRequest, "model_validate_json", lambda body: pytest.fail("It was parsed."))
+    for field in ("messages", "tools", "metadata"):
+        assert_error(served.http.post(CHAT, json=HELLO | {field: [{}] * 20_000}), 400, "values")
+
+
+def test_stalled_uploads_hold_no_place_in_the_queue(serve):
+    served = serve(tiny("llama"), slots=1, max_queue=1)
+    with contextlib.ExitStack() as stack:
+        for _ in range(4):
+            stalled = stack.enter_context(
+                socket.create_connection((served.http.base_url.host, served.http.base_url.port))
+            )
+            stalled.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{{".encode())
+        served.wait_for(running=0)
+        assert served.http.post(CHAT, json=HELLO).status_code == 200
+
+
+def test_no_error_shows_a_path_of_the_server(serve):
+    served = serve(tiny("llama"))
+    responses = [served.http.post(CHAT, content=json.dumps(body)) for body, _ in BAD]
+    responses.append(serve(tiny("gemma4")).http.post("/v1/audio/transcriptions", files={"file": b"no sound"}))
+    for response in responses:
+        assert response.status_code == 400
+        assert not any(folder in response.text for folder in (str(FIXTURES), tempfile.gettempdir()))
 
 
 def abandonable(url, body):
