@@ -1,12 +1,14 @@
 """Reading text as people save it, and writing so that a partial file never looks whole."""
 
 import contextlib
+import errno
 import glob
 import io
 import json
 import os
 import re
 import shutil
+import signal
 import threading
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -17,6 +19,7 @@ from jaxmodels import limits
 from jaxmodels.errors import InputError
 
 PARTIAL_PREFIX = ".partial-"
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
 
@@ -82,16 +85,68 @@ def atomic_write(path: Path) -> Iterator[Path]:
     scratch = path.with_name(f"{PARTIAL_PREFIX}{os.getpid()}-{threading.get_native_id()}-{path.name}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        yield scratch
+        with _removed_on_signal(scratch):
+            yield scratch
         scratch.replace(path)
+    except BaseException as error:
+        _remove(scratch)
+        if not (failure := _as_os_error(error)):
+            raise
+        cure = "Free some space, or choose another place" if failure.errno in FULL_DISK else "Choose another place"
+        raise InputError(f"Cannot write {path}: {failure.strerror or failure}. {cure}.") from error
+
+
+def _as_os_error(error: BaseException) -> OSError | None:
+    """TensorStore reports a failure of the disk as a ValueError, with the code in its text."""
+    if type(error) is ValueError and (code := re.search(r"os_error_code='(\w+)'", str(error))):
+        number = int(code[1]) if code[1].isdigit() else getattr(errno, code[1], errno.EIO)
+        return OSError(number, os.strerror(number))
+    return error if isinstance(error, OSError) else None
+
+
+def remove_abandoned(path: Path) -> None:
+    """Removes what a process that was killed outright had written of `path`."""
+    path = path.resolve()
+    for scratch in path.parent.glob(f"{PARTIAL_PREFIX}*"):
+        owner = re.fullmatch(rf"{PARTIAL_PREFIX}(\d+)-\d+-{re.escape(path.name)}(\.orbax-.*)?", scratch.name)
+        if owner and not _is_running(int(owner[1])):
+            _remove(scratch)
+
+
+def _is_running(process: int) -> bool:
+    try:
+        os.kill(process, 0)
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror or error}. Choose another place.") from error
+        return not isinstance(error, ProcessLookupError)
+    return True
+
+
+@contextlib.contextmanager
+def _removed_on_signal(scratch: Path) -> Iterator[None]:
+    """By default these signals end the process with no clean-up. Where the program has its own handler, that stays."""
+
+    def clean_up(number: int, _: object) -> None:
+        _remove(scratch)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    handled = [each for each in (signal.SIGTERM, signal.SIGHUP) if is_main and signal.getsignal(each) == signal.SIG_DFL]
+    for number in handled:
+        signal.signal(number, clean_up)
+    try:
+        yield
     finally:
-        # Orbax adds a suffix of its own while it writes.
-        for leftover in (scratch, *path.parent.glob(f"{glob.escape(scratch.name)}.orbax-*")):
-            shutil.rmtree(leftover, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            scratch.unlink()
+        for number in handled:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _remove(scratch: Path) -> None:
+    # Orbax adds a suffix of its own while it writes.
+    for leftover in (scratch, *scratch.parent.glob(f"{glob.escape(scratch.name)}.orbax-*")):
+        shutil.rmtree(leftover, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        scratch.unlink()
 
 
 def files_in(folder: Path, suffixes: Collection[str], what: str) -> list[Path]:

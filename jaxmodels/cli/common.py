@@ -38,6 +38,7 @@ COUNT = click.IntRange(min=1)
 DEVICE_FLAGS = ("mesh", "pmap")
 _MODEL_FLAGS = ("ckpt", "config", "tokenizer", "adapter")
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else on stdout.")
+overwrite_flag = click.option("--overwrite", is_flag=True, help="Also replace files that jaxmodels has not written.")
 max_image_tokens_flag = click.option(
     "--max-image-tokens", type=COUNT, help="A picture's budget, for Gemma 4 and Qwen3.5.  [default: the checkpoint's]"
 )
@@ -155,6 +156,14 @@ def check_paths(inputs: Sequence[Path | None], output: Path | None = None) -> No
         raise InputError(f"{output} is also an input, and would be lost. Write to another place.")
     if any(map(is_checkpoint_file, (output.absolute(), output.resolve()))):
         raise InputError(f"{output} is part of a checkpoint, and would be lost. Write to another place.")
+
+
+def refuse_to_replace(out: Path | None, is_earlier_result: Callable[[Path], bool]) -> None:
+    if out and out.is_file() and out.stat().st_size and not is_earlier_result(out):
+        raise InputError(
+            f"{out} is no earlier result of this command, and would be lost. Write to another place, or add "
+            "--overwrite to replace it."
+        )
 
 
 def table(rows: Sequence[Sequence[str]], left: int) -> str:

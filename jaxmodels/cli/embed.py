@@ -2,10 +2,18 @@ from pathlib import Path
 
 import click
 
-from jaxmodels.cli.common import PATH, Common, check_paths, max_image_tokens_flag, with_common_flags
-from jaxmodels.cli.folders import Inputs, batch_size_flag, write_result
+from jaxmodels.cli.common import (
+    PATH,
+    Common,
+    check_paths,
+    max_image_tokens_flag,
+    overwrite_flag,
+    with_common_flags,
+)
+from jaxmodels.cli.folders import Inputs, batch_size_flag, origin_of, protect_file
 from jaxmodels.errors import InputError
 from jaxmodels.inputs.media import TOWER_OF
+from jaxmodels.results import write_result
 
 
 @click.command()
@@ -17,12 +25,14 @@ from jaxmodels.inputs.media import TOWER_OF
 @click.option("--out", type=PATH, required=True, help="The .npy file to write, or a folder for a folder.")
 @batch_size_flag
 @max_image_tokens_flag
+@overwrite_flag
 def embed(
     common: Common,
     out: Path,
     text: str | None,
     batch_size: int | None,
     max_image_tokens: int | None,
+    overwrite: bool,
     **paths: Path | None,
 ) -> None:
     """Write an input's float32 features: tokens [tokens, width], or UniTok's embedding [width]."""
@@ -32,11 +42,14 @@ def embed(
     if max_image_tokens and "image" not in given:
         raise InputError("--max-image-tokens goes with --image. Leave it out.")
     if text is not None:
-        return _embed_text(common, text, out)
+        return _embed_text(common, text, out, overwrite)
     ((kind, source),) = given.items()
     if kind != "image":
         check_paths([source])
-    inputs, runner = Inputs(source, out), common.load_for(kind, tower=TOWER_OF[kind], max_image_tokens=max_image_tokens)
+    inputs = Inputs(source, out)
+    if not overwrite:
+        inputs.protect((out, ".npy"))
+    runner = common.load_for(kind, tower=TOWER_OF[kind], max_image_tokens=max_image_tokens)
     batch, shape = runner.batch_size(batch_size), None
     results = inputs.results(
         lambda file: runner.prepare_media(kind, file), lambda media: runner.embed(media, batch), batch
@@ -47,9 +60,11 @@ def embed(
     inputs.report_written(common, out, shape=shape)
 
 
-def _embed_text(common: Common, text: str, out: Path) -> None:
+def _embed_text(common: Common, text: str, out: Path, overwrite: bool) -> None:
     check_paths([], out)
+    if not overwrite:
+        protect_file(out)
     runner = common.load_for("text")
     (features,) = runner.embed([runner.prepare_media("text", text)])
-    write_result(out, features)
+    write_result(out, features, origin_of(out))
     common.report({"out": str(out), "shape": features.shape}, f"Wrote {out}")

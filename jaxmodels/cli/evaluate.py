@@ -5,14 +5,24 @@ from typing import Any
 
 import click
 
-from jaxmodels.cli.common import COUNT, PATH, Common, check_paths, common_flags, max_image_tokens_flag, table
+from jaxmodels.cli.common import (
+    COUNT,
+    PATH,
+    Common,
+    check_paths,
+    common_flags,
+    max_image_tokens_flag,
+    overwrite_flag,
+    refuse_to_replace,
+    table,
+)
 from jaxmodels.cli.data import data_flags
-from jaxmodels.errors import InputError
 from jaxmodels.evaluation.comparison import differences
 from jaxmodels.evaluation.selection import OUR_TASKS, Selection, samples_of, summary_of
 from jaxmodels.evaluation.task import EvalOptions, Result
 from jaxmodels.files import atomic_write, without_file_scheme
 from jaxmodels.progress import log
+from jaxmodels.results import holds_scores
 
 
 @click.command("eval")
@@ -20,11 +30,10 @@ from jaxmodels.progress import log
 @click.option("--task", help=f"{OUR_TASKS}, or tasks of lm-evaluation-harness.  [default: the bundled suite]")
 @data_flags("Your own rows to score.", required=False)
 @click.option("--out", type=PATH, help="Write each sample's result to this JSON Lines file.")
+@overwrite_flag
 @click.option("--limit", type=COUNT, help="Score only the first rows.")
 @click.option("--batch-size", type=COUNT, help="[default: 8; for pictures alone, 1 a CPU and 8 an accelerator]")
-@click.option(
-    "--max-new-tokens", type=COUNT, help=f"For replies.  [default: the task's, or {EvalOptions.max_new_tokens}]"
-)
+@click.option("--max-new-tokens", type=COUNT, help="For replies.  [default: the task's, or twice the longest answer]")
 @max_image_tokens_flag
 @click.option("--window", type=COUNT, help="Tokens seen at once for perplexity.  [default: the context, to 8192]")
 @click.option("--stride", type=COUNT, help="Tokens by which the window advances.  [default: half of it]")
@@ -40,17 +49,18 @@ def evaluate(
     task: str | None,
     data: tuple[str, ...],
     out: Path | None,
+    overwrite: bool,
     max_image_tokens: int | None,
     **flags: Any,
 ) -> None:
     """Score or compare models on the bundled suite, a benchmark, your own data or tasks of lm-evaluation-harness."""
     check_paths([flags["palette"]], out)
-    if out and out.is_file():
-        _refuse_to_replace_data(out, [*map(_local, data)], flags["task_folder"])
     selection = Selection(task, data, paired=len(models) > 1, **flags)
     # Only once the data is open is it known which files a glob or a folder stands for.
     tables = (table for rows in selection.rows for table in rows.tables)
     check_paths([path for table in tables if (path := _local(table.name)).is_file()], out)
+    if not overwrite:
+        refuse_to_replace(out, holds_scores)
     scores = _score(models, selection, max_image_tokens)
     if len(models) == 1:
         _report(models[0], scores[0])
@@ -62,15 +72,6 @@ def evaluate(
 
 def _local(name: str) -> Path:
     return Path(without_file_scheme(name)).expanduser()
-
-
-def _refuse_to_replace_data(out: Path, data: list[Path], task_folder: Path | None) -> None:
-    """Refuses an `--out` that may be data: a binary file such as a picture, or a text file in a data folder."""
-    with out.open("rb") as file:
-        is_binary = b"\0" in file.read(4096)
-    folders = [task_folder, *(data if out.suffix != ".jsonl" else [])]
-    if is_binary or any(folder and out.resolve().is_relative_to(folder.resolve()) for folder in folders):
-        raise InputError(f"{out} may be part of the data, and would be lost. Give --out a new .jsonl file.")
 
 
 def _score(models: list[Common], selection: Selection, max_image_tokens: int | None) -> list[dict[str, Result]]:
@@ -103,12 +104,12 @@ def _report(common: Common, results: dict[str, Result]) -> None:
 
 
 def _report_differences(models: list[Common], scores: list[dict[str, Result]]) -> None:
-    checkpoints = []
+    checkpoints: list[dict[str, Any]] = []
     lines: dict[tuple[str, str], list[tuple[str, ...]]] = {}
     for number, (model, results) in enumerate(zip(models, scores, strict=True)):
         paired = differences(scores[0], results, model.ckpt) if number else {}
-        checkpoints.append({"ckpt": model.ckpt, "metrics": (metrics := summary_of(results)["metrics"])})
-        for name, entry in metrics.items():
+        checkpoints.append({"ckpt": model.ckpt, **summary_of(results)})
+        for name, entry in checkpoints[-1]["metrics"].items():
             difference, stderr = paired.get(name, (None, None))
             entry |= {"difference": difference, "difference_stderr": stderr}
             change = (_figure(difference, "+"), _figure(stderr)) if number else ("", "")

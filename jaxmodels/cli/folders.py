@@ -1,6 +1,7 @@
 """Running a command on one file, on each file of a folder, or on each frame of a video."""
 
 import collections
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -11,12 +12,12 @@ import click
 import numpy as np
 from PIL import Image
 
-from jaxmodels.cli.common import COUNT, PATH, Common, check_paths
+from jaxmodels.cli.common import COUNT, PATH, Common, check_paths, refuse_to_replace
 from jaxmodels.errors import InputError
-from jaxmodels.files import atomic_write
 from jaxmodels.inputs.image import load_image, picture_files
 from jaxmodels.inputs.video import load_video
 from jaxmodels.progress import log, progress
+from jaxmodels.results import is_result, write_result
 
 Item = TypeVar("Item")
 batch_size_flag = click.option("--batch-size", type=COUNT, help="For a folder.  [default: 1 a CPU, 8 an accelerator]")
@@ -28,6 +29,18 @@ _FILE_SUFFIXES = (*_VIDEO_SUFFIXES, ".gif", ".npy", ".json", ".ply", *PICTURE_SU
 def picture_flags(command: Callable[..., None]) -> Callable[..., None]:
     video = click.option("--video", type=PATH, help="A video. Each output is then a folder of numbered frames.")
     return click.option("--image", type=PATH, help="A picture, or a folder of them.")(video(command))
+
+
+def origin_of(out: Path) -> str:
+    """Returns the running command, with its flag that names this output."""
+    context = click.get_current_context()
+    flag = next(name for name, value in context.params.items() if value is out)
+    return f"{context.info_name} --{flag}"
+
+
+def protect_file(out: Path | None) -> None:
+    if out:
+        refuse_to_replace(out, functools.partial(is_result, origin=origin_of(out)))
 
 
 class Inputs:
@@ -79,7 +92,16 @@ class Inputs:
                 bar.update(len(some))
 
     def write(self, file: Path, out: Path, suffix: str, content: np.ndarray | Image.Image | bytes) -> None:
-        write_result(self.place(file, out, suffix), content)
+        write_result(self.place(file, out, suffix), content, self._origin(out))
+
+    def protect(self, *outputs: tuple[Path | None, str]) -> None:
+        """Refuses to replace the user's own files. Each output comes with the suffix that its results get."""
+        for out, suffix in outputs:
+            if out is None:
+                continue
+            is_own = functools.partial(is_result, origin=self._origin(out))
+            for file in self.files:
+                refuse_to_replace(self.place(file, out, suffix), is_own)
 
     def require_suffix(self, out: Path | None, *suffixes: str) -> None:
         if out and not self._folder and out.suffix.lower() not in suffixes:
@@ -104,6 +126,9 @@ class Inputs:
         # Where a.jpg and a.png stand side by side, each result keeps its whole name.
         name = file.stem if self._stems[file.with_suffix("")] == 1 else file.name
         return out / file.relative_to(self._folder).with_name(name + suffix)
+
+    def _origin(self, out: Path) -> str:
+        return origin_of(out)
 
     def _readable(self, read: Callable[[Path], Item]) -> Iterator[tuple[Path, Item]]:
         for file in self.files:
@@ -134,9 +159,16 @@ class Frames(Inputs):
         frames = load_video(video, number_frames)
         self._frames = itertools.chain([next(frames)], frames)
         self._folder, self.failed, self._stems = video, {}, collections.Counter(self.files)
-        for out in filter(None, outputs):
-            if any(int(file.stem[:6]) >= len(self.files) for file in out.glob("[0-9]" * 6 + ".*")):
-                log.warning("%s holds frames of a longer video, which stay after these %d.", out, len(self.files))
+
+    def write(self, file: Path, out: Path, suffix: str, content: np.ndarray | Image.Image | bytes) -> None:
+        super().write(file, out, suffix, content)
+        if file == self.files[-1]:  # What is left of a longer video would pass for the end of this one.
+            for earlier in out.glob("[0-9]" * 6 + suffix):
+                if int(earlier.stem) >= len(self.files) and is_result(earlier, self._origin(out)):
+                    earlier.unlink()
+
+    def _origin(self, out: Path) -> str:
+        return f"{origin_of(out)}, a frame"
 
     def picture(self, file: Path) -> Image.Image:
         """Returns the next frame, so it must be asked once for each, in order."""
@@ -160,16 +192,6 @@ def _require_distinct(outputs: Sequence[Path | None]) -> None:
     given = [out.resolve() for out in outputs if out]
     if len({*given}) < len(given):
         raise InputError("Two outputs have the same path, so one would be lost. Give each its own.")
-
-
-def write_result(out: Path, content: np.ndarray | Image.Image | bytes) -> None:
-    with atomic_write(out) as scratch, scratch.open("wb") as stream:
-        if isinstance(content, np.ndarray):
-            np.save(stream, content)
-        elif isinstance(content, bytes):
-            stream.write(content)
-        else:
-            content.save(stream, Image.registered_extensions()[out.suffix.lower()])
 
 
 def _within(path: Path, folder: Path) -> bool:

@@ -11,7 +11,8 @@ import click
 from jaxmodels.cli.common import COUNT, PATH, Common, check_paths, max_image_tokens_flag, with_common_flags, with_flags
 from jaxmodels.cli.data import data_flags
 from jaxmodels.data.cells import listed
-from jaxmodels.data.tables import VALIDATION_SPLITS, DataOptions
+from jaxmodels.data.splits import VALIDATION_SPLITS
+from jaxmodels.data.tables import DataOptions
 from jaxmodels.data.tools import standard_tool
 from jaxmodels.errors import InputError
 from jaxmodels.files import parse_json, read_text
@@ -28,7 +29,7 @@ _FOR_DATA = ("out", "limit", "batch_size")
 
 with_sampling_flags = with_flags(
     click.option("--thinking/--no-thinking", default=None, help="Reason before answering.  [default: the template's]"),
-    click.option("--max-new-tokens", type=COUNT, help="[default: the checkpoint's, or 256]"),
+    click.option("--max-new-tokens", type=COUNT, help="[default: the checkpoint's, or 256, or 4096 with reasoning]"),
     click.option("--stop", multiple=True, metavar="TEXT", help="End the answer before this text; repeat for more."),
     click.option("--temperature", type=click.FloatRange(min=0), help=f"0 is greedy.{_OWN}"),
     click.option("--top-k", type=click.IntRange(min=0), help=f"0 is no limit.{_OWN}"),
@@ -83,14 +84,19 @@ def generate(
         if media or not out:
             raise InputError("With --data, give --out FILE.jsonl, and name each row's media in the row itself.")
         from jaxmodels.data.sources import open_rows
-        from jaxmodels.inference.batch_file import BatchFile
+        from jaxmodels.inference.batch_file import BatchFile, version_of
 
-        file = BatchFile(open_rows(data, reading), limit, out, options, raw=raw)
+        # A file of the first version goes on with the rows as they were read then.
+        rows = open_rows(data, dataclasses.replace(reading, as_version2=version_of(out) == 1))
+        file = BatchFile(rows, limit, out, options, raw=raw)
         checkpoint = common.open()
         checkpoint.parts_for("generate")
-        model = [checkpoint.fingerprints, common.compute_dtype, checkpoint.choose_quant(common.quant), max_image_tokens]
+        how = [common.compute_dtype, checkpoint.choose_quant(common.quant), max_image_tokens]
         counts = file.fill(
-            model, lambda: common.load(checkpoint, max_image_tokens=max_image_tokens), batch_size or _BATCH_SIZE
+            checkpoint,
+            how,
+            lambda: common.load(checkpoint, max_image_tokens=max_image_tokens),
+            batch_size or _BATCH_SIZE,
         )
         common.report({"out": str(out), **counts}, f"{out} has {counts['rows']} replies, {counts['new']} of them new.")
         return
@@ -115,19 +121,19 @@ def _read_tools(file: Path) -> list[dict[str, Any]]:
 
 
 def print_reply(events: Iterator["Event"], *, quiet: bool) -> "Reply":
-    """Prints the text as it comes, and then each tool call as a line of JSON. Other reasoning goes to stderr."""
+    """Prints the text as it comes, and then each tool call as a line of JSON. Reasoning goes to stderr."""
     with progress("Generating", None, "token", hidden=not quiet) as bar:
         is_reasoning = False
         for job, delta in events:
+            reply = job.reply
             bar.update()
             if quiet:
                 continue
-            reasoning = "" if job.parser.syntax.is_plain_text else delta.reasoning
+            reasoning = delta.reasoning
             has_ended = bool(delta.text or delta.finish_reason) and (is_reasoning or bool(reasoning))
             click.echo(reasoning + "\n\n" * has_ended, nl=False, err=True)
             click.echo(delta.text, nl=False)
             is_reasoning = (is_reasoning or bool(reasoning)) and not has_ended
-    reply = job.reply
     if not quiet:
         calls = [json.dumps(call["function"], ensure_ascii=False) for call in reply.tool_calls]
         click.echo("\n".join([""] * bool(reply.text) + calls))

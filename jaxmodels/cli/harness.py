@@ -11,7 +11,10 @@ from jaxmodels.evaluation.selection import require_harness
 def harness(arguments: tuple[str, ...]) -> None:
     """Run lm-evaluation-harness's own command line, in which --model jaxmodels then works."""
     require_harness("This command")
+    from jaxmodels.data.arrow import only_the_hub
+
     # The harness has no way to find a back end in another package.
     importlib.import_module("jaxmodels.api.harness")
     sys.argv = ["jaxmodels harness", *arguments]
-    importlib.import_module("lm_eval.__main__").cli_evaluate()
+    with only_the_hub():
+        importlib.import_module("lm_eval.__main__").cli_evaluate()

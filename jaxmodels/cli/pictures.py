@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from jaxmodels import drawing
-from jaxmodels.cli.common import PATH, Common, table, with_common_flags
+from jaxmodels.cli.common import PATH, Common, overwrite_flag, table, with_common_flags
 from jaxmodels.cli.folders import PICTURE_SUFFIXES, Inputs, batch_size_flag, picture_flags, picture_inputs
 from jaxmodels.errors import InputError
 from jaxmodels.files import files_in
@@ -27,6 +27,7 @@ _image_flag = click.option("--image", type=PATH, required=True, help="A picture,
 @click.option("--overlay", type=PATH, help="Also write the picture with its classes in colour, and a legend.")
 @click.option("--logits", type=PATH, help="Also write the float32 logits [height, width, classes] as .npy.")
 @batch_size_flag
+@overwrite_flag
 def segment(
     common: Common,
     image: Path | None,
@@ -35,11 +36,14 @@ def segment(
     overlay: Path | None,
     logits: Path | None,
     batch_size: int | None,
+    overwrite: bool,
 ) -> None:
     """Give each pixel its class, such as a body part."""
     inputs = picture_inputs(image, video, out, overlay, logits)
     inputs.require_suffix(out, ".png")
     inputs.require_suffix(overlay, *PICTURE_SUFFIXES)
+    if not overwrite:
+        inputs.protect((out, ".png"), (overlay, ".png"), (logits, ".npy"))
     runner = common.load_for("segment")
     batch = runner.batch_size(batch_size)
 
@@ -62,10 +66,15 @@ def segment(
 @click.option("--out", type=PATH, required=True, help="The .npy file to write, or a folder for a folder.")
 @click.option("--reconstruction", type=PATH, help="Also write the picture beside what its codes decode to.")
 @batch_size_flag
-def encode(common: Common, image: Path, out: Path, reconstruction: Path | None, batch_size: int | None) -> None:
+@overwrite_flag
+def encode(
+    common: Common, image: Path, out: Path, reconstruction: Path | None, batch_size: int | None, overwrite: bool
+) -> None:
     """Turn a picture into codes [codebooks, tokens]."""
     inputs = Inputs(image, out, reconstruction)
     inputs.require_suffix(reconstruction, *PICTURE_SUFFIXES)
+    if not overwrite:
+        inputs.protect((out, ".npy"), (reconstruction, ".png"))
     runner = common.load_for("encode", *["decode"] * bool(reconstruction))
     batch = runner.batch_size(batch_size)
 
@@ -87,10 +96,13 @@ def encode(common: Common, image: Path, out: Path, reconstruction: Path | None, 
 @click.option("--codes", type=PATH, required=True, help="A .npy file from `encode`, or a folder of them.")
 @click.option("--out", type=PATH, required=True, help="A picture, a .npy of floats in -1..1, or a folder for a folder.")
 @batch_size_flag
-def decode(common: Common, codes: Path, out: Path, batch_size: int | None) -> None:
+@overwrite_flag
+def decode(common: Common, codes: Path, out: Path, batch_size: int | None, overwrite: bool) -> None:
     """Turn codes back into a picture."""
     inputs = Inputs(codes, out, files_in=lambda folder: files_in(folder, [".npy"], ".npy files"))
     inputs.require_suffix(out, *PICTURE_SUFFIXES, ".npy")
+    if not overwrite:
+        inputs.protect((out, ".png"))
     runner = common.load_for("decode")
     batch, as_array = runner.batch_size(batch_size), out.suffix.lower() == ".npy" and not codes.is_dir()
 

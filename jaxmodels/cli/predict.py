@@ -7,11 +7,19 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from jaxmodels.cli.boxes import Boxes
-from jaxmodels.cli.common import PATH, Common, check_paths, with_common_flags
-from jaxmodels.cli.folders import PICTURE_SUFFIXES, batch_size_flag, picture_flags, picture_inputs, write_result
+from jaxmodels.cli.common import PATH, Common, check_paths, overwrite_flag, with_common_flags
+from jaxmodels.cli.folders import (
+    PICTURE_SUFFIXES,
+    batch_size_flag,
+    origin_of,
+    picture_flags,
+    picture_inputs,
+    protect_file,
+)
 from jaxmodels.errors import InputError
 from jaxmodels.inputs.boxes import require_labelled_size
 from jaxmodels.progress import log
+from jaxmodels.results import write_result
 
 if TYPE_CHECKING:
     from jaxmodels.heads.base import Subject
@@ -41,6 +49,7 @@ _HEADS_OF = {
 @click.option("--boxes", type=PATH, help="Pose: a JSON file of boxes, or of each picture's or frame's, or a COCO file.")
 @click.option("--mask", type=PATH, help="Normal, pointmap: what `segment` wrote, to leave out the background.")
 @batch_size_flag
+@overwrite_flag
 def predict(common: Common, image: Path | None, video: Path | None, batch_size: int | None, **flags: Any) -> None:
     """Find people's keypoints, surface normals, 3D points or alpha matte, by the model's head."""
     out, draw, keypoints, ply, mask = (flags[name] for name in ("out", "draw", "keypoints", "ply", "mask"))
@@ -57,6 +66,9 @@ def predict(common: Common, image: Path | None, video: Path | None, batch_size: 
         raise InputError(f"--mask {mask} must be a file for one picture, and a folder for a folder or a video.")
     for path, suffixes in ((out, [".npy"]), (draw, PICTURE_SUFFIXES), (keypoints, [".json"]), (ply, [".ply"])):
         inputs.require_suffix(path, *suffixes)
+    if not flags["overwrite"]:
+        protect_file(gathered)
+        inputs.protect((out, ".npy"), (draw, ".png"), (ply, ".ply"), (None if gathered else keypoints, ".json"))
     checkpoint = common.open()
     parts = checkpoint.parts_for("predict")
     for flag, heads in _HEADS_OF.items():
@@ -103,7 +115,7 @@ def predict(common: Common, image: Path | None, video: Path | None, batch_size: 
         if result.scale is not None:
             found.setdefault("scale", {})[inputs.name(file)] = result.scale
     if gathered:
-        write_result(gathered, json.dumps(people).encode())
+        write_result(gathered, json.dumps(people).encode(), origin_of(gathered))
     report = found if inputs.are_many else {key: each.popitem()[1] for key, each in found.items()}
     names = {"names": task.config.classes} if checkpoint.task == "pose" else {}
     inputs.report_written(common, *written, task=checkpoint.task, **report, **names)

@@ -24,9 +24,7 @@ from jaxmodels.cli.common import (
     with_flags,
 )
 from jaxmodels.cli.data import data_flags
-from jaxmodels.errors import InputError
 from jaxmodels.formats.gguf import EXPORT_TYPES
-from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES
 from jaxmodels.progress import log
 
 _CLOSE_CALL = 0.1
@@ -126,6 +124,7 @@ _with_job_flags = with_flags(
         help="What the backward pass computes again. auto keeps as much as the memory allows.  [default: auto]",
     ),
     click.option("--profile", metavar="FIRST:LAST", help="Write a trace of these steps into the run's folder."),
+    click.option("--allow-changed-code", is_flag=True, help="Resume even though a reward's code has changed."),
 )
 
 
@@ -222,7 +221,7 @@ def plan(common: Common, topology: str, slices: int, images: int, clips: int, ex
     target = GpuNode.parse(topology) or Topology.parse(topology)
     data, options = flags.pop("data"), DataOptions.from_flags(flags)
     # It takes every flag of `finetune`, so that one command line serves both. These do not change the step.
-    for unused in ("out", "epochs", "keep", "save_every", "reward", "profile"):
+    for unused in ("out", "epochs", "keep", "save_every", "reward", "profile", "allow_changed_code"):
         del flags[unused]
     flags = {name: value for name, value in flags.items() if not name.startswith("validat")}
     with _native_output_to_stderr():
@@ -264,7 +263,8 @@ def plan(common: Common, topology: str, slices: int, images: int, clips: int, ex
 
 @click.command()
 @common_flags(
-    dtype="The dtype to write.  [default: float32 for a run or an adapter, else the checkpoint's]", unused=DEVICE_FLAGS
+    dtype="The dtype to write.  [default: the base's, and float32 for weights that were trained in full]",
+    unused=DEVICE_FLAGS,
 )
 @click.option(
     "--to", type=click.Choice(["safetensors", "peft", "gguf"]), required=True, help="peft is the adapter alone."
@@ -280,10 +280,7 @@ def export(common: Common, to: str, out: Path, gguf_type: str | None) -> None:
     """Write a fine-tuned model for transformers, PEFT or llama.cpp."""
     from jaxmodels.checkpoint.write.dispatch import export_as
 
-    if common.quant in QUANTIZED_TYPES:
-        raise InputError(
-            f"transformers cannot load {common.quant} weights of this kind. Use `jaxmodels quantize` for those, "
-            "or --to gguf with a --type."
-        )
-    count = export_as(common.open, to, out, common.compute_dtype if common.dtype else None, gguf_type)
-    common.report({"out": str(out), "format": to, "tensors": count}, f"Wrote {count} tensors to {out}")
+    written = export_as(common.open, to, out, common.compute_dtype if common.dtype else None, gguf_type, common.quant)
+    result = {"out": str(out), "format": to, "tensors": written.tensors, **written.model.steps}
+    of_step = f", from step {written.model.step_in_words}" if written.model.steps else ""
+    common.report(result, f"Wrote {written.tensors} tensors to {out}{of_step}")

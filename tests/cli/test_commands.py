@@ -107,7 +107,7 @@ def test_no_output_replaces_a_file_of_the_model(run, copy_of, command, checkpoin
 def test_no_result_replaces_a_picture_that_the_data_names(run, tmp_path):
     picture = shutil.copy(SQUARE, tmp_path)
     data = write_rows(tmp_path / "rows.jsonl", [{"image": "square.png", "question": "What?", "answer": "A box"}])
-    run("eval", *GEMMA, "--task", "vqa", "--data", data, "--out", picture).assert_refused("would be lost")
+    run("eval", *GEMMA, "--task", "exact-match", "--data", data, "--out", picture).assert_refused("would be lost")
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux")
@@ -125,7 +125,7 @@ def test_output_to_a_full_disk_is_a_plain_error(arguments):
 
 
 def test_help_gives_each_commands_own_dtype(run):
-    assert "default: float32 for a run" in " ".join(run("export", "--help").out.split())
+    assert "default: the base's" in " ".join(run("export", "--help").out.split())
     assert all("default: bfloat16" not in run(name, "--help").out for name in ("export", "convert"))
 
 
