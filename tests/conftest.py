@@ -16,7 +16,7 @@ _OLDER_EMITTERS = " --xla_cpu_use_fusion_emitters=false" if version("jaxlib").st
 _QUICK_CODE = "--xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1"
 os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0 {_QUICK_CODE}{_OLDER_EMITTERS}")
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
-# Fixed, so that every process rounds its sums alike. `make test-slow` needs more: see sharding.py.
+# Fixed, so that every process rounds its sums alike. `make test-slow` needs more: see mesh.py.
 os.environ.setdefault("PJRT_NPROC", "8")
 os.environ["HF_HUB_OFFLINE"] = "1"
 # JAX's caches hold millions of objects, which the garbage collector would walk again and again.

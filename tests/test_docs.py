@@ -38,6 +38,16 @@ def test_the_own_loop_teaches_the_model_and_saves_it(tmp_path, monkeypatch):
     assert Path("adapter/adapter_model.safetensors").is_file()
 
 
+def test_the_tpu_page_gives_the_runtime_version_of_each_kind():
+    versions = dict(re.findall(r"^\| (v\d\w?) \| `(.+)` \|$", (ROOT / "tpu/README.md").read_text(), re.MULTILINE))
+    assert versions == {
+        "v4": "tpu-ubuntu2204-base",
+        "v5e": "v2-alpha-tpuv5-lite",
+        "v5p": "v2-alpha-tpuv5",
+        "v6e": "v2-alpha-tpuv6e",
+    }
+
+
 def test_the_architecture_page_names_every_folder_and_no_path_that_is_gone():
     paths = set(re.findall(r"`([\w/]+(?:/|\.py))`", (ROOT / "docs/architecture.md").read_text()))
     files = [

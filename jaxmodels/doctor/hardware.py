@@ -89,13 +89,14 @@ def check_attention() -> Iterator[Measurement]:
     yield _attention("two-way pictures", two_way, 512, head_size=256)
     yield _attention("tower", AttentionMask(), 2057, head_size=64)
     yield _attention("padded tower", padded, 300, head_size=72)
+    yield _attention("causal in float32", causal, 512, head_size=128, dtype=jnp.float32)
 
 
-def _attention(label: str, mask: AttentionMask, tokens: int, head_size: int) -> Measurement:
+def _attention(label: str, mask: AttentionMask, tokens: int, head_size: int, dtype: Any = jnp.bfloat16) -> Measurement:
     devices, scale = all_devices(), head_size**-0.5
     rows, refused_before = devices.batch_shards, len(kernels.refusals)
     shapes = [(rows, tokens, 4, head_size), *[(rows, 1, tokens, head_size)] * 2]
-    rounded = [array.astype(jnp.bfloat16) for array in map(np.random.default_rng(0).standard_normal, shapes)]
+    rounded = [array.astype(dtype) for array in map(np.random.default_rng(0).standard_normal, shapes)]
     mask = jax.device_get(mask)
     with devices.scope():
         lowered = _with_gradients(functools.partial(backend.attend, mask=mask, scale=scale)).lower(*rounded)
@@ -107,7 +108,8 @@ def _attention(label: str, mask: AttentionMask, tokens: int, head_size: int) -> 
     kernel = "splash" if "tpu_custom_call" in program else "cuDNN" if "__cudnn$" in program else "unfused"
     if refusals := kernels.refusals[refused_before:]:
         kernel += f", since the compiler refused the kernel: {refusals[0]}"
-    return Measurement(f"{label}, heads of {head_size} ({kernel})", np.max([*map(relative_error, got, want)]), _KERNEL)
+    limit = _FLOAT32 if dtype == jnp.float32 else _KERNEL
+    return Measurement(f"{label}, heads of {head_size} ({kernel})", np.max([*map(relative_error, got, want)]), limit)
 
 
 def check_training() -> Iterator[Measurement]:

@@ -3,7 +3,9 @@
 import io
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +18,9 @@ _PLACEHOLDER_BYTES = 10**9
 _HEADER_BYTES = 64
 """Some programs count the header in the size of the samples."""
 _BLOCK_FRAMES = 1 << 16
+# What phones and browsers record, by FFmpeg's names.
+_CONTAINERS = "mov,matroska,aac,amr,asf"
+_UNRECOGNISED_FORMAT = 1
 
 
 def too_long(label: str, seconds: str, limit: float) -> InputError:
@@ -23,8 +28,51 @@ def too_long(label: str, seconds: str, limit: float) -> InputError:
     return InputError(f"{label} lasts {seconds} s and the limit is {limit:g} s. {cure}.")
 
 
-def decode(path: Path, limit_seconds: float) -> tuple[np.ndarray, int]:
+class _Block(NamedTuple):
+    samples: np.ndarray
+    """[frames, channels]"""
+    rate: int
+    stated_frames: int = 0
+    """The length of the whole clip, if its header gives that."""
+
+
+def decode(path: Path, name: str, limit_seconds: float) -> tuple[np.ndarray, int]:
     """Returns the samples [frames, 1], mixed to mono as they are read, and their rate."""
+    label = f"The clip {name}"
+    if not path.is_file():
+        raise InputError(f"{label} does not exist. Check the path.")
+    limit_samples = max(limits.CLIP_SAMPLES, int(limit_seconds) * limits.SAMPLES_PER_SECOND)
+    mono = []
+    frames = 0
+    for samples, rate, stated in _blocks(path, name):
+        frames += len(samples)
+        # Hours of sound are refused from the header, or else as they are read.
+        if (seconds := max(stated, frames) / rate) > 2 * limit_seconds:
+            raise too_long(label, f"{'' if stated else 'over '}{seconds:.2f}", limit_seconds)
+        limits.require_within(limit_samples, max(stated, frames) * samples.shape[1], "samples", label)
+        mono.append(samples.mean(axis=1, keepdims=True))
+    if not mono:
+        raise InputError(f"{label} holds no sound. Record or export it again.")
+    return np.concatenate(mono), rate
+
+
+def _blocks(path: Path, name: str) -> Iterator[_Block]:
+    import soundfile
+
+    try:
+        yield from _sound_file_blocks(path, name)
+    except (soundfile.SoundFileError, OSError, TypeError) as error:
+        if getattr(error, "code", None) != _UNRECOGNISED_FORMAT:
+            raise _undecodable(name, getattr(error, "error_string", error)) from error
+        yield from _container_blocks(path, name)
+
+
+def _undecodable(name: str, cause: object) -> InputError:
+    cause = str(cause).rstrip(".")
+    return InputError(f"Cannot decode the clip {name}: {cause}. Give a whole WAV, FLAC, Ogg, MP3, M4A or WebM file.")
+
+
+def _sound_file_blocks(path: Path, name: str) -> Iterator[_Block]:
     import soundfile
 
     class Stream(soundfile.SoundFile):
@@ -32,29 +80,36 @@ def decode(path: Path, limit_seconds: float) -> tuple[np.ndarray, int]:
             """Stops soundfile from seeking after each read, which fails in a FLAC file that states no length."""
             return False
 
-    limit_samples = max(limits.CLIP_SAMPLES, int(limit_seconds) * limits.SAMPLES_PER_SECOND)
-    if not path.is_file():
-        raise InputError(f"The clip {path} does not exist. Check the path.")
+    with _UnsizedMp3(path) as mp3, Stream(mp3 if soundfile.info(path).format == "MP3" else path) as file:
+        stated = 0 if file.frames == _UNSTATED_LENGTH else file.frames
+        yield _Block(np.zeros((0, file.channels), np.float32), file.samplerate, stated)
+        frames = 0
+        while len(samples := file.read(_BLOCK_FRAMES, dtype="float32", always_2d=True)):
+            frames += len(samples)
+            yield _Block(samples, file.samplerate, stated)
+        torn = file.format == "OGG" and _ends_inside_an_ogg_page(path)
+        if torn or frames < stated or _is_smaller_than_stated(file.extra_info, file.format):
+            seconds = frames / file.samplerate
+            raise InputError(f"The clip {name} is cut short after {seconds:.2f} s. Copy or export it again.")
+
+
+def _container_blocks(path: Path, name: str) -> Iterator[_Block]:
+    import av
+
+    from jaxmodels.inputs.container import opened, whole_frames
+
     try:
-        with _UnsizedMp3(path) as mp3, Stream(mp3 if soundfile.info(path).format == "MP3" else path) as file:
-            stated = 0 if file.frames == _UNSTATED_LENGTH else file.frames
-            blocks: list[np.ndarray] = []
-            frames = 0
-            while not blocks or len(blocks[-1]):
-                # Hours of sound are refused from the header, or else as they are read.
-                if (seconds := max(stated, frames) / file.samplerate) > 2 * limit_seconds:
-                    raise too_long(f"The clip {path}", f"{'' if stated else 'over '}{seconds:.2f}", limit_seconds)
-                limits.require_within(limit_samples, max(stated, frames) * file.channels, "samples", path)
-                blocks.append(file.read(_BLOCK_FRAMES, dtype="float32", always_2d=True).mean(axis=1, keepdims=True))
-                frames += len(blocks[-1])
-            torn = file.format == "OGG" and _ends_inside_an_ogg_page(path)
-            if torn or frames < stated or _is_smaller_than_stated(file.extra_info, file.format):
-                raise InputError(
-                    f"The clip {path} is cut short after {frames / file.samplerate:.2f} s. Copy or export it again."
-                )
-            return np.concatenate(blocks), file.samplerate
-    except (soundfile.SoundFileError, OSError, TypeError) as error:
-        raise InputError(f"Cannot decode the clip {path}: {error} Give a whole WAV, FLAC, Ogg or MP3 file.") from error
+        with opened(path, format_whitelist=_CONTAINERS) as container:
+            if not container.streams.audio:
+                return
+            to_floats = av.AudioResampler("fltp")
+            for stored in whole_frames(container, container.streams.audio[0], f"The clip {name}"):
+                for frame in to_floats.resample(stored):
+                    yield _Block(frame.to_ndarray().T, frame.sample_rate)
+    except InputError:
+        raise
+    except (av.FFmpegError, ValueError) as error:
+        raise _undecodable(name, getattr(error, "strerror", error)) from error
 
 
 class _UnsizedMp3(io.FileIO):

@@ -4,9 +4,7 @@ import os
 import struct
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-import numpy as np
 from PIL import Image, ImageSequence
 
 from jaxmodels import limits
@@ -15,16 +13,11 @@ from jaxmodels.inputs.embedded import as_path, unwrapped
 from jaxmodels.inputs.image import load_image, open_image
 from jaxmodels.progress import progress
 
-if TYPE_CHECKING:
-    import av
-
 VideoSource = str | os.PathLike[str] | bytes
 # Each frame's start in seconds, and a function that converts it, since most frames are skipped.
 _Frames = Iterator[tuple[float, Callable[[], Image.Image]]]
 
 _USUAL_GIF_MILLISECONDS = 100
-_SLACK_SECONDS = 0.5
-"""Whole files state a little more than their packets last, through rounding and the delay of sound codecs."""
 
 
 def load_video(
@@ -67,43 +60,18 @@ def _picture_frames(path: Path) -> _Frames:
 
 
 def _container_frames(path: Path) -> _Frames:
+    import av  # Slow to import.
+
+    from jaxmodels.inputs.container import opened, whole_frames
+
     try:
-        import av
-    except ImportError as error:
-        raise InputError(f"Reading {path} needs PyAV. Run `pip install av`, or give an animated GIF.") from error
-    try:
-        # An open file, and no protocols: a playlist must not make FFmpeg fetch anything else.
-        with path.open("rb") as file, av.open(file, "r", options={"protocol_whitelist": "none"}) as container:
+        with opened(path) as container:
             stream, first = container.streams.video[0], None
             pixels = stream.codec_context.width * stream.codec_context.height
             limits.require_within(limits.PIXELS, pixels, "pixels in a frame", path)
-            for index, frame in enumerate(_decode_whole(container, path)):
+            for index, frame in enumerate(whole_frames(container, stream, f"The video {path}")):
                 time = index / float(stream.average_rate or 24) if frame.time is None else frame.time
                 first = time if first is None else first
                 yield time - first, lambda frame=frame: frame.to_image().rotate(frame.rotation, expand=True)  # type: ignore[misc]
     except (av.FFmpegError, IndexError) as error:
         raise InputError(f"Cannot decode the video {path}: {error}. Give an MP4, WebM or GIF file.") from error
-
-
-def _decode_whole(container: "av.container.InputContainer", path: Path) -> Iterator["av.VideoFrame"]:
-    """Yields the frames, and refuses a truncated file by its last packet and duration, since FFmpeg does not."""
-    video = container.streams.video[0]
-    end, torn, times = 0.0, False, []
-    # All streams count, since sound may outlast the picture.
-    for packet in container.demux():
-        torn = packet.is_corrupt if packet.size else torn
-        if packet.pts is not None:
-            end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
-        for frame in video.decode(packet) if packet.stream is video else ():
-            times.append(frame.time or 0)
-            yield frame
-    # Other containers' durations are FFmpeg's estimates, or placeholders.
-    stated = 0.0
-    if "matroska" in container.format.name:
-        stated = (container.duration or 0) / 1e6
-    elif "mp4" in container.format.name and video.duration and video.time_base:
-        stated = float(video.duration * video.time_base)
-    # The last frame may not say how long it is shown.
-    longest_frame = np.diff(times).max(initial=0)
-    if torn or end + longest_frame + _SLACK_SECONDS < stated:
-        raise InputError(f"The video {path} is cut short after {end:.2f} s. Copy or export it again.")

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import socket
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxmodels.errors import InputError
+from jaxmodels.parallel.mesh import spare_threads_for_simulated_devices
+from jaxmodels.progress import log
 
 # A host that fails alone waits this long at exit for the others, which then stop too.
 _EXIT_SECONDS = 30
@@ -27,9 +30,13 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
         raise InputError("Give --coordinator HOST:PORT, --processes N and a --process-id from 0 to N - 1 together.")
     else:
         options["cluster_detection_method"] = "deactivate"
-        # JAX otherwise listens on every address. It must, since a host's own name often means loopback on that host.
-        if re.fullmatch(r"localhost|127\.[\d.]+|\[::1\]", address["host"]):
-            options["coordinator_bind_address"] = coordinator
+        options["coordinator_bind_address"] = coordinator  # JAX would listen on every address.
+        if process_id == 0 and _is_own_name_for_loopback(address["host"]):
+            log.warning(
+                "%s is a loopback address here, which other machines cannot reach. For those, give --coordinator this "
+                "host's IP address.",
+                address["host"],
+            )
     # The trainer handles SIGTERM itself, and JAX's own handler would race it.
     jax.config.update("jax_enable_preemption_service", False)
     try:
@@ -39,6 +46,13 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
             f"Found no TPU slice or Slurm job to join ({error}). On one host leave out --distributed; on other "
             "clusters give --coordinator, --processes and --process-id."
         ) from error
+
+
+def _is_own_name_for_loopback(host: str) -> bool:
+    """Debian and Ubuntu give a machine's own name the address 127.0.1.1."""
+    with contextlib.suppress(OSError):
+        return host not in ("localhost", address := socket.gethostbyname(host)) and address.startswith("127.")
+    return False
 
 
 def _gpus_of_a_whole_slurm_node() -> list[int] | None:
@@ -51,6 +65,7 @@ def _gpus_of_a_whole_slurm_node() -> list[int] | None:
 
 def require_joined() -> None:
     """Refuses hosts that have not joined. A TPU slice shows them all its chips, but they could not save together."""
+    spare_threads_for_simulated_devices()
     if jax.process_count() > 1 and not jax.distributed.is_initialized():
         raise InputError(
             f"This is one of {jax.process_count()} hosts. Add --distributed, or in Python call "

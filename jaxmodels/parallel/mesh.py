@@ -4,6 +4,7 @@ A slice is a group of devices with fast links between them: a TPU slice, or a no
 """
 
 import math
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -78,3 +79,13 @@ def _across_slices(sizes: dict[str, int], slices: int) -> list[int]:
             slices,
         )
     return shares
+
+
+def spare_threads_for_simulated_devices() -> None:
+    """Adds threads to XLA's CPU client, which must not have started yet.
+
+    It starts one thread a device, and a collective blocks it, so a mesh can deadlock.
+    """
+    flag = re.search(r"force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    if (count := int(flag[1]) if flag else jax.config.values["jax_num_cpu_devices"]) > 1:
+        os.environ.setdefault("PJRT_NPROC", str(max(8 * count, os.cpu_count() or 1)))

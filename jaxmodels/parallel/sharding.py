@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import math
-import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar, cast
@@ -13,7 +11,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxmodels.errors import InputError
-from jaxmodels.parallel.mesh import build_mesh, default_sizes, parse_mesh
+from jaxmodels.parallel.mesh import build_mesh, default_sizes, parse_mesh, spare_threads_for_simulated_devices
 
 Axes = tuple[str | None, ...]
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -27,16 +25,6 @@ _MESH_AXES_OF = {
     "vocab": ("fsdp", "tensor"),
     "experts": ("fsdp", "tensor"),
 }
-
-
-def _spare_threads_for_simulated_devices() -> None:
-    """Adds threads to XLA's CPU client. It starts one a device, and a collective blocks it, so a mesh can deadlock."""
-    flag = re.search(r"force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
-    if (count := int(flag[1]) if flag else jax.config.values["jax_num_cpu_devices"]) > 1:
-        os.environ.setdefault("PJRT_NPROC", str(max(8 * count, os.cpu_count() or 1)))
-
-
-_spare_threads_for_simulated_devices()
 
 
 def weight_sharding(axes: Axes, shape: tuple[int, ...], mesh: Mesh | None) -> Sharding:
@@ -150,6 +138,7 @@ class Devices:
         if mesh and pmap:
             raise InputError("Give --mesh or --pmap, not both.")
         if devices is None:
+            spare_threads_for_simulated_devices()
             devices = jax.local_devices() if pmap or (batch is None and not mesh) else jax.devices()
         if pmap:
             return cls(Mesh(devices, ("data",)), pmap=True)

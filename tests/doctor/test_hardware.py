@@ -21,6 +21,20 @@ def test_a_kernel_that_ignores_its_window_fails(monkeypatch):
     assert "over the limit" in found.detail
 
 
+def test_attention_that_rounds_float32_to_bfloat16_fails(monkeypatch):
+    attend, check = backend.attend, hardware._attention
+
+    def rounding(*arrays, **options):
+        return attend(*(each.astype("bfloat16").astype(each.dtype) for each in arrays), **options)
+
+    def only_float32(label, *arguments, **options):
+        return check(label, *arguments, **options) if "float32" in label else hardware.Measurement(label, 0, 0)
+
+    monkeypatch.setattr(backend, "attend", rounding)
+    monkeypatch.setattr(hardware, "_attention", only_float32)
+    assert "over the limit of 0.001" in hardware.run_check("attention").detail
+
+
 @pytest.mark.parametrize("error", [float("nan"), 1.0])
 def test_a_wrong_result_fails(monkeypatch, error):
     monkeypatch.setitem(hardware.CHECKS, "any", lambda: [hardware.Measurement("bfloat16", error, 0.1)])

@@ -102,6 +102,31 @@ def test_a_file_that_ffmpeg_wrote_to_a_pipe_states_no_length_and_is_read_whole(
     assert len(load_audio(path, 16_000, 1, 200_000)) == pytest.approx(len(sound), abs=2000)
 
 
+def recorded_as(file, form, codec):
+    with av.open(file, "w", form, options={"movflags": "faststart"} if form == "ipod" else {}) as container:
+        stream = container.add_stream(codec, 48_000, layout="stereo")
+        frame = av.AudioFrame.from_ndarray(np.tile(tone(48_000), (2, 3)).astype(np.float32), "fltp", "stereo")
+        frame.sample_rate, frame.pts = 48_000, 0
+        container.mux([*stream.encode(frame), *stream.encode()])
+
+
+@pytest.mark.parametrize(("name", "form", "codec"), [("a.m4a", "ipod", "aac"), ("a.webm", "webm", "libopus")])
+def test_what_phones_and_browsers_record(tmp_path, name, form, codec):
+    recorded_as(str(path := tmp_path / name), form, codec)
+    for source in (path, path.read_bytes()):
+        samples = load_audio(source, 16_000, 1, 64_000)
+        assert len(samples) == pytest.approx(48_000, abs=400)
+        assert error(samples[2000:14_000], tone(16_000)[2000:14_000]) < 0.05
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.raises(InputError, match=r"cut short|whole"):
+        load_audio(path, 16_000, 1, 64_000)
+
+
+def test_a_browsers_recording_states_no_length():
+    recorded_as(pipe := Pipe(), "webm", "libopus")
+    assert len(load_audio(pipe.getvalue(), 16_000, 1, 64_000)) == pytest.approx(48_000, abs=400)
+
+
 def test_a_wav_whose_sizes_count_its_header_is_whole(tmp_path):
     soundfile.write(path := tmp_path / "clip.wav", tone(16_000), 16_000)
     content = path.read_bytes()

@@ -31,10 +31,12 @@ def test_a_slurm_task_that_has_a_node_to_itself_takes_all_its_gpus(join, tasks, 
     assert asked["local_device_ids"] == gpus
 
 
-@pytest.mark.parametrize(("coordinator", "bound"), [("node-0:1234", None), ("127.0.0.1:1234", "127.0.0.1:1234")])
-def test_the_coordinator_listens_where_other_hosts_can_reach_it(join, coordinator, bound):
-    asked = join(coordinator, 2, 0)
-    assert (asked.get("coordinator_bind_address"), asked["cluster_detection_method"]) == (bound, "deactivate")
+@pytest.mark.parametrize(("address", "warns"), [("192.0.2.1", False), ("127.0.1.1", True)])
+def test_the_coordinator_listens_only_on_the_address_that_it_was_given(join, monkeypatch, capsys, address, warns):
+    monkeypatch.setattr("socket.gethostbyname", {"node-0": address}.get)
+    asked = join("node-0:1234", 2, 0)
+    assert (asked["coordinator_bind_address"], asked["cluster_detection_method"]) == ("node-0:1234", "deactivate")
+    assert ("other machines cannot reach" in capsys.readouterr().err) == warns
 
 
 @pytest.mark.parametrize(("processes", "cached"), [(1, True), (2, False)])

@@ -109,3 +109,9 @@ def test_a_tpu_that_cannot_take_the_job_is_named(cloud, usual, change, status, p
     cloud.change(**change)
     done = cloud.launch("lora", *usual)
     assert (done.status, phrase in done.err, cloud.got_files) == (status, True, False)
+
+
+def test_a_glob_does_not_send_held_out_rows_to_be_trained_on(cloud, usual):
+    for split in ("train", "test"):
+        Path(f"qa_{split}.jsonl").write_text('{"text": "a b"}')
+    cloud.launch("lora", *usual, "--data", "qa_*.jsonl", options=["--dry-run"]).assert_refused("several splits")

@@ -38,8 +38,16 @@ def test_one_host_on_two_networks_is_not_distributed_and_gets_the_python_named(c
     cloud.python("my python", "3.13", "pip,ensurepip")
     monkeypatch.setenv("PYTHON", "my python")
     assert cloud.launch("lora", *usual).status == 0
-    assert (cloud.flags()["distributed"], cloud.flags()["batch_size"]) == (False, 1)
+    assert (cloud.flags()["distributed"], cloud.flags()["batch_size"]) == (False, 8)
     assert (cloud.homes[0] / "installs").read_text().startswith("3.13 -m venv")
+
+
+@pytest.mark.parametrize("route", ["--internal-ip", "--tunnel-through-iap"])
+def test_hosts_with_no_external_address(cloud, usual, route):
+    done = cloud.launch("lora", *usual, options=[route])
+    assert f"stop {route} my-tpu my-zone" in done.out
+    assert cloud.job("status", route).status == 3
+    assert all(route in call for call in cloud.calls if {"ssh", "scp"} & {*call})
 
 
 @pytest.mark.parametrize("source", ["environment", "hf auth login"])

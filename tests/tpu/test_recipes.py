@@ -25,10 +25,10 @@ def dry_run(action, recipe, *arguments):
 
 
 def launched(recipe, accelerator, *arguments):
-    recipe_flags, usual_slice = flags.read_recipe(recipe)
+    recipe_flags, _ = flags.read_recipe(recipe)
     given = [*recipe_flags, *JOB, *arguments]
     node = Node("READY", accelerator, Topology.parse(accelerator).hosts)
-    return flags.parse([*given, *flags.for_slice(flags.parse(given), node, usual_slice)])
+    return flags.parse([*given, *flags.for_slice(flags.parse(given), node)])
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -48,9 +48,7 @@ def test_a_recipe_plans_what_it_runs_with_one_example_a_chip(recipe):
 )
 def test_every_recipe_fills_a_slice_of_any_size(recipe, accelerator, chips, distributed):
     run = launched(recipe, accelerator)
-    # On one host, runs of the recipes for one chip have always had a batch of one, and must resume.
-    batch = 1 if recipe in ("lora", "lora-int8", "lora-int4") and not distributed else chips
-    assert (run["batch_size"], run["distributed"]) == (batch, distributed)
+    assert (run["batch_size"], run["distributed"]) == (chips, distributed)
     sizes = parse_mesh(run["mesh"] or "fsdp=-1", chips)
     assert sizes["data"] * sizes["fsdp"] == chips
 

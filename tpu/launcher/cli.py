@@ -1,5 +1,7 @@
 """The arguments of launch.sh and job.sh."""
 
+import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,12 +10,24 @@ import click
 
 from jaxmodels.errors import InputError
 from tpu.launcher import job as jobs
-from tpu.launcher.gcloud import Tpu, UnreachableError
+from tpu.launcher.gcloud import IAP, INTERNAL_IP, Tpu, UnreachableError
 from tpu.launcher.job import State
 
 
 def _with_tpu(command: Callable[..., Any]) -> Callable[..., Any]:
-    return click.argument("name")(click.argument("zone")(command))
+    """Adds the arguments that say which TPU to reach and how. The command gets them as one `Tpu`."""
+
+    @click.option(INTERNAL_IP, is_flag=True, help="Reach the hosts from inside their network.")
+    @click.option(IAP, is_flag=True, help="Reach the hosts through Identity-Aware Proxy.")
+    @click.argument("name")
+    @click.argument("zone")
+    @functools.wraps(command)
+    def run(name: str, zone: str, internal_ip: bool, tunnel_through_iap: bool, **options: Any) -> None:
+        if internal_ip and tunnel_through_iap:
+            raise InputError(f"Give {INTERNAL_IP} or {IAP}, not both.")
+        command(Tpu(name, zone, INTERNAL_IP if internal_ip else IAP if tunnel_through_iap else None), **options)
+
+    return run
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -22,11 +36,11 @@ def _with_tpu(command: Callable[..., Any]) -> Callable[..., Any]:
 @_with_tpu
 @click.argument("recipe")
 @click.argument("flags", nargs=-1)
-def launch(dry_run: bool, timeout: float, name: str, zone: str, recipe: str, flags: tuple[str, ...]) -> None:
+def launch(tpu: Tpu, dry_run: bool, timeout: float, recipe: str, flags: tuple[str, ...]) -> None:
     """Start or resume a recipe on every host of a TPU. FLAGS are those of `jaxmodels finetune`."""
     from tpu.launcher import launch as steps  # Slow to import, which job.sh need not pay.
 
-    sys.exit(steps.launch(Tpu(name, zone, dry_run), recipe, list(flags), timeout))
+    sys.exit(steps.launch(dataclasses.replace(tpu, dry_run=dry_run), recipe, list(flags), timeout))
 
 
 @click.group()
@@ -36,18 +50,18 @@ def job() -> None:
 
 @job.command()
 @_with_tpu
-def status(name: str, zone: str) -> None:
+def status(tpu: Tpu) -> None:
     """Show each host's state and the newest line of its log."""
-    now = jobs.status(Tpu(name, zone))
+    now = jobs.status(tpu)
     click.echo(now.text)
     sys.exit(now.state.exit_status)
 
 
 @job.command()
 @_with_tpu
-def wait(name: str, zone: str) -> None:
+def wait(tpu: Tpu) -> None:
     """Show the status until the job ends."""
-    tpu, shown = Tpu(name, zone), ""
+    shown = ""
     for now in jobs.watch(tpu):
         if now.text != shown:
             click.echo(shown := now.text)
@@ -63,9 +77,9 @@ def wait(name: str, zone: str) -> None:
 @_with_tpu
 @click.option("--lines", type=click.IntRange(min=1), default=40, show_default=True)
 @click.option("--worker", type=click.IntRange(min=0), default=0, show_default=True)
-def logs(name: str, zone: str, lines: int, worker: int) -> None:
+def logs(tpu: Tpu, lines: int, worker: int) -> None:
     """Show the end of one host's log of the last launch."""
-    reply = jobs.log(Tpu(name, zone), lines, worker)
+    reply = jobs.log(tpu, lines, worker)
     if reply.status != 0:
         raise UnreachableError(f"Cannot read the log of worker {worker}: {reply.text}")
     click.echo("No job has been launched on this host." if reply.text == "none" else reply.text)
@@ -75,9 +89,9 @@ def logs(name: str, zone: str, lines: int, worker: int) -> None:
 @_with_tpu
 @click.option("--force", is_flag=True, help="Kill it, and lose the steps since the last checkpoint.")
 @click.option("--timeout", type=click.IntRange(min=0), default=600, show_default=True, help="Seconds to wait.")
-def stop(name: str, zone: str, force: bool, timeout: int) -> None:
+def stop(tpu: Tpu, force: bool, timeout: int) -> None:
     """Have the job save a checkpoint and end. The TPU itself stays, and still costs money."""
-    now = jobs.stop(Tpu(name, zone), "KILL" if force else "TERM", timeout)
+    now = jobs.stop(tpu, "KILL" if force else "TERM", timeout)
     click.echo(now.text)
     if now.any_running:
         click.echo(f"It has not ended in {timeout} s, and may still be saving. Wait, or add --force.", err=True)

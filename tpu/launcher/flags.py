@@ -39,8 +39,8 @@ def parse(arguments: list[str]) -> Flags:
     return flags
 
 
-def for_slice(flags: Flags, node: Node, usual_slice: str) -> list[str]:
-    """Returns the flags to add: a batch of at most one example a chip, and --distributed for several hosts."""
+def for_slice(flags: Flags, node: Node) -> list[str]:
+    """Returns the flags to add: a batch of one example a chip, and --distributed for several hosts."""
     added = ["--distributed"] if node.hosts > 1 and not flags["distributed"] else []
     try:
         chips = Topology.parse(node.accelerator).chips
@@ -50,9 +50,7 @@ def for_slice(flags: Flags, node: Node, usual_slice: str) -> list[str]:
         click.echo(f"jaxmodels does not know a {node.accelerator}, so the hosts will check the mesh.", err=True)
         return added
     accumulate = flags["accumulate"] or 1
-    # One host keeps to the recipe's own batch, as recipe.sh does there, so that either script resumes the other's run.
-    examples = chips if node.hosts > 1 else min(chips, Topology.parse(usual_slice).chips)
-    batch = flags["batch_size"] or examples * accumulate
+    batch = flags["batch_size"] or chips * accumulate
     _check_mesh(flags, batch, accumulate, chips, node)
     return added if flags["batch_size"] else [*added, "--batch-size", str(batch)]
 

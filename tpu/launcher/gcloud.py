@@ -10,6 +10,9 @@ from pathlib import Path
 
 from jaxmodels.errors import InputError
 
+INTERNAL_IP = "--internal-ip"
+IAP = "--tunnel-through-iap"
+
 _TPU_VM = ("compute", "tpus", "tpu-vm")
 # A worker's output also holds ssh's own messages and any earlier attempts, and gcloud gives one status for all workers.
 _FRAMED = "echo @@begin; ({command}) 2>&1 </dev/null; printf '\\n@@exit %s\\n' $?"
@@ -44,8 +47,14 @@ class Reply:
 class Tpu:
     name: str
     zone: str
+    route: str | None = None
+    """gcloud's flag for reaching hosts that have no external address."""
     dry_run: bool = False
     """Prints each command, and acts as if it had succeeded with no output."""
+
+    @property
+    def as_arguments(self) -> str:
+        return " ".join(filter(None, (self.route, self.name, self.zone)))
 
     def describe(self) -> Node:
         done = self._call(*_TPU_VM, "describe", self.name.rpartition("@")[2], "--zone", self.zone, "--format", "json")
@@ -63,7 +72,7 @@ class Tpu:
         with tempfile.TemporaryDirectory() as folder:
             options = ("--worker", "all" if worker is None else str(worker), "--output-directory", folder)
             framed = _FRAMED.format(command=command)
-            done = self._call(*_TPU_VM, "ssh", self.name, "--zone", self.zone, *options, "--command", framed)
+            done = self._connect("ssh", self.name, *options, "--command", framed)
             outputs = {int(file.stem): file.read_text(errors="replace") for file in Path(folder).glob("*.log")}
         if done.returncode and not outputs:
             raise UnreachableError(f"gcloud cannot reach {self.name}:\n{done.stderr.strip()}")
@@ -71,7 +80,7 @@ class Tpu:
 
     def send(self, file: Path) -> None:
         """Copies into every host's home folder."""
-        done = self._call(*_TPU_VM, "scp", str(file), f"{self.name}:", "--zone", self.zone, "--worker", "all")
+        done = self._connect("scp", str(file), f"{self.name}:", "--worker", "all")
         if done.returncode:
             raise UnreachableError(f"gcloud cannot copy to {self.name}:\n{done.stderr.strip()[-2000:]}")
 
@@ -79,6 +88,10 @@ class Tpu:
         """Returns what gcloud says if it cannot list this gs:// URL."""
         done = self._call("storage", "ls", url)
         return done.stderr.strip() if done.returncode else ""
+
+    def _connect(self, action: str, *arguments: str) -> subprocess.CompletedProcess[str]:
+        track = ["alpha"] if self.route == IAP else []  # Only that track of gcloud has tunnels to TPUs.
+        return self._call(*track, *_TPU_VM, action, "--zone", self.zone, *filter(None, [self.route]), *arguments)
 
     def _call(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         command = ["gcloud", *arguments, "--quiet"]  # Its output is captured, so nobody would see a question.

@@ -26,7 +26,7 @@ def launch(tpu: Tpu, recipe: str, given: list[str], patience: float) -> int:
     parsed = flags.parse([*recipe_flags, *given])
     found = paths.find_inputs(parsed, can_ask_hosts=not tpu.dry_run)
     node = _ready_node(tpu, usual_slice)
-    added = flags.for_slice(parsed, node, usual_slice)
+    added = flags.for_slice(parsed, node)
     paths.add_output(found, parsed["out"], node.hosts)
     for notice in found.notices:
         _say(notice)
@@ -77,9 +77,12 @@ def _check_buckets(tpu: Tpu, urls: list[tuple[str, str]]) -> None:
 def _check_hosts(tpu: Tpu, checks: list[paths.HostCheck]) -> None:
     now = Status.of(tpu.ssh(job.host_command("status")))
     if now.state is State.UNREACHABLE:
-        raise UnreachableError(f"{now.text}\nCheck that `gcloud compute tpus tpu-vm ssh` works, and launch again.")
+        raise UnreachableError(
+            f"{now.text}\nCheck that `gcloud compute tpus tpu-vm ssh` works, and launch again. "
+            "A TPU with no external address needs --internal-ip or --tunnel-through-iap before its name."
+        )
     if now.any_running:
-        raise InputError(f"A job is running already. End it with `tpu/job.sh stop {tpu.name} {tpu.zone}`.\n{now.text}")
+        raise InputError(f"A job is running already. End it with `tpu/job.sh stop {tpu.as_arguments}`.\n{now.text}")
     for check in checks:
         replies = tpu.ssh(check.command)
         if any(reply.status is None for reply in replies.values()):
@@ -111,7 +114,7 @@ def _problem(replies: dict[int, Reply], what: str) -> str:
 
 
 def _confirm(tpu: Tpu, launch_id: str, patience: float) -> int:
-    target, deadline, shown = f"{tpu.name} {tpu.zone}", time.monotonic() + patience, ""
+    target, deadline, shown = tpu.as_arguments, time.monotonic() + patience, ""
     _say("Waiting for the first step. Ctrl-C ends the wait, and leaves the job running.")
     for now in job.watch(tpu):
         if now.text != shown:

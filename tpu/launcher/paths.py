@@ -11,7 +11,7 @@ from jaxmodels.checkpoint.sources.catalogue import releases
 from jaxmodels.checkpoint.sources.locate import STEP_OF_A_RUN
 from jaxmodels.data.columns import MAP_FOLDERS, Columns
 from jaxmodels.data.forms import conversation, has_plain_text
-from jaxmodels.data.sources import is_hub_dataset, open_rows
+from jaxmodels.data.sources import is_hub_dataset, mixes_splits, open_rows
 from jaxmodels.data.tables import DataOptions
 from jaxmodels.errors import InputError
 from jaxmodels.files import folder_of, local_path, without_file_scheme
@@ -106,6 +106,8 @@ def _add_input(paths: Paths, name: str, value: str, can_ask_hosts: bool, reading
     local = Path(os.path.abspath(Path(without_file_scheme(value)).expanduser()))  # noqa: PTH100
     pattern = str(local) if name in _DATA and not local.exists() else glob.escape(str(local))
     if matches := [*map(Path, sorted(glob.glob(pattern, recursive=True)))]:  # noqa: PTH207
+        if mixes_splits([*map(str, matches)], value):  # The hosts get each match by name, and would read them all.
+            raise InputError(f"{option} {value} matches files of several splits. Give their folder, or one split's.")
         companions = (each for match in matches for each in _companions(name, match, reading))
         if not is_too_large(matches) and not is_too_large(needed := [*matches, *companions]):
             paths.copies += needed

@@ -1,6 +1,7 @@
 """Checkpoints on the Hugging Face hub, kept in its usual cache or streamed."""
 
 import contextlib
+import glob
 from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from multiprocessing.pool import ThreadPool
@@ -17,10 +18,10 @@ from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, Offl
 from jaxmodels.checkpoint.sidecars import FETCHED_FIRST
 from jaxmodels.checkpoint.sources.catalogue import BUNDLED_MODEL, OPEN_MODELS, terms
 from jaxmodels.checkpoint.sources.streaming import RemoteFile, should_stream, streamed_tensors
-from jaxmodels.errors import InputError, first_few
+from jaxmodels.errors import InputError, first_few, first_line
 from jaxmodels.formats import PEFT_WEIGHTS, WEIGHT_SUFFIXES, read_tensors, safetensors
 from jaxmodels.formats.tensor import TensorSet
-from jaxmodels.progress import log
+from jaxmodels.progress import DownloadBar, log
 
 Result = TypeVar("Result")
 
@@ -134,27 +135,36 @@ class Repository:
         return candidates
 
     def _download(self, names: Iterable[str]) -> None:
-        def download(name: str) -> None:
-            self._retried(partial(hub.hf_hub_download, self.id, name, revision=self._commit))
+        snapshot = self.cache / "snapshots" / str(self._commit)
+        absent = [name for name in names if not (snapshot / name).is_file()]
 
-        with ThreadPool(_FILES_AT_ONCE) as pool:  # Unlike an executor's, its threads do not hold up Ctrl-C.
-            pool.map(download, names, chunksize=1)
+        def download() -> None:
+            patterns = [*map(glob.escape, absent)]
+            hub.snapshot_download(self.id, revision=self._commit, allow_patterns=patterns, tqdm_class=DownloadBar)
+            # If the hub does not list its files, the library gives what the cache has, with no error.
+            if missing := [name for name in absent if not (snapshot / name).is_file()]:
+                raise _UnreachableError(f"The hub did not send {first_few(missing)} of {self.id}. Try again later.")
+
+        if absent:
+            self._retried(download)
 
     def _remote_file(self, name: str) -> RemoteFile:
         """Opens a file for reading by ranges, from the hub's storage host, which spares the hub's rate limit."""
         url = hub.hf_hub_url(self.id, name, revision=self._commit)
         resolve = partial(hub.get_hf_file_metadata, url, timeout=_READ_SECONDS)
         found = self._retried(resolve)
+        location = found.location
 
         def read(start: int, stop: int) -> bytes:
-            nonlocal found
+            nonlocal location
             try:
-                return _read_range(found.location, url, start, stop)
+                content, location = _read_range(location, url, start, stop)
             except HfHubHTTPError as error:
                 if error.response.status_code not in (401, 403):
                     raise
-                found = resolve()  # The storage host's signed address has expired.
-                return _read_range(found.location, url, start, stop)
+                # The storage host's signed address has expired.
+                content, location = _read_range(resolve().location, url, start, stop)
+            return content
 
         return RemoteFile(f"{self.id}/{name}", found.size or 0, lambda *span: self._retried(partial(read, *span)))
 
@@ -175,7 +185,11 @@ class Repository:
     def _explained(self, call: Callable[[], Result]) -> Result:
         try:
             return call()
-        except (httpx2.HTTPError, OSError) as error:
+        except (
+            httpx2.HTTPError,
+            OSError,
+            RuntimeError,
+        ) as error:  # hf_xet raises the last once its retries have failed.
             # A download reports any failure to ask the hub as a file that the cache lacks.
             cause = error.__cause__ or error if isinstance(error, LocalEntryNotFoundError) else error
             raise self._explanation(cause) from error
@@ -202,7 +216,7 @@ class Repository:
             return _UnreachableError(
                 f"Cannot reach the hub for {self.id} ({cause}). {again} {BUNDLED_MODEL} needs no network."
             )
-        return InputError(f"Cannot download {self.id} into {self.cache}: {error}. {again}")
+        return InputError(f"Cannot download {self.id} into {self.cache}: {first_line(error)}. {again}")
 
 
 def _failure(state: tenacity.RetryCallState) -> _UnreachableError:
@@ -218,7 +232,8 @@ def _pause(state: tenacity.RetryCallState) -> float:
     return int(asked) if asked.isdigit() else tenacity.wait_exponential_jitter(max=60)(state)
 
 
-def _read_range(location: str, hub_url: str, start: int, stop: int) -> bytes:
+def _read_range(location: str, hub_url: str, start: int, stop: int) -> tuple[bytes, str]:
+    """Also returns where the bytes came from. A Xet file's `location` is the hub itself, which redirects to storage."""
     headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
     # The token is for the hub, not for its storage hosts.
     if urlsplit(location).netloc == urlsplit(hub_url).netloc and (token := hub.get_token()):
@@ -228,4 +243,4 @@ def _read_range(location: str, hub_url: str, start: int, stop: int) -> bytes:
             raise HfHubHTTPError(f"HTTP {response.status_code}", response=response)
         if response.status_code != httpx2.codes.PARTIAL_CONTENT:
             raise InputError(f"{hub_url} cannot be read in parts. Check HF_ENDPOINT, or {_LOCAL_COPY}.")
-        return response.read()
+        return response.read(), str(response.url)

@@ -19,11 +19,8 @@ class Handler(BaseHTTPRequestHandler):
         hub.requests.append((self.command, self.path, self.headers.get("Range")))
         if hub.is_busy(self.command, self.path):
             return self.answer(429, b"slow down", {"Retry-After": 0})
-        if self.path.startswith("/api/models/"):
-            files = [{"rfilename": file.name} for file in hub.folder.iterdir()]
-            return self.answer(200, json.dumps({"id": "any/any", "sha": COMMIT, "siblings": files}).encode())
-        if self.path.startswith("/api/datasets/"):
-            return self.answer(200, json.dumps(self.about_data_set()).encode())
+        if self.path.startswith("/api/"):
+            return self.answer(200, json.dumps(self.about_repository()).encode())
         if hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}":
             return self.answer(401, b"gated", {"X-Error-Code": "GatedRepo"})
         file = hub.folder / unquote(self.path).partition("/resolve/")[2].partition("/")[2]
@@ -31,6 +28,14 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(404, b"absent", {"X-Error-Code": "EntryNotFound"})
         data = file.read_bytes()
         headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        if hub.storage and file.suffix == ".safetensors":
+            xet = f'<http://127.0.0.1:{hub.server_port}/api/token>; rel="xet-auth"'
+            headers |= {"X-Xet-Hash": COMMIT, "Link": xet, "X-Linked-Size": len(data)}
+            if "xet-fileinfo" in self.headers.get("Accept", ""):
+                return self.answer(200, b"{}", headers)
+            return self.answer(
+                302, b"", headers | {"Location": f"http://127.0.0.1:{hub.storage.server_port}{self.path}"}
+            )
         if wanted := self.headers.get("Range"):
             first, last = wanted.removeprefix("bytes=").split("-")
             first, last = int(first), min(int(last or len(data)), len(data) - 1)
@@ -41,7 +46,7 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_POST = do_GET
 
-    def about_data_set(self):
+    def about_repository(self):
         """Answers for the repository itself, for a folder's listing, or for the paths in the request's body."""
         root, url = self.server.folder, urlsplit(self.path)
 
@@ -77,11 +82,12 @@ class Handler(BaseHTTPRequestHandler):
 def serving(folder):
     """Set `token` on the result to gate the files, and `stall_after` to hang part-way through large ones.
 
-    Requests for which its `is_busy(method, path)` holds are answered as the hub's rate limit answers them.
+    Requests for which its `is_busy(method, path)` holds are answered as the hub's rate limit answers them. With
+    a second server as its `storage`, it redirects weights there, as the hub does for Xet files.
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.folder, hub.requests, hub.closing = folder, [], threading.Event()
-        hub.token = hub.stall_after = hub.stalled = None
+        hub.token = hub.stall_after = hub.stalled = hub.storage = None
         hub.is_busy = lambda method, path: False
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         try:

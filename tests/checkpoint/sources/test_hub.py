@@ -90,6 +90,28 @@ def test_weights_arrive_though_every_request_first_meets_the_rate_limit(copy_of,
     )
 
 
+def test_the_ranges_of_a_xet_file_go_to_storage(copy_of, tmp_path):
+    flags = ("--ckpt", "a/b", "--to", "safetensors", "--out", tmp_path / "copy")
+    with serving(folder := copy_of("llama")) as hub, serving(folder) as hub.storage:
+        done = call([*COMMAND, "convert", *flags], environment(hub, tmp_path, JAXMODELS_STREAM="1"))
+    assert done.returncode == 0, done.stderr
+    at_hub, at_storage = ([span for _, _, span in each.requests if span] for each in (hub, hub.storage))
+    assert len(at_hub) <= 1 < len(at_storage)
+
+
+def test_a_failure_of_hf_xet_is_a_plain_error(copy_of, tmp_path):
+    program = (
+        "import sys, huggingface_hub.file_download as download, jaxmodels.cli\n"
+        "def fail(*_, **__): raise RuntimeError('Data processing error: CAS service error : 503')\n"
+        "download.xet_get = download.http_get = fail\n"
+        "jaxmodels.cli.main(['inspect', '--ckpt', 'a/b'])"
+    )
+    with serving(copy_of("llama")) as hub:
+        done = call([sys.executable, "-c", program], environment(hub, tmp_path))
+    assert done.returncode == 2
+    assert "503. Run the command again" in done.stderr.splitlines()[-1]
+
+
 def test_a_rate_limit_that_never_lifts_is_a_plain_error(copy_of, tmp_path):
     with serving(copy_of("llama")) as hub:
         hub.is_busy = lambda method, path: True

@@ -47,6 +47,9 @@ def parse():
     commands.choices["create"].add_argument("--spot", action="store_true")
     if alpha := sys.argv[1] == "alpha":
         commands.choices["create"].add_argument("--autocheckpoint-enabled", action="store_true")
+    for name in ("ssh", "scp"):
+        for route in ("--internal-ip", *["--tunnel-through-iap"] * alpha):
+            commands.choices[name].add_argument(route, action="store_true")
     return parser.parse_args(sys.argv[1 + alpha :])
 
 
