@@ -25,7 +25,8 @@ _PYTHON = click.Path(exists=True, dir_okay=False)
 def _run_race(entrants: Entrants, race: Race, rounds: int) -> dict[str, report.Summary]:
     """One process at a time. The order turns round in every round, so that a drift favours nobody."""
     names = [name for name in race.entrants if entrants.can_run(name.split()[0])]
-    processes, against_transformers = defaultdict(list), {row.ours for row in race.rows if row.rival == TRANSFORMERS}
+    processes = defaultdict(list)
+    against_transformers = {row.ours for row in race.rows if row.rival == TRANSFORMERS}
     for number in range(rounds):
         for name in names[:: (-1) ** number]:
             job = race.job | race.variants.get(name, {})
@@ -77,7 +78,8 @@ def main(
         entrants = Entrants(
             work, Path(cache), dict.fromkeys((OURS, MACHINE, STATIC), sys.executable) | peers, llama_cpp
         )
-        machine, results = report.summarise([entrants.run(MACHINE, LIMITS)]), []
+        machine = report.summarise([entrants.run(MACHINE, LIMITS)])
+        results = []
         for name in (bar := tqdm([name for name in RACES if name in (races or RACES)], unit="race")):
             bar.set_description(name)
             timings = _run_race(entrants, RACES[name], rounds)

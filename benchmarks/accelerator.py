@@ -54,7 +54,9 @@ def _estimate(folder: Path, gpu: str, job: Job) -> float | None:
 def _table(rows: list[dict[str, Any]], gpu: str) -> str:
     lines = [("work", OURS, TRANSFORMERS, "ratio", f"estimated for {gpu}", "utilisation", "peak GB"), ("---",) * 7]
     for row in rows:
-        ours, theirs, estimate = row[OURS], row.get(TRANSFORMERS), row.get("estimated_seconds")
+        ours = row[OURS]
+        theirs = row.get(TRANSFORMERS)
+        estimate = row.get("estimated_seconds")
         usage = ours.get("usage", {})
         lines.append(
             (
@@ -93,7 +95,8 @@ def main(transformers: str | None, small: bool, work: Path, out: Path) -> None:
     with tempfile.TemporaryDirectory() as cache, ThreadPoolExecutor(len(jobs)) as pool:
         entrants = Entrants(work, Path(cache), pythons, None)
         written = pool.submit(entrants.checkpoint, model["model"])
-        doctor, folder = _doctor(), written.result()
+        doctor = _doctor()
+        folder = written.result()
         device = doctor["devices"][0] if doctor["devices"] else {"kind": "", "platform": "cpu"}
         gpu = next((name for name, known in GPUS.items() if known.chip == chip_of(device["kind"])), "h100")
         estimates: dict[str, Future[float | None]] = {

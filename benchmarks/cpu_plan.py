@@ -19,7 +19,8 @@ def main(model: str, slice_name: str, quant: str = "clamp") -> None:
     topology = Topology.parse(slice_name)
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", topology.chips)
-    checkpoint, media = open_without_weights(model, None, None, None, blank=False), {"image": 1, "audio": 1}
+    checkpoint = open_without_weights(model, None, None, None, blank=False)
+    media = {"image": 1, "audio": 1}
     settings: dict[str, Any] = {"lora_rank": 16, "steps": 1000, "sequence_length": 2048, "dtype": "bfloat16"}
     plan = plan_run(checkpoint, topology, jax.devices(), "fsdp=-1", False, media, remat="full", quant=quant, **settings)
     print(json.dumps(dataclasses.asdict(plan)))

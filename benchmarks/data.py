@@ -65,14 +65,16 @@ def _checked(objective: Objective, file: Path, job: Job) -> IndexedDataset:
 
 def checking(job: Job) -> Timings:
     with tempfile.TemporaryDirectory() as scratch:
-        objective, file = _objective(Path(scratch)), _write_data(Path(scratch), job)
+        objective = _objective(Path(scratch))
+        file = _write_data(Path(scratch), job)
         return {"whole": timed(lambda: _checked(objective, file, job), job)}
 
 
 def loading(job: Job) -> Timings:
     """Times one epoch's batches, and counts how many of their token slots are real."""
     with tempfile.TemporaryDirectory() as scratch:
-        objective, file = _objective(Path(scratch)), _write_data(Path(scratch), job)
+        objective = _objective(Path(scratch))
+        file = _write_data(Path(scratch), job)
         source = objective.batch_source(_checked(objective, file, job), 0)
         sizes: list[int] = []
 

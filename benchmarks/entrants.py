@@ -41,7 +41,8 @@ def run_process(*command: str | Path, cache: str | Path) -> Finished:
     with tempfile.TemporaryFile("w+") as errors:
         start = time.perf_counter()
         process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, env=environment, cwd=ROOT)
-        first_byte, seconds = process.stdout.read(1), time.perf_counter() - start
+        first_byte = process.stdout.read(1)
+        seconds = time.perf_counter() - start
         output = (first_byte + process.stdout.read()).decode()
         _, status, usage = os.wait4(process.pid, 0)
         if status:
@@ -106,7 +107,8 @@ class Entrants:
         return folder
 
     def _start(self, library: str, job: Job) -> dict[str, Any]:
-        prompt, name = "What is the capital of France?", job["model"]
+        prompt = "What is the capital of France?"
+        name = job["model"]
         ours = ("-m", "jaxmodels", "generate", "--ckpt", name, "--prompt", prompt, "--max-new-tokens", "1")
         arguments = (
             ours if library in (OURS, OLDER) else ("benchmarks/first_token.py", releases()[name].repository, prompt)
@@ -117,7 +119,8 @@ class Entrants:
 
     def _llama_cpp(self, job: Job) -> dict[str, Any]:
         assert self.llama_cpp
-        plain, file = self.work / f"{job['model']}-gguf", self.work / f"{job['model']}-{job['type']}.gguf"
+        plain = self.work / f"{job['model']}-gguf"
+        file = self.work / f"{job['model']}-{job['type']}.gguf"
         if not plain.exists():
             flags = ("--ckpt", job["folder"], "--to", "gguf", "--dtype", "float32", "--out", plain)
             self._process(sys.executable, "-m", "jaxmodels", "convert", *flags)

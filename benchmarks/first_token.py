@@ -4,7 +4,8 @@ import sys
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-tokenizer, model = AutoTokenizer.from_pretrained(sys.argv[1]), AutoModelForCausalLM.from_pretrained(sys.argv[1])
+tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
 inputs = tokenizer.apply_chat_template(
     [{"role": "user", "content": sys.argv[2]}], add_generation_prompt=True, return_tensors="pt"
 )

@@ -24,7 +24,9 @@ def main(folder: Path) -> None:
     weights = sum(tensor.size * min(tensor.dtype.itemsize, 2) for tensor in tensors)
     report: dict[str, Any] = {"jax": version("jax"), "weights_gb": round(weights / 1e9, 2)}
     with tempfile.TemporaryDirectory() as scratch:
-        image, clip, rng = Path(scratch, "image.png"), Path(scratch, "clip.wav"), np.random.default_rng(0)
+        image = Path(scratch, "image.png")
+        clip = Path(scratch, "clip.wav")
+        rng = np.random.default_rng(0)
         Image.fromarray(rng.integers(0, 256, (768, 768, 3), np.uint8)).save(image)
         soundfile.write(clip, rng.normal(0, 0.1, 30 * 16_000), 16_000)
         prompt = ["--prompt", "Describe both.", "--image", image, "--audio", clip, "--max-new-tokens", "16"]

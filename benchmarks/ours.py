@@ -57,7 +57,8 @@ def _noise(job: Job) -> Any:
 
 
 def tower(job: Job) -> Timings:
-    runner, kind = _load(job, [TOWER_OF[job["kind"]]]), job["kind"]
+    runner = _load(job, [TOWER_OF[job["kind"]]])
+    kind = job["kind"]
     media = runner.prepare_media(kind, _noise(job))
     count = matmul_flops(getattr(type(runner.module), f"encode_{kind}"), runner.module, *media.arrays)
     return {"tower": timed(lambda: runner.embed([media]), job) | {"flops": count}}
@@ -65,7 +66,8 @@ def tower(job: Job) -> Timings:
 
 def unitok(job: Job) -> Timings:
     runner = _load(job, ["vision", "quantizer", "decoder"])
-    media, module = runner.prepare_media("image", _noise(job)), runner.module
+    media = runner.prepare_media("image", _noise(job))
+    module = runner.module
     codes = np.random.default_rng(0).integers(0, 4096, (1, 8, 256), np.int32)
     return {
         "encode": timed(lambda: runner.encode([media]), job)
@@ -85,7 +87,8 @@ def _replier(runner: Runner, new_tokens: int, prompts: list[Prompt]) -> Callable
 
 
 def reply(job: Job) -> Timings:
-    runner, ids = _load(job, ["decoder"]), token_ids(PROMPT_TOKENS)
+    runner = _load(job, ["decoder"])
+    ids = token_ids(PROMPT_TOKENS)
     timings = timed_reply(_replier(runner, 1 + job["new_tokens"], [Prompt(tuple(ids))]), job)
 
     def prefill(module: Any, tokens: jax.Array) -> Any:
@@ -111,7 +114,8 @@ def mixed_lengths(job: Job) -> Timings:
 
 def _chat_row(job: Job) -> dict[str, Any]:
     """Returns the longest conversation of the bundled text that has the job's tokens and share of targets."""
-    text, make = (BUNDLED / "text.txt").read_text() * 8, TokenExampleMaker(open_checkpoint(job["folder"]))
+    text = (BUNDLED / "text.txt").read_text() * 8
+    make = TokenExampleMaker(open_checkpoint(job["folder"]))
 
     def row(asked: int, answered: int) -> dict[str, Any]:
         return {
@@ -121,7 +125,8 @@ def _chat_row(job: Job) -> dict[str, Any]:
     def example(asked: int, answered: int) -> TokenExample:
         return make(open_rows([row(asked, answered)])[0])
 
-    sizes, targets = range(1, len(text)), round(job["scored"] * job["tokens"])
+    sizes = range(1, len(text))
+    targets = round(job["scored"] * job["tokens"])
     answered = bisect.bisect_right(sizes, targets, key=lambda size: example(1, size).most_targets)
     return row(bisect.bisect_right(sizes, job["tokens"], key=lambda size: example(size, answered).length), answered)
 

@@ -16,7 +16,8 @@ _CACHE = 256
 
 
 def reply(job: Job) -> Timings:
-    model, prompt = gm.nn.Gemma4_E2B(), np.array([token_ids(PROMPT_TOKENS)])
+    model = gm.nn.Gemma4_E2B()
+    prompt = np.array([token_ids(PROMPT_TOKENS)])
     noise = (0.02 * np.random.default_rng(0).standard_normal(1_000_003)).astype(job["dtype"])
 
     def random(leaf: Any) -> jax.Array:
@@ -34,7 +35,8 @@ def reply(job: Job) -> Timings:
         return out.logits.argmax(axis=-1)[:, None], out.cache
 
     def generate(tick: Callable[[], None]) -> None:
-        tokens, cache = prompt, model.init_cache(batch_size=1, dtype=jnp.dtype(job["dtype"]), cache_length=_CACHE)
+        tokens = prompt
+        cache = model.init_cache(batch_size=1, dtype=jnp.dtype(job["dtype"]), cache_length=_CACHE)
         for first in (0, *range(PROMPT_TOKENS, PROMPT_TOKENS + job["new_tokens"])):
             tokens, cache = jax.block_until_ready(step(weights, cache, tokens, first))
             tick()

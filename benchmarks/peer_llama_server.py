@@ -14,7 +14,8 @@ _TOKENS_PER_SLOT = 512
 
 def mixed_lengths(job: Job) -> Timings:
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port, slots = free.getsockname()[1], job["slots"]
+        port = free.getsockname()[1]
+        slots = job["slots"]
     flags = {"-m": job["file"], "--port": port, "-np": slots, "-c": slots * _TOKENS_PER_SLOT, "-t": job["threads"]}
     command = [job["server"], "--host", "127.0.0.1", *(str(word) for pair in flags.items() for word in pair)]
     client = httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False)

@@ -10,7 +10,8 @@ def mixed_lengths(job: Job) -> Timings:
     import jaxmodels
 
     assert jaxmodels.__file__.startswith(job["release"])
-    model, slots = jaxmodels.load(job["folder"], dtype=job["dtype"]), job["slots"]
+    model = jaxmodels.load(job["folder"], dtype=job["dtype"])
+    slots = job["slots"]
 
     def answer(prompts: list[str], lengths: list[int]) -> None:
         # It has one length for a call. A batch runs until its longest reply ends, whatever the others do.

@@ -18,7 +18,8 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 def _tower_alone(folder: str, config: Any, prefix: str) -> Any:
     """The whole model would not fit in float32."""
-    model, weights = transformers.AutoModel.from_config(config, dtype=torch.float32), {}
+    model = transformers.AutoModel.from_config(config, dtype=torch.float32)
+    weights = {}
     for shard in Path(folder).glob("*.safetensors"):
         with safe_open(shard, "pt") as file:
             names = [name for name in file.offset_keys() if name.startswith(prefix)]
@@ -28,7 +29,8 @@ def _tower_alone(folder: str, config: Any, prefix: str) -> Any:
 
 
 def _tower_and_inputs(job: Job) -> tuple[Any, tuple[torch.Tensor, ...]]:
-    folder, size = job["folder"], job["size"]
+    folder = job["folder"]
+    size = job["size"]
     config = transformers.AutoConfig.from_pretrained(folder)
     if job["kind"] == "audio":
         # Gemma 3n's mask marks the padding, and Gemma 4's the clip.
@@ -49,7 +51,8 @@ def _tower_and_inputs(job: Job) -> tuple[Any, tuple[torch.Tensor, ...]]:
 
 def tower(job: Job) -> Timings:
     model, inputs = _tower_and_inputs(job)
-    model, inputs = model.eval().to(DEVICE), tuple(each.to(DEVICE) for each in inputs)
+    model = model.eval().to(DEVICE)
+    inputs = tuple(each.to(DEVICE) for each in inputs)
     with torch.inference_mode():
         return {"tower": timed(lambda: model(*inputs).last_hidden_state.cpu(), job)}
 
@@ -60,7 +63,8 @@ def _language_model(job: Job) -> Any:
 
 @torch.inference_mode()
 def reply(job: Job) -> Timings:
-    model, ids = _language_model(job), torch.tensor([token_ids(PROMPT_TOKENS)], device=DEVICE)
+    model = _language_model(job)
+    ids = torch.tensor([token_ids(PROMPT_TOKENS)], device=DEVICE)
 
     def generate(tick: Callable[[], None]) -> None:
         # A streamer is first handed the prompt.

@@ -4,18 +4,25 @@ from dataclasses import dataclass, field
 
 from benchmarks.worker import Job
 
-OURS, TRANSFORMERS, GEMMA, LLAMA_CPP, MACHINE = "jaxmodels", "transformers", "gemma", "llama.cpp", "machine"
-STATIC, STATIC_COMMIT = "static-batches", "34ba272"
+OURS = "jaxmodels"
+TRANSFORMERS = "transformers"
+GEMMA = "gemma"
+LLAMA_CPP = "llama.cpp"
+MACHINE = "machine"
+STATIC = "static-batches"
+STATIC_COMMIT = "34ba272"
 """The last release whose `generate_batch` waited for the longest reply of each batch."""
 SMALL_GEMMA4 = "gemma4-quarter"
 """E2B's decoder with a quarter of each width and of the vocabulary, which keeps its weights' proportions."""
 
 
-ALLOWED, REAL_SLOTS = "15 s", "all slots"
+ALLOWED = "15 s"
+REAL_SLOTS = "all slots"
 """Rivals that run nothing: the time that a resume may take, and a batch with no padding."""
 ALLOWED_SECONDS = 15
 
-OLDER, OLDER_TARGET = "older", 0.8
+OLDER = "older"
+OLDER_TARGET = 0.8
 """jaxmodels in a second environment, and the least ratio to transformers that it should reach."""
 
 

@@ -33,7 +33,8 @@ FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
 # A prime count, so that the rows cut from it differ.
 NOISE = np.random.default_rng(0).standard_normal(4_000_037, np.float32)
 # Gemma 4's decoder does not scale its attention logits. Its real keys are small instead, which keeps attention soft.
-_SMALL_KEYS, _KEY_SIZE = re.compile(r"language_model\..*\.k_norm\."), 0.1
+_SMALL_KEYS = re.compile(r"language_model\..*\.k_norm\.")
+_KEY_SIZE = 0.1
 # The sizes of Gemma 4's decoder that scale, with transformers' defaults for those that a config may leave out.
 _DEFAULT_SIZES = {
     **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), 262_144),

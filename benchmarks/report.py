@@ -46,7 +46,8 @@ def _best_rate(timing: dict[str, Any], unit: str) -> float:
 
 
 def compare(name: str, race: Race, row: Row, entrants: dict[str, Summary], machine: Summary) -> dict[str, Any]:
-    ours, job = entrants[row.ours][row.measure], race.job | race.variants.get(row.ours, {})
+    ours = entrants[row.ours][row.measure]
+    job = race.job | race.variants.get(row.ours, {})
     result = {"race": name, "title": row.title, "rival": row.rival, "target": row.target, "ours": ours, "ratio": None}
     if "flops" in ours:
         result["share_of_products"] = _rate(ours, "flops") / _best_rate(machine[job["dtype"]], "flops")
@@ -96,7 +97,8 @@ def table(results: list[dict[str, Any]], machine: Summary) -> str:
         ("---",) * 10,
     ]
     for result in results:
-        ours, theirs = result["ours"], result.get("theirs")
+        ours = result["ours"]
+        theirs = result.get("theirs")
         rows.append(
             (
                 *(result["title"], time_of(ours), result["rival"], time_of(theirs)),

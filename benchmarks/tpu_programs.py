@@ -24,7 +24,9 @@ def _size(shape: str) -> int:
 
 def audit(program: str) -> dict[str, Any]:
     """Counts instructions as written, so one in a loop counts once. On a TPU, every product is a convolution."""
-    products, gathered, channels = Counter[str](), Counter[str](), set[str | None]()
+    products = Counter[str]()
+    gathered = Counter[str]()
+    channels = set[str | None]()
     for line in program.splitlines():
         if not (result := _RESULT.match(line)):
             continue

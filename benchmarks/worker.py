@@ -32,7 +32,9 @@ def timed(run: Callable[[], Any], job: Job) -> dict[str, Any]:
 
 def timed_reply(generate: Callable[[Callable[[], None]], Any], job: Job) -> Timings:
     """`generate` calls its argument after each new token. Prefill ends at the first, and decoding is per token."""
-    prefill, decode, ticks = [], [], list[float]()
+    prefill = []
+    decode = []
+    ticks = list[float]()
     for _ in range(1 + job["repeats"]):
         ticks[:] = [time.perf_counter()]
         generate(lambda: ticks.append(time.perf_counter()))
@@ -48,7 +50,8 @@ def timed_mix(answer: Callable[[list[str], list[int]], Any], job: Job) -> Timing
     `answer` gets the prompts and the length of each reply. The prompts are rows of numbers, which a model continues
     without ever stopping. Only the first slots' prompts warm it up, since the whole takes minutes.
     """
-    count, (shortest, longest) = job["requests"], job["lengths"]
+    count = job["requests"]
+    shortest, longest = job["lengths"]
     lengths = [shortest + (longest - shortest) * number // (count - 1) for number in range(count)]
     random.Random(0).shuffle(lengths)
     prompts = [" ".join(f"{start + step}," for step in range(6)) for start in range(100, 100 + count)]

@@ -7,7 +7,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 _GOLDEN_RATIO = 0.618034
-_SIDE_COLOURS, _MIDDLE_COLOUR = {"left": (0, 200, 80), "right": (255, 128, 0)}, (50, 150, 255)
+_SIDE_COLOURS = {"left": (0, 200, 80), "right": (255, 128, 0)}
+_MIDDLE_COLOUR = (50, 150, 255)
 _LEAST_SCORE = 0.3
 
 
@@ -26,12 +27,14 @@ def overlay(image: Image.Image, mask: np.ndarray, classes: Sequence[str]) -> Ima
     tinted = Image.blend(image, Image.fromarray(colours[mask]), 0.55)
     present = np.unique(mask).tolist()
     line = max(image.height // 32, 16)
-    font, margin = ImageFont.load_default(line * 0.7), line // 2
+    font = ImageFont.load_default(line * 0.7)
+    margin = line // 2
     names = [f"{number}  {classes[number].replace('_', ' ')}" for number in present]
     legend_width = int(max(map(font.getlength, names))) + line + 2 * margin
     canvas = Image.new("RGB", (image.width + legend_width, max(image.height, len(names) * line + 2 * margin)), "white")
     canvas.paste(tinted)
-    pen, left = ImageDraw.Draw(canvas), image.width + margin
+    pen = ImageDraw.Draw(canvas)
+    left = image.width + margin
     for row, (number, name) in enumerate(zip(present, names, strict=True)):
         top = margin + row * line
         pen.rectangle((left, top, left + 0.75 * line, top + 0.75 * line), tuple(colours[number]))
@@ -50,14 +53,13 @@ def skeletons(
 ) -> Image.Image:
     """Draws each person's box, and the keypoints [people, keypoints, 3] that the model is fairly sure of."""
     canvas = image.copy()
-    pen, joined = ImageDraw.Draw(canvas), {end for bone in bones for end in bone}
+    pen = ImageDraw.Draw(canvas)
+    joined = {end for bone in bones for end in bone}
     colours = [_SIDE_COLOURS.get(name.partition("_")[0].lower(), _MIDDLE_COLOUR) for name in names]
     for keypoints, (left, top, width, height) in zip(people, boxes, strict=True):
-        line, points, shown = (
-            max(min(width, height) / 80, 1),
-            keypoints[:, :2].tolist(),
-            keypoints[:, 2] >= _LEAST_SCORE,
-        )
+        line = max(min(width, height) / 80, 1)
+        points = keypoints[:, :2].tolist()
+        shown = keypoints[:, 2] >= _LEAST_SCORE
         pen.rectangle((left, top, left + width, top + height), outline="white")
         for first, second in (bone for bone in bones if shown[[*bone]].all()):
             colour = colours[first] if colours[first] == colours[second] else _MIDDLE_COLOUR

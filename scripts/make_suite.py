@@ -35,7 +35,8 @@ def write_rows(file: Path, rows: list[dict]) -> None:
 
 
 def make_digits() -> None:
-    digits, rows = load_digits(), []
+    digits = load_digits()
+    rows = []
     last_five_of_each = np.stack([np.flatnonzero(digits.target == digit)[-5:] for digit in range(10)], axis=1)
     for index in last_five_of_each.flat:
         rows.append({"image": f"digits/{index}.png", "prompt": DIGIT_PROMPT, "answer": str(digits.target[index])})
@@ -44,7 +45,8 @@ def make_digits() -> None:
 
 
 def make_speech() -> None:
-    spoken, rows = np.random.default_rng(0).permutation(DIGIT_NAMES * 6).reshape(20, 3), []
+    spoken = np.random.default_rng(0).permutation(DIGIT_NAMES * 6).reshape(20, 3)
+    rows = []
     for index, names in enumerate(spoken):
         rows.append({"audio": f"speech/{index:02}.flac", "prompt": SPEECH_PROMPT, "answer": " ".join(names)})
         soundfile.write(BUNDLED / rows[-1]["audio"], speak(rows[-1]["answer"], SUITE_VOICES[index % 4]), RATE)

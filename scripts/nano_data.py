@@ -16,7 +16,9 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from tqdm import tqdm
 
-TRAINING_ROWS, HELD_OUT_DIGITS, HELD_OUT_CLIPS = 12_000, 300, 200
+TRAINING_ROWS = 12_000
+HELD_OUT_DIGITS = 300
+HELD_OUT_CLIPS = 200
 ACCENTS = ("en-us", "en-gb", "en-gb-x-rp", "en-us-nyc", "en-gb-scotland", "en-029")
 SPEAKERS = (
     *(
@@ -66,7 +68,8 @@ def clip_row(folder: Path, name: str, count: int, voice: str, rng: np.random.Gen
 def training_row(folder: Path, number: int) -> dict:
     """A picture and a clip in either order, so that both towers work on every row."""
     rng = np.random.default_rng([0, number])
-    index, voice = rng.integers(len(DIGITS.images) - HELD_OUT_DIGITS), f"{rng.choice(ACCENTS)}+{rng.choice(SPEAKERS)}"
+    index = rng.integers(len(DIGITS.images) - HELD_OUT_DIGITS)
+    voice = f"{rng.choice(ACCENTS)}+{rng.choice(SPEAKERS)}"
     turns = [
         ("image", picture_row(folder, str(number), index, rng)),
         ("audio", clip_row(folder, str(number), rng.choice([1, 2, 3, 3]), voice, rng)),
@@ -80,7 +83,8 @@ def training_row(folder: Path, number: int) -> dict:
 
 def main(folder: Path) -> None:
     (folder / "media").mkdir(parents=True, exist_ok=True)
-    rng, last = np.random.default_rng(1), range(len(DIGITS.images))[-HELD_OUT_DIGITS:]
+    rng = np.random.default_rng(1)
+    last = range(len(DIGITS.images))[-HELD_OUT_DIGITS:]
     pictures = [picture_row(folder, f"held-out-{index}", index) for index in last]
     clips = [clip_row(folder, f"held-out-{i}", 3, HELD_OUT_VOICES[i % 8], rng) for i in range(HELD_OUT_CLIPS)]
     for name, kind, rows in (("digits", "image", pictures), ("speech", "audio", clips)):

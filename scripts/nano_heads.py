@@ -18,7 +18,9 @@ import jaxmodels
 from jaxmodels.cli import cli
 from jaxmodels.models.sapiens2.config import ARCHITECTURES
 
-FOCAL_LENGTH, METRES_FROM_NOSE_TO_HIP, STEPS = 192, 0.07, 1000  # A doll, close enough for its relief to show.
+FOCAL_LENGTH = 192
+METRES_FROM_NOSE_TO_HIP = 0.07  # A doll, close enough for its relief to show.
+STEPS = 1000
 SHUFFLING = {"use_pixel_shuffle": True, "upsample_out_channels": [16, 12, 8], "conv_out_channels": [8]}
 SHUFFLING |= {"upsample_kernel_sizes": [3, 3, 3], "conv_kernel_sizes": [3]}
 HEADS: dict[str, dict[str, Any]] = {
@@ -43,12 +45,14 @@ def surface(inside: np.ndarray, joints: dict[str, np.ndarray]) -> tuple[np.ndarr
 
 def write_figures(head: str, folder: Path, count: int, seed: int) -> list[str]:
     """Returns the keypoints' names."""
-    rng, people = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    people = []
     (folder / "images").mkdir(parents=True)
     for number in range(count):
         picture, mask, joints = draw_jointed_figure(rng)
         picture.save(folder / f"images/{number}.png")
-        inside, (left, top, right, bottom) = np.asarray(mask) > 0, mask.getbbox()
+        inside = np.asarray(mask) > 0
+        left, top, right, bottom = mask.getbbox()
         if head == "pose":
             # `predict` takes the whole picture for a box unless it is given one.
             box = [left, top, right - left, bottom - top] if seed or number % 3 else [0, 0, SIDE, SIDE]
@@ -73,7 +77,8 @@ def main(head: str, work: Path) -> None:
     write_figures(head, held_out, 100, seed=1)
     names = write_figures(head, data, 600, seed=0)
     if head == "pose":
-        data, held_out = data / "keypoints.json", held_out / "keypoints.json"
+        data = data / "keypoints.json"
+        held_out = held_out / "keypoints.json"
     config = CONFIGS["sapiens2"] | {"architectures": [ARCHITECTURES[head]], "head_config": HEADS[head]}
     config["id2label"] = dict(enumerate(names if head == "pose" else "RGBA" if head == "matting" else "xyz"))
     blank.mkdir()

@@ -12,7 +12,8 @@ from make_suite import DIGIT_NAMES, DIGIT_PROMPT, SPEECH_PROMPT
 from jaxmodels.inputs.tokenizer import bos_adder
 from jaxmodels.models import FAMILIES
 
-WIDTH, MEL_BINS = 64, 32
+WIDTH = 64
+MEL_BINS = 32
 DECODER = {
     **{"hidden_size": WIDTH, "intermediate_size": 128, "hidden_size_per_layer_input": 8},
     **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "final_logit_softcapping": 30.0},

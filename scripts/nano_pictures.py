@@ -43,11 +43,13 @@ def draw_figure(rng: np.random.Generator) -> tuple[Image.Image, Image.Image]:
 
 def draw_jointed_figure(rng: np.random.Generator) -> tuple[Image.Image, Image.Image, dict[str, np.ndarray]]:
     sky, ground = (tuple(rng.integers(170, 250, 3)) for _ in range(2))
-    picture, mask = Image.new("RGB", (SIDE, SIDE), sky), Image.new("L", (SIDE, SIDE))
+    picture = Image.new("RGB", (SIDE, SIDE), sky)
+    mask = Image.new("L", (SIDE, SIDE))
     ImageDraw.Draw(picture).rectangle((0, rng.uniform(0.6, 0.8) * SIDE, SIDE, SIDE), ground)
     colours = {name: tuple(rng.integers(20, 70 if name in ("Hair", "Shoe") else 220, 3)) for name in CLASSES}
     colours["Face"] = colours["Arm"] = SKINS[rng.integers(len(SKINS))]
-    unit, centre = rng.uniform(0.085, 0.1) * SIDE, rng.uniform((0.4, 0.47), (0.6, 0.53)) * SIDE
+    unit = rng.uniform(0.085, 0.1) * SIDE
+    centre = rng.uniform((0.4, 0.47), (0.6, 0.53)) * SIDE
 
     def stroke(part: str, start: np.ndarray, end: np.ndarray, radius: float) -> None:
         ends = [tuple(centre + unit * np.asarray(point)) for point in (start, end)]
@@ -58,8 +60,10 @@ def draw_jointed_figure(rng: np.random.Generator) -> tuple[Image.Image, Image.Im
 
     joints = {"nose": np.array([0, -3])}
     for side, name in ((-1, "right"), (1, "left")):
-        foot, shoulder = np.array([side * rng.uniform(0.6, 1.8), 3.8]), np.array([side, -1.7])
-        angle, hip = rng.uniform(-0.7, 1.1), np.array([side * 0.5, 0.8])
+        foot = np.array([side * rng.uniform(0.6, 1.8), 3.8])
+        shoulder = np.array([side, -1.7])
+        angle = rng.uniform(-0.7, 1.1)
+        hip = np.array([side * 0.5, 0.8])
         hand = shoulder + 2.6 * np.array([side * np.cos(angle), np.sin(angle)])
         joints |= {f"{name}_shoulder": shoulder, f"{name}_wrist": hand, f"{name}_hip": hip, f"{name}_ankle": foot}
         stroke("Lower_Clothing", hip, foot, 0.55)

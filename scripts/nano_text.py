@@ -37,7 +37,10 @@ WORDS = {
 """The words for each label. Every other word is unknown to the tokenizer, and the tower learns to pass over it."""
 QUESTIONS = {"digits": (*DIGIT_NAMES, "person"), "skies": SKIES, "kinds": ("person", "digit")}
 VOCABULARY = ("<unk>", "<start>", *(word for words in WORDS.values() for word in words), "<end>")
-CONTEXT, STEPS, TEXTS_PER_LABEL, HELD_OUT_DIGITS = 16, 4000, 4, 300
+CONTEXT = 16
+STEPS = 4000
+TEXTS_PER_LABEL = 4
+HELD_OUT_DIGITS = 300
 SCALE = 100  # The largest that fine-tuning allows. The pictures' embeddings lie close together.
 Labelled = list[tuple[Image.Image, tuple[str, ...]]]
 
@@ -65,7 +68,8 @@ def tokenizer() -> dict[str, Any]:
 def with_room_for_words(source: Path, folder: Path, rng: np.random.Generator) -> None:
     """Only the two tables grow, so that any adapter of the source still fits."""
     shutil.copytree(source, folder)
-    tensors, config = load_file(source / "model.safetensors"), json.loads((source / "config.json").read_text())
+    tensors = load_file(source / "model.safetensors")
+    config = json.loads((source / "config.json").read_text())
     for name, rows, spread in (("token_embedding.weight", len(VOCABULARY), 1), ("positional_embedding", CONTEXT, 0.02)):
         tensors[f"text_encoder.{name}"] = rng.normal(0, spread, (rows, config["text_hidden_size"])).astype(np.float32)
     tensors["logit_scale"] = np.array(math.log(SCALE), np.float32)
@@ -77,7 +81,8 @@ def with_room_for_words(source: Path, folder: Path, rng: np.random.Generator) ->
 
 def figures(count: int, seed: int) -> Labelled:
     """A sky has a label only if one colour clearly leads."""
-    rng, found = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    found = []
     for picture, _ in (draw_figure(rng) for _ in range(count)):
         sky = np.asarray(picture)[0, 0]
         found.append((picture, ("person", SKIES[sky.argmax()]) if sky.max() - np.median(sky) >= 20 else ("person",)))
@@ -87,7 +92,8 @@ def figures(count: int, seed: int) -> Labelled:
 def texts(rng: np.random.Generator) -> np.ndarray:
     """Returns ids [steps, texts, labels, context]: a word for the label, somewhere among unknown ones."""
     shape = (STEPS, TEXTS_PER_LABEL, len(WORDS))
-    lengths, ids = rng.integers(1, CONTEXT - 1, shape), np.zeros((*shape, CONTEXT), np.int32)
+    lengths = rng.integers(1, CONTEXT - 1, shape)
+    ids = np.zeros((*shape, CONTEXT), np.int32)
     words = [rng.choice([VOCABULARY.index(word) for word in each], shape[:2]) for each in WORDS.values()]
     np.put_along_axis(ids, rng.integers(1, lengths + 1)[..., None], np.stack(words, axis=-1)[..., None], -1)
     np.put_along_axis(ids, lengths[..., None] + 1, VOCABULARY.index("<end>"), -1)
@@ -106,7 +112,8 @@ def train(model: jaxmodels.Model, pictures: Labelled, rng: np.random.Generator) 
 
     def loss(weights: Any, ids: jax.Array) -> jax.Array:
         of_labels = unit_length(nnx.merge(graph, weights, rest)(ids.reshape(-1, CONTEXT)) @ whitening)
-        of_labels, losses = of_labels.reshape(*ids.shape[:2], -1), []
+        of_labels = of_labels.reshape(*ids.shape[:2], -1)
+        losses = []
         for labels in QUESTIONS.values():
             columns = np.array([[*WORDS].index(label) for label in labels])
             rows = truth[:, columns].any(axis=1)
@@ -134,7 +141,9 @@ def score(model: jaxmodels.Model, pictures: Labelled) -> None:
 
 
 def main(source: Path, work: Path) -> None:
-    rng, data, out = np.random.default_rng(0), load_digits(), work / "unitok-nano"
+    rng = np.random.default_rng(0)
+    data = load_digits()
+    out = work / "unitok-nano"
     digits: Labelled = [
         (digit_picture(ink), ("digit", DIGIT_NAMES[number]))
         for ink, number in zip(data.images, data.target, strict=True)

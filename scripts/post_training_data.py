@@ -45,7 +45,8 @@ def sums(rng: random.Random) -> Splits:
 
 def mirrored_digits(folder: Path) -> Splits:
     """The bundled models have seen neither the test pictures nor any mirrored one."""
-    found, rows = load_digits(), []
+    found = load_digits()
+    rows = []
     for number, (pixels, digit) in enumerate(zip(found.images, found.target, strict=True)):
         ImageOps.mirror(digit_picture(pixels)).save(file := folder / f"{number}.png")
         rows.append({"image": str(file.absolute()), "prompt": DIGIT_PROMPT, "answer": str(digit)})
@@ -61,7 +62,8 @@ def with_wrong_digits(rows: list[dict], rng: random.Random) -> list[dict]:
 
 
 if __name__ == "__main__":
-    out, rng = Path(sys.argv[1]), random.Random(0)
+    out = Path(sys.argv[1])
+    rng = random.Random(0)
     for name in ("opinions", "sums", "mirrored", "mirrored-pairs"):
         (out / name).mkdir(parents=True, exist_ok=True)
     sets = {"opinions": opinions(rng), "sums": sums(rng), "mirrored": mirrored_digits(out / "mirrored")}

@@ -15,7 +15,8 @@ class Chat:
     """A conversation that keeps its KV cache between turns. `Model.chat` makes one."""
 
     def __init__(self, runner: Runner, system: str | None, tools: Sequence[Mapping[str, Any]] | None = None) -> None:
-        self.messages, self._session = with_system([], system), ChatSession(runner)
+        self.messages = with_system([], system)
+        self._session = ChatSession(runner)
         self._defaults = Request(tools=tools) if tools else Request()
 
     def send(self, text: Conversation, **request: Unpack[Request]) -> Reply:

@@ -47,7 +47,8 @@ def export(
         raise InputError(
             f'`to` is {to!r}. Give "safetensors" or "gguf" for the merged model, or "peft" for its adapters.'
         )
-    folder, wanted = local_path(out), None if dtype is None else compute_dtype(dtype)
+    folder = local_path(out)
+    wanted = None if dtype is None else compute_dtype(dtype)
     export_as(lambda: open_checkpoint(checkpoint, config, tokenizer, adapter), to, folder, wanted, type, quant)
     return folder
 

@@ -121,7 +121,8 @@ class Model:
             raise InputError("Give a list of prompts, with any media inside their messages, and a positive batch size.")
         if per_prompt is not None and len(per_prompt) != len(prompts):
             raise InputError(f"`per_prompt` has {len(per_prompt)} entries for {len(prompts)} prompts. Give one each.")
-        runner, requests = self._runner, [Request(**options) | own for own in per_prompt or [Request()] * len(prompts)]
+        runner = self._runner
+        requests = [Request(**options) | own for own in per_prompt or [Request()] * len(prompts)]
         for request in requests:  # A bad option is reported before any work is done.
             runner.generation_defaults.updated(request)
         jobs = (

@@ -92,7 +92,8 @@ class Sidecars:
 
     def processor_settings(self) -> Settings:
         """Returns the settings, nested by processor. Before transformers 5, one flat file served image and audio."""
-        nested, flat = self._settings("processor_config.json"), self._settings("preprocessor_config.json")
+        nested = self._settings("processor_config.json")
+        flat = self._settings("preprocessor_config.json")
         video = self._settings("video_preprocessor_config.json")
         if not (flat or video):
             return nested

@@ -52,7 +52,8 @@ class Boxes:
 
     def with_ids(self, name: str, results: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Gives a picture's COCO results the ids by which COCO's tools match them with the labels."""
-        people, stem = self.of(name), Path(name).stem
+        people = self.of(name)
+        stem = Path(name).stem
         image_id = people.image_id if people.image_id is not None else int(stem) if stem.isdecimal() else name
         kinds = people.categories or [each["category_id"] for each in results]
         return [each | {"image_id": image_id, "category_id": kind} for each, kind in zip(results, kinds, strict=True)]
@@ -78,7 +79,8 @@ class Boxes:
 
     def _detected(self, content: list[Any], names: list[str]) -> dict[str, People]:
         """Reads a COCO results file, in which a picture with nobody in it has no entry."""
-        every, found = coco.entries({"results": content}, "results", str(self._file)), dict[str, People]()
+        every = coco.entries({"results": content}, "results", str(self._file))
+        found = dict[str, People]()
         kinds = [coco.id_in(each, "category_id") if "category_id" in each else "1" for each in every]
         # People are the first category, which is 1 in COCO and 0 in detectors that count from there.
         person = "0" if "0" in kinds else "1" if len({*kinds}) > 1 else kinds[0]

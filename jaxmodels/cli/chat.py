@@ -29,13 +29,16 @@ def chat(common: Common, system: str | None, max_image_tokens: int | None, **fla
     from jaxmodels.inference.chat import ChatSession
     from jaxmodels.inference.requests import with_system
 
-    options, checkpoint = checked_options(flags), common.open()
+    options = checked_options(flags)
+    checkpoint = common.open()
     checkpoint.parts_for("generate")
     if checkpoint.tokenizer.template is None:
         raise InputError(f"{checkpoint.name} has no chat template, as is usual for a base model. Use `generate --raw`.")
     runner = common.load(checkpoint, max_image_tokens=max_image_tokens)
-    session, messages = ChatSession(runner), with_system([], system)
-    attached, replies = dict[str, list[Any]](), []
+    session = ChatSession(runner)
+    messages = with_system([], system)
+    attached = dict[str, list[Any]]()
+    replies = []
     log.info(_HELP)
     failures = 0
     for line in _typed_messages():
@@ -44,7 +47,9 @@ def chat(common: Common, system: str | None, max_image_tokens: int | None, **fla
             if word in ("/quit", "/exit"):
                 break
             if word == "/new":
-                session, messages, attached = ChatSession(runner), with_system([], system), {}
+                session = ChatSession(runner)
+                messages = with_system([], system)
+                attached = {}
             elif word[0] == "/" and word[1:] in TOWER_OF:
                 # Prepared at once, so that a bad file does not cost the message. Terminals quote a dropped file.
                 media = runner.prepare_media(word[1:], Path(rest.strip().strip("'\"")).expanduser())
@@ -72,7 +77,8 @@ def chat(common: Common, system: str | None, max_image_tokens: int | None, **fla
 
 
 def _typed_messages() -> Iterator[str]:
-    interactive, lines = sys.stdin.isatty() and sys.stdout.isatty(), list[str]()
+    interactive = sys.stdin.isatty() and sys.stdout.isatty()
+    lines = list[str]()
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  Importing it gives `input` editing and history.
     while True:

@@ -108,8 +108,10 @@ def common_flags(
         return click.option(f"--{name}", hidden=name in unused, **options)
 
     sources = "A short name such as gemma3n, a hub id, a file or folder, or a gs:// URL."
+    if several:
+        sources += " Repeat it to compare with the first."
     add_flags = with_flags(
-        flag("ckpt", required=True, multiple=several, help=sources + " Repeat it to compare with the first." * several),
+        flag("ckpt", required=True, multiple=several, help=sources),
         flag("config", metavar="FILE", help="A config.json, for a checkpoint without one."),
         flag("tokenizer", metavar="PATH", help="A tokenizer file or its folder, for a checkpoint without one."),
         flag("adapter", metavar="PATH", help="A PEFT adapter to apply: its folder, hub id or URL."),

@@ -50,7 +50,8 @@ def embed(
     if not overwrite:
         inputs.protect((out, ".npy"))
     runner = common.load_for(kind, tower=TOWER_OF[kind], max_image_tokens=max_image_tokens)
-    batch, shape = runner.batch_size(batch_size), None
+    batch = runner.batch_size(batch_size)
+    shape = None
     results = inputs.results(
         lambda file: runner.prepare_media(kind, file), lambda media: runner.embed(media, batch), batch
     )

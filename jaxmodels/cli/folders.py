@@ -49,7 +49,8 @@ class Inputs:
     def __init__(
         self, source: Path, *outputs: Path | None, files_in: Callable[[Path], list[Path]] = picture_files
     ) -> None:
-        self._folder, given = source if source.is_dir() else None, [out for out in outputs if out]
+        self._folder = source if source.is_dir() else None
+        given = [out for out in outputs if out]
         self.failed: dict[str, str] = {}
         _require_distinct(outputs)
         if self._folder is None:
@@ -158,7 +159,9 @@ class Frames(Inputs):
         # Reading the first frame counts them all, and finds a damaged file before the model loads.
         frames = load_video(video, number_frames)
         self._frames = itertools.chain([next(frames)], frames)
-        self._folder, self.failed, self._stems = video, {}, collections.Counter(self.files)
+        self._folder = video
+        self.failed = {}
+        self._stems = collections.Counter(self.files)
 
     def write(self, file: Path, out: Path, suffix: str, content: np.ndarray | Image.Image | bytes) -> None:
         super().write(file, out, suffix, content)

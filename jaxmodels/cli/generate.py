@@ -131,12 +131,12 @@ def print_reply(events: Iterator["Event"], *, quiet: bool) -> "Reply":
                 continue
             reasoning = delta.reasoning
             has_ended = bool(delta.text or delta.finish_reason) and (is_reasoning or bool(reasoning))
-            click.echo(reasoning + "\n\n" * has_ended, nl=False, err=True)
+            click.echo(f"{reasoning}\n\n" if has_ended else reasoning, nl=False, err=True)
             click.echo(delta.text, nl=False)
             is_reasoning = (is_reasoning or bool(reasoning)) and not has_ended
     if not quiet:
         calls = [json.dumps(call["function"], ensure_ascii=False) for call in reply.tool_calls]
-        click.echo("\n".join([""] * bool(reply.text) + calls))
+        click.echo("\n".join(["", *calls] if reply.text else calls))
     if reply.finish_reason != "stop":
         limit = "--max-new-tokens" if reply.finish_reason == "length" else "the end of the model's context"
         log.info("Stopped after %d tokens, at %s.", len(reply.token_ids), limit)

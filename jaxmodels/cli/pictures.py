@@ -75,7 +75,8 @@ def encode(
     inputs.require_suffix(reconstruction, *PICTURE_SUFFIXES)
     if not overwrite:
         inputs.protect((out, ".npy"), (reconstruction, ".png"))
-    runner = common.load_for("encode", *["decode"] * bool(reconstruction))
+    uses = ("encode", "decode") if reconstruction else ("encode",)
+    runner = common.load_for(*uses)
     batch = runner.batch_size(batch_size)
 
     def compute(media: list[Any]) -> list[tuple[np.ndarray, Any]]:
@@ -104,7 +105,8 @@ def decode(common: Common, codes: Path, out: Path, batch_size: int | None, overw
     if not overwrite:
         inputs.protect((out, ".png"))
     runner = common.load_for("decode")
-    batch, as_array = runner.batch_size(batch_size), out.suffix.lower() == ".npy" and not codes.is_dir()
+    batch = runner.batch_size(batch_size)
+    as_array = out.suffix.lower() == ".npy" and not codes.is_dir()
 
     def read(file: Path) -> np.ndarray:
         try:
@@ -127,9 +129,11 @@ def decode(common: Common, codes: Path, out: Path, batch_size: int | None, overw
 @batch_size_flag
 def classify(common: Common, image: Path, labels: str, template: str, batch_size: int | None) -> None:
     """Say which of some labels suits a picture best."""
-    inputs, names = Inputs(image), split_names(labels)
+    inputs = Inputs(image)
+    names = split_names(labels)
     runner = common.load_for("classify")
-    batch, texts = runner.batch_size(batch_size), runner.embed_labels(names, template)
+    batch = runner.batch_size(batch_size)
+    texts = runner.embed_labels(names, template)
     results = inputs.results(
         functools.partial(runner.prepare_media, "image"), lambda some: runner.embed(some, batch), batch
     )

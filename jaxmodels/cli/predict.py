@@ -61,7 +61,8 @@ def predict(common: Common, image: Path | None, video: Path | None, batch_size: 
     gathered = keypoints if keypoints and keypoints.suffix.lower() == ".json" else None
     check_paths([], gathered)
     inputs = picture_inputs(image, video, out, draw, ply, None if gathered else keypoints)
-    boxes, people = Boxes(flags["box"], flags["boxes"], [inputs.name(file) for file in inputs.files]), []
+    boxes = Boxes(flags["box"], flags["boxes"], [inputs.name(file) for file in inputs.files])
+    people = []
     if mask and mask.exists() and mask.is_dir() != inputs.are_many:
         raise InputError(f"--mask {mask} must be a file for one picture, and a folder for a folder or a video.")
     for path, suffixes in ((out, [".npy"]), (draw, PICTURE_SUFFIXES), (keypoints, [".json"]), (ply, [".ply"])):
@@ -79,11 +80,14 @@ def predict(common: Common, image: Path | None, video: Path | None, batch_size: 
 
     from jaxmodels.heads import HEADS
 
-    task, runner = HEADS[str(checkpoint.task)](checkpoint), common.load(checkpoint, parts)
-    batch, found = runner.batch_size(batch_size), dict[str, dict[str, Any]]()
+    task = HEADS[str(checkpoint.task)](checkpoint)
+    runner = common.load(checkpoint, parts)
+    batch = runner.batch_size(batch_size)
+    found = dict[str, dict[str, Any]]()
 
     def read(file: Path) -> "Subject":
-        picture, given = inputs.picture(file), boxes.of(inputs.name(file))
+        picture = inputs.picture(file)
+        given = boxes.of(inputs.name(file))
         try:
             require_labelled_size(given.size, picture.size)
             subject = task.subject(picture, given.boxes, mask and inputs.place(file, mask, ".png"))

@@ -64,7 +64,8 @@ def serve(
         longest = runner.module.decoder_config.context
         if (context := max_context or min(longest, _LONGEST_DEFAULT_CONTEXT)) > longest:
             raise InputError(f"--max-context is {context}. Give at most the model's context, {longest}.")
-        name, url = name or common.ckpt, f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+        name = name or common.ckpt
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
         app = make_app(
             runner, name, slots=batch_size, max_queue=max_queue, context=context, api_key=api_key, is_public=no_api_key
         )

@@ -219,7 +219,8 @@ def plan(common: Common, topology: str, slices: int, images: int, clips: int, ex
     from jaxmodels.training.planning.topology import Topology
 
     target = GpuNode.parse(topology) or Topology.parse(topology)
-    data, options = flags.pop("data"), DataOptions.from_flags(flags)
+    data = flags.pop("data")
+    options = DataOptions.from_flags(flags)
     # It takes every flag of `finetune`, so that one command line serves both. These do not change the step.
     for unused in ("out", "epochs", "keep", "save_every", "reward", "profile", "allow_changed_code"):
         del flags[unused]

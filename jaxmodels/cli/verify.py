@@ -31,7 +31,8 @@ def verify(common: Common, parts: str | None, tolerance: float | None, reference
         raise InputError("`verify` runs as transformers does, on one device. Leave out --quant, --mesh and --pmap.")
     if tolerance is not None and not math.isfinite(tolerance):
         raise InputError(f"--tolerance is {tolerance}, which decides nothing. Give a finite number.")
-    checkpoint, dtype = common.open(), compute_dtype(common.dtype or "float32")
+    checkpoint = common.open()
+    dtype = compute_dtype(common.dtype or "float32")
     limit, sudden = _TOLERANCES[dtype.name] if tolerance is None else (tolerance, math.inf)
     report = verify.verify(checkpoint, split_names(parts) if parts else checkpoint.parts, dtype, reference_python)
     divergences = {part: each.first_divergence(limit, sudden) for part, each in report.parts.items()}

@@ -31,7 +31,8 @@ def answers_of(row: Row) -> list[str]:
 def choices_of(row: Row) -> tuple[list[str], int]:
     """Returns the choices, and the index of the right one."""
     with row.blamed():
-        choices, answer = parsed(cell := row.take("choices"), "choices"), row.take("answer")
+        choices = parsed(cell := row.take("choices"), "choices")
+        answer = row.take("answer")
     labels = choices.get("label") if isinstance(choices, Mapping) else None  # ARC's form.
     choices = choices.get("text") if labels else choices
     if not isinstance(choices, list) or len(choices) < 2 or not all(isinstance(x, str) and x.strip() for x in choices):

@@ -40,8 +40,10 @@ class ArrowTable:
     def __init__(self, dataset: datasets.Dataset, name: str, folder: str) -> None:
         if dataset.format["type"] == "custom":
             raise InputError(f"{name} has a transform, which would not be applied. Apply it with `map` instead.")
-        self.name, self.folder = name, folder
-        self._features, self._table = dataset.features, dataset.with_format("arrow")
+        self.name = name
+        self.folder = folder
+        self._features = dataset.features
+        self._table = dataset.with_format("arrow")
         self.is_from_csv = dataset.info.builder_name == "csv"
 
     def __len__(self) -> int:

@@ -10,7 +10,8 @@ from jaxmodels.inputs.masks import UNLABELLED, class_number, words_of
 
 AUGMENTATIONS = ("crop", "blur", "noise", "rotate", "mirror", "colour")
 _OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
-_CROP_TRIES, _LARGEST_SHARE = 10, 0.75
+_CROP_TRIES = 10
+_LARGEST_SHARE = 0.75
 _LEVELS = np.arange(256)
 
 
@@ -18,7 +19,8 @@ class Augmenter:
     """`size` is the model's input, to which the results are still to be stretched."""
 
     def __init__(self, kinds: Collection[str], size: tuple[int, int], classes: Sequence[str]) -> None:
-        self._kinds, self._size = kinds, size
+        self._kinds = kinds
+        self._size = size
         self.twins = _twins(classes) if "mirror" in kinds else {}
         """The class that each one becomes in a mirror, where that is another."""
         background = class_number("background", classes)
@@ -69,7 +71,8 @@ class Augmenter:
 
 def _twins(classes: Sequence[str]) -> dict[int, int]:
     """Pairs the classes whose names differ only in their side, such as `Left_Hand` and `Right_Hand`, or `l_eye`."""
-    numbers, twins = {words_of(name): number for number, name in enumerate(classes)}, {}
+    numbers = {words_of(name): number for number, name in enumerate(classes)}
+    twins = {}
     for words, number in numbers.items():
         twin = numbers.get(tuple(_OTHER_SIDE.get(word, word) for word in words))
         if twin is None and {"left", "right"} & {*words}:

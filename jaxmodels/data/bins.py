@@ -37,14 +37,16 @@ class _OpenBins:
 
 def assign_bins(sizes: np.ndarray, frames: np.ndarray, length: int, capacity: np.ndarray) -> np.ndarray:
     """Returns each item's bin. `frames` is [items, groups], and `capacity` is how many of each group a bin holds."""
-    bins, new_bins = np.zeros(len(sizes), np.int64), itertools.count()
+    bins = np.zeros(len(sizes), np.int64)
+    new_bins = itertools.count()
     order = np.argsort(-sizes, kind="stable")
     has_media = frames.sum(axis=1)[order] > 0
 
     # Items with media go first, since they are the harder ones to place. The bins are kept by their free frames.
     by_free_frames: dict[tuple[int, ...], _OpenBins] = collections.defaultdict(_OpenBins)
     for item in order[has_media].tolist():
-        size, wanted = int(sizes[item]), frames[item].tolist()
+        size = int(sizes[item])
+        wanted = frames[item].tolist()
         fitting = [
             (room, free)
             for free, each in by_free_frames.items()
@@ -54,7 +56,8 @@ def assign_bins(sizes: np.ndarray, frames: np.ndarray, length: int, capacity: np
         bins[item] = number = by_free_frames[free].take(room) if fitting else next(new_bins)
         by_free_frames[tuple(map(int.__sub__, free, wanted))].add(number, room - size)
 
-    open_bins, numbers = _OpenBins(), []
+    open_bins = _OpenBins()
+    numbers = []
     for number, room in itertools.chain.from_iterable(by_free_frames.values()):
         open_bins.add(number, room)
     for size in sizes[order[~has_media]].tolist():

@@ -35,7 +35,8 @@ class Findings:
 
     def report(self, rows: Rows) -> None:
         """Refuses bad rows, unless the user has asked to skip them and some others are left."""
-        bad, good = len(self.errors), self.checked - len(self.errors)
+        bad = len(self.errors)
+        good = self.checked - len(self.errors)
         shown = "".join(f"\n  {message}" for _, message in sorted(self.errors)[:_ERRORS_SHOWN])
         if bad and not (rows.options.skip_bad_rows and good):
             cure = f"\nMend them, or add --skip-bad-rows to go on with the other {good}." if good else ""

@@ -64,9 +64,10 @@ def people(content: dict[str, Any], path: Path, name: str, whole_body: bool) -> 
     for number, image, own, category in labelled:
         row = {key: own.values.get(key) for key in ("keypoints", "bbox", "area")}
         row |= {"keypoint_names": category.values.get("keypoints"), "labelled_size": stated_size(image)}
-        for key in WHOLE_BODY if whole_body else ():
-            if own.values.get(key) and own.values.get(key.replace("_kpts", "_valid"), True):
-                row[key] = own.values[key]
+        if whole_body:
+            for key in WHOLE_BODY:
+                if own.values.get(key) and own.values.get(key.replace("_kpts", "_valid"), True):
+                    row[key] = own.values[key]
         yield f", annotation {number}", row | {"image": folder + image.text("file_name")}
 
 

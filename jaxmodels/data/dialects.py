@@ -75,7 +75,8 @@ def _parsed_answers(row: Row) -> dict[str, Any]:
     """A list under a plural name holds several answers, and one under a name such as `output` is the reply's text."""
     cells = {}
     for column in filter(None, map(row.column_of, ("answer", "caption"))):
-        text, name = row.values[column], column.strip().casefold()
+        text = row.values[column]
+        name = column.strip().casefold()
         if not isinstance(text, str) or name in _WHOLE_REPLIES:
             continue
         if name.endswith("s") and re.fullmatch(r"\s*(\[.*\]|\{.*answer_start.*\})\s*", text, re.DOTALL):
@@ -90,7 +91,8 @@ def _parsed_answers(row: Row) -> dict[str, Any]:
 
 def _nested_input(row: Row) -> dict[str, Any]:
     """OpenAI's preferences keep the messages and the tools inside `input`."""
-    column, inner = row.column_of("input"), row.peek("input")
+    column = row.column_of("input")
+    inner = row.peek("input")
     return {column: None, **inner} if column and isinstance(inner, Mapping) and "messages" in inner else {}
 
 
@@ -109,7 +111,8 @@ def _further_names(row: Row) -> dict[str, Any]:
 
 def _ranked_answers(row: Row) -> dict[str, Any]:
     """Of Nectar's ranked answers, the best is the reply, and the next is the one that it is preferred to."""
-    column, answers = row.column_of("answer"), row.peek("answer")
+    column = row.column_of("answer")
+    answers = row.peek("answer")
     if not column or not isinstance(answers, list) or len(answers) < 2:
         return {}
     if not all(isinstance(each, Mapping) and isinstance(each.get("rank"), int | float) for each in answers):
@@ -127,7 +130,8 @@ def _label(row: Row) -> dict[str, Any]:
         raise InputError(
             f"its `{tag}` of false marks its answer as a bad one. Remove such rows, or give --columns ignore={tag}."
         )
-    column, label = row.column_of("label"), row.peek("label")
+    column = row.column_of("label")
+    label = row.peek("label")
     # Beside TRL's `completion`, 0 is false too. Elsewhere it is more often a class.
     is_class = str(row.column_of("answer")).casefold() != "completion" and str(label).strip().casefold() != "false"
     return {column: False} if column and not is_class and as_boolean(label) is False else {}
@@ -149,7 +153,8 @@ def _messages(row: Row) -> dict[str, Any]:
 
 def _lone_reply(row: Row) -> dict[str, Any]:
     """ms-swift writes plain text as a conversation that has only the assistant's turn."""
-    column, messages = row.column_of("messages"), row.peek("messages")
+    column = row.column_of("messages")
+    messages = row.peek("messages")
     if not column or not holds_messages(messages) or len(messages) != 1 or not isinstance(messages, list):
         return {}
     is_bare = messages[0].keys() == {"role", "content"} and messages[0]["role"] == "assistant"

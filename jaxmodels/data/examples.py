@@ -44,7 +44,8 @@ class TokenExample:
 
 class TokenExampleMaker:
     def __init__(self, checkpoint: Checkpoint, max_image_tokens: int | None = None) -> None:
-        self.checkpoint, self.tokenizer = checkpoint, checkpoint.tokenizer
+        self.checkpoint = checkpoint
+        self.tokenizer = checkpoint.tokenizer
         self.builder = PromptBuilder(self.tokenizer, checkpoint.processor(checkpoint.parts))
         if max_image_tokens:
             checkpoint.parts_for("image")
@@ -127,10 +128,8 @@ class TokenExampleMaker:
         divider = MARK.format("")
         text, media = self.builder.expand(divider.join(stretches), self.builder.media(turns))
         stretches = text.split(divider)
-        prompt, ends = (
-            self.builder.tokenize(text := "".join(stretches), media),
-            [*itertools.accumulate(map(len, stretches))],
-        )
+        prompt = self.builder.tokenize(text := "".join(stretches), media)
+        ends = [*itertools.accumulate(map(len, stretches))]
         scored = np.zeros(len(prompt.token_ids), bool)
         for span in self.tokenizer.token_spans(text, prompt.token_ids, [*zip(ends[::2], ends[1::2], strict=False)]):
             scored[span] = True

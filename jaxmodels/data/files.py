@@ -55,7 +55,8 @@ def text_records(path: Path, block: int | None, part: tuple[float, float] = (0, 
         size += len(line)
         if (not line or (block and size >= block)) and (text := "".join(lines)).strip():
             yield "", json.dumps({"text": text})
-            lines, size = [], 0
+            lines = []
+            size = 0
 
 
 def _lines_within(path: Path, part: tuple[float, float]) -> Iterator[str]:

@@ -34,9 +34,10 @@ def is_plain_text(row: Row) -> bool:
     if not has_plain_text(row) or not others:
         return has_plain_text(row)
     if (names_text := row.columns.names("text")) != any(map(row.columns.names, others)):
-        for name in others if names_text else ():
-            row.notes.add(f"The `{name}` is not used.")
-            row.take(name)
+        if names_text:
+            for name in others:
+                row.notes.add(f"The `{name}` is not used.")
+                row.take(name)
         return names_text
     # Alpaca's copies on the hub hold the prompt and the answer once more, in a template of their own.
     values = [row.peek(name) for name in ("text", *others)]

@@ -72,7 +72,10 @@ class Index:
             bits = sum(1 << each for each in getattr(example, "classes", ()))
             return row, (example.length, example.has_text, key, bits, getattr(example, "most_targets", example.length))
 
-        findings, entries, shapes, files = Findings(), array("q"), dict[str, int](), []
+        findings = Findings()
+        entries = array("q")
+        shapes = dict[str, int]()
+        files = []
         classes: list[tuple[int, int]] = []
         most_targets = array("q")
         switches: set[bool | None] = set()
@@ -89,14 +92,17 @@ class Index:
     @classmethod
     def _joined(cls, rows: Rows, shares: list[Any]) -> Self:
         """Joins the hosts' shares into an index that does not depend on how many there are."""
-        findings, tables, files = Findings(), [], []
+        findings = Findings()
+        tables = []
+        files = []
         keys = sorted({key for _, _, own_keys, *_ in shares for key in own_keys})
         for own_findings, entries, own_keys, own_files, *_ in shares:
             findings.add(**own_findings)
             tables.append(table := np.array(entries, np.int64).view(_ENTRY))
             table["shapes"] = np.searchsorted(keys, own_keys)[table["shapes"]]
             files += [(number, name) for number, name in own_files]
-        entries, files = np.concatenate(tables), sorted(files)
+        entries = np.concatenate(tables)
+        files = sorted(files)
         order = entries["number"].argsort()
         entries = entries[order]
         most_targets = np.array([count for *_, counts, _ in shares for count in counts], np.int64)[order]
@@ -148,9 +154,13 @@ class IndexedDataset:
     def __init__(
         self, rows: Rows, make_example: Callable[[Row], Example], index: Index, entries: np.ndarray | None = None
     ) -> None:
-        self.rows, self.index, self.source = rows, index, rows.name
-        self._make_example, self._entries = make_example, index.entries if entries is None else entries
-        self.lengths, self.has_text = self._entries["length"], self._entries["has_text"].astype(bool)
+        self.rows = rows
+        self.index = index
+        self.source = rows.name
+        self._make_example = make_example
+        self._entries = index.entries if entries is None else entries
+        self.lengths = self._entries["length"]
+        self.has_text = self._entries["has_text"].astype(bool)
         self.shape_ids = self._entries["shapes"]
         """Each row's position in `index.shapes`."""
         self.example: Callable[[int], Any] = functools.lru_cache(maxsize=16)(self._example)

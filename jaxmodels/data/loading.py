@@ -40,7 +40,9 @@ class EpochOrder:
     """
 
     def __init__(self, seen: np.ndarray, seed: int, repeats: int = 1) -> None:
-        self._seen, self._seed, self.repeats = seen, seed, repeats
+        self._seen = seen
+        self._seed = seed
+        self.repeats = repeats
         self._order = functools.lru_cache(2)(self._shuffled)
 
     def __getitem__(self, number: int) -> int:

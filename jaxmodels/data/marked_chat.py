@@ -39,7 +39,8 @@ def with_reasoning_apart(turn: Turn, template: ChatTemplate) -> Turn:
     """Moves a thought that opens a reply to `reasoning_content`, for a template that has its own syntax for one."""
     if turn["role"] != "assistant" or turn.get("reasoning_content"):
         return turn
-    text, is_text = text_of(turn), all(part["type"] == "text" for part in content_parts(turn))
+    text = text_of(turn)
+    is_text = all(part["type"] == "text" for part in content_parts(turn))
     # Where the prompt opens the thought, a recorded reply has only its end.
     if is_text and "</think>" in template.text and "</think>" in text and "<think>" not in text:
         turn = turn | {"content": (text := f"<think>\n{text}")}
@@ -60,13 +61,15 @@ def locate_pieces(
     """Renders the turns of `builder.turns`. It refuses them if anything is dropped but reasoning, as is the custom."""
     marker = _Marker()
     marked = builder.render([marker.turn(number, turn) for number, turn in enumerate(turns)], False, variables)
-    text, source = builder.render(turns, False, variables), builder.template.source
+    text = builder.render(turns, False, variables)
+    source = builder.template.source
     if _MARKS.sub("", marked) != text:
         raise InputError(
             f"the chat template in {source} changes with the wording of a turn, so the replies cannot be found in its "
             "text. Render the row yourself, and give it as `text`."
         )
-    removed, places = 0, dict[int, int]()
+    removed = 0
+    places = dict[int, int]()
     for mark in _MARKS.finditer(marked):
         places.setdefault(int(mark[1]), mark.start() - removed)  # A result may repeat its call's name.
         removed += len(mark[0])
@@ -89,7 +92,8 @@ class _Marker:
         self.pieces: list[ChatPiece] = []
 
     def turn(self, number: int, turn: Turn) -> Turn:
-        marked, content = dict(turn), turn["content"]
+        marked = dict(turn)
+        content = turn["content"]
         mark = functools.partial(self._reply if turn["role"] == "assistant" else self._context, number)
         if isinstance(content, list):
             marked["content"] = [part | {"text": mark(part["text"])} if "text" in part else part for part in content]
@@ -122,7 +126,8 @@ class _Marker:
     def _reply(self, number: int, text: str) -> str:
         if not (thought := INLINE_THOUGHT.fullmatch(text)):
             return self._enclosed(number, "reply", text)
-        opening, closing = text[: thought.start(1)], text[thought.end(1) : thought.start(2)]
+        opening = text[: thought.start(1)]
+        closing = text[thought.end(1) : thought.start(2)]
         reasoning = self._enclosed(number, "reasoning", thought[1])
         return opening + reasoning + closing + self._enclosed(number, "reply", thought[2])
 
@@ -152,7 +157,8 @@ class ChatRendering(NamedTuple):
 
 def render_row(builder: PromptBuilder, row: Row, messages: list[Turn]) -> ChatRendering:
     """Renders a row's conversation, under the thinking prompt if it has reasoning, and notes what is not used."""
-    template, variables = builder.template, template_variables(row)
+    template = builder.template
+    variables = template_variables(row)
     messages = [with_reasoning_apart(turn, template) for turn in messages]
     turns = builder.turns(messages)
     thinks = any(map(_has_reasoning, messages))

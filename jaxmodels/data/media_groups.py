@@ -25,14 +25,15 @@ class MediaGroups:
         """`shape_ids` has a position in `shapes` for each row that is trained on."""
         self._by_id = {each: dict(shapes[each]) for each in np.unique(shape_ids).tolist()}
         kinds = sorted({kind for each in self._by_id.values() for kind in each})
-        for kind in kinds if set_outliers_apart else ():
-            sizes = np.array([value_count(each, kind) for each in shapes])[shape_ids]
-            sizes = sizes[sizes > 0]
-            is_rare = len(sizes) < _RARE_SHARE * len(shape_ids)
-            largest_usual = 0 if is_rare else 2 * np.quantile(sizes, 0.9, method="higher")
-            for each in self._by_id.values():
-                if value_count(each, kind) > largest_usual:
-                    each[kind + _OUTLIERS] = each.pop(kind)
+        if set_outliers_apart:
+            for kind in kinds:
+                sizes = np.array([value_count(each, kind) for each in shapes])[shape_ids]
+                sizes = sizes[sizes > 0]
+                is_rare = len(sizes) < _RARE_SHARE * len(shape_ids)
+                largest_usual = 0 if is_rare else 2 * np.quantile(sizes, 0.9, method="higher")
+                for each in self._by_id.values():
+                    if value_count(each, kind) > largest_usual:
+                        each[kind + _OUTLIERS] = each.pop(kind)
         self._largest: MediaShapes = {}
         for each in self._by_id.values():
             widen(self._largest, each)

@@ -115,7 +115,8 @@ def _calls_in(content: Any) -> Turn:
             calls = [call for each in tagged for call in listed(parsed(each, "tool_call"))]
             return {"content": _TAGGED_CALL.sub("", content).strip(), "tool_calls": calls}
         if thought := INLINE_THOUGHT.fullmatch(content):
-            text, content = content[: thought.start(2)], thought[2]
+            text = content[: thought.start(2)]
+            content = thought[2]
     return {"content": text, "tool_calls": listed(parsed(content, "tool_call"))}
 
 
@@ -125,7 +126,8 @@ def _take_special_parts(turn: Turn) -> list[Turn]:
         turn["reasoning_content"] = [_standard_part(part) for part in turn["reasoning_content"]]
     if not isinstance(turn.get("content"), list):
         return []
-    parts, results = [], []
+    parts = []
+    results = []
     for part in turn["content"]:
         kind = part.get("type") if isinstance(part, Mapping) else None
         if kind in ("reasoning", "thinking"):

@@ -45,9 +45,12 @@ class PackedSequences:
 
         Each sequence comes `repeats` times in a row.
         """
-        self.dataset, self.length, self._bos_id = dataset, length, bos_id
+        self.dataset = dataset
+        self.length = length
+        self._bos_id = bos_id
         pieces = np.random.default_rng(seed).permutation(pieces_of(dataset, length))
-        shape_ids, sizes = dataset.shape_ids[pieces[:, 0]], pieces[:, 2]
+        shape_ids = dataset.shape_ids[pieces[:, 0]]
+        sizes = pieces[:, 2]
         self._groups = MediaGroups(dataset.index.shapes, shape_ids)
         frames = self._groups.frames[shape_ids]
         # An empty frame costs a tower as much as a full one, so a sequence has room for only an even share of them.
@@ -60,7 +63,8 @@ class PackedSequences:
             bins[~seen] = assign_bins(sizes[~seen], frames[~seen], length, capacity)
             bins[seen] = assign_bins(sizes[seen], frames[seen], length, capacity) + bins[~seen].max(initial=-1) + 1
         order = np.argsort(bins, kind="stable")
-        self._pieces, self._bounds = pieces[order], np.cumsum([0, *np.bincount(bins)])
+        self._pieces = pieces[order]
+        self._bounds = np.cumsum([0, *np.bincount(bins)])
         self._frames = np.add.reduceat(frames[order], self._bounds[:-1])
         targets = np.minimum(dataset.most_targets[pieces[:, 0]], sizes)
         self._target_counts = np.add.reduceat(targets[order], self._bounds[:-1])

@@ -76,9 +76,12 @@ class ShuffledPictures:
         seed: int,
         augmented: Callable[[Row, np.random.Generator], PictureExample] | None = None,
     ) -> None:
-        self.dataset, self._padding, self.per_epoch = dataset, padding, len(dataset)
+        self.dataset = dataset
+        self._padding = padding
+        self.per_epoch = len(dataset)
         self.idle_parts = ("text",) if padding.captions is None else ()
-        self._seed, self._augmented = seed, augmented
+        self._seed = seed
+        self._augmented = augmented
         self._keys = dataset.keys(np.arange(len(dataset)))
         self._order = EpochOrder(np.isin(self._keys, dataset.seen), seed)
 
@@ -94,7 +97,8 @@ class ShuffledPictures:
         batch = jax.tree.map(lambda x: x.repeat(len(numbers), axis=0), self._padding)
         rows = {row: number for row, number in enumerate(numbers) if number is not None}
         for row, example in zip(rows, self.dataset.in_workers(self._example, rows.values()), strict=True):
-            batch.pixels[row], batch.real[row] = example.media[0].arrays[0][0], True
+            batch.pixels[row] = example.media[0].arrays[0][0]
+            batch.real[row] = True
             fields = example.labels, example.caption, example.targets, example.weights
             for target, values in zip(batch[2:], fields, strict=True):
                 if values is not None:

@@ -56,7 +56,8 @@ class QuestionMaker(TokenExampleMaker):
             decoded = [*map(self.with_decoded_media, turns)]
             if is_text or self.tokenizer.template is None:
                 row.notes.add("The prompt is continued as it is, with no chat template.")
-                prompt, thinks = self.builder.raw(decoded), None
+                prompt = self.builder.raw(decoded)
+                thinks = None
             else:
                 chat = render_row(self.builder, row, decoded)
                 prompt = self.builder.chat(chat.messages, variables=chat.variables)

@@ -12,8 +12,12 @@ from jaxmodels.inputs.template import PROBE_CALL_ID, probe_call
 from jaxmodels.inputs.tokenizer import shared_length
 
 _TAG = re.compile(r"<[^<>]+>|\[/?[A-Z_]+\]")
-_ASKED, _SAID, _CALLED, _RETURNED = "probeasked", "probesaid", "probecalled", "probereturned"
-_QUESTION, _REPLY = {"role": "user", "content": _ASKED}, {"role": "assistant", "content": _SAID}
+_ASKED = "probeasked"
+_SAID = "probesaid"
+_CALLED = "probecalled"
+_RETURNED = "probereturned"
+_QUESTION = {"role": "user", "content": _ASKED}
+_REPLY = {"role": "assistant", "content": _SAID}
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,8 @@ class ReplyBounds:
         def after(word: str, turns: Sequence[Any], await_reply: bool = False) -> str:
             return builder.render(turns, await_reply, variables).partition(word)[2]
 
-        asked, awaiting = after(_ASKED, [_QUESTION]), after(_ASKED, [_QUESTION], True)
+        asked = after(_ASKED, [_QUESTION])
+        awaiting = after(_ASKED, [_QUESTION], True)
         # Some templates give the last reply a longer header than the earlier ones, which starts its reasoning.
         earlier = after(_ASKED, [_QUESTION, _REPLY, _QUESTION | {"content": "And?"}, _REPLY]).partition(_SAID)[0]
         shared = awaiting[: shared_length(awaiting, earlier)]
@@ -41,12 +46,14 @@ class ReplyBounds:
         inside_call = [_QUESTION, call | {"tool_responses": [{"name": "f", "response": _RETURNED}]}]
         for turns in (as_turn, inside_call):
             with contextlib.suppress(InputError):  # Few templates know both forms, and some know neither.
-                unanswered, answered = after(_CALLED, [_QUESTION, call]).rstrip(), after(_CALLED, turns)
+                unanswered = after(_CALLED, [_QUESTION, call]).rstrip()
+                answered = after(_CALLED, turns)
                 rest = answered.removeprefix(_before_last_tag(unanswered))
                 closers.update(_TAG.findall(unanswered)[-1:])
                 if _RETURNED in rest and not answered.startswith(unanswered):
                     closers.update(_TAG.findall(rest)[:1])
-                returned, awaiting = after(_RETURNED, turns), after(_RETURNED, turns, True)
+                returned = after(_RETURNED, turns)
+                awaiting = after(_RETURNED, turns, True)
                 if header not in awaiting:
                     openers |= dict.fromkeys(_TAG.findall(returned)[-1:], awaiting.removeprefix(returned))
         patterns = (f"{re.escape(start)}(?:{re.escape(rest)})?" for start, rest in openers.items() if start)

@@ -46,7 +46,8 @@ class Row:
         """The names of the media files that have been read."""
         self.notes: set[str] = set()
         """What the user should hear, once for all the rows that it holds for."""
-        self._matches, self._used = self.columns.match(tuple(self.values)), set[str]()
+        self._matches = self.columns.match(tuple(self.values))
+        self._used = set[str]()
         self.replies = ""
         """The text of the replies that have been read."""
         self._media_count = 0

@@ -42,7 +42,8 @@ class Rows:
     """The rows of some tables, one table after another."""
 
     def __init__(self, tables: Sequence[Table], options: DataOptions) -> None:
-        self.tables, self.options = tables, options
+        self.tables = tables
+        self.options = options
         self.name = first_few((table.name for table in tables), 2)
         self._starts = [0, *itertools.accumulate(map(len, tables))]
 
@@ -103,9 +104,10 @@ def open_rows(data: Data, options: DataOptions | None = None) -> Rows:
         if not len(table):
             raise InputError(f"{table.name} is empty. Give some data.")
     found: dict[str, None] = {}
-    for number in range(0, len(rows), -(-len(rows) // _ROWS_SEARCHED_FOR_COLUMNS)) if options.columns.pairs else ():
-        with contextlib.suppress(InputError):  # The check of the rows reports it.
-            found |= dict.fromkeys(rows.as_written(number))
+    if options.columns.pairs:
+        for number in range(0, len(rows), -(-len(rows) // _ROWS_SEARCHED_FOR_COLUMNS)):
+            with contextlib.suppress(InputError):  # The check of the rows reports it.
+                found |= dict.fromkeys(rows.as_written(number))
     if absent := options.columns.absent_from(found):
         raise InputError(f"{rows.name} has no column `{absent[0]}`. Its columns are {first_few(found, 20)}.")
     return rows

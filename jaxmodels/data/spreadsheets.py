@@ -104,7 +104,8 @@ def count_known(cells: Sequence[str], columns: Columns) -> int:
 
 def _rows_by_first_line(lines: Sequence[str], delimiter: str) -> dict[int, list[str]]:
     reader = csv.reader(lines, delimiter=delimiter)
-    rows, first_line = {}, 0
+    rows = {}
+    first_line = 0
     with contextlib.suppress(csv.Error):  # Reading the table reports it.
         for cells in reader:
             rows[first_line] = cells

@@ -101,8 +101,11 @@ class SpooledTable:
     """Records that are copied to a temporary file, in one encoding and with known offsets."""
 
     def __init__(self, records: Iterable[tuple[str, str]], name: str, folder: str) -> None:
-        self.name, self.folder = name, folder
-        self._file, self._offsets, digest = tempfile.TemporaryFile(), array("q", [0]), hashlib.sha256()  # noqa: SIM115
+        self.name = name
+        self.folder = folder
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._offsets = array("q", [0])
+        digest = hashlib.sha256()
         weakref.finalize(self, self._file.close)
         try:
             for place, text in records:

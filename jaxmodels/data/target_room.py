@@ -14,7 +14,8 @@ def target_rooms(counts: np.ndarray, length: int, batch_size: int) -> list[int]:
     sizes = np.array([room_for(count, length) for count in distinct.tolist()])
     chances_to_fit = (np.cumsum(frequencies) / len(counts)) ** batch_size
     savings = chances_to_fit * (sizes[-1] - sizes)
-    usual, largest = int(sizes[savings.argmax()]), int(sizes[-1])
+    usual = int(sizes[savings.argmax()])
+    largest = int(sizes[-1])
     return [usual, largest] if savings.max() >= _LEAST_SAVING * length else [largest]
 
 

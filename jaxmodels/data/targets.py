@@ -78,11 +78,16 @@ def _reasoning_length(chat: ChatRendering, piece: ChatPiece) -> int:
 
 def _written_spans(chat: ChatRendering, bounds: ReplyBounds) -> Iterator[_Span]:
     """Widens each piece that the model writes, back to where its prompt ends and on to where the model stops."""
-    text, pieces = chat.text, sorted((each for each in chat.pieces if each.start >= 0), key=lambda each: each.start)
-    done, previous, closer = 0, None, None
+    text = chat.text
+    pieces = sorted((each for each in chat.pieces if each.start >= 0), key=lambda each: each.start)
+    done = 0
+    previous = None
+    closer = None
     for piece, following in itertools.zip_longest(pieces, pieces[1:]):
         if piece.kind == "context":
-            done, previous, closer = piece.start, None, None
+            done = piece.start
+            previous = None
+            closer = None
             continue
         if previous and piece.turn > previous.turn + 1:  # What lies between is another's, even if it had no mark.
             previous = None
@@ -93,12 +98,14 @@ def _written_spans(chat: ChatRendering, bounds: ReplyBounds) -> Iterator[_Span]:
         start = max(ends_of_prompts, default=done if previous else piece.start)
         closer = bounds.closer.search(text, piece.end, following.start if following else len(text))
         # A call's mark is in its name, so unlike a reply's, the marks alone do not cover it.
-        has_start, has_end = ends_of_prompts or previous, closer or (following and following.kind != "context")
+        has_start = ends_of_prompts or previous
+        has_end = closer or (following and following.kind != "context")
         if piece.kind == "call" and not (has_start and has_end):
             raise InputError(
                 "the chat template does not show where a call starts and ends. Give another one with --tokenizer."
             )
-        done, previous = closer.end() if closer else piece.end, piece
+        done = closer.end() if closer else piece.end
+        previous = piece
         yield _Span(piece.turn, start, done)
 
 

@@ -75,7 +75,8 @@ def collate(
     """Lays each sequence's spans one after another. `bos_id` starts a span that is not its example's first."""
     batch = empty_batch(len(sequences), length, media)
     for row, spans in enumerate(sequences):
-        column, frames = 0, collections.Counter[str]()
+        column = 0
+        frames = collections.Counter[str]()
         for span in spans:
             _place_tokens(batch, row, column, span, bos_id)
             _place_media(batch, row, column, span, frames)
@@ -84,11 +85,13 @@ def collate(
 
 
 def _place_tokens(batch: TokenBatch, row: int, column: int, span: Span, bos_id: int | None) -> None:
-    own, place = slice(span.start, span.start + span.inputs + 1), (row, slice(column, column + span.inputs))
+    own = slice(span.start, span.start + span.inputs + 1)
+    place = (row, slice(column, column + span.inputs))
     ids = np.array(span.example.prompt.token_ids[own])
     if span.start and bos_id is not None:
         ids[0] = bos_id  # The token that it replaces was the last target of the span before.
-    batch.tokens[place], batch.positions[place] = ids[:-1], np.arange(span.inputs)
+    batch.tokens[place] = ids[:-1]
+    batch.positions[place] = np.arange(span.inputs)
     batch.targets[place] = np.where(span.example.scored[own], ids, -1)[1:]
     if span.example.media:
         batch.rope_offsets[place] = span.example.prompt.rope_offsets()[: span.inputs]
@@ -98,7 +101,8 @@ def _place_media(batch: TokenBatch, row: int, column: int, span: Span, frames: d
     """`frames` counts those of each group that the row already holds."""
     for item, slots in span.example.prompt.placed_media():
         group = span.groups[item.kind]
-        first, count = frames[group], len(item.arrays[0])
+        first = frames[group]
+        count = len(item.arrays[0])
         for target, values in zip(batch.media[group], item.arrays, strict=True):
             target[(row, slice(first, first + count), *map(slice, values.shape[1:]))] = values
         sources = np.indices((count, item.slots)).reshape(2, -1).T + np.array([first, 0])

@@ -30,7 +30,8 @@ def standard_call(given: Any) -> dict[str, Any]:
     outer, function = _opened(given)
     key = next((key for key in _ARGUMENT_KEYS if function.get(key) is not None), "arguments")
     # OpenAI stores the arguments as JSON text, and templates want them as an object.
-    name, arguments = function.pop("name"), parsed(function.pop(key, None) or {}, key)
+    name = function.pop("name")
+    arguments = parsed(function.pop(key, None) or {}, key)
     outer |= {"id": function.pop("id")} if "id" in function else {}
     if not arguments and (others := [key for key, value in function.items() if value]):
         raise InputError(f"the call of {name} has `{others[0]}`. Give a call's arguments as `arguments`.")

@@ -80,7 +80,8 @@ def place_media(turns: list[Turn], kind: str, sources: list[Any], roles: Collect
     """Puts each medium at its placeholder. If there is none, all go before the text of the first user's turn."""
     if not sources:
         return
-    tag, waiting = re.compile(f"\n?<{kind}>$|<{kind}>\n?"), []
+    tag = re.compile(f"\n?<{kind}>$|<{kind}>\n?")
+    waiting = []
     for turn in turns:
         if turn["role"] in (*roles, "tool") and isinstance(content := turn["content"], str) and tag.search(content):
             turn["content"] = [{"type": "text", "text": content}]
@@ -104,7 +105,9 @@ def _split_at(tag: re.Pattern[str], kind: str, part: dict[str, Any]) -> list[dic
         return [part]
     pieces: list[dict[str, Any]] = []
     for text in tag.split(part["text"]):
-        pieces += [{"type": "text", "text": text}] * bool(text) + [{"type": kind, kind: None}]
+        if text:
+            pieces.append({"type": "text", "text": text})
+        pieces.append({"type": kind, kind: None})
     return pieces[:-1]
 
 

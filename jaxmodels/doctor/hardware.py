@@ -42,7 +42,10 @@ MODELS = {
 }
 _MEDIA = {"image": BUNDLED / "figures/images/0.png", "audio": BUNDLED / "speech/03.flac"}
 # Of the relative error. Rounding alone stays well under these, and a wrong result is off by about 1.
-_FLOAT32, _BFLOAT16, _INT8, _KERNEL = 1e-3, 0.06, 0.1, 0.03
+_FLOAT32 = 1e-3
+_BFLOAT16 = 0.06
+_INT8 = 0.1
+_KERNEL = 0.03
 
 
 class Measurement(NamedTuple):
@@ -70,7 +73,8 @@ def check_family(family: str) -> Iterator[Measurement]:
 
 def check_int8() -> Iterator[Measurement]:
     """Compares true int8 products with fake quantisation."""
-    runner, reference = _load("gemma4", "float32", quant="int8"), _load("gemma4", "float32", one_cpu(), "fake")
+    runner = _load("gemma4", "float32", quant="int8")
+    reference = _load("gemma4", "float32", one_cpu(), "fake")
     yield Measurement("against fake quantisation", _largest_error(runner, reference), _INT8)
 
 
@@ -93,8 +97,10 @@ def check_attention() -> Iterator[Measurement]:
 
 
 def _attention(label: str, mask: AttentionMask, tokens: int, head_size: int, dtype: Any = jnp.bfloat16) -> Measurement:
-    devices, scale = all_devices(), head_size**-0.5
-    rows, refused_before = devices.batch_shards, len(kernels.refusals)
+    devices = all_devices()
+    scale = head_size**-0.5
+    rows = devices.batch_shards
+    refused_before = len(kernels.refusals)
     shapes = [(rows, tokens, 4, head_size), *[(rows, 1, tokens, head_size)] * 2]
     rounded = [array.astype(dtype) for array in map(np.random.default_rng(0).standard_normal, shapes)]
     mask = jax.device_get(mask)
@@ -114,7 +120,8 @@ def _attention(label: str, mask: AttentionMask, tokens: int, head_size: int, dty
 
 def check_training() -> Iterator[Measurement]:
     """Compares a sharded step with one CPU's. Gradients count too, since they can be wrong under a right loss."""
-    devices, opened = all_devices(), open_checkpoint(MODELS["gemma4"])
+    devices = all_devices()
+    opened = open_checkpoint(MODELS["gemma4"])
     checkpoint, recipe = make_recipe(opened, steps=1, dtype="float32", batch_size=2 * devices.batch_shards)
     tokens = np.random.default_rng(0).integers(5, 256, (recipe.batch_size, 129), np.int32)
     batch = empty_batch(recipe.batch_size, 128, {})._replace(tokens=tokens[:, :-1], targets=tokens[:, 1:])

@@ -27,7 +27,8 @@ class DoctorReport:
 
 
 def examine() -> DoctorReport:
-    versions, attached = installation.versions(), installation.attached_accelerators()
+    versions = installation.versions()
+    attached = installation.attached_accelerators()
     checks = [installation.check_versions(versions), installation.check_plugins(versions)]
     events, failure = _run_child(_child_environment(versions, attached))
     devices: list[dict[str, Any]] = next((event["devices"] for event in events if "devices" in event), [])

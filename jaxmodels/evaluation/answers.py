@@ -47,7 +47,8 @@ class ReplyTask(Task):
     def replies(self, runner: Runner) -> Iterator[tuple[AnsweredRow, dict[str, Any]]]:
         counts: dict[int, int] = {}
         self.check_with_model(lambda row, example: counts.update({id(row): len(self._prompts(runner, row, example))}))
-        pairs, total = list(zip(self.rows, self.examples, strict=True)), sum(counts.values())
+        pairs = list(zip(self.rows, self.examples, strict=True))
+        total = sum(counts.values())
         limit = self.options.max_new_tokens or self._room_for_the_answers(runner)
         options = Request(max_new_tokens=limit, temperature=0)
         jobs = (runner.job(prompt, options) for pair in pairs for prompt in self._prompts(runner, *pair))

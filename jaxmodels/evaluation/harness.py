@@ -33,7 +33,8 @@ class Backend(TemplateLM):
     def __init__(self, runner: Runner, batch_size: int, max_length: int | None, thinking: bool | None = None) -> None:
         """`thinking` is the chat template's switch. None leaves it at the template's default."""
         super().__init__()
-        self._runner, self._batch_size = runner, batch_size
+        self._runner = runner
+        self._batch_size = batch_size
         self._switches = {} if thinking is None else {"enable_thinking": thinking}
         self._conversations: dict[str, tuple[list[dict[str, str]], bool]] = {}
         """The source of each rendered text with a placeholder. Only its request tells whether it has media."""
@@ -128,7 +129,8 @@ class Backend(TemplateLM):
         text, media = self._with_media(requests[0][0], _media_of(requests[0]))
         # As for text, the spaces that end a context count as the continuation's.
         context = self._builder.tokenize(text.rstrip(), media)
-        shared, prompts = len(context.token_ids), []
+        shared = len(context.token_ids)
+        prompts = []
         for _, ending, _ in requests:
             ids = context.token_ids + tuple(self.tok_encode(text + ending)[shared:])
             prompts.append(dataclasses.replace(context, token_ids=ids))
@@ -170,7 +172,8 @@ class Backend(TemplateLM):
         # The settings are checked for all requests first. Prompts are made as slots come free, since media are large.
         settings = [self._settings(request.args[1]) for request in requests]
         rooms = [self.max_length - each["max_new_tokens"] for each in settings]
-        texts, cut = [""] * len(requests), 0
+        texts = [""] * len(requests)
+        cut = 0
 
         def job(number: int) -> Job:
             nonlocal cut

@@ -51,7 +51,8 @@ def results_of(found: dict[str, Any], loaded: dict[str, Any], *, paired: bool) -
 
 def _metrics(found: dict[str, Any], task: str) -> dict[str, Metric]:
     """Returns them under the harness's keys, which are METRIC,FILTER."""
-    values, metrics = found["results"][task], {}
+    values = found["results"][task]
+    metrics = {}
     count = values.get("sample_len") or len(found["samples"].get(task, []))
     for key, value in values.items():
         name, _, selection = key.partition(",")

@@ -47,8 +47,11 @@ class HarnessTasks:
                 f"Give {', '.join((*TASKS, *NAMED_TASKS))}, or one that `jaxmodels harness ls tasks` lists."
             )
         self._names = self._manager.match_tasks(list(names))
-        self._options, self._limit, self._examples = options, limit, examples
-        self._apply_chat_template, self._paired = apply_chat_template, paired
+        self._options = options
+        self._limit = limit
+        self._examples = examples
+        self._apply_chat_template = apply_chat_template
+        self._paired = paired
 
     def scoring(self, checkpoint: Checkpoint) -> Scoring:
         checkpoint.parts_for("generate")
@@ -85,7 +88,8 @@ class HarnessTasks:
 
     def _by_template(self) -> dict[bool, list[Any]]:
         """Sorts the outermost groups and tasks by whether they get the chat template, which is set for a whole run."""
-        groups, runs = self._loaded["groups"], dict[bool, list[Any]]()
+        groups = self._loaded["groups"]
+        runs = dict[bool, list[Any]]()
         inner = {child for group in groups.values() for child in group.child_names}
         for name, item in (groups | self._loaded["tasks"]).items():
             if name not in inner:

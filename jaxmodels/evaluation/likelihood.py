@@ -29,10 +29,12 @@ _TOKENS_PER_BATCH = 16_384
 
 def strided_windows(length: int, window: int, stride: int) -> Iterator[tuple[int, int, int]]:
     """Yields each window's (start, first scored token, end). Every token but the first is scored once."""
-    scored, end = 1, min(window, length)
+    scored = 1
+    end = min(window, length)
     while scored < length:
         yield max(end - window, 0), scored, end
-        scored, end = end, min(end + stride, length)
+        scored = end
+        end = min(end + stride, length)
 
 
 class _Window(NamedTuple):
@@ -148,7 +150,8 @@ class MultipleChoice(Task):
         with row.blamed():
             if isinstance(text := question.context, str):
                 # Tokenised whole, since a choice's first token may take in the space before it.
-                context, gap = runner.prompt(text, raw=True), "" if text[-1:].isspace() else " "
+                context = runner.prompt(text, raw=True)
+                gap = "" if text[-1:].isspace() else " "
                 joined = [text + (choice if choice[0].isspace() else gap + choice) for choice in question.choices]
                 prompts = [runner.prompt(each, raw=True) for each in joined]
             else:

@@ -33,7 +33,8 @@ def ratio(numerators: Sequence[float] | np.ndarray, denominators: Sequence[float
     """Returns the ratio of two sums over independent samples, or without denominators the mean."""
     top = np.asarray(numerators, np.float64)
     bottom = np.ones_like(top) if denominators is None else np.asarray(denominators, np.float64)
-    value, count = float(top.sum() / bottom.sum()), len(top)
+    value = float(top.sum() / bottom.sum())
+    count = len(top)
     errors = top - value * bottom
     stderr = float(np.std(errors, ddof=1) / (math.sqrt(count) * bottom.mean())) if count > 1 else None
     return Metric(value, stderr, count, errors / bottom.sum())
@@ -66,11 +67,13 @@ def ssim(first: np.ndarray, second: np.ndarray) -> float:
     """Returns the SSIM of two 8-bit pictures (Wang et al.), over every whole 11 by 11 Gaussian window."""
     from scipy.ndimage import gaussian_filter
 
-    x, y = first / 255, second / 255
+    x = first / 255
+    y = second / 255
     mean_x, mean_y, xx, yy, xy = (
         gaussian_filter(each, 1.5, radius=5, axes=(0, 1))[5:-5, 5:-5] for each in (x, y, x * x, y * y, x * y)
     )
-    product, squares = mean_x * mean_y, mean_x**2 + mean_y**2
+    product = mean_x * mean_y
+    squares = mean_x**2 + mean_y**2
     brightness = (2 * product + 0.01**2) / (squares + 0.01**2)
     return float(np.mean(brightness * (2 * (xy - product) + 0.03**2) / (xx + yy - squares + 0.03**2)))
 

@@ -52,7 +52,10 @@ class Segmentation(PictureTask):
             row.notes.add(BLACK_AND_WHITE)
 
     def run(self, runner: Runner) -> Result:
-        classes, size, counts, samples = runner.classes, runner.batch_size(self.options.batch_size), [], []
+        classes = runner.classes
+        size = runner.batch_size(self.options.batch_size)
+        counts = []
+        samples = []
         self._colours = self._palette.numbered(classes) if self._palette else ()
         readable = self.readable(runner)
         if all(BLACK_AND_WHITE in row.notes for row in self.rows):
@@ -65,7 +68,9 @@ class Segmentation(PictureTask):
             for (row, _, answer), picture, logits in zip(batch, pictures, all_logits, strict=True):
                 truth = load_mask(answer, picture.size, len(classes), self._colours)
                 guess = mask_from_logits(logits, picture.size)
-                truth, guess = truth[truth != UNLABELLED], guess[truth != UNLABELLED]
+                is_labelled = truth != UNLABELLED
+                truth = truth[is_labelled]
+                guess = guess[is_labelled]
                 counts.append(
                     [np.bincount(each, minlength=len(classes)) for each in (truth[truth == guess], truth, guess)]
                 )
@@ -98,7 +103,7 @@ class Reconstruction(PictureTask):
                 "Zero-shot accuracy needs pictures in folders named after two or more labels, so it is left out."
             )
             self._labels = []
-        self.uses = ("encode", "decode", *["classify"] * bool(self._labels))
+        self.uses = ("encode", "decode", "classify") if self._labels else ("encode", "decode")
 
     def parse(self, row: Row) -> tuple[ImageSource, str]:
         label = row.text("label", "")
@@ -107,7 +112,9 @@ class Reconstruction(PictureTask):
         return row.medium("image"), label
 
     def run(self, runner: Runner) -> Result:
-        books, size, samples = runner.module.config.quantizer, runner.batch_size(self.options.batch_size), []
+        books = runner.module.config.quantizer
+        size = runner.batch_size(self.options.batch_size)
+        samples = []
         texts = runner.embed_labels(self._labels, self.options.template) if self._labels else None
         counts = np.zeros((books.codebooks, books.codebook_size), int)
         for batch in batches(self.readable(runner), size, "Rebuilding", "picture"):

@@ -34,7 +34,8 @@ def interleaved(text: str, sources: Mapping[str, Sequence[Any]]) -> list[Part]:
 
 def marked_text(runner: Runner, parts: Sequence[Mapping[str, Any]]) -> tuple[str, list[Media]]:
     """Joins parts without a chat template, with the model's own token for each medium, and prepares the media."""
-    text, media = "", []
+    text = ""
+    media = []
     for part in parts:
         if (kind := part["type"]) == "text":
             text += part["text"]

@@ -52,7 +52,8 @@ class Selection:
         options = EvalOptions(**{key: value for key, value in flags.items() if value is not None})
         if any(count is not None and count < 1 for count in (limit, options.batch_size, options.max_new_tokens)):
             raise InputError("limit, batch_size and max_new_tokens must be at least 1.")
-        max_new_tokens, (named, for_harness) = flags.get("max_new_tokens"), _sorted_names(task, bool(sources), reading)
+        max_new_tokens = flags.get("max_new_tokens")
+        named, for_harness = _sorted_names(task, bool(sources), reading)
         if not for_harness and (task_folder or examples is not None or apply_chat_template):
             raise InputError(
                 "--task-folder, --examples and --apply-chat-template are for the tasks of lm-evaluation-harness. "

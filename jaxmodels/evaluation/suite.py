@@ -88,7 +88,10 @@ class OwnTasks:
     def __init__(
         self, task: str | None, rows: Rows | None, options: EvalOptions, limit: int | None, max_new_tokens: int | None
     ) -> None:
-        self._task, self._rows, self._options, self._limit = task, rows, options, limit
+        self._task = task
+        self._rows = rows
+        self._options = options
+        self._limit = limit
         self._max_new_tokens = max_new_tokens
         self._checked: dict[str, Task] = {}
         if rows and task:  # Where the task is known, bad rows are reported before any download.

@@ -67,13 +67,15 @@ class Task(abc.ABC):
             row.finish()
             return example
 
-        self.options, self._source = options, rows
+        self.options = options
+        self._source = rows
         self._rows_asked_for = len(range(len(rows))[:limit])
         self.cut_replies = 0
         self._keep(read_checked(rows, parsed, limit))
 
     def _keep(self, pairs: Sequence[tuple[Row, Any]]) -> None:
-        self.rows, self.examples = [row for row, _ in pairs], [example for _, example in pairs]
+        self.rows = [row for row, _ in pairs]
+        self.examples = [example for _, example in pairs]
 
     def check_with_model(self, check: Callable[[Row, Any], object]) -> None:
         """Tries every row before the long work starts, since only the model can show some rows to be bad."""

@@ -8,7 +8,8 @@ from jaxmodels.files import PARTIAL_PREFIX
 from jaxmodels.formats import gguf, listing, pytorch, safetensors
 from jaxmodels.formats.tensor import TensorSet
 
-RUN_FILE, METRICS_FILE = "run.json", "metrics.jsonl"
+RUN_FILE = "run.json"
+METRICS_FILE = "metrics.jsonl"
 # Any one of these marks an Orbax folder, so that a half-written one is reported as such.
 ORBAX_MARKERS = ("_METADATA", "_CHECKPOINT_METADATA", "manifest.ocdbt", "ocdbt.process_0")
 WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".pth")

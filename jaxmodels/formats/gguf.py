@@ -38,7 +38,8 @@ BLOCK_TYPES = ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")
 BLOCK_SIZE = 32
 EXPORT_TYPES = ("F16", *BLOCK_TYPES)
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 
 
 def recognises(head: bytes) -> bool:
@@ -47,10 +48,14 @@ def recognises(head: bytes) -> bool:
 
 class _Header:
     def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path, self._data, self._values, self.offset = path, data, 0, 4
+        self._path = path
+        self._data = data
+        self._values = 0
+        self.offset = 4
 
     def take(self, size: int) -> bytes:
-        start, self.offset = self.offset, self.offset + size
+        start = self.offset
+        self.offset = self.offset + size
         if self.offset > len(self._data):
             raise ValueError("its header runs past its end")
         limits.require_within(limits.HEADER_BYTES, self.offset, "bytes of header", self._path)
@@ -71,7 +76,8 @@ class _Header:
         if kind != _ARRAY:
             return self.text() if kind == _STRING else self.number(_NUMBERS[kind])
         limits.require_within(limits.NESTING, depth + 1, "levels of nesting", self._path)
-        kind, count = self.number("I"), self.count()
+        kind = self.number("I")
+        count = self.count()
         if kind in _NUMBERS:
             dtype = np.dtype(f"<{_NUMBERS[kind]}")
             return np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
@@ -87,16 +93,18 @@ def read_file(path: Path) -> TensorSet:
     """Reads a file's header. The first file of a series, as `llama-gguf-split` names them, brings the others."""
     first = _read_one(path)
     series = re.fullmatch(r"(.*-)00001(-of-(\d{5})\.gguf)", path.name, re.IGNORECASE)
-    for number in range(2, int(series[3]) + 1) if series else ():
-        assert series
-        first.tensors.update(_read_one(path.with_name(f"{series[1]}{number:05}{series[2]}")).tensors)
+    if series:
+        for number in range(2, int(series[3]) + 1):
+            assert series
+            first.tensors.update(_read_one(path.with_name(f"{series[1]}{number:05}{series[2]}")).tensors)
     return first
 
 
 def _read_one(path: Path) -> TensorSet:
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            header, size = _Header(path, data), len(data)
+            header = _Header(path, data)
+            size = len(data)
             if not recognises(data[:4]) or header.number("I") not in (2, 3):
                 raise ValueError("only little-endian GGUF of versions 2 and 3 is read")
             limits.require_within(limits.TENSORS, count := header.number("Q"), "tensors", path)
@@ -132,7 +140,8 @@ def _lazy(path: Path, name: str, shape: Shape, type_number: int, offset: int, fi
         except NotImplementedError as error:
             raise InputError(f"{path}: tensor {name} is {kind.name}. Use an F16, Q8_0 or Q4_K_M file.") from error
 
-    block_type, groups = gguf_blocks.DECODERS.get(kind.name), None
+    block_type = gguf_blocks.DECODERS.get(kind.name)
+    groups = None
     if block_type and len(shape) > 1:
         blocks = mapped_rows(path, offset, math.prod(shape[1:]) // block_values, block_type.fields)
         blank = np.zeros(1, block_type.fields)
@@ -163,7 +172,8 @@ def write_file(
 
     names = {dtype: name for name, dtype in _PLAIN.items()}
     types = {name: names[tensor.dtype] for name, tensor in tensors.items()} | dict(block_types or {})
-    writer, kinds = gguf.GGUFWriter(path, metadata[ARCHITECTURE]), gguf.GGUFValueType
+    writer = gguf.GGUFWriter(path, metadata[ARCHITECTURE])
+    kinds = gguf.GGUFValueType
     main = (
         statistics.mode(block_types.values())
         if block_types

@@ -54,7 +54,8 @@ def _looked_up(blocks: np.ndarray) -> np.ndarray:
 
 
 def _six_bit_scales(blocks: np.ndarray, low_run: int, high_run: int) -> np.ndarray:
-    low, high = _unpacked(blocks["low_scales"], 4, low_run), _unpacked(blocks["high_scales"], 2, high_run)
+    low = _unpacked(blocks["low_scales"], 4, low_run)
+    high = _unpacked(blocks["high_scales"], 2, high_run)
     return _times(blocks["d"], (low | high << 4) - 32)
 
 

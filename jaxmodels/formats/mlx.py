@@ -11,7 +11,8 @@ import numpy as np
 from jaxmodels.errors import InputError
 from jaxmodels.formats.tensor import Groups, LazyTensor, QuantizedTensor
 
-BITS, GROUPS = (2, 3, 4, 5, 6, 8), (32, 64, 128)
+BITS = (2, 3, 4, 5, 6, 8)
+GROUPS = (32, 64, 128)
 NOT_AFFINE = "Only MLX's affine mode is supported: use a -bf16, -8bit or -4bit export."
 
 
@@ -44,7 +45,8 @@ def unpacked(name: str, words: LazyTensor, scales: LazyTensor, biases: LazyTenso
             f"{inputs} inputs at 2 to 8 bits. Check that the files are whole and the config is this model's."
         )
 
-    shape, bits = (*words.shape[:-1], inputs), 32 * words.shape[-1] // inputs
+    shape = (*words.shape[:-1], inputs)
+    bits = 32 * words.shape[-1] // inputs
 
     def read_levels(start: int, stop: int) -> np.ndarray:
         return unpack_bits(words.read_rows(start, stop), bits).reshape(stop - start, -1)
@@ -81,12 +83,16 @@ def packed(name: str, weight: LazyTensor, bits: int, group: int) -> dict[str, La
 
 def _quantize(groups: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Quantises as MLX does. Level 0 is the extreme of larger magnitude, and the step makes zero a level."""
-    values, top = groups.astype(np.float32), 2**bits - 1
-    low, high = values.min(axis=1, keepdims=True), values.max(axis=1, keepdims=True)
-    edge, sign = np.where(abs(low) > abs(high), low, high), np.where(abs(low) > abs(high), 1, -1)
+    values = groups.astype(np.float32)
+    top = 2**bits - 1
+    low = values.min(axis=1, keepdims=True)
+    high = values.max(axis=1, keepdims=True)
+    edge = np.where(abs(low) > abs(high), low, high)
+    sign = np.where(abs(low) > abs(high), 1, -1)
     step = (sign * np.maximum((high - low) / top, 1e-7)).astype(np.float32)
     zero = np.rint(edge / step)
-    step, edge = np.divide(edge, zero, out=step, where=zero != 0), np.where(zero != 0, edge, 0)
+    step = np.divide(edge, zero, out=step, where=zero != 0)
+    edge = np.where(zero != 0, edge, 0)
     levels = np.rint((values - edge) / step).clip(0, top)
     return pack_bits(levels, bits), step.astype(groups.dtype), edge.astype(groups.dtype)
 

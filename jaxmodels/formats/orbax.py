@@ -105,10 +105,12 @@ class _Bands:
         return LazyTensor(array.shape, array.dtype.numpy_dtype, self._label, read_rows)
 
     def _read(self, name: str, array: Any, start: int, stop: int) -> np.ndarray:
-        kept, self._kept = self._kept, None
+        kept = self._kept
+        self._kept = None
         if not (kept and kept[0] == name and kept[1] <= start and stop <= kept[1] + len(kept[2])):
             kept = None  # Frees the last band before the next is read.
-            rows, chunk = array.shape[0], array.chunk_layout.read_chunk.shape[0]
+            rows = array.shape[0]
+            chunk = array.chunk_layout.read_chunk.shape[0]
             most = _LARGEST_BAND_BYTES * rows // (array.size * array.dtype.numpy_dtype.itemsize)
             end = max(stop, min(stop + -stop % chunk, start + most, rows))
             kept = name, start, array[start:end].read().result()

@@ -20,10 +20,12 @@ class _LazyHandler(ocp.type_handlers.NumpyHandler):
 
     async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> Sequence[Any]:
         # Every commit adds a copy of the store's index, so there are few. Until one, the values wait in memory.
-        transaction, waiting = ts.Transaction(atomic=True), 0
+        transaction = ts.Transaction(atomic=True)
+        waiting = 0
         for tensor, info in zip(values, infos, strict=True):
             await info.await_path_creation()
-            shape, row_bytes = tensor.shape, math.prod(tensor.shape[1:]) * tensor.dtype.itemsize
+            shape = tensor.shape
+            row_bytes = math.prod(tensor.shape[1:]) * tensor.dtype.itemsize
             length = shape[0] if shape else 1
             rows = min(max(_CHUNK_BYTES // row_bytes, 1), length)
             chunk = (rows, *shape[1:]) if shape else ()
@@ -36,7 +38,8 @@ class _LazyHandler(ocp.type_handlers.NumpyHandler):
                 waiting += rows * row_bytes
                 if waiting > _COMMIT_BYTES:
                     await transaction.commit_async()
-                    transaction, waiting = ts.Transaction(atomic=True), 0
+                    transaction = ts.Transaction(atomic=True)
+                    waiting = 0
                     array = array.with_transaction(transaction)
         await transaction.commit_async()
         return []

@@ -25,7 +25,8 @@ _SKIPPED = {
     *(f"{module}.{name}" for module in ("builtins", "__builtin__") for name in ("set", "frozenset")),
 }
 _PLACES_OF_WEIGHTS = (("trainer", "unitok"), ("state_dict",), ("model",), ())
-_ZIP, _UNZIPPED = b"PK\x03\x04", b"\x80\x02\x8a\x0a"
+_ZIP = b"PK\x03\x04"
+_UNZIPPED = b"\x80\x02\x8a\x0a"
 
 _Extents = dict[str, range]
 """The bytes of the file that hold each storage, by its key."""
@@ -48,7 +49,8 @@ class _Unpickler(pickle.Unpickler):
 
     def __init__(self, file: Any, path: Path) -> None:
         super().__init__(file, encoding="utf-8")  # For the strings of Python 2.
-        self.path, self.dtypes = path, dict[str, str]()
+        self.path = path
+        self.dtypes = dict[str, str]()
 
     def find_class(self, module: str, name: str) -> Any:
         match f"{module}.{name}":
@@ -115,7 +117,8 @@ def _read_unzipped(file: BinaryIO, path: Path) -> tuple[Any, _Extents]:
     with mmap.mmap(file.fileno(), min(path.stat().st_size, limits.HEADER_BYTES), access=mmap.ACCESS_READ) as header:
         unpicklers = [_Unpickler(header, path) for _ in range(5)]
         _magic, _version, _machine, saved, keys = (each.load() for each in unpicklers)
-        end, extents = header.tell(), {}
+        end = header.tell()
+        extents = {}
     for key in keys:
         file.seek(end)
         start = end + 8
@@ -135,8 +138,10 @@ def _weights(saved: Any) -> dict[str, _Tensor]:
 
 
 def _lazy(path: Path, extents: _Extents, tensor: _Tensor) -> LazyTensor:
-    extent, dtype = extents.get(tensor.storage.key, range(0)), np.dtype(tensor.storage.dtype)
-    shape, strides = tuple(map(int, tensor.shape or (1,))), tuple(map(int, tensor.strides or (1,)))
+    extent = extents.get(tensor.storage.key, range(0))
+    dtype = np.dtype(tensor.storage.dtype)
+    shape = tuple(map(int, tensor.shape or (1,)))
+    strides = tuple(map(int, tensor.strides or (1,)))
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     start = extent.start + tensor.offset * dtype.itemsize
     is_negative = min(tensor.offset, *strides, *(size - 1 for size in shape)) < 0

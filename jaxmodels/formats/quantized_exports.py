@@ -39,14 +39,15 @@ def expanded(stored: TensorSet, settings: Settings) -> TensorSet:
     log.warning(
         "%d quantised weights are expanded as they load, and take the memory of --dtype or --quant.%s",
         len(weights),
-        " Activations stay in float, so their scales are not used." * (len(rest) < len(export.tensors)),
+        " Activations stay in float, so their scales are not used." if len(rest) < len(export.tensors) else "",
     )
     return replace(stored, tensors=rest | weights, is_expanded=True)
 
 
 class _Export:
     def __init__(self, tensors: dict[str, LazyTensor], settings: Settings) -> None:
-        self.tensors, self._settings = tensors, settings
+        self.tensors = tensors
+        self._settings = settings
         """Those that no weight has taken yet."""
         groups = settings.section("config_groups")
         self._schemes = [groups.section(name).section("weights") for name in groups.values]
@@ -86,7 +87,8 @@ class _Export:
 
     def _nvfp4(self, name: str, packed: LazyTensor) -> tuple[Shape, RowReader]:
         """Two floats to a byte, an FP8 scale for every 16, and one more scale for the whole weight."""
-        shape, divides = (*packed.shape[:-1], 2 * packed.shape[-1]), f"{name}_global_scale" in self.tensors
+        shape = (*packed.shape[:-1], 2 * packed.shape[-1])
+        divides = f"{name}_global_scale" in self.tensors
         of_groups = self._spread(name, self._take(f"{name}_scale"), shape)
         of_whole = self._spread(name, self._take(f"{name}_scale_2", f"{name}_global_scale"), shape)
 
@@ -105,7 +107,8 @@ class _Export:
         widths = {each.integer("num_bits") for each in self._schemes if each.text("type", "") == "int"}
         if len(widths) != 1 or len(words.shape) not in (2, 3):
             self._settings.refuse("config_groups", "groups of one integer width, on plain projections")
-        bits, scales = widths.pop(), self._take(f"{name}_scale")
+        bits = widths.pop()
+        scales = self._take(f"{name}_scale")
         self.tensors.pop(f"{name}_shape", None)
         zeros, order = (self.tensors.pop(f"{name}_{each}", None) for each in ("zero_point", "g_idx"))
         shape = (*words.shape[:-1], words.shape[-1] * 32 // bits)
@@ -158,11 +161,13 @@ class _Export:
     def _gptq_or_awq(self, name: str, words: LazyTensor) -> tuple[Shape, RowReader]:
         """Both hold levels [I, O], and scales and zeros [G, O]. GPTQ packs its levels along I, and AWQ along O."""
         module = name.removesuffix("weight")
-        scales, zeros = self._take(f"{module}scales"), self._take(f"{module}qzeros")
+        scales = self._take(f"{module}scales")
+        zeros = self._take(f"{module}qzeros")
         order = self.tensors.pop(f"{module}g_idx", None)
         _require(name, words, len(words.shape) == len(scales.shape) == len(zeros.shape) == 2)
         outputs = scales.shape[1]
-        bits, is_gptq = 32 * zeros.shape[1] // outputs, words.shape[1] == outputs
+        bits = 32 * zeros.shape[1] // outputs
+        is_gptq = words.shape[1] == outputs
         offset = self._zero_offset(is_gptq)
         _require(name, words, bits in (2, 3, 4, 8) if is_gptq else bits == 4 and words.shape[1] == zeros.shape[1])
         inputs = words.shape[0] * 32 // bits if is_gptq else words.shape[0]
@@ -187,7 +192,8 @@ class _Export:
         """Returns a reader of scales that broadcast against a weight's rows. Each covers a row, a block, or all."""
         _require(name, scales, len(scales.shape) <= len(shape) and scales.dtype.kind not in "iu")
         counts = (*scales.shape, *[1] * (len(shape) - len(scales.shape)))
-        scales, blocks = scales.reshaped(counts), []
+        scales = scales.reshaped(counts)
+        blocks = []
         for axis, (size, count) in enumerate(zip(shape, counts, strict=True)):
             # A block of the stated size may overhang the weight's end.
             stated = [each[axis - len(shape)] for each in self._block_shapes() if axis >= len(shape) - 2]

@@ -19,7 +19,8 @@ from jaxmodels.formats.tensor import BFLOAT16, FlatTensor, LazyTensor, TensorSet
 from jaxmodels.progress import log
 from jaxmodels.settings import Settings
 
-SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 _EIGHT_BIT_FLOATS = {
     f"F8_{code}": np.dtype(f"float8_{name}")
     for code, name in {"E4M3": "e4m3fn", "E5M2": "e5m2", "E8M0": "e8m0fnu"}.items()
@@ -55,7 +56,8 @@ def read_file(path: Path) -> TensorSet:
     except SafetensorError as error:
         raise InputError(f"{path} is truncated or damaged ({error}). Download or copy it again.") from error
     # The library has checked that the tensors fill the rest of the file without gaps, which fixes their offsets.
-    offset, tensors = path.stat().st_size, {}
+    offset = path.stat().st_size
+    tensors = {}
     for name, (shape, code) in reversed(headers.items()):
         limits.require_within(limits.AXES, len(shape), "axes in a tensor", path)
         dtype = numpy_dtype(code, name, str(path))
@@ -75,7 +77,8 @@ def read_ranges(name: str, size: int, read: Callable[[int, int], bytes]) -> Tens
     limits.require_within(limits.TENSORS, len(entries), "tensors", name)
 
     def lazy(key: str, entry: Settings) -> LazyTensor:
-        shape, dtype = entry.list_of("shape", int), numpy_dtype(entry.text("dtype"), key, name)
+        shape = entry.list_of("shape", int)
+        dtype = numpy_dtype(entry.text("dtype"), key, name)
         limits.require_within(limits.AXES, len(shape), "axes in a tensor", name)
         first, last = (start + offset for offset in entry.list_of("data_offsets", int, count=2))
         if first < start or last > size or last - first != math.prod(shape) * dtype.itemsize:

@@ -38,11 +38,13 @@ class HeadTask(abc.ABC):
     name: ClassVar[str]
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        config, processor = checkpoint.full_config, checkpoint.processor(checkpoint.parts_for("predict"))
+        config = checkpoint.full_config
+        processor = checkpoint.processor(checkpoint.parts_for("predict"))
         assert isinstance(config, Sapiens2Config) and config.head and isinstance(processor, Sapiens2Processor)
         if config.task != self.name:
             raise InputError(f"{checkpoint.name} is a {config.task} model. For {self.name}, give one with that head.")
-        self.config, self.processor = config.head, processor
+        self.config = config.head
+        self.processor = processor
 
     # Predicting
 
@@ -160,7 +162,8 @@ def step_errors(errors: Array, weights: Array) -> list[Array]:
 
 def pixel_means(scores: Sequence[Scores], *names: str) -> dict[str, Metric]:
     """Returns means over all the pixels, from each sample's own mean. One named "rms..." is a root mean square."""
-    pixels, metrics = np.array([each["pixels"] for each in scores]), {}
+    pixels = np.array([each["pixels"] for each in scores])
+    metrics = {}
     for name in names:
         values = np.array([each[name] for each in scores])
         metrics[name] = (

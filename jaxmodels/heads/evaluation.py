@@ -24,7 +24,9 @@ class _HeadEvaluation(PictureTask):
 
     def run(self, runner: Runner) -> Result:
         self._task = task = HEADS[self.head](runner.checkpoint)
-        size, scores, samples = runner.batch_size(self.options.batch_size), [], []
+        size = runner.batch_size(self.options.batch_size)
+        scores = []
+        samples = []
         for batch in batches(self.readable(runner), size, "Predicting", "picture"):
             pictures = [load_image(file) for _, file, _ in batch]
             labels = [task.labels(row, own, each.size) for (row, _, own), each in zip(batch, pictures, strict=True)]

@@ -60,7 +60,8 @@ class Matting(MapTask):
 
     def score(self, prediction: Prediction, labels: np.ndarray) -> Scores:
         truth = _with_colours(labels, prediction.picture)
-        alpha, colours = abs(prediction.alpha - truth[..., 3]), abs(prediction.foreground - truth[..., :3])
+        alpha = abs(prediction.alpha - truth[..., 3])
+        colours = abs(prediction.foreground - truth[..., :3])
         known = colours[np.isfinite(colours)]
         return {
             **{"pixels": alpha.size, "alpha_mae": float(alpha.mean()), "alpha_mse": float(np.mean(alpha**2))},

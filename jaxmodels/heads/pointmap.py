@@ -36,7 +36,8 @@ class Pointmap(SurfaceTask):
     _has_warned = False
 
     def finish(self, subject: Subject, outputs: list[np.ndarray]) -> Prediction:
-        raw, scale = outputs[0][..., :3], float(outputs[0][0, 0, 3]) if self.config.scale else None
+        raw = outputs[0][..., :3]
+        scale = float(outputs[0][0, 0, 3]) if self.config.scale else None
         if (scale is None or scale <= 0) and not self._has_warned:
             self._has_warned = True
             log.warning("Where the model gives no scale above 0, the points are left undivided, and are not in metres.")
@@ -89,7 +90,8 @@ class Pointmap(SurfaceTask):
 def _focal_length(points: np.ndarray) -> float:
     """Finds the camera's focal length in pixels, from how a point's column grows with x over z. Rows check y."""
     rows, columns = np.nonzero(np.isfinite(points[..., 2]))
-    known, lengths = points[rows, columns].astype(np.float64), []
+    known = points[rows, columns].astype(np.float64)
+    lengths = []
     for axis, pixels in enumerate((columns, rows)):
         (variance, covariance), (_, spread) = np.cov(known[:, axis] / known[:, 2], pixels, ddof=0)
         if not covariance > 0.9 * np.sqrt(variance * spread):

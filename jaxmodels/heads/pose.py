@@ -56,7 +56,8 @@ class Pose(HeadTask):
         names = self.config.classes
         keypoints = np.zeros((len(outputs), len(names), 3), np.float32)
         for person, box, heatmaps in zip(keypoints, subject.boxes, outputs, strict=True):
-            (corner, step), (points, person[:, 2]) = self._grid(box), peaks(heatmaps)
+            corner, step = self._grid(box)
+            points, person[:, 2] = peaks(heatmaps)
             person[:, :2] = corner + step * points
         raw = np.array(outputs, np.float32).reshape(-1, *self.processor.head_size[::-1], len(names))
         return Prediction(self.name, subject.picture, raw, keypoints=keypoints, boxes=subject.boxes, names=names)
@@ -80,7 +81,8 @@ class Pose(HeadTask):
         boxes = checked_boxes([0, 0, *size] if sources["bbox"] is None else sources["bbox"], size)
         if len(boxes) != 1:
             raise InputError(f"`bbox` holds {len(boxes)} boxes. Give each person a row.")
-        places, given = self._places(sources["keypoint_names"]), numbers_in(sources["keypoints"], "`keypoints`")
+        places = self._places(sources["keypoint_names"])
+        given = numbers_in(sources["keypoints"], "`keypoints`")
         if given.shape not in ((3 * len(places),), (len(places), 3), (len(places), 2)):
             raise InputError(
                 f"`keypoints` has the shape {list(given.shape)}. Give x, y and visibility for each of {len(places)} "
@@ -150,7 +152,8 @@ class Pose(HeadTask):
 
     def example(self, picture: Image.Image, labels: Person) -> PictureExample:
         corner, step = self._grid(labels.box)
-        points, reach = (labels.points - corner) / step, 3 * self.processor.heatmap_sigma
+        points = (labels.points - corner) / step
+        reach = 3 * self.processor.heatmap_sigma
         in_view = ((points > -reach) & (points < np.add(self.processor.head_size, reach))).all(axis=1)
         return PictureExample(
             (self.processor.person(picture, labels.box),), targets=np.nan_to_num(points), weights=in_view
@@ -169,7 +172,8 @@ class Pose(HeadTask):
 
     def score(self, prediction: Prediction, labels: Person) -> Scores:
         assert prediction.keypoints is not None
-        found, known = prediction.keypoints[0], np.isfinite(labels.points).all(axis=1)
+        found = prediction.keypoints[0]
+        known = np.isfinite(labels.points).all(axis=1)
         distances = np.linalg.norm(found[known, :2] - labels.points[known], axis=1)
         return {
             **{"oks": self._similarity(found, labels), "confidence": float(found[:, 2].mean())},

@@ -71,7 +71,8 @@ class Prediction:
             raise InputError(f"A {self.task} model gives no points. Use a pointmap model.")
         known = np.isfinite(self.points).all(axis=-1)
         vertices = np.empty(known.sum(), _PLY_VERTEX)
-        vertices["point"], vertices["colour"] = self.points[known], np.asarray(self.picture)[known]
+        vertices["point"] = self.points[known]
+        vertices["colour"] = np.asarray(self.picture)[known]
         lines = ["ply", "format binary_little_endian 1.0", f"element vertex {len(vertices)}"]
         lines += [*(f"property {kind} {name}" for name, kind in _PLY_FIELDS.items()), "end_header", ""]
         return "\n".join(lines).encode() + vertices.tobytes()

@@ -46,7 +46,10 @@ class _Question(NamedTuple):
 class BatchFile:
     def __init__(self, rows: Rows, limit: int | None, out: Path, options: Request, *, raw: bool) -> None:
         """Checks the rows at once, so that a bad one is reported before the model loads."""
-        self._rows, self._out, self._options, self._raw = rows, out, options, raw
+        self._rows = rows
+        self._out = out
+        self._options = options
+        self._raw = raw
         self._version = version_of(out)
         self._skipped: set[int] = set()
         self._cut: set[int] = set()
@@ -91,7 +94,8 @@ class BatchFile:
         row, conversation = self._question(number)
         row.notes.clear()  # They have been shown.
         with row.blamed():
-            raw, variables = self._raw or isinstance(conversation, str), template_variables(row)
+            raw = self._raw or isinstance(conversation, str)
+            variables = template_variables(row)
             if not (raw or isinstance(conversation, str)):  # This refuses a part that the template would drop.
                 conversation = render_row(PromptBuilder(runner.tokenizer, runner.processor), row, conversation).messages
             options = self._options | Request(tools=variables["tools"]) if "tools" in variables else self._options
@@ -151,7 +155,8 @@ class BatchFile:
 
     def _places_of_lines(self, file: IO[bytes], command: str) -> dict[int, int]:
         """Returns where the line of each answered row starts, and leaves the file at its end."""
-        places, place = {}, file.seek(0)
+        places = {}
+        place = file.seek(0)
         for count, line in enumerate(file, 1):
             if not line.endswith(b"\n") and _LINE_START.startswith(line[: len(_LINE_START)]):
                 if _parses(line):

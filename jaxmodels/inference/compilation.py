@@ -54,7 +54,8 @@ class BatchedJit:
             results, state = whole(module, state, jax.tree.map(constrain, rows), *rest)
             return jax.tree.map(lambda x: constrain(x, None), results), jax.tree.map(constrain, state)
 
-        numbers, donated = tuple(range(4, 4 + static)), (1,) if donate else ()
+        numbers = tuple(range(4, 4 + static))
+        donated = (1,) if donate else ()
         # Without its unused arguments a program's results could be uncommitted, and the next would compile twice.
         self.jitted = jax.jit(
             placed, static_argnums=numbers, donate_argnums=donated, keep_unused=True, compiler_options=COMPILER_OPTIONS

@@ -24,7 +24,8 @@ DEFAULT_SLOTS = 8
 
 # The cache's whole length costs every row time in every step, and each new length is compiled. So a lone reply gets
 # room to spare, and a batch grows its cache only when some reply gets there.
-_RESERVED_ALONE, _RESERVED_IN_A_BATCH = 256, 32
+_RESERVED_ALONE = 256
+_RESERVED_IN_A_BATCH = 32
 # A call costs the host milliseconds, so it makes as many tokens as still look like a stream.
 _SECONDS_PER_CALL = 0.2
 # A step for this many rows costs little more than one for two, so the sizes between are not worth compiling.
@@ -40,12 +41,16 @@ class Engine:
         self, module: LanguageModel, devices: Devices, stop_ids: Collection[int], slots: int, *, streams: bool = True
     ) -> None:
         """Unless it `streams`, its calls do not depend on the clock, so that several hosts make the same ones."""
-        self.slots, self._module, self._devices, self._stop_ids = slots, module, devices, stop_ids
+        self.slots = slots
+        self._module = module
+        self._devices = devices
+        self._stop_ids = stop_ids
         self.waiting: collections.deque[Job] = collections.deque()
         self.running: dict[int, Job] = {}
         """The jobs by their rows of the batch."""
         self._batch: DecodeSession | None = None
-        self._streams, self._tokens_per_call = streams, 1 if streams else MAX_STEPS
+        self._streams = streams
+        self._tokens_per_call = 1 if streams else MAX_STEPS
         self._last_prefill: tuple[list[Prompt], DecodeSession] | None = None
 
     def run(self, jobs: Iterable[Job]) -> Iterator[Event]:
@@ -78,7 +83,9 @@ class Engine:
     def abandon(self) -> list[Job]:
         """Drops every job and the KV cache, after a step has failed, and returns those that were unfinished."""
         jobs = [job for job in (*self.running.values(), *self.waiting) if not job.is_over]
-        self.running, self.waiting, self._batch = {}, collections.deque(), None
+        self.running = {}
+        self.waiting = collections.deque()
+        self._batch = None
         return jobs
 
     def _release(self) -> None:
@@ -109,7 +116,9 @@ class Engine:
 
     def _join(self, prefilled: DecodeSession, group: dict[int, Job], rows_per_shard: int, length: int) -> None:
         if not self.running and rows_per_shard == 1:
-            self._batch, self.running, self._last_prefill = prefilled, group, None
+            self._batch = prefilled
+            self.running = group
+            self._last_prefill = None
             return
         batch = self._batch_of(rows_per_shard, length)
         row_of = {row // rows_per_shard: row for row in range(batch.batch) if row not in self.running}
@@ -139,7 +148,8 @@ class Engine:
 
     def _batch_of(self, rows_per_shard: int, length: int) -> DecodeSession:
         """Moves the running jobs to a batch of this shape, unless it has that already."""
-        old, rows = self._batch, rows_per_shard * self._devices.batch_shards
+        old = self._batch
+        rows = rows_per_shard * self._devices.batch_shards
         if old and (old.batch, old.capacity) == (rows, length):
             return old
         old_row_of = {
@@ -151,7 +161,8 @@ class Engine:
         new.reserve(length)
         if old:
             new.copy_rows(old, old_row_of)
-        self._batch, self.running = new, {row: self.running[old_row] for row, old_row in old_row_of.items()}
+        self._batch = new
+        self.running = {row: self.running[old_row] for row, old_row in old_row_of.items()}
         return new
 
     def _decode(self) -> Iterator[Event]:

@@ -68,7 +68,8 @@ class Job:
         return min(self.settings.max_new_tokens, self.context - len(self.prompt.token_ids)) - len(self.reply.token_ids)
 
     def extend(self, token: Token, stop_ids: Collection[int]) -> Delta:
-        reply, is_stop = self.reply, token.id in stop_ids
+        reply = self.reply
+        is_stop = token.id in stop_ids
         reply.token_ids.append(token.id)
         reply.logprobs.append(token.logprob)
         self.top_logprobs.append(token.likeliest)

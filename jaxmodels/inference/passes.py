@@ -114,12 +114,14 @@ def score(module: LanguageModel, cache: Cache, chunk: Chunk, _: None) -> tuple[S
 @BatchedJit
 def decode(module: LanguageModel, cache: Cache, inputs: DecodeInputs, stop_ids: Array) -> tuple[Decoded, Cache]:
     """Generates tokens in a loop on the device, until some row has its count or a stop token, and so frees a slot."""
-    active, starts = inputs.counts > 0, (inputs.history >= 0).sum(axis=1) - 1
+    active = inputs.counts > 0
+    starts = (inputs.history >= 0).sum(axis=1) - 1
     columns = jnp.arange(inputs.history.shape[1])
 
     def next_token(state: _LoopState) -> _LoopState:
         step = state.step
-        positions, soft = jnp.where(active, starts + step, -1), None
+        positions = jnp.where(active, starts + step, -1)
+        soft = None
         if module.uses_rope_offsets:
             soft = SoftTokens(jnp.zeros(1), jnp.zeros(1, bool), inputs.rope_offsets[:, step, None])
         tokens = jnp.where(columns == positions[:, None], state.history, 0).sum(axis=1)

@@ -44,8 +44,11 @@ class Runner:
         quant: Quant | None = None,
         max_image_tokens: int | None = None,
     ) -> None:
-        self.quant, self.max_image_tokens = checkpoint.choose_quant(quant), max_image_tokens
-        self.checkpoint, self.devices, self.parts = checkpoint, devices, tuple(parts or checkpoint.parts)
+        self.quant = checkpoint.choose_quant(quant)
+        self.max_image_tokens = max_image_tokens
+        self.checkpoint = checkpoint
+        self.devices = devices
+        self.parts = tuple(parts or checkpoint.parts)
         for part in self.parts:
             checkpoint.require(part)
         self.processor = checkpoint.processor(self.parts)
@@ -127,7 +130,8 @@ class Runner:
 
     def job(self, prompt: Prompt, request: Request, number: int = 0, syntax: Syntax | None = None) -> Job:
         """Checks the prompt and the options, and returns a job for an `Engine`. `number` seeds its sampling."""
-        settings, tools = self.generation_defaults.updated(request), tools_of(request)
+        settings = self.generation_defaults.updated(request)
+        tools = tools_of(request)
         check_prompt(self.module, prompt, room=1)
         syntax = syntax or syntax_of(self.tokenizer, has_tools=bool(tools))
         parser = ReplyParser(self.tokenizer, syntax, prompt.token_ids, settings.stop, tools)
@@ -190,7 +194,8 @@ class Runner:
 
     def checked_codes(self, codes: np.ndarray) -> np.ndarray:
         self.require("decode")
-        codes, sizes = np.asarray(codes), self.module.config.quantizer
+        codes = np.asarray(codes)
+        sizes = self.module.config.quantizer
         if (
             codes.ndim != 2
             or len(codes) != sizes.codebooks

@@ -56,7 +56,8 @@ def penalize(logits: Array, sampling: Sampling, bias: LogitBias, history: Array,
         def counts(counted: Array) -> Array:
             return jnp.zeros_like(logits).at[history].add(counted.astype(logits.dtype))
 
-        seen, written = counts(history >= 0), counts((history >= 0) & (jnp.arange(len(history)) >= prompt_length))
+        seen = counts(history >= 0)
+        written = counts((history >= 0) & (jnp.arange(len(history)) >= prompt_length))
         factor = jnp.where(seen > 0, sampling.repetition_penalty, 1)
         logits = jnp.where(logits > 0, logits / factor, logits * factor)
         logits -= sampling.presence_penalty * (written > 0) + sampling.frequency_penalty * written

@@ -45,7 +45,9 @@ def cache_length(tokens: int) -> int:
 
 class DecodeSession:
     def __init__(self, module: LanguageModel, rows: int, devices: Devices = ONE_DEVICE) -> None:
-        self.module, self._flat, self._devices = module, FlatModule.of(module), devices
+        self.module = module
+        self._flat = FlatModule.of(module)
+        self._devices = devices
         self.batch = next_power_of_two(-(-rows // devices.batch_shards)) * devices.batch_shards
         self.history: list[list[int]] = [[] for _ in range(self.batch)]
         """The tokens that the cache holds for each row."""
@@ -60,7 +62,8 @@ class DecodeSession:
     def fork(self) -> Self:
         """Returns a session with a copy of the KV cache, which can go on without disturbing this one."""
         other = copy.copy(self)
-        other.history, other._cache = copy.deepcopy(self.history), jax.tree.map(jnp.copy, self._cache)
+        other.history = copy.deepcopy(self.history)
+        other._cache = jax.tree.map(jnp.copy, self._cache)
         return other
 
     def reserve(self, length: int) -> None:
@@ -72,7 +75,8 @@ class DecodeSession:
         """Replaces some rows with the other session's. Each must fit in this one's cache, and stay on its shard."""
         sources = np.full(self.batch, -1, np.int32)
         for row, source in source_of.items():
-            sources[row], self.history[row] = source, list(other.history[source])
+            sources[row] = source
+            self.history[row] = list(other.history[source])
             self._rope_offsets[row] = other._rope_offsets[source]
         self._run(passes.copy_rows, sources, other._cache)
 
@@ -105,7 +109,8 @@ class DecodeSession:
         decoded = self._run(passes.decode, self.decode_inputs(requests), np.array(sorted(stop_ids), np.int32))
         found = {}
         for row, request in requests.items():
-            made, wanted = decoded.tokens[row] >= 0, request.settings.top_logprobs
+            made = decoded.tokens[row] >= 0
+            wanted = request.settings.top_logprobs
             found[row] = [
                 Token(token, logprob, list(zip(top_tokens[:wanted], top_logprobs, strict=False)))
                 for token, logprob, top_tokens, top_logprobs in zip(
@@ -133,14 +138,18 @@ class DecodeSession:
             bias=LogitBias(zeros(biases), zeros(biases, dtype=np.float32)),
         )
         for row, request in requests.items():
-            start, settings, bias = len(self.history[row]), request.settings, request.settings.logit_bias
+            start = len(self.history[row])
+            settings = request.settings
+            bias = request.settings.logit_bias
             inputs.history[row, : start + 1] = [*self.history[row], request.last_token]
             # The cache grows at the same token whatever the counts, so they cannot change a result's last bit.
             inputs.counts[row] = min(request.max_tokens, MAX_STEPS, self.capacity - start)
-            inputs.prompt_lengths[row], inputs.numbers[row] = request.prompt_length, request.number
+            inputs.prompt_lengths[row] = request.prompt_length
+            inputs.numbers[row] = request.number
             inputs.top_logprobs[row] = settings.top_logprobs
             inputs.rope_offsets[row] = self._rope_offsets[row].take(start + np.arange(MAX_STEPS), axis=0, mode="clip")
-            inputs.bias.token_ids[row, : len(bias)], inputs.bias.values[row, : len(bias)] = [*bias], [*bias.values()]
+            inputs.bias.token_ids[row, : len(bias)] = [*bias]
+            inputs.bias.values[row, : len(bias)] = [*bias.values()]
             for values, value in zip(inputs.sampling, settings.sampling, strict=True):
                 values[row] = value
         return inputs
@@ -149,7 +158,8 @@ class DecodeSession:
         for prompt in prompts:
             check_prompt(self.module, prompt)
         self.reserve(max(stops))
-        soft_at, history = self._soft_rows(prompts, stops), self.history[: len(prompts)]
+        soft_at = self._soft_rows(prompts, stops)
+        history = self.history[: len(prompts)]
         self._rope_offsets[: len(prompts)] = [prompt.rope_offsets() for prompt in prompts]
 
         def most_remaining() -> int:
@@ -163,25 +173,30 @@ class DecodeSession:
         ]
         if (longest := max((len(span) for each in spans for span in each), default=0)) > size:
             size = longest + -longest % _SPAN_MULTIPLE
-        shape, width = (self.batch, size), self.module.decoder_config.width
+        shape = (self.batch, size)
+        width = self.module.decoder_config.width
         with progress("Reading", remaining, "token") as bar:
             while remaining > 0:
                 tokens, targets, positions = (np.full(shape, value, np.int32) for value in (0, -1, -1))
-                values, mask = np.zeros((*shape, width), self.module.dtype), np.zeros(shape, bool)
+                values = np.zeros((*shape, width), self.module.dtype)
+                mask = np.zeros(shape, bool)
                 rope_offsets = np.zeros((*shape, 3), np.int32)
                 for row, (prompt, stop, past) in enumerate(zip(prompts, stops, history, strict=True)):
                     end = min(len(past) + size, stop)
                     end = next((span.start for span in spans[row] if span.start < end < span.stop), end)
                     for column, position in enumerate(range(len(past), end)):
                         tokens[row, column], targets[row, column] = prompt.token_ids[position : position + 2]
-                        positions[row, column], rope_offsets[row, column] = position, self._rope_offsets[row][position]
+                        positions[row, column] = position
+                        rope_offsets[row, column] = self._rope_offsets[row][position]
                         if position in soft_at[row]:
-                            values[row, column], mask[row, column] = soft_at[row][position], True
+                            values[row, column] = soft_at[row][position]
+                            mask[row, column] = True
                         if position + 1 in soft_at[row]:
                             targets[row, column] = -1
                         past.append(prompt.token_ids[position])
                 yield Chunk(tokens, positions, SoftTokens(values, mask, rope_offsets), targets)
-                before, remaining = remaining, most_remaining()
+                before = remaining
+                remaining = most_remaining()
                 bar.update(before - remaining)
 
     def _soft_rows(self, prompts: Sequence[Prompt], stops: Sequence[int]) -> list[dict[int, np.ndarray]]:
@@ -209,7 +224,8 @@ def _two_way_spans(token_ids: Sequence[int], start: int, two_way_ids: Collection
 
 def check_prompt(module: LanguageModel, prompt: Prompt, room: int = 0) -> None:
     """Refuses a prompt that the model cannot read, or that leaves it less than `room` positions."""
-    decoder, ids = module.decoder_config, prompt.token_ids
+    decoder = module.decoder_config
+    ids = prompt.token_ids
     if len(ids) + room > decoder.context:
         raise InputError(f"The prompt has {len(ids)} tokens and the model's context is {decoder.context}. Shorten it.")
     if max(ids, default=0) >= decoder.vocabulary:

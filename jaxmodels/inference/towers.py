@@ -49,12 +49,14 @@ def run_frames(
     count = sum(map(len, alike.values()))
     with progress("Encoding", count, "frame", hidden=count <= most) as bar:
         for (kind, *_), waiting in alike.items():
-            name, group = method or f"encode_{kind}", most
+            name = method or f"encode_{kind}"
+            group = most
             if fewest < most <= min(len(waiting), default_batch_size(devices)):
                 group = min(most, fewest * _frames_that_fit(module, name, waiting[0][1], devices))
             while waiting:
                 size = group if len(waiting) >= group else fewest
-                (numbers, frames), waiting = zip(*waiting[:size], strict=True), waiting[size:]
+                numbers, frames = zip(*waiting[:size], strict=True)
+                waiting = waiting[size:]
                 arrays = [*map(np.stack, zip(*frames, *frames[-1:] * (size - len(frames)), strict=True))]
                 outputs, _ = _apply(devices, FlatModule.of(module), None, arrays, None, name)
                 for number, output in zip(numbers, outputs, strict=False):

@@ -49,10 +49,12 @@ def load_audio(source: AudioSource, rate: int, shortest: int, longest: int) -> n
 
 def split_at_pauses(samples: np.ndarray, rate: int, longest: int) -> list[slice]:
     """Cuts a recording into clips of at most `longest` samples, each in the quietest place of its second half."""
-    starts, width = [0], int(_PAUSE_SECONDS * rate)
+    starts = [0]
+    width = int(_PAUSE_SECONDS * rate)
     while len(samples) - starts[-1] > longest:
         # The last clip keeps at least a second, since a model invents words for a scrap of sound.
-        first, last = starts[-1] + longest // 2, min(starts[-1] + longest, len(samples) - rate)
+        first = starts[-1] + longest // 2
+        last = min(starts[-1] + longest, len(samples) - rate)
         energy = np.cumsum(np.square(samples[first:last], dtype=np.float64))
         starts.append(first + int(np.argmin(energy[width:] - energy[:-width])) + width // 2)
     return [slice(*bounds) for bounds in itertools.pairwise([*starts, len(samples)])]

@@ -24,7 +24,9 @@ _UNRECOGNISED_FORMAT = 1
 
 
 def too_long(label: str, seconds: str, limit: float) -> InputError:
-    cure = "Split it into shorter clips" + ", or use `transcribe`, which does that" * (limit < 60)
+    cure = "Split it into shorter clips"
+    if limit < 60:
+        cure += ", or use `transcribe`, which does that"
     return InputError(f"{label} lasts {seconds} s and the limit is {limit:g} s. {cure}.")
 
 
@@ -123,7 +125,8 @@ class _UnsizedMp3(io.FileIO):
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
         if (offset, whence) == (0, os.SEEK_END):
-            whence, self._asked = os.SEEK_SET if self._asked else whence, True
+            whence = os.SEEK_SET if self._asked else whence
+            self._asked = True
         return super().seek(offset, whence)
 
 

@@ -23,15 +23,18 @@ def opened(path: Path, **options: str) -> Iterator[av.container.InputContainer]:
 
 def whole_frames(container: av.container.InputContainer, stream: Any, label: str) -> Iterator[Any]:
     """Yields the stream's frames, and then tells a truncated file by its last packet and its duration."""
-    end, torn, times = 0.0, False, []
+    end = 0.0
+    torn = False
+    times = []
     # All streams count, since sound may outlast the picture.
     for packet in container.demux():
         torn = packet.is_corrupt if packet.size else torn
         if packet.pts is not None:
             end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
-        for frame in stream.decode(packet) if packet.stream_index == stream.index else ():
-            times.append(frame.time or 0)
-            yield frame
+        if packet.stream_index == stream.index:
+            for frame in stream.decode(packet):
+                times.append(frame.time or 0)
+                yield frame
     # Other containers' durations are FFmpeg's estimates, or placeholders.
     stated = 0.0
     if "matroska" in container.format.name:

@@ -119,19 +119,23 @@ def _is_sentencepiece_as_pairs(metadata: Settings, tokens: list[str]) -> bool:
 def _sentencepiece_model(metadata: Settings, tokens: list[str], kinds: list[int], ids: dict[str, int]) -> bytes:
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
-    model, seen = ModelProto(), {""}
+    model = ModelProto()
+    seen = {""}
     scores = itertools.chain(metadata.list_of(f"{PREFIX}scores", float, []), itertools.repeat(0.0))
     for number, (token, score, kind) in enumerate(zip(tokens, scores, kinds, strict=False)):
         # Converters spell Gemma's runs of spaces plainly, and the library wants one unknown token and no two alike.
         piece = token.replace(" ", SPACE)
         if piece in seen or (kind == UNKNOWN and number != ids["unknown"]) or not NORMAL <= kind <= BYTE:
-            piece, kind = f"<unused piece {number}>", UNUSED
+            piece = f"<unused piece {number}>"
+            kind = UNUSED
         model.pieces.add(piece=piece, score=score, type=UNKNOWN if number == ids["unknown"] else kind)
         seen.add(piece)
     if BYTE in kinds and BYTE_TOKENS - seen == {_SPACE_BYTE}:
         model.pieces.add(piece=_SPACE_BYTE, type=BYTE)
-    spec, prefixed = model.trainer_spec, metadata.flag(f"{PREFIX}add_space_prefix", True)
-    spec.model_type, spec.byte_fallback = spec.BPE, BYTE in kinds
+    spec = model.trainer_spec
+    prefixed = metadata.flag(f"{PREFIX}add_space_prefix", True)
+    spec.model_type = spec.BPE
+    spec.byte_fallback = BYTE in kinds
     # transformers would add the usual spellings of these to a vocabulary that lacks them.
     for role, field in {"unknown": "unk", "bos": "bos", "eos": "eos"}.items():
         if role in ids:
@@ -139,12 +143,14 @@ def _sentencepiece_model(metadata: Settings, tokens: list[str], kinds: list[int]
     # llama.cpp cuts a text at these too, and gives what follows a space of its own.
     cuts = (UNKNOWN, USER_DEFINED) if prefixed else (UNKNOWN,)
     spec.control_symbols.extend(each.piece for each in model.pieces if each.type in cuts)
-    model.normalizer_spec.add_dummy_prefix, model.normalizer_spec.remove_extra_whitespaces = prefixed, False
+    model.normalizer_spec.add_dummy_prefix = prefixed
+    model.normalizer_spec.remove_extra_whitespaces = False
     return model.SerializeToString()
 
 
 def _byte_pair_model(metadata: Settings, tokens: list[str], kinds: list[int]) -> dict[str, Any]:
-    name, as_sentencepiece = _splitter_name(metadata), _is_sentencepiece_as_pairs(metadata, tokens)
+    name = _splitter_name(metadata)
+    as_sentencepiece = _is_sentencepiece_as_pairs(metadata, tokens)
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     numbers = {token: number for number, token in enumerate(tokens)}
     if as_sentencepiece:

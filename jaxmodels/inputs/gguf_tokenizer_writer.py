@@ -59,7 +59,8 @@ def _describe_sentencepiece(tokenizer: Tokenizer) -> _Description:
 
 def _describe_json(tokenizer: Tokenizer) -> _Description:
     file = json.loads(tokenizer.file.read_text("utf-8-sig"))
-    model, splitter = file["model"], file.get("pre_tokenizer") or {}
+    model = file["model"]
+    splitter = file.get("pre_tokenizer") or {}
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model.get("merges", ())]
     values: dict[str, Any]
     # GGUF holds no empty list, so a tokenizer without merges can only be written as SentencePiece's.

@@ -31,7 +31,8 @@ def open_image(path: str | os.PathLike[str] | bytes, formats: tuple[str, ...] | 
     Pillow warns at its setting, and refuses at twice that.
     """
     with _PILLOW_LIMIT_LOCK, warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-        previous, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, limits.PIXELS // 2
+        previous = Image.MAX_IMAGE_PIXELS
+        Image.MAX_IMAGE_PIXELS = limits.PIXELS // 2
         try:
             return Image.open(io.BytesIO(path) if isinstance(path, bytes) else path, formats=formats)
         except Image.DecompressionBombError as error:
@@ -86,7 +87,8 @@ def _from_array(array: np.ndarray) -> Image.Image:
 
 
 def _as_bytes(array: np.ndarray, white: int, label: str) -> Image.Image:
-    darkest, lightest = array.min(), array.max()
+    darkest = array.min()
+    lightest = array.max()
     if not (darkest >= 0 and lightest <= white):
         raise InputError(f"{label} runs from {darkest} to {lightest}. Scale it to 0..{white}.")
     if white == 65535 and 0 < lightest <= 255:

@@ -72,7 +72,7 @@ def _classes_of(pixels: np.ndarray, colours: Colours, path: str) -> np.ndarray:
     if len(stray := found[codes[places] != found]):
         unknown, counts = np.unique(stray, return_counts=True)
         rgb = int(unknown[counts.argmax()]).to_bytes(3)
-        others = f", and {len(unknown) - 1} more such colours" * (len(unknown) > 1)
+        others = f", and {len(unknown) - 1} more such colours" if len(unknown) > 1 else ""
         raise InputError(
             f"The mask {path} has {counts.max()} pixels of {','.join(map(str, rgb))} (#{rgb.hex()}), which the "
             f"palette lacks{others}. Add it there under its class, or as `void` to ignore it. If JPEG or smoothing "
@@ -84,7 +84,8 @@ def _classes_of(pixels: np.ndarray, colours: Colours, path: str) -> np.ndarray:
 def mask_from_logits(logits: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """Resizes logits [height, width, classes] bilinearly, without antialiasing, and takes each pixel's best class."""
     width, height = size
-    rows, columns = centres(len(logits), height), centres(logits.shape[1], width)
+    rows = centres(len(logits), height)
+    columns = centres(logits.shape[1], width)
     # A band of rows at a time, since all the logits of a 24-megapixel photo would take 2.8 GB.
     bands = np.array_split(rows, min(max(height * width * logits.shape[-1] // _BAND_VALUES, 1), height))
     best = [sampled(sampled(logits, band, 0), columns, 1).argmax(axis=-1).astype(np.uint8) for band in bands]

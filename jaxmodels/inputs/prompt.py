@@ -39,11 +39,12 @@ class Prompt:
         """
         within, jumps = np.zeros((2, len(self.token_ids) + 1, 3), np.int32)
         for item, slots in self.placed_media():
-            for first in slots[:: item.slots] if item.grid_width else ():
-                count = np.arange(item.slots)
-                grid = np.stack([0 * count, *np.divmod(count, item.grid_width)], axis=1)
-                within[first : first + item.slots] = grid - count[:, None]
-                jumps[first + item.slots] = grid.max() + 1 - item.slots
+            if item.grid_width:
+                for first in slots[:: item.slots]:
+                    count = np.arange(item.slots)
+                    grid = np.stack([0 * count, *np.divmod(count, item.grid_width)], axis=1)
+                    within[first : first + item.slots] = grid - count[:, None]
+                    jumps[first + item.slots] = grid.max() + 1 - item.slots
         return within + np.cumsum(jumps, axis=0, dtype=np.int32)
 
 
@@ -148,7 +149,8 @@ class PromptBuilder:
 
     def _content(self, message: Message) -> Any:
         """Keeps the content's own form where the template takes it. Media stay outside the sandbox."""
-        parts, given = content_parts(message), message.get("content")
+        parts = content_parts(message)
+        given = message.get("content")
         if any(part["type"] != "text" for part in parts):
             return [part if part["type"] == "text" else {"type": part["type"]} for part in parts]
         if isinstance(given, Mapping) and self.template.takes_content(message["role"], dict):

@@ -23,7 +23,8 @@ def sampled_on_black(values: np.ndarray, coordinates: np.ndarray, axis: int, *, 
     """Samples linearly or cubically at coordinates that may lie outside. Pillow's cubic filter is a softer one."""
     taps = np.floor(coordinates).astype(int) + np.array([-1, 0, 1, 2] if cubic else [0, 1])[:, None]
     away = abs(taps - coordinates)
-    near, far = (1.25 * away - 2.25) * away**2 + 1, -0.75 * (away - 1) * (away - 2) ** 2
+    near = (1.25 * away - 2.25) * away**2 + 1
+    far = -0.75 * (away - 1) * (away - 2) ** 2
     weights = (np.where(away <= 1, near, far) if cubic else 1 - away) * (taps >= 0) * (taps < values.shape[axis])
     weights = weights.astype(np.float32).reshape(*taps.shape, *[1] * (2 - axis))
     return np.sum([values.take(tap, axis, mode="clip") * each for tap, each in zip(taps, weights, strict=True)], axis=0)

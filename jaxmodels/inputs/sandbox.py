@@ -55,7 +55,8 @@ def _as_json(value: Any) -> Any:
 
 def _ask_worker(request: str) -> str:
     """Gives the worker's line of answer, or nothing if it has ended."""
-    idle, line = _IDLE_WORKERS[os.getpid()], ""
+    idle = _IDLE_WORKERS[os.getpid()]
+    line = ""
     try:
         worker = idle.get_nowait()
     except queue.Empty:

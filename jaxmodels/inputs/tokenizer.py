@@ -79,7 +79,9 @@ class Tokenizer:
         Not every back end gives offsets, so each bound is found by encoding again from the control token before it.
         """
         has_bos_added = self.bos_id is not None and not text.startswith(self.token(self.bos_id))
-        starts, indexes, searched = [0], [int(has_bos_added)], int(has_bos_added)
+        starts = [0]
+        indexes = [int(has_bos_added)]
+        searched = int(has_bos_added)
         for match in self._control.finditer(text):
             with contextlib.suppress(ValueError):  # `encode` drops a repeated BOS.
                 searched = ids.index(self.token_id(match[0]), searched) + 1
@@ -88,11 +90,13 @@ class Tokenizer:
 
         def boundary(offset: int, *, round_up: bool) -> int:
             control = bisect.bisect_right(starts, offset) - 1
-            index, head = indexes[control], self.encode(text[starts[control] : offset], start=False)
+            index = indexes[control]
+            head = self.encode(text[starts[control] : offset], start=False)
             if (whole := shared_length(head, ids[index : index + len(head)])) == len(head):
                 return index + whole
             # The text's end was tokenised otherwise than the same place in the whole, so characters are counted.
-            wanted, end = len(self.spell(head)), index + whole
+            wanted = len(self.spell(head))
+            end = index + whole
             while end < len(ids) and len(self.spell(ids[index : end + 1])) <= wanted:
                 end += 1
             return end + (round_up and len(self.spell(ids[index:end])) < wanted)

@@ -66,7 +66,8 @@ def _container_frames(path: Path) -> _Frames:
 
     try:
         with opened(path) as container:
-            stream, first = container.streams.video[0], None
+            stream = container.streams.video[0]
+            first = None
             pixels = stream.codec_context.width * stream.codec_context.height
             limits.require_within(limits.PIXELS, pixels, "pixels in a frame", path)
             for index, frame in enumerate(whole_frames(container, stream, f"The video {path}")):

@@ -127,7 +127,8 @@ def _mapped(loop: _Loop, inputs: list[Array], trips: Array | None) -> tuple[Arra
 
 def _forward(loop: _Loop, inputs: list[Any], trips: Any) -> tuple[tuple[Array, Any], Any]:
     wanted = dict.fromkeys(index for index, primal in enumerate(inputs) if primal.perturbed)
-    arrays, trips = [primal.value for primal in inputs], trips and trips.value
+    arrays = [primal.value for primal in inputs]
+    trips = trips and trips.value
     if not loop.summed and any(index < loop.captured for index in wanted):
         # A shared weight's gradient mixes the tokens by factors that only the backward pass knows.
         return loop.run(arrays, trips)[:2], (wanted, arrays, trips)

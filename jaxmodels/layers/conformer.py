@@ -31,7 +31,8 @@ class Subsampler(nnx.Module):
         first, second = spec.subsampling_channels
         self.subsampling_0 = Conv(1, first, 3, 2, padding=padding, rngs=rngs)
         self.subsampling_1 = Conv(first, second, 3, 2, padding=padding, rngs=rngs)
-        self.norm_0, self.norm_1 = make_norm(first), make_norm(second)
+        self.norm_0 = make_norm(first)
+        self.norm_1 = make_norm(second)
         self.input_proj = Dense("MC,MCD", (spec.subsampled_bins, second, spec.width), ("embed",), rngs=rngs)
 
     def __call__(self, mel: Array, valid: Array) -> Array:
@@ -55,7 +56,8 @@ def _dense(spec: ConformerSpec, inputs: int, outputs: int, rngs: nnx.Rngs) -> De
 class ConformerFeedForward(nnx.Module):
     def __init__(self, spec: ConformerSpec, *, rngs: nnx.Rngs) -> None:
         self.spec = spec
-        self.pre_layer_norm, self.post_layer_norm = RMSNorm(spec.width), RMSNorm(spec.width)
+        self.pre_layer_norm = RMSNorm(spec.width)
+        self.post_layer_norm = RMSNorm(spec.width)
         self.ffn_layer1 = _dense(spec, spec.width, 4 * spec.width, rngs)
         self.ffn_layer2 = _dense(spec, 4 * spec.width, spec.width, rngs)
 
@@ -85,7 +87,8 @@ class BandedAttention(nnx.Module):
         self.relative_position_embedding = RelativePositions(spec, rngs=rngs)
 
     def __call__(self, x: Array) -> Array:
-        spec, (batch, steps, _) = self.spec, x.shape
+        spec = self.spec
+        batch, steps, _ = x.shape
         queries, keys, values = (
             dense(x).reshape(batch, steps, spec.heads, -1).astype(jnp.float32)
             for dense in (self.query, self.key, self.value)
@@ -122,7 +125,8 @@ def _blocks(x: Array, size: int) -> Array:
 class ConformerAttention(nnx.Module):
     def __init__(self, spec: ConformerSpec, *, rngs: nnx.Rngs) -> None:
         self.spec = spec
-        self.pre_norm, self.post_norm = RMSNorm(spec.width), RMSNorm(spec.width)
+        self.pre_norm = RMSNorm(spec.width)
+        self.post_norm = RMSNorm(spec.width)
         self.self_atten = BandedAttention(spec, rngs=rngs)
         shape = (spec.heads, spec.head_size, spec.width)
         self.post = Dense("NH,NHD", shape, ("heads", None, "embed"), clipped=spec.clipped, rngs=rngs)
@@ -135,7 +139,8 @@ class ConformerAttention(nnx.Module):
 class LightConv(nnx.Module):
     def __init__(self, spec: ConformerSpec, *, rngs: nnx.Rngs) -> None:
         self.spec = spec
-        self.ln, self.conv_norm = RMSNorm(spec.width, spec.conv_norm_eps), RMSNorm(spec.width, spec.conv_norm_eps)
+        self.ln = RMSNorm(spec.width, spec.conv_norm_eps)
+        self.conv_norm = RMSNorm(spec.width, spec.conv_norm_eps)
         self.linear_start = _dense(spec, spec.width, 2 * spec.width, rngs)
         self.depthwise_conv1d = CausalConv1d(spec.width, spec.kernel, rngs=rngs)
         self.linear_end = _dense(spec, spec.width, spec.width, rngs)

@@ -23,7 +23,9 @@ class Conv(nnx.Module):
         bias: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
-        self.stride, self.padding, self.depthwise = stride, padding, outputs is None
+        self.stride = stride
+        self.padding = padding
+        self.depthwise = outputs is None
         shape = (size, size, 1, inputs) if outputs is None else (size, size, inputs, outputs)
         self.kernel = random_weight(shape, (), size * size * shape[2], rngs)
         self.bias = nnx.Param(jnp.zeros(shape[-1])) if bias else None

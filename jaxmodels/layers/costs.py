@@ -55,9 +55,10 @@ def _peak(jaxpr: Jaxpr) -> int:
     for number, eqn in enumerate(jaxpr.eqns):
         made = 0
         # A barrier's results are its operands.
-        for variable in eqn.outvars if eqn.primitive.name != "optimization_barrier" else ():
-            made += _bytes(variable)
-            freed_after[last_use.get(variable, number)] += _bytes(variable)
+        if eqn.primitive.name != "optimization_barrier":
+            for variable in eqn.outvars:
+                made += _bytes(variable)
+                freed_after[last_use.get(variable, number)] += _bytes(variable)
         inside = max(map(_peak, jaxprs_in_params(eqn.params)), default=0)
         peak = max(peak, alive + (made + inside if eqn.primitive.name == "scan" else max(made, inside)))
         alive += made - freed_after[number]

@@ -15,7 +15,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Remat = Literal["none", "matmuls", "full"]
 """What a layer keeps for the backward pass: everything, its projections' and attention's results, or only its input."""
 
-KEPT, KEPT_WITHOUT_REMAT = "matmul", "attention_weights"
+KEPT = "matmul"
+KEPT_WITHOUT_REMAT = "attention_weights"
 """Checkpoint names: of the arrays that the remat "matmuls" keeps, and of those that only "none" does."""
 
 

@@ -23,7 +23,8 @@ from jaxmodels.layers.stacked import stack_of
 from jaxmodels.layers.variables import keep_float32
 from jaxmodels.parallel.sharding import active_mesh, batch_axes, constrain, expert_axes
 
-_SMALLEST_BLOCK, _LARGEST_BLOCK = 8, 512
+_SMALLEST_BLOCK = 8
+_LARGEST_BLOCK = 512
 
 
 class ExpertLoad(NamedTuple):
@@ -69,7 +70,8 @@ def load_balancing_loss(loads: Sequence[ExpertLoad]) -> Array:
 def run_experts(experts: FeedForward, spec: ExpertsSpec, x: Array, routing_weights: Array) -> Array:
     """Sums the experts' outputs for x [B, T, D] by their routing weights, and runs none whose weight is 0."""
     weights, structure = jax.tree.flatten(experts)
-    x, routing_weights = constrain(x), constrain(routing_weights)
+    x = constrain(x)
+    routing_weights = constrain(routing_weights)
 
     def own_experts(weights: list[Array], x: Array, routing_weights: Array) -> Array:
         rows = x.reshape(-1, x.shape[-1])

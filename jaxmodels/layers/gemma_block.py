@@ -18,11 +18,14 @@ class GemmaBlock(nnx.Module):
     def __init__(
         self, attn: Attention, hidden: int, activation: Callable[[Array], Array] = jax.nn.gelu, *, rngs: nnx.Rngs
     ) -> None:
-        width, eps = attn.spec.width, attn.spec.norm_eps or 1e-6
+        width = attn.spec.width
+        eps = attn.spec.norm_eps or 1e-6
         self.attn = attn
         self.mlp = FeedForward(width, hidden, activation, clipped=attn.spec.clipped, rngs=rngs)
-        self.pre_attention_norm, self.post_attention_norm = RMSNorm(width, eps), RMSNorm(width, eps)
-        self.pre_ffw_norm, self.post_ffw_norm = RMSNorm(width, eps), RMSNorm(width, eps)
+        self.pre_attention_norm = RMSNorm(width, eps)
+        self.post_attention_norm = RMSNorm(width, eps)
+        self.pre_ffw_norm = RMSNorm(width, eps)
+        self.post_ffw_norm = RMSNorm(width, eps)
 
     def attention_input(self, x: Array) -> Array:
         return self.pre_attention_norm(x)

@@ -42,7 +42,8 @@ class RMSNorm(nnx.Module):
     """An RMSNorm that multiplies by its scale plus `offset`."""
 
     def __init__(self, width: int, eps: float = 1e-6, offset: float = 0.0) -> None:
-        self.eps, self.offset = eps, offset
+        self.eps = eps
+        self.offset = offset
         self.scale = nnx.Param(jnp.full(width, 1.0 - offset, jnp.float32))
 
     def __call__(self, x: Array) -> Array:

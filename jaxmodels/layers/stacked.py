@@ -27,7 +27,8 @@ class StackedLayers(nnx.Module):
         self.block = stack_of(make_block, depth, rngs)
 
     def __call__(self, x: Array, *shared: Any) -> Array:
-        options, x = execution(), constrain(x)
+        options = execution()
+        x = constrain(x)
         with jax.named_scope("stacked_layers"):
             # A scan copies all that the backward pass needs into a stack and out again: a sixth of a GPU's step.
             if self.is_trained and options.remat == "none" and options.platform == "cuda":

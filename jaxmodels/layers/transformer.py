@@ -33,7 +33,8 @@ class FusedAttention(nnx.Module):
     def __call__(self, x: Array, mask: AttentionMask = _SEES_ALL, angles: Array | None = None) -> Array:
         queries, keys, values = jnp.unstack(self.qkv(x), axis=2)
         if angles is not None:
-            queries, keys = rotate(queries, angles), rotate(keys, angles)
+            queries = rotate(queries, angles)
+            keys = rotate(keys, angles)
         mixed = attend(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), mask, queries.shape[-1] ** -0.5)
         return mixed.reshape(*x.shape[:2], -1)
 
@@ -54,7 +55,8 @@ class TransformerBlock(nnx.Module):
     def __init__(
         self, width: int, heads: int, make_mlp: Callable[..., nnx.Module], eps: float, *, rngs: nnx.Rngs
     ) -> None:
-        self.norm1, self.norm2 = LayerNorm(width, eps, bias=True), LayerNorm(width, eps, bias=True)
+        self.norm1 = LayerNorm(width, eps, bias=True)
+        self.norm2 = LayerNorm(width, eps, bias=True)
         self.attn = FusedAttention(width, heads, width // heads, rngs=rngs)
         self.attn_out = linear(width, width, ("heads", "embed"), rngs=rngs)
         self.mlp = make_mlp(rngs=rngs)

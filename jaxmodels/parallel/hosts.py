@@ -57,7 +57,8 @@ def _is_own_name_for_loopback(host: str) -> bool:
 
 def _gpus_of_a_whole_slurm_node() -> list[int] | None:
     """Returns all the GPUs of a node that has a single Slurm task. JAX would give that task only one."""
-    tasks, gpus = os.environ.get("SLURM_NTASKS"), os.environ.get("CUDA_VISIBLE_DEVICES")
+    tasks = os.environ.get("SLURM_NTASKS")
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
     if tasks and gpus and tasks == os.environ.get("SLURM_STEP_NUM_NODES") and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
         return list(range(len(gpus.split(","))))
     return None

@@ -48,7 +48,8 @@ def default_sizes(batch: int, devices: Sequence[Any]) -> dict[str, int]:
 
 
 def build_mesh(sizes: dict[str, int], devices: Sequence[Any]) -> Mesh:
-    shape, count = tuple(sizes.values()), math.prod(sizes.values())
+    shape = tuple(sizes.values())
+    count = math.prod(sizes.values())
     if count < len(devices):
         grid = np.reshape(devices[:count], shape)  # Part of a slice need not be a box, which JAX's layouts require.
     elif (slices := _slice_count(devices)) == 1:

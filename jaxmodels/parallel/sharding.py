@@ -31,7 +31,8 @@ def weight_sharding(axes: Axes, shape: tuple[int, ...], mesh: Mesh | None) -> Sh
     """Maps logical axes to mesh axes, and replicates what does not divide. `axes` names the last axes of `shape`."""
     if mesh is None:
         return jax.sharding.make_single_device_sharding(jax.local_devices()[0])
-    free, named = dict(mesh.shape), zip((None,) * (len(shape) - len(axes)) + axes, shape, strict=True)
+    free = dict(mesh.shape)
+    named = zip((None,) * (len(shape) - len(axes)) + axes, shape, strict=True)
     return NamedSharding(mesh, PartitionSpec(*(_take(free, axis, size) or None for axis, size in named)))
 
 
@@ -98,7 +99,8 @@ def constrain(x: jax.Array, batch_axis: int | None = 0) -> jax.Array:
 
 def look_up(take: Callable[[Any, jax.Array], jax.Array], tables: Any, ids: jax.Array) -> jax.Array:
     """Computes `take(tables, ids)` for tables that are sharded by rows, which the partitioner would all-gather."""
-    mesh, size = active_mesh(), len(jax.tree.leaves(tables)[0])
+    mesh = active_mesh()
+    size = len(jax.tree.leaves(tables)[0])
     if mesh is None or not (across := _take(dict(mesh.shape), "vocab", size)):
         return take(tables, ids)
     apart = tuple(name for name in batch_axes(mesh, len(ids)) or () if name not in across)
@@ -107,7 +109,8 @@ def look_up(take: Callable[[Any, jax.Array], jax.Array], tables: Any, ids: jax.A
 
     def from_own_rows(tables: Any, ids: jax.Array) -> jax.Array:
         shard, row = divmod(ids, len(jax.tree.leaves(tables)[0]))
-        found, own = take(tables, row), shard == jax.lax.axis_index(across)
+        found = take(tables, row)
+        own = shard == jax.lax.axis_index(across)
         return jax.lax.psum(found * own.reshape(*ids.shape, *[1] * (found.ndim - ids.ndim)), across)
 
     specs = PartitionSpec(across), PartitionSpec(apart)

@@ -40,10 +40,12 @@ def calibrate(module: Any, media: Iterable[Media]) -> list[str]:
         for tower in TOWERS
     }
     observer = Observer(module, [path for paths in lacking.values() for path in paths], _extremes, np.maximum)
-    for item in media if any(lacking.values()) else ():
-        if lacking[TOWER_OF[item.kind]]:
-            run_frames(observer.module, [item])
-    einsums, calibrated = named(module, Einsum), {}
+    if any(lacking.values()):
+        for item in media:
+            if lacking[TOWER_OF[item.kind]]:
+                run_frames(observer.module, [item])
+    einsums = named(module, Einsum)
+    calibrated = {}
     for path, layer, extremes in observer.results():
         calibrated[path] = einsum = einsums[path]
         if not einsum.clipped:
@@ -62,5 +64,6 @@ def calibrate(module: Any, media: Iterable[Media]) -> list[str]:
 
 
 def range_sources(module: Any, paths: Iterable[str]) -> dict[str, VariableSource]:
-    einsums, names = named(module, Einsum), [(path, f"clip_{bound}") for path in paths for bound in CLIP_BOUNDS]
+    einsums = named(module, Einsum)
+    names = [(path, f"clip_{bound}") for path in paths for bound in CLIP_BOUNDS]
     return {f"{path}.{name}": ArraySource(np.array(getattr(einsums[path], name)[...])) for path, name in names}

@@ -28,7 +28,8 @@ def importance_observer(module: Any, paths: list[str]) -> Observer:
 
 def importance_from(observer: Observer, module: Any) -> dict[str, np.ndarray]:
     """Returns an array for each projection that ran, which broadcasts against its weight."""
-    einsums, found = named(module, Einsum), dict[str, np.ndarray]()
+    einsums = named(module, Einsum)
+    found = dict[str, np.ndarray]()
     for path, layer, sums in observer.results():
         einsum = einsums[path]
         size_of = dict(zip(einsum.input_letters, einsum.input_shape, strict=True))

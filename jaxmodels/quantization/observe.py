@@ -18,7 +18,8 @@ Measure = Callable[..., tuple[Array, Array]]
 
 class _Observed(nnx.Module):
     def __init__(self, einsum: Einsum, first_number: int, observer: "Observer", extra: np.ndarray | None) -> None:
-        self.einsum, self.observer = einsum, observer
+        self.einsum = einsum
+        self.observer = observer
         self.extra = None if extra is None else Frozen(jax.numpy.asarray(extra))
         # A variable changed inside a scan is lost, so measurements leave by callback. Scanned with the weights,
         # this number tells the callback which layer of a stack is calling.
@@ -43,19 +44,22 @@ class Observer:
         extras: Mapping[str, np.ndarray] | None = None,
     ) -> None:
         """`extras` has an array for some of the paths, with the projection's stack axes first."""
-        self.measure, self._combine = measure, combine
+        self.measure = measure
+        self._combine = combine
         self.module = nnx.clone(module)
         self._layers: list[tuple[str, tuple[int, ...]]] = []
         self._totals: dict[int, np.ndarray] = {}
         modules = named(self.module, nnx.Module)
         for path in paths:
-            einsum, (parent, _, name) = modules[path], path.rpartition(".")
+            einsum = modules[path]
+            parent, _, name = path.rpartition(".")
             assert isinstance(einsum, Einsum)
             setattr(modules[parent], name, _Observed(einsum, len(self._layers), self, (extras or {}).get(path)))
             self._layers += [(path, layer) for layer in np.ndindex(einsum.stack_shape)]
 
     def record(self, number: Array, values: Array) -> None:
-        key, new = int(number), np.asarray(values, np.float64)
+        key = int(number)
+        new = np.asarray(values, np.float64)
         self._totals[key] = self._combine(self._totals[key], new) if key in self._totals else new
 
     def results(self) -> Iterator[tuple[str, tuple[int, ...], np.ndarray]]:

@@ -79,7 +79,8 @@ def quantize_on(
         raise InputError(f"bits is {bits!r}. Give 4 or 8.")
     require_new_folder(out)
     rows = open_rows(data, options)
-    examples, checkpoint = read_checked(rows, _read_example, limit), open_model()
+    examples = read_checked(rows, _read_example, limit)
+    checkpoint = open_model()
     if checkpoint.quantized_type:
         raise InputError(
             f"{checkpoint.name} is {checkpoint.quantized_type} already. Give the float model that it came from."
@@ -107,10 +108,12 @@ def _study(
 ) -> tuple[dict[str, VariableSource], dict[str, np.ndarray], list[LayerReport]]:
     """Returns the new clip ranges, the importance of each 4-bit weight's inputs, and what quantising costs."""
     media = (item for example in _counted(examples, "Calibrating") for item in _media(runner, *example))
-    calibrated, einsums = calibrate(runner.module, media), named(runner.module, Einsum)
+    calibrated = calibrate(runner.module, media)
+    einsums = named(runner.module, Einsum)
     bounded = {path for path, einsum in einsums.items() if einsum.has_finite_ranges}
-    for path in bounded if quant == "int8" else ():
-        einsums[path].quant = "int8"
+    if quant == "int8":
+        for path in bounded:
+            einsums[path].quant = "int8"
     types = {path: kind for path, each in einsums.items() if (kind := each.type_under(each.weight_name, quant))}
     importance = {}
     if packed := [path for path, kind in types.items() if kind is Int4Weight]:
@@ -145,8 +148,10 @@ def _run_on(examples: Sequence[CalibrationRow], module: Any, runner: Runner, lab
 
 def _cost(quant: Quant, einsum: Einsum, x: Array, *importance: Array) -> tuple[Array, Array]:
     """Measures what quantising would change. It passes the float result on, so that each layer's error is its own."""
-    name, floats = einsum.weight_name, einsum.variable[...].astype(jnp.float32)
-    plain, rounded = nnx.clone(einsum), nnx.clone(einsum)
+    name = einsum.weight_name
+    floats = einsum.variable[...].astype(jnp.float32)
+    plain = nnx.clone(einsum)
+    rounded = nnx.clone(einsum)
     plain.quant = "clamp"
     weight_type = einsum.type_under(name, quant)
     assert weight_type
@@ -181,5 +186,6 @@ def _prompt(runner: Runner, row: Row, messages: list[Turn]) -> Prompt:
 
 
 def _windows(prompt: Prompt, context: int) -> list[Prompt]:
-    ids, size = prompt.token_ids, min(_TEXT_WINDOW, context)
+    ids = prompt.token_ids
+    size = min(_TEXT_WINDOW, context)
     return [prompt] if prompt.media else [Prompt(ids[start : start + size]) for start in range(0, len(ids) - 1, size)]

@@ -66,7 +66,7 @@ def make_app(
 
     def refuse(request: Request, error: Any) -> Response:
         known = ", ".join(f"{max(route.methods or ()).replace('HEAD', 'GET')} {route.path}" for route in routes[1:])
-        cure = f" The routes are {known.replace(':path', '')}." * (error.status_code in (404, 405))
+        cure = f" The routes are {known.replace(':path', '')}." if error.status_code in (404, 405) else ""
         return ApiError(error.status_code, f"{error.detail.rstrip('.')}.{cure}").response()
 
     guard = Middleware(Guard, Access(api_key, is_public), slots + max_queue)
@@ -76,7 +76,9 @@ def make_app(
 class _Api:
     def __init__(self, runner: Runner, name: str, slots: int, context: int) -> None:
         self.worker = Worker(runner.engine(slots))
-        self._runner, self._name, self._jobs = runner, name, JobMaker(runner, context)
+        self._runner = runner
+        self._name = name
+        self._jobs = JobMaker(runner, context)
         self._card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "jaxmodels"}
         self._turns = anyio.Semaphore(slots + _PREPARING_AT_ONCE)
         self._threads = anyio.CapacityLimiter(_PREPARING_AT_ONCE)
@@ -118,7 +120,8 @@ class _Api:
         # As OpenAI defines it, `prompt` is a hint of names and style, and not an instruction.
         hints = {"Its language is {}.": body.language, "For context, this came before it: {}": body.prompt}
         prompt = " ".join([TRANSCRIPTION_PROMPT, *(form.format(hint) for form, hint in hints.items() if hint)])
-        jobs, replies = recording.jobs(prompt, requests.Request(temperature=body.temperature or 0)), list[Reply]()
+        jobs = recording.jobs(prompt, requests.Request(temperature=body.temperature or 0))
+        replies = list[Reply]()
         while group := await self._in_thread(lambda: [*itertools.islice(jobs, self.worker.engine.slots)]):
             with self.worker.events(group) as events:
                 async for _ in events:

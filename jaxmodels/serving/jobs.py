@@ -44,7 +44,8 @@ class JobMaker:
         return self._jobs(prompt, body, options, body.top_logprobs, "messages")
 
     def completions(self, body: CompletionRequest) -> list[Job]:
-        jobs, syntax = [], syntax_of(self.runner.tokenizer, has_tools=False).unparsed()
+        jobs = []
+        syntax = syntax_of(self.runner.tokenizer, has_tools=False).unparsed()
         for given in body.prompt:
             self._check_characters(given, "prompt")
             prompt = self.runner.prompt(given, raw=True) if isinstance(given, str) else Prompt(tuple(given))
@@ -52,7 +53,8 @@ class JobMaker:
         return jobs
 
     def _template_variables(self, body: ChatRequest) -> dict[str, Any]:
-        template, variables = self.runner.tokenizer.template, dict(body.chat_template_kwargs)
+        template = self.runner.tokenizer.template
+        variables = dict(body.chat_template_kwargs)
         for name in variables:
             if name in _SET_BY_THE_SERVER or not (template and template.mentions(name)):
                 raise ApiError(400, f"The chat template takes no `{name:.80}`. Leave it out.", "chat_template_kwargs")
@@ -86,7 +88,8 @@ class JobMaker:
         jobs = [self.runner.job(prompt, options | own, number, syntax) for number in range(body.n)]
         for job in jobs:
             bias = {**body.logit_bias, **job.settings.logit_bias}
-            job.settings, job.context = replace(job.settings, logit_bias=bias, top_logprobs=top), self.context
+            job.settings = replace(job.settings, logit_bias=bias, top_logprobs=top)
+            job.context = self.context
         return jobs
 
 

@@ -30,7 +30,10 @@ class Completion(abc.ABC):
     chunk_object: str
 
     def __init__(self, jobs: Sequence[Job], n: int, model: str, tokenizer: Tokenizer, *, logprobs: bool) -> None:
-        self.jobs, self._n, self._tokenizer, self._wants_logprobs = jobs, n, tokenizer, logprobs
+        self.jobs = jobs
+        self._n = n
+        self._tokenizer = tokenizer
+        self._wants_logprobs = logprobs
         self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
 
     async def whole(self, events: AsyncIterator[Event]) -> Json:
@@ -41,9 +44,11 @@ class Completion(abc.ABC):
 
     async def chunks(self, events: AsyncIterator[Event], *, with_usage: bool) -> AsyncIterator[Json]:
         # The engine's thread runs ahead of the events, so they are counted here.
-        head, tokens_sent = self._head | {"object": self.chunk_object}, dict.fromkeys(self.jobs, 0)
+        head = self._head | {"object": self.chunk_object}
+        tokens_sent = dict.fromkeys(self.jobs, 0)
         async for job, delta in events:
-            place, tokens_sent[job] = tokens_sent[job], tokens_sent[job] + 1
+            place = tokens_sent[job]
+            tokens_sent[job] = tokens_sent[job] + 1
             if not place or self._wants_logprobs or delta != Delta():
                 content = self.addition(job, delta, is_first=not place)
                 yield head | {"choices": [self._choice(job, [place], content, bool(delta.finish_reason))]}
@@ -77,7 +82,9 @@ class Completion(abc.ABC):
 
 
 class ChatCompletion(Completion):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def finish_reason(self, job: Job) -> str:
         reason = super().finish_reason(job)
@@ -110,7 +117,9 @@ class ChatCompletion(Completion):
 
 
 class TextCompletion(Completion):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def content(self, job: Job) -> Json:
         return {"text": job.reply.text}

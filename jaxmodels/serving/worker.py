@@ -30,7 +30,8 @@ class Worker:
     @contextlib.contextmanager
     def events(self, jobs: Sequence[Job]) -> Iterator[AsyncIterator[Event]]:
         """Starts the jobs, and gives their events until all have finished. Leaving the block frees their slots."""
-        loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
+        loop = asyncio.get_running_loop()
+        events = asyncio.Queue[Event]()
 
         async def received() -> AsyncIterator[Event]:
             unfinished = len(jobs)

@@ -51,7 +51,8 @@ class CompiledStep:
         recipe = objective.recipe
         check_batch(recipe.batch_size, accumulate, devices)
         assert devices.mesh is not None
-        self.model, self.devices = model, devices
+        self.model = model
+        self.devices = devices
         self._shape = accumulate, recipe.batch_size // accumulate
         self._replicated = NamedSharding(devices.mesh, PartitionSpec())
         self._by_rows = NamedSharding(devices.mesh, PartitionSpec(None, batch_axes(devices.mesh, self._shape[1])))
@@ -62,10 +63,12 @@ class CompiledStep:
         weights = {name: self.abstract_frozen.pop(name) for name in model.trained}
         own = reference.sources if reference else {}
         self._sources = collections.ChainMap(model.sources, {PREFIX + name: source for name, source in own.items()})
-        for name, each in named_variables(reference.module).items() if reference else ():
-            if name in own:
-                dtype, sharding = dtype_of(each, np.dtype(recipe.dtype)), sharding_of(each, devices.mesh)
-                self.abstract_frozen[PREFIX + name] = jax.ShapeDtypeStruct(each.shape, dtype, sharding=sharding)
+        if reference:
+            for name, each in named_variables(reference.module).items():
+                if name in own:
+                    dtype = dtype_of(each, np.dtype(recipe.dtype))
+                    sharding = sharding_of(each, devices.mesh)
+                    self.abstract_frozen[PREFIX + name] = jax.ShapeDtypeStruct(each.shape, dtype, sharding=sharding)
         axis = "data" if devices.pmap else None
         # The user's own optimiser may need each weight by its name and shape.
         stacks = Stacks() if recipe.optimizer else Stacks.of(weights)

@@ -9,7 +9,8 @@ class DeviceUsage:
     def __init__(self, compiled: CompiledStep) -> None:
         mesh = compiled.devices.mesh
         assert mesh is not None
-        self._compiled, self._devices = compiled, mesh.local_devices
+        self._compiled = compiled
+        self._devices = mesh.local_devices
         chip = chip_of(self._devices[0].device_kind)
         count = compiled.devices.batch_shards if compiled.devices.pmap else mesh.size
         self._peak_flops = chip and chip.peak_flops * count

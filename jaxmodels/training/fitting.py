@@ -22,7 +22,8 @@ _USABLE_SHARE = 0.9
 _CPU_WORKING_BYTES = 2 << 30
 # The share of a trace's working memory that an accelerator still needs after fusion, at the least.
 _AFTER_FUSION = 0.6
-_LEAN_LOSS_TOKENS, _LEAN_ATTENTION_SCORES = 128, 1 << 24
+_LEAN_LOSS_TOKENS = 128
+_LEAN_ATTENTION_SCORES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,9 @@ class Fitter:
     """Holds the ways to run a step that are still worth trying, from the fastest to the leanest."""
 
     def __init__(self, options: ExecutionOptions, remat: str, budget: MemoryBudget, batch_shards: int) -> None:
-        self._budget, self._batch_shards, self._is_automatic = budget, batch_shards, remat == "auto"
+        self._budget = budget
+        self._batch_shards = batch_shards
+        self._is_automatic = remat == "auto"
         levels = get_args(Remat)
         first = 0 if self._is_automatic else levels.index(remat)
         self.ways = [replace(options, remat=level) for level in levels[first:]]
@@ -82,7 +85,8 @@ class Fitter:
     def fit(self, trace: Callable[[ExecutionOptions], Any]) -> Fitted:
         """Compiles the first way that fits, or else the last. `trace` returns the step as traced with some options."""
         while True:
-            options, is_last = self.ways[0], len(self.ways) == 1
+            options = self.ways[0]
+            is_last = len(self.ways) == 1
             traced = trace(options)
             if not is_last and self._is_automatic and not self._budget.may_hold(self._working_bytes(traced)):
                 del self.ways[0]

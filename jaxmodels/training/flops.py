@@ -31,7 +31,9 @@ class FlopCounter:
 
     def __init__(self, step: TrainStep, weights: Arrays, frozen: Arrays) -> None:
         """The arrays may be abstract."""
-        self._step, self._weights, self._frozen = step, weights, frozen
+        self._step = step
+        self._weights = weights
+        self._frozen = frozen
         self._traced: dict[Any, int] = {}
         self._decoders: list[_DecoderFlops] = []
         if isinstance(step.module, LanguageModel):
@@ -70,14 +72,16 @@ class FlopCounter:
 
 class _DecoderFlops:
     def __init__(self, module: LanguageModel, checkpoint: Checkpoint, trained: Collection[str]) -> None:
-        self._module, self._is_trained = module, bool(trained)
+        self._module = module
+        self._is_trained = bool(trained)
         config = module.decoder_config
         self._per_token = self._per_target = 0.0
         own = {link.variable for link in checkpoint.table if link.part == "decoder"}
         for path, einsum in named(module, Einsum).items():
             if (weight := f"{path}.{einsum.weight_name}") not in own:
                 continue
-            inputs, outputs = math.prod(einsum.input_shape), math.prod(einsum.output_shape)
+            inputs = math.prod(einsum.input_shape)
+            outputs = math.prod(einsum.output_shape)
             flops = self._matmul(inputs * outputs, weight in trained)
             flops += self._matmul((inputs + outputs) * einsum.lora_rank, f"{path}.lora_a" in trained)
             if einsum.stack_shape and config.experts:
@@ -91,7 +95,8 @@ class _DecoderFlops:
 
     def __call__(self, batch: TokenBatch) -> float:
         positions = np.asarray(batch.positions, np.int64)
-        real, scored = positions[positions >= 0], positions[batch.mask]
+        real = positions[positions >= 0]
+        scored = positions[batch.mask]
         total = self._per_token * len(real) + self._per_target * len(scored)
         for index, spec in enumerate(self._module.decoder_config.attention):
             queries = real if index < self._module.trunk_depth else scored

@@ -81,7 +81,8 @@ def train(
         if run.step < recipe.steps:
             TrainingLoop(step, folder, data, intervals, sampler).run(run)
     hosts.gather("Done")  # The first host has more to write, and the others would not wait long at exit.
-    run.finished, run.best_step = run.step == recipe.steps, folder.best.step if folder.best else None
+    run.finished = run.step == recipe.steps
+    run.best_step = folder.best.step if folder.best else None
     scored = run.validation_losses
     if len(scored) > 1 and min(scored, key=scored.__getitem__) == 0:
         log.warning("The validation loss was lowest before the first step. Try a lower --learning-rate.")
@@ -90,7 +91,8 @@ def train(
 
 def _check_parts_have_data(recipe: Recipe, batches: BatchSource) -> None:
     idle = [part for part in recipe.train if part in batches.idle_parts]
-    source, names = batches.dataset.source, " or ".join(idle)
+    source = batches.dataset.source
+    names = " or ".join(idle)
     if len(idle) == len(recipe.train):
         raise InputError(f"{source} has no input for the {names} tower. Add some, or train the decoder.")
     if idle:

@@ -82,9 +82,15 @@ class TrainingLoop:
     def __init__(
         self, compiled: CompiledStep, folder: RunFolder, data: RunData, intervals: Intervals, sampler: Sampler | None
     ) -> None:
-        self._compiled, self._folder, self._recipe = compiled, folder, compiled.step.recipe
-        self._source, self._validation, self._intervals = data.batches, data.validation, intervals
-        self._best, self._compiled_for, self._sampler = folder.best, set[Any](), sampler
+        self._compiled = compiled
+        self._folder = folder
+        self._recipe = compiled.step.recipe
+        self._source = data.batches
+        self._validation = data.validation
+        self._intervals = intervals
+        self._best = folder.best
+        self._compiled_for = set[Any]()
+        self._sampler = sampler
         self._saved = folder.step
         # Under pmap each host holds whole copies, which Orbax takes only as host arrays.
         self._via_host = compiled.devices.pmap
@@ -95,10 +101,12 @@ class TrainingLoop:
             self._state = compiled.first_state()
         self._usage = DeviceUsage(compiled)
         self._started: collections.deque[_Started] = collections.deque()
-        self._last_arrival, self._stops = 0.0, False
+        self._last_arrival = 0.0
+        self._stops = False
 
     def run(self, run: Run) -> None:
-        steps, sequences = self._recipe.steps, self._recipe.sequences(self._source.per_epoch)
+        steps = self._recipe.steps
+        sequences = self._recipe.sequences(self._source.per_epoch)
         # The log has a line for each step and no other, so this loss goes into the first step's.
         scores = self._validate(run) if self._validation and not run.step else {}
         extras: dict[str, Any] = {f"initial_{name}": value for name, value in scores.items()}
@@ -182,12 +190,13 @@ class TrainingLoop:
             self._folder.forget_reward()
             if run.step > self._saved:
                 self._save(run.step)
-            saved = f"Step {run.step} is saved. " * bool(run.step)
+            saved = f"Step {run.step} is saved. " if run.step else ""
             raise InputError(f"{error}\n{saved}Once that is mended, the same command resumes the run.") from error
 
     def _batches(self, source: BatchSource, steps: Iterable[int], sequences: int) -> Iterator[Any]:
         """Yields this host's part of each step's batch. Rows past the last of the `sequences` are padding."""
-        size, local = self._recipe.batch_size, self._compiled.local_rows.ravel().tolist()
+        size = self._recipe.batch_size
+        local = self._compiled.local_rows.ravel().tolist()
 
         def batch(step: int) -> Any:
             return source.batch(
@@ -229,7 +238,8 @@ class TrainingLoop:
         is_last = run.step == self._recipe.steps
         if self._validation and not stops and (is_last or run.step % self._intervals.validate == 0):
             values |= self._validate(run)
-            loss, data = values["validation_loss"], self._validation.dataset.fingerprint
+            loss = values["validation_loss"]
+            data = self._validation.dataset.fingerprint
             if loss < (self._best.loss if self._best and self._best.data == data else math.inf):
                 self._best = Best(run.step, loss, data)
         self._folder.log(run.step, values)
@@ -252,7 +262,8 @@ class TrainingLoop:
 
     def _validation_means(self) -> dict[str, float]:
         assert self._validation
-        count, totals = self._validation.per_epoch, collections.defaultdict[str, float](float)
+        count = self._validation.per_epoch
+        totals = collections.defaultdict[str, float](float)
         steps = range(math.ceil(count / self._recipe.batch_size))
         with progress("Validating", len(steps), "batch") as bar:
             for batch in self._batches(self._validation, steps, count):

@@ -32,7 +32,8 @@ WIDTHS = (64, 128, 256, 512, 512)
 _STARTS = (0, 4, 9, 16, 23)
 _CONVOLUTIONS = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28))
 # ImageNet's mean and deviation, for pixels in -1..1.
-_SHIFT, _SCALE = np.array([-0.030, -0.088, -0.188], np.float32), np.array([0.458, 0.448, 0.450], np.float32)
+_SHIFT = np.array([-0.030, -0.088, -0.188], np.float32)
+_SCALE = np.array([0.458, 0.448, 0.450], np.float32)
 # VGG's classifier in torchvision and in timm, and copies of the two constants above.
 _UNUSED = re.compile(r"(classifier|pre_logits|head|scaling_layer)\..*|shift|scale_inv")
 
@@ -79,7 +80,8 @@ class LpipsWeights:
     """The tensors of one or several files, checked by their headers, under torchvision's and `lpips`'s names."""
 
     def __init__(self, files: Sequence[str]) -> None:
-        self._table, self._tensors = _table(), dict[str, LazyTensor]()
+        self._table = _table()
+        self._tensors = dict[str, LazyTensor]()
         self.unused: list[str] = []
         for file in files:
             self._add(file)
@@ -119,7 +121,8 @@ def _usual_name(name: str) -> str:
     if match := re.fullmatch(r"lin(?:s\.)?(\d)\.model\.[01]\.weight", name):
         return f"lin{match[1]}.model.1.weight"
     if match := re.fullmatch(r"net\.slice([1-5])\.(\d+)\.(\w+)", name):
-        start, number = _STARTS[int(match[1]) - 1], int(match[2])
+        start = _STARTS[int(match[1]) - 1]
+        number = int(match[2])
         # `lpips` keeps torchvision's numbers within each slice, and UniTok's file counts from zero in each.
         return f"features.{number + start if number < start else number}.{match[3]}"
     return name

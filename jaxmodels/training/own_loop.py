@@ -54,11 +54,13 @@ def add_lora(runner: Runner, **settings: Any) -> None:
 class BatchMaker:
     def __init__(self, runner: Runner) -> None:
         runner.require("generate")
-        self._runner, self._told = runner, set[str]()
+        self._runner = runner
+        self._told = set[str]()
         self._make = TokenExampleMaker(runner.checkpoint, runner.max_image_tokens)
 
     def __call__(self, data: Data, length: int | None, options: DataOptions) -> TokenBatch:
-        rows, findings = open_rows(data, options), Findings()
+        rows = open_rows(data, options)
+        findings = Findings()
         read = functools.partial(self._example, length=length)
         checked = check_rows(range(len(rows)), lambda number: read(rows[number]), findings, options.workers)
         examples = [example for _, _, example in checked]
@@ -89,7 +91,8 @@ def save(runner: Runner, out: Path) -> None:
     require_new_folder(out)
     if jax.process_count() > 1:
         raise InputError("`save` works on one host. On several, give your loss to `finetune`, which saves from all.")
-    checkpoint, variables = runner.checkpoint, named_variables(runner.module)
+    checkpoint = runner.checkpoint
+    variables = named_variables(runner.module)
     known, sources = module_and_sources(checkpoint, runner.parts, runner.quant, packed=runner.keeps_packed)
     adapted = {path for path, each in named(runner.module, Einsum).items() if each.lora_rank}
     own = {name for name in variables if name.rpartition(".lora_")[0] in adapted} | named_variables(known).keys()

@@ -56,7 +56,8 @@ def random_weights(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Variable
     links = [link for link in checkpoint.table if recipe.from_scratch or link.variable in checkpoint.new_variables]
     if not links:
         return {}
-    config, make = checkpoint.config({link.part for link in links}), checkpoint.family.module_class()
+    config = checkpoint.config({link.part for link in links})
+    make = checkpoint.family.module_class()
     # On the host, so that every kind of accelerator starts from the same values.
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
         module = make(config, rngs=nnx.Rngs(recipe.seed))
@@ -90,8 +91,9 @@ def placeholder_ranges(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, Vari
     """Returns zeros for every clip range that the run would have, for `plan`, which has no values to read."""
     module, _ = module_and_sources(checkpoint, checkpoint.parts)
     einsums = {path: einsum for path, einsum in named(module, Einsum).items() if einsum.clipped}
-    for tower in TOWERS if recipe.quant == "fake" else ():
-        einsums |= range_holders(module, tower)
+    if recipe.quant == "fake":
+        for tower in TOWERS:
+            einsums |= range_holders(module, tower)
     return {
         f"{path}.clip_{bound}": ArraySource(np.zeros(einsum.stack_shape))
         for path, einsum in einsums.items()

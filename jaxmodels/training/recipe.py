@@ -29,7 +29,8 @@ _OWN_SETTINGS: dict[str, dict[str, Any]] = {
     "grpo": {"beta": 0.04, "temperature": 1.0, "max_new_tokens": 256, "num_generations": None, "reward": ()},
     "distill": {"beta": 0.0, "temperature": 1.0, "teacher": None},
 }
-SMALLEST_GROUP, _LARGEST_DEFAULT_GROUP = 2, 8
+SMALLEST_GROUP = 2
+_LARGEST_DEFAULT_GROUP = 8
 
 _LEAST_COUNTS = {
     "num_generations": SMALLEST_GROUP,

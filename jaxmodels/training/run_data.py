@@ -28,7 +28,8 @@ class DataRequest:
 
 class RunData:
     def __init__(self, objective: Objective, request: DataRequest, folder: RunFolder) -> None:
-        self._objective, self._folder = objective, folder
+        self._objective = objective
+        self._folder = folder
         self.new_files: dict[str, bytes] = {}
         """The files to add to the run's folder."""
         self.skipped_rows = self.long_rows = 0
@@ -98,7 +99,7 @@ class RunData:
         )
         options = dataset.rows.options
         if len(too_long) > _MOST_LEFT_OUT * len(dataset) and not (options.skip_bad_rows or options.as_version2):
-            or_skip = ", or add --skip-bad-rows to go on without them" * (len(too_long) < len(dataset))
+            or_skip = ", or add --skip-bad-rows to go on without them" if len(too_long) < len(dataset) else ""
             raise InputError(f"{found} Raise --sequence-length, or shorten them{or_skip}.")
         log.warning("%s They are left out.", found)
 

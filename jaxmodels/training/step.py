@@ -67,7 +67,9 @@ class TrainStep:
 
     @functools.cached_property
     def schedule(self) -> Callable[[Any], Any]:
-        peak, warmup, steps = self.recipe.learning_rate, self.recipe.warmup_steps or 0, self.recipe.steps
+        peak = self.recipe.learning_rate
+        warmup = self.recipe.warmup_steps or 0
+        steps = self.recipe.steps
         if self.recipe.schedule == "cosine":
             return optax.warmup_cosine_decay_schedule(
                 peak / (warmup + 1), peak, warmup, steps, peak * _FINAL_RATE_FRACTION
@@ -131,7 +133,8 @@ class TrainStep:
 
     def filled(self, weights: Arrays, frozen: Arrays) -> Any:
         """Returns the module with these values, in the compute dtype."""
-        module, compute = nnx.clone(self.module), jnp.dtype(self.recipe.dtype)
+        module = nnx.clone(self.module)
+        compute = jnp.dtype(self.recipe.dtype)
         for name, variable in named_variables(module).items():
             variable.set_value(weights[name].astype(dtype_of(variable, compute)) if name in weights else frozen[name])
         return module
@@ -158,7 +161,8 @@ class TrainStep:
 
 def _summed_over(batch: Batch, function: Callable[[Batch, Any], Any]) -> Any:
     """Adds up the function's results for each micro-batch and its number."""
-    first, count = jax.tree.map(lambda x: x[0], batch), len(jax.tree.leaves(batch)[0])
+    first = jax.tree.map(lambda x: x[0], batch)
+    count = len(jax.tree.leaves(batch)[0])
     if count == 1:
         return function(first, 0)
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, first, 0))

@@ -116,7 +116,8 @@ def _targets(checkpoint: Checkpoint, module: Any, parts: Collection[str], recipe
     adapted = {link.variable.rpartition(".")[0] for link in checkpoint.present if link.variable.endswith(LORA_NAMES)}
     usual = {path for path, einsum in einsums.items() if einsum.default_lora_target}
     chosen = set() if recipe.lora_targets else adapted & einsums.keys() or usual
-    peft_names, by_peft_name = _peft_names(checkpoint, einsums), set[str]()
+    peft_names = _peft_names(checkpoint, einsums)
+    by_peft_name = set[str]()
     for target in recipe.lora_targets:
         if found := usual if target == "all-linear" else {path for path in einsums if _names_it(target, path)}:
             chosen |= found

@@ -109,10 +109,8 @@ class _ExampleMaker(TokenExampleMaker):
         return self.builder.tokenize(*self.builder.expand(text, self.builder.media(turns)))
 
     def _reply_span(self, turns: list[Turn], ids: tuple[int, ...]) -> slice:
-        start, so_far = (
-            shared_length(self._prompt(turns[:-1], True).token_ids, ids),
-            self._prompt(turns, False).token_ids,
-        )
+        start = shared_length(self._prompt(turns[:-1], True).token_ids, ids)
+        so_far = self._prompt(turns, False).token_ids
         stops = self.checkpoint.stop_ids
         end = max((at + 1 for at in range(start, len(so_far)) if so_far[at] in stops), default=len(so_far))
         if so_far[:end] != ids[:end]:
@@ -124,11 +122,16 @@ class _Sequences(PackedSequences):
     """Each epoch shuffles the pieces, and packs neighbours that fit together, so epochs differ in length."""
 
     def __init__(self, dataset: IndexedDataset, length: int, pack: bool, seed: int) -> None:
-        self.dataset, self.length, self._bos_id, self._seed = dataset, length, None, seed
+        self.dataset = dataset
+        self.length = length
+        self._bos_id = None
+        self._seed = seed
         self._groups = MediaGroups(dataset.index.shapes, dataset.shape_ids, set_outliers_apart=False)
-        self._pack, self._pieces = pack and not self._groups.names, pieces_of(dataset, length)
+        self._pack = pack and not self._groups.names
+        self._pieces = pieces_of(dataset, length)
         self._epoch = functools.lru_cache(2)(self._layout)
-        self._epoch_starts, self._lock = [0], threading.Lock()
+        self._epoch_starts = [0]
+        self._lock = threading.Lock()
 
     def __str__(self) -> str:
         return f"{self.per_epoch} sequences of {self.length} tokens"
@@ -142,12 +145,14 @@ class _Sequences(PackedSequences):
             while (last := self._epoch_starts[-1]) <= number:
                 self._epoch_starts.append(last + len(self._epoch(len(self._epoch_starts) - 1)[1]) - 1)
             epoch = bisect.bisect_right(self._epoch_starts, number) - 1
-            (pieces, bounds), index = self._epoch(epoch), number - self._epoch_starts[epoch]
+            pieces, bounds = self._epoch(epoch)
+            index = number - self._epoch_starts[epoch]
         return [Piece(*piece) for piece in pieces[bounds[index] : bounds[index + 1]].tolist()]
 
     def _layout(self, epoch: int) -> tuple[np.ndarray, list[int]]:
         pieces = np.random.default_rng([self._seed, epoch]).permutation(self._pieces)
-        bounds, room = [], 0
+        bounds = []
+        room = 0
         for index, inputs in enumerate(pieces[:, 2].tolist()):
             if inputs > room or not self._pack:
                 bounds.append(index)

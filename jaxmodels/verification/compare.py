@@ -23,7 +23,8 @@ Trace = Mapping[str, np.ndarray]
 
 def relative_error(got: Any, want: Any) -> float:
     """Returns the norm of the difference over the reference's norm."""
-    got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+    got = np.asarray(got, np.float64)
+    want = np.asarray(want, np.float64)
     if got.shape != want.shape:
         raise ValueError(f"The shapes differ: {got.shape} and {want.shape}.")
     return float(np.linalg.norm(got - want) / max(np.linalg.norm(want), np.finfo(np.float64).tiny))
@@ -58,14 +59,18 @@ def compare(runner: Runner, part: str, trace: Trace) -> Comparison:
     kind = "audio" if part == "audio" else "image"
     inputs: tuple[np.ndarray, ...]
     if part == "decoder":
-        method, inputs = "__call__", (trace["decoder/ids"][None],)
+        method = "__call__"
+        inputs = (trace["decoder/ids"][None],)
     else:
         source = (clip_for if part == "audio" else picture_for)(runner.processor)
-        method, inputs = "__call__" if part == "head" else f"encode_{kind}", runner.prepare_media(kind, source).arrays
-    names, errors = [str(name) for name in trace.get(f"{part}/layers", ())], list[float]()
+        method = "__call__" if part == "head" else f"encode_{kind}"
+        inputs = runner.prepare_media(kind, source).arrays
+    names = [str(name) for name in trace.get(f"{part}/layers", ())]
+    errors = list[float]()
 
     def error_of(name: str, values: Any) -> float:
-        tokens, rows = np.asarray(values).reshape(-1, values.shape[-1]), trace[f"{part}/{name}/rows"]
+        tokens = np.asarray(values).reshape(-1, values.shape[-1])
+        rows = trace[f"{part}/{name}/rows"]
         return relative_error(tokens[rows], trace[f"{part}/{name}"])
 
     def measure(values: Any) -> None:

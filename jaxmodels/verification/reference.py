@@ -61,7 +61,8 @@ def _decoder(model: Any, job: dict[str, Any], saved: dict[str, Any]) -> tuple[An
     ids = list(range(3, min(text.vocab_size, 200)))
     if job["text"]:
         tokenizer = transformers.AutoTokenizer.from_pretrained(job["folder"])
-        ids, turn = tokenizer.encode(job["text"], add_special_tokens=False), {"role": "user", "content": job["text"]}
+        ids = tokenizer.encode(job["text"], add_special_tokens=False)
+        turn = {"role": "user", "content": job["text"]}
         if job["chat"]:
             ids = tokenizer.apply_chat_template([turn], add_generation_prompt=True, return_dict=False)
         saved["prompt"] = ids
@@ -71,7 +72,8 @@ def _decoder(model: Any, job: dict[str, Any], saved: dict[str, Any]) -> tuple[An
 
 def _vision(model: Any, job: dict[str, Any], saved: dict[str, Any]) -> tuple[Any, Any]:
     processor = transformers.AutoImageProcessor.from_pretrained(job["processor"])
-    inputs, rows = processor(Image.open(job["image"]), return_tensors="pt").to(model.dtype), slice(None)
+    inputs = processor(Image.open(job["image"]), return_tensors="pt").to(model.dtype)
+    rows = slice(None)
     if model.config.model_type == "sapiens2":
         backbone = model.model if "head" in job["parts"] else model
         backbone.register_forward_hook(lambda _, __, output: saved.update(tokens=output.last_hidden_state))
@@ -87,7 +89,8 @@ def _vision(model: Any, job: dict[str, Any], saved: dict[str, Any]) -> tuple[Any
     inputs.pop("num_soft_tokens_per_image", None)
     if "image_position_ids" in inputs:
         # jaxmodels orders Gemma 4's patches by the square that they are pooled into.
-        (x, y), side = inputs.image_position_ids[0].T.numpy(), model.config.vision_config.pooling_kernel_size
+        x, y = inputs.image_position_ids[0].T.numpy()
+        side = model.config.vision_config.pooling_kernel_size
         order = np.lexsort((x, y, x // side, y // side))
         rows = order[x[order] >= 0]
     return model.model.get_image_features(**inputs, return_dict=True).pooler_output[0], rows
@@ -111,7 +114,8 @@ def _keep(saved: dict[str, Any], name: str, values: Any, rows: Any = slice(None)
 
 @torch.no_grad()
 def _trace(job: dict[str, Any], part: str, saved: dict[str, Any]) -> None:
-    model, outputs = _load(job, part), {}
+    model = _load(job, part)
+    outputs = {}
     for name, module in model.named_modules():
         if _LAYER.fullmatch(name) and not isinstance(module, torch.nn.Sequential) and "scale_head" not in name:
             module.register_forward_hook(lambda _, __, output, name=name: outputs.update({name: output}))

@@ -54,11 +54,9 @@ def record(checkpoint: Checkpoint, parts: Sequence[str], dtype: np.dtype, python
     """Saves transformers' trace."""
     _require_transformers(python)
     with tempfile.TemporaryDirectory() as scratch:
-        image, audio, processor = (
-            Path(scratch, "image.png"),
-            Path(scratch, "clip.npy"),
-            checkpoint.processor(checkpoint.parts),
-        )
+        image = Path(scratch, "image.png")
+        audio = Path(scratch, "clip.npy")
+        processor = checkpoint.processor(checkpoint.parts)
         if {"vision", "head"} & {*parts}:
             picture_for(processor).save(image)
         if "audio" in parts:
@@ -83,7 +81,8 @@ def record(checkpoint: Checkpoint, parts: Sequence[str], dtype: np.dtype, python
 
 
 def report_on(checkpoint: Checkpoint, parts: Sequence[str], dtype: np.dtype, trace: Trace) -> ParityReport:
-    comparisons, prompt = {}, None
+    comparisons = {}
+    prompt = None
     for part in parts:
         runner = Runner(checkpoint, dtype, _loaded_with(checkpoint, part))
         _lift_ranges_unknown_to_transformers(runner)

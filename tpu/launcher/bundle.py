@@ -45,6 +45,8 @@ def _listing(names: Iterable[str]) -> str:
 
 
 def _add(tar: tarfile.TarFile, name: str, text: str) -> None:
-    entry, content = tarfile.TarInfo(name), text.encode(errors="surrogateescape")
-    entry.size, entry.mode = len(content), 0o600
+    entry = tarfile.TarInfo(name)
+    content = text.encode(errors="surrogateescape")
+    entry.size = len(content)
+    entry.mode = 0o600
     tar.addfile(entry, io.BytesIO(content))

@@ -114,7 +114,9 @@ def _problem(replies: dict[int, Reply], what: str) -> str:
 
 
 def _confirm(tpu: Tpu, launch_id: str, patience: float) -> int:
-    target, deadline, shown = tpu.as_arguments, time.monotonic() + patience, ""
+    target = tpu.as_arguments
+    deadline = time.monotonic() + patience
+    shown = ""
     _say("Waiting for the first step. Ctrl-C ends the wait, and leaves the job running.")
     for now in job.watch(tpu):
         if now.text != shown:

@@ -173,7 +173,8 @@ def _companions(name: str, path: Path, reading: DataOptions) -> list[Path]:
     """Returns the other files that jaxmodels reads when it is given this one."""
     if name in _DATA:
         return [] if path.is_dir() else _media(path, reading)
-    folder, step = folder_of(path), STEP_OF_A_RUN.fullmatch(path.as_posix())
+    folder = folder_of(path)
+    step = STEP_OF_A_RUN.fullmatch(path.as_posix())
     if step and Path(step["run"], RUN_FILE).is_file():
         folder = Path(step["run"])
     return [file for each in SIDECAR_FILES if (file := folder / each).is_file()]

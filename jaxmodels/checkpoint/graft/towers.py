@@ -33,7 +33,8 @@ _MODELOPT_FILE = "hf_quant_config.json"
 def graft(text: PathLike, tower: Checkpoint, out: Path, config: PathLike | None = None) -> dict[str, Any]:
     """Writes the grafted checkpoint and returns its record. `config` stands in for the export's config.json."""
     require_new_folder(out)
-    location, parts = locate(text, weights=True), [part for part in tower.parts if part in TOWERS]
+    location = locate(text, weights=True)
+    parts = [part for part in tower.parts if part in TOWERS]
     settings = Settings.read(local_copy(config) if config else location.folder / "config.json")
     whole = _checked_config(settings, tower, parts)
     own = location.tensors("")

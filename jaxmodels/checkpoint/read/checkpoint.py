@@ -288,7 +288,8 @@ class Checkpoint:
                     "Only the order of the axes is wrong, as when one library's tensors are given another's names. "
                     "Give the model as its own library saves it."
                 )
-            link, others = self.misshapen[0], len(self.misshapen) - 1
+            link = self.misshapen[0]
+            others = len(self.misshapen) - 1
             tensor = self.tensors[link.name]
             raise InputError(
                 f"{tensor.file}: tensor {link.name} has shape {list(tensor.shape)}, not {list(link.stored_shape)}"

@@ -7,7 +7,8 @@ from multiprocessing.pool import ThreadPool
 from jaxmodels.formats.tensor import LazyTensor
 
 _READ_WHOLE_BYTES = 1 << 30
-_MAX_TENSORS, _SAMPLE_VALUES = 4096, 256
+_MAX_TENSORS = 4096
+_SAMPLE_VALUES = 256
 _THREADS = 16
 
 
@@ -34,7 +35,8 @@ def weights_fingerprint(tensors: dict[str, LazyTensor], stored_format: str) -> s
 
 def quick_fingerprint(tensors: dict[str, LazyTensor], stored_format: str) -> str:
     """Hashes the first values of a few tensors. A run whose record lacks `weights` has only this fingerprint."""
-    names, digest = sorted(tensors), hashlib.sha256(_shapes(tensors))
+    names = sorted(tensors)
+    digest = hashlib.sha256(_shapes(tensors))
     for name in () if stored_format == "blank" else names[:: max(len(names) // 16, 1)]:
         digest.update(tensors[name].read_flat(0, min(tensors[name].size, _SAMPLE_VALUES)).tobytes())
     return digest.hexdigest()[:16]

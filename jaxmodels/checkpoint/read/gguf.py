@@ -43,7 +43,8 @@ def open_text_file(name: str, stored: TensorSet, sidecars: Sidecars, beside: Set
     config = family.read_config(settings)
     if not sidecars.tokenizer:
         try:
-            markers, generation = form.marker_tokens(config), sidecars.generation_settings()
+            markers = form.marker_tokens(config)
+            generation = sidecars.generation_settings()
             if SUPPRESSED_IDS in metadata:
                 generation = generation.updated({"suppress_tokens": metadata.list_of(SUPPRESSED_IDS, int)})
             files = tokenizer_files(metadata, markers, generation, family.default_template)
@@ -68,12 +69,13 @@ def _towers_beside(file: Path, form: GgufFormat, width: int) -> TensorSet:
     beside = (
         path for path in file.parent.iterdir() if "mmproj" in path.name.lower() and path.suffix.lower() == ".gguf"
     )
-    for path in sorted(beside, key=lambda path: -path.stat().st_size) if form.write_towers else ():
-        stored = read_tensors(path)
-        if is_text_file(stored) or not form.owns_mmproj(stored.metadata):
-            continue
-        if all(value == width for key, value in stored.metadata.items() if key.endswith("projection_dim")):
-            log.info("The towers come from %s.", path)
-            return stored
-        log.warning("%s is for a model of another width than %s, so it is not used.", path, file.name)
+    if form.write_towers:
+        for path in sorted(beside, key=lambda path: -path.stat().st_size):
+            stored = read_tensors(path)
+            if is_text_file(stored) or not form.owns_mmproj(stored.metadata):
+                continue
+            if all(value == width for key, value in stored.metadata.items() if key.endswith("projection_dim")):
+                log.info("The towers come from %s.", path)
+                return stored
+            log.warning("%s is for a model of another width than %s, so it is not used.", path, file.name)
     return TensorSet("gguf", {})

@@ -87,7 +87,8 @@ def module_and_sources(
             mask = sources.get(f"{path}.{LORA_MASK}")
             einsum.add_lora(adapter.shape[-1], mask.shape if mask else ())
     for path, owner, name in quantizable_weights(module):
-        axes, weight_type = owner.input_axes()[name], owner.type_under(name, quant)
+        axes = owner.input_axes()[name]
+        weight_type = owner.type_under(name, quant)
         kept = packed and not stays_float32(getattr(owner, name)) and packed_weight(sources[path], axes[-1])
         if stored := stored_type(path, sources):
             owner.expect_quantized(name, stored)
@@ -131,9 +132,10 @@ def set_quant(module: nnx.Module, quant: Quant, sources: Mapping[str, VariableSo
     if quant == "int4":  # It changes only the weights, and the ranges go on clamping.
         return
     clipped = {path: einsum for path, einsum in named(module, Einsum).items() if einsum.clipped}
-    for path, einsum in clipped.items() if quant != "clamp" else ():
-        if all(np.isfinite(sources[f"{path}.clip_{bound}"].read(FLOAT32)).all() for bound in CLIP_BOUNDS):
-            einsum.quant = quant
+    if quant != "clamp":
+        for path, einsum in clipped.items():
+            if all(np.isfinite(sources[f"{path}.clip_{bound}"].read(FLOAT32)).all() for bound in CLIP_BOUNDS):
+                einsum.quant = quant
     if unbounded := sum(einsum.quant != quant for einsum in clipped.values()):
         log.warning("%d projections have infinite ranges, and stay in float. `quantize` calibrates them.", unbounded)
     elif quant == "fake" and not clipped:

@@ -31,7 +31,8 @@ def open_checkpoint(
     tower: str | None = None,
 ) -> Checkpoint:
     """Reads the small files and the tensors' headers. With a `tower`, the other parts' shards may be left out."""
-    name, location = str(checkpoint), locate(checkpoint, weights=weights)
+    name = str(checkpoint)
+    location = locate(checkpoint, weights=weights)
     if not (adapter or holds_adapter(location)):
         return _open_model(name, location, config, tokenizer, weights, tower)
     of_adapter = locate(adapter, weights=True) if adapter else location
@@ -103,7 +104,8 @@ def with_new_classes(checkpoint: Checkpoint, classes: Sequence[str]) -> Checkpoi
     added = [link for link in blank.table if link.variable not in held]
     tensors = {link.name: each for link in kept if (each := checkpoint.tensors.get(link.name))}
     tensors |= {link.name: blank.tensors[link.name] for link in added}
-    stored, names = replace(checkpoint.stored, tensors=tensors), frozenset(link.variable for link in added)
+    stored = replace(checkpoint.stored, tensors=tensors)
+    names = frozenset(link.variable for link in added)
     return replace(
         checkpoint, stored=stored, settings=settings, table=kept + added, base=checkpoint, new_variables=names
     )
@@ -159,7 +161,9 @@ def _open_run(blank: Checkpoint, trained: TensorSet, weights: bool) -> Checkpoin
     """Opens a run's folder. It holds what was trained, and the rest comes from the model that the run began with."""
     run = Settings.read(blank.sidecars.folder / RUN_FILE)
     own = with_extras(blank.table, {name: tensor.shape for name, tensor in trained.tensors.items()})
-    links, tensors, adapter = own, trained.tensors, None
+    links = own
+    tensors = trained.tensors
+    adapter = None
     # A run in bfloat16 has trained the nearest values themselves, and random weights lie on no such steps.
     settings = run.section("settings").values
     is_fine = settings.get("dtype") != "bfloat16" and not settings.get("from_scratch")

@@ -20,12 +20,15 @@ def packed_weight(floats: VariableSource, axis: int) -> GroupedWeight | None:
     """
     if not isinstance(floats, StoredVariable):
         return None
-    axis, groups, four_bits = axis % len(floats.shape), dict[str, Groups](), True
+    axis = axis % len(floats.shape)
+    groups = dict[str, Groups]()
+    four_bits = True
     for link in floats.links:
         tensor = floats.tensors.get(link.name)
         if not (isinstance(tensor, QuantizedTensor) and tensor.groups and _is_stored_along(link, axis)):
             return None
-        groups[link.name], four_bits = tensor.groups, four_bits and tensor.fits_four_bits
+        groups[link.name] = tensor.groups
+        four_bits = four_bits and tensor.fits_four_bits
     size = math.gcd(GROUP_SIZE, floats.shape[axis], *(each.size for each in groups.values()))
     if size < _SMALLEST_GROUP:
         return None

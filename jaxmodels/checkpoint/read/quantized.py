@@ -59,7 +59,8 @@ def _whole_groups(spans: list[range], axis: int, size: int, other_size: int) -> 
 
     Returns their spans in an array that has `other_size` for each, and where the region lies among their entries.
     """
-    first, stop = spans[axis].start // size, -(-spans[axis].stop // size)
+    first = spans[axis].start // size
+    stop = -(-spans[axis].stop // size)
     within = slice(spans[axis].start - first * size, spans[axis].stop - first * size)
     widened = [range(first * other_size, stop * other_size) if i == axis else each for i, each in enumerate(spans)]
     return widened, (*[slice(None)] * axis, within)
@@ -77,12 +78,12 @@ class _Int4Source:
     def __init__(
         self, name: str, floats: VariableSource, input_axes: tuple[int, ...], importance: np.ndarray | None
     ) -> None:
-        self._name, self._floats, self._input_axes = name, floats, input_axes
+        self._name = name
+        self._floats = floats
+        self._input_axes = input_axes
         self._importance = np.broadcast_to(np.float32(1) if importance is None else importance, floats.shape)
-        self._axis, self.shape = (
-            input_axes[-1] % len(floats.shape),
-            Int4Weight.array_specs(floats.shape, input_axes)[0][0],
-        )
+        self._axis = input_axes[-1] % len(floats.shape)
+        self.shape = Int4Weight.array_specs(floats.shape, input_axes)[0][0]
 
     @cached_property
     def companions(self) -> list[np.ndarray]:
@@ -97,7 +98,8 @@ class _Int4Source:
     def read(self, dtype: np.dtype, region: Region = ()) -> np.ndarray:
         spans, within = _whole_groups(spans_of(self.shape, region), self._axis, GROUP_SIZE // 2, GROUP_SIZE)
         shape = tuple(len(span) // (2 if axis == self._axis else 1) for axis, span in enumerate(spans))
-        result, start = aligned_zeros(shape, dtype), 0
+        result = aligned_zeros(shape, dtype)
+        start = 0
         for rows in self._blocks(spans[0]):
             block = [range(rows.start, rows.stop), *spans[1:]]
             groups = _region(_whole_groups(block, self._axis, GROUP_SIZE, 1)[0])
@@ -116,7 +118,10 @@ class _Int8Source:
     dtype = np.dtype(np.int8)
 
     def __init__(self, name: str, floats: VariableSource, input_axes: tuple[int, ...]) -> None:
-        self.shape, self._name, self._floats, self._input_axes = floats.shape, name, floats, input_axes
+        self.shape = floats.shape
+        self._name = name
+        self._floats = floats
+        self._input_axes = input_axes
 
     @cached_property
     def companions(self) -> list[np.ndarray]:
@@ -131,9 +136,11 @@ class _Int8Source:
 
     def read(self, dtype: np.dtype, region: Region = ()) -> np.ndarray:
         spans = spans_of(self.shape, region)
-        result, scales = aligned_zeros(tuple(map(len, spans)), dtype), np.broadcast_to(self.companions[0], self.shape)
+        result = aligned_zeros(tuple(map(len, spans)), dtype)
+        scales = np.broadcast_to(self.companions[0], self.shape)
         for rows in row_blocks(spans[0], self.shape):
-            block, first = (rows, *region[1:]), spans[0].start
+            block = (rows, *region[1:])
+            first = spans[0].start
             rounded = Int8Weight.with_scale(self._floats.read(FLOAT32, block), scales[block])
             result[rows.start - first : rows.stop - first] = rounded.values
         return result
@@ -141,7 +148,10 @@ class _Int8Source:
 
 class _CompanionSource:
     def __init__(self, values: _Int4Source | _Int8Source, number: int, shape: Shape, dtype: str) -> None:
-        self._values, self._number, self.shape, self.dtype = values, number, shape, np.dtype(dtype)
+        self._values = values
+        self._number = number
+        self.shape = shape
+        self.dtype = np.dtype(dtype)
 
     def read(self, dtype: np.dtype, region: Region = ()) -> np.ndarray:
         return self._values.companions[self._number][region].astype(dtype)
@@ -157,7 +167,10 @@ class _FromUnpacked:
     """Expands a type whose other arrays broadcast against its values, as int8's scales do."""
 
     def __init__(self, weight_type: type[QuantizedWeight], arrays: list[VariableSource], dtype: np.dtype) -> None:
-        self._weight_type, self._arrays, self.shape, self.dtype = weight_type, arrays, arrays[0].shape, dtype
+        self._weight_type = weight_type
+        self._arrays = arrays
+        self.shape = arrays[0].shape
+        self.dtype = dtype
 
     def read(self, dtype: np.dtype, region: Region = ()) -> np.ndarray:
         values, *others = self._arrays
@@ -167,11 +180,14 @@ class _FromUnpacked:
 
 class _FromInt4:
     def __init__(self, arrays: list[VariableSource], dtype: np.dtype) -> None:
-        self._arrays, self.dtype, self._axis = arrays, dtype, grouped_axis(arrays[0].shape, arrays[1].shape)
+        self._arrays = arrays
+        self.dtype = dtype
+        self._axis = grouped_axis(arrays[0].shape, arrays[1].shape)
         self.shape = tuple(2 * size if axis == self._axis else size for axis, size in enumerate(arrays[0].shape))
 
     def read(self, dtype: np.dtype, region: Region = ()) -> np.ndarray:
-        spans, arrays = spans_of(self.shape, region), []
+        spans = spans_of(self.shape, region)
+        arrays = []
         for source, size in zip(self._arrays, (GROUP_SIZE // 2, 1, 1), strict=True):
             own, within = _whole_groups(spans, self._axis, GROUP_SIZE, size)
             arrays.append(source.read(source.dtype, _region(own)))
@@ -181,7 +197,8 @@ class _FromInt4:
 def check_ranges(sources: Mapping[str, VariableSource], checkpoint: str) -> None:
     for name, source in sources.items():
         if ".clip_" in name and name.endswith("_min"):
-            low, high = source.read(FLOAT32), sources[f"{name[:-3]}max"].read(FLOAT32)
+            low = source.read(FLOAT32)
+            high = sources[f"{name[:-3]}max"].read(FLOAT32)
             for layer in np.argwhere(~((low <= high) & (low < np.inf) & (high > -np.inf))):
                 place = f"{name[:-4]}{f' of layer {layer[0]}' if layer.size else ''}"
                 raise InputError(

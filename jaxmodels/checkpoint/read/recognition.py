@@ -69,7 +69,8 @@ def recognise(
     def errors(reading: Checkpoint) -> int:
         return len(reading.misshapen) + len(reading.unexpected) + len(reading.missing)
 
-    candidates, unreadable = [], None
+    candidates = []
+    unreadable = None
     for reading in (each for file in released_configs() for each in readings(Settings.read(file))):
         try:
             if reading.parts and not errors(reading):

@@ -35,7 +35,9 @@ class VariableSource(Protocol):
 
 class ArraySource:
     def __init__(self, array: Any) -> None:
-        self._array, self.shape, self.dtype = array, array.shape, array.dtype
+        self._array = array
+        self.shape = array.shape
+        self.dtype = array.dtype
 
     def read(self, dtype: np.dtype, region: Region = ()) -> np.ndarray:
         return np.asarray(self._array[region], dtype)
@@ -109,7 +111,8 @@ def _fill(target: np.ndarray, link: Link, tensor: LazyTensor, spans: list[range]
         return
     # With the target's axes in the stored order, a range of its first axis is a contiguous range of the file.
     order = link.layout.order
-    target, (rows, *others) = target.transpose(order), [spans[axis] for axis in order]
+    target = target.transpose(order)
+    rows, *others = [spans[axis] for axis in order]
     row_shape = [link.piece_shape[axis] for axis in order[1:]]
     row_size = math.prod(row_shape)
     for place in row_blocks(range(len(rows)), (len(rows), row_size)):

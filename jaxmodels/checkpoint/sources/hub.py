@@ -25,10 +25,12 @@ from jaxmodels.progress import DownloadBar, log
 
 Result = TypeVar("Result")
 
-_PATIENCE_SECONDS, _READ_SECONDS = 6, 60
+_PATIENCE_SECONDS = 6
+_READ_SECONDS = 60
 _FILES_AT_ONCE = 4
 # A rate limit lasts five minutes, which these many tries outlast. A machine that is offline should hear so at once.
-_TRIES, _FIRST_TRIES_WITHOUT_AN_ANSWER = 12, 2
+_TRIES = 12
+_FIRST_TRIES_WITHOUT_AN_ANSWER = 2
 _LOCAL_COPY = "give a local copy with --ckpt FOLDER"
 
 
@@ -61,7 +63,8 @@ class Repository:
                 raise
             log.warning("The hub cannot be reached, so the cached copy of %s is used.", self.id)
             return cached
-        self._commit, self._files = str(info.sha), [sibling.rfilename for sibling in info.siblings or ()]
+        self._commit = str(info.sha)
+        self._files = [sibling.rfilename for sibling in info.siblings or ()]
         self._download(name for name in FETCHED_FIRST if name in self._files)
         return self.cache / "snapshots" / self._commit
 

@@ -37,7 +37,8 @@ class Location:
 
 def locate(checkpoint: PathLike, *, weights: bool) -> Location:
     """Tries a local path, a URL, a short name and then a hub id. Without `weights`, headers are enough."""
-    name, path = os.fspath(checkpoint), Path(checkpoint).expanduser()
+    name = os.fspath(checkpoint)
+    path = Path(checkpoint).expanduser()
     if step_of_a_run := _step_of_a_run(name if is_url(name) else path.absolute().as_posix()):
         return step_of_a_run
     if name and path.exists():
@@ -58,12 +59,14 @@ def locate(checkpoint: PathLike, *, weights: bool) -> Location:
 
     repository = Repository(name)
     folder = repository.small_files()
-    tensors, origin = partial(repository.tensors, weights=weights), f"{repository.id}@{folder.name}"
+    tensors = partial(repository.tensors, weights=weights)
+    origin = f"{repository.id}@{folder.name}"
     return Location(folder, tensors, origin, repository.names, repository.file)
 
 
 def _local(path: Path, origin: str, step: int | None = None) -> Location:
-    folder, names = folder_of(path), [each.name for each in (path.glob("*") if path.is_dir() else [path])]
+    folder = folder_of(path)
+    names = [each.name for each in (path.glob("*") if path.is_dir() else [path])]
     return Location(folder, partial(read_tensors, path, step=step), origin, names, folder.joinpath, path.is_file())
 
 
@@ -76,7 +79,8 @@ def _step_of_a_run(name: str) -> Location | None:
     """Locates RUN/checkpoints/STEP, which holds only trained weights. The rest is described in RUN."""
     if not (match := STEP_OF_A_RUN.fullmatch(name)):
         return None
-    run, step = match["run"], int(match["step"]) if match["step"] else None
+    run = match["run"]
+    step = int(match["step"]) if match["step"] else None
     if not is_url(run) and Path(run, RUN_FILE).is_file():
         return _local(Path(run), name, step)
     if is_url(run) and (remote := RemotePath(run)).read(RUN_FILE):

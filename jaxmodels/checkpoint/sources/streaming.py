@@ -16,7 +16,9 @@ from jaxmodels.progress import log
 
 _LARGE_BYTES = 20e9
 _USABLE_SHARE_OF_DISK = 0.9
-_PART_BYTES, _PARTS_KEPT, _CONNECTIONS = 1 << 22, 128, 8
+_PART_BYTES = 1 << 22
+_PARTS_KEPT = 128
+_CONNECTIONS = 8
 
 
 class RemoteFile(NamedTuple):

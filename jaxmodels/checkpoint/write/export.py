@@ -91,7 +91,8 @@ def why_transformers_cannot_open(checkpoint: Checkpoint) -> str | None:
     is_mlx = any(tensor.dtype == "uint32" for tensor in checkpoint.stored.tensors.values())
     if checkpoint.quantized_type or checkpoint.stored.is_expanded or is_mlx:
         return "is quantised"
-    files, index = {Path(tensor.file).name for tensor in checkpoint.stored.tensors.values()}, folder / safetensors.INDEX
+    files = {Path(tensor.file).name for tensor in checkpoint.stored.tensors.values()}
+    index = folder / safetensors.INDEX
     if files != {"model.safetensors"} and not (index.is_file() and files <= {*safetensors.shard_names(index)}):
         return "has neither a model.safetensors nor an index"
     return None if _has_own_config(checkpoint) else "has no config.json that describes it"

@@ -37,7 +37,8 @@ def save_gguf(
     block_type: str | None = None,
 ) -> Tensors:
     """Writes the model into the folder `out`. One that has only a decoder, or only towers, may go into one file."""
-    form, config = checkpoint.family.gguf, checkpoint.full_config
+    form = checkpoint.family.gguf
+    config = checkpoint.full_config
     assert form
     links = [link for link in form.table(config) if link.variable in sources]
     text, towers = ([link for link in links if (link.part == "decoder") == wanted] for wanted in (True, False))

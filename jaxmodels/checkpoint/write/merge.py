@@ -23,7 +23,10 @@ class Merged:
     def __init__(
         self, name: str, weight: VariableSource, adapter: list[VariableSource], input_axes: tuple[int, ...]
     ) -> None:
-        self._name, self._weight, self._adapter, self._input_axes = name, weight, adapter, input_axes
+        self._name = name
+        self._weight = weight
+        self._adapter = adapter
+        self._input_axes = input_axes
         self.shape = weight.shape
 
     @cached_property
@@ -37,7 +40,9 @@ class Merged:
     def read(self, dtype: np.dtype, region: Region = ()) -> np.ndarray:
         stacks = len(self._adapter[-1].shape)
         down, up, gain = (source.read(FLOAT32, region[:stacks]) for source in self._adapter)
-        inputs, outputs, rank = down.shape[stacks:-1], up.shape[stacks + 1 :], down.shape[-1]
+        inputs = down.shape[stacks:-1]
+        outputs = up.shape[stacks + 1 :]
+        rank = down.shape[-1]
         change = down.reshape(*gain.shape, -1, rank) @ up.reshape(*gain.shape, rank, math.prod(outputs))
         change = (change * gain[..., None, None]).reshape(*gain.shape, *inputs, *outputs)
         change = np.moveaxis(change, tuple(range(stacks, stacks + len(inputs))), self._input_axes)
@@ -50,7 +55,9 @@ class Narrowed:
     """A variable whose values are rounded to a narrow dtype, whichever dtype they are then read in."""
 
     def __init__(self, source: VariableSource, dtype: np.dtype) -> None:
-        self._source, self.shape, self.dtype = source, source.shape, dtype
+        self._source = source
+        self.shape = source.shape
+        self.dtype = dtype
 
     def read(self, dtype: np.dtype, region: Region = ()) -> np.ndarray:
         return self._source.read(self.dtype, region).astype(dtype)

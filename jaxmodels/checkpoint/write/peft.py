@@ -94,7 +94,8 @@ def _factors_of(link: Link, sources: Mapping[str, VariableSource]) -> _Factors |
         raise InputError(f"PEFT cannot hold the adapters on {module}. Use --to safetensors.")
     if math.prod(link.stored_shape[2:]) > 1 or link.within:
         raise InputError(f"PEFT has no module for the adapter on {module}. Use --to safetensors.")
-    layer, half = link.index[: link.stacks], link.index[link.stacks :]
+    layer = link.index[: link.stacks]
+    half = link.index[link.stacks :]
 
     def read(name: str) -> np.ndarray:
         return sources[f"{module}.{name}"].read(FLOAT32)[layer]
@@ -141,7 +142,8 @@ def _saved_modules(checkpoint: Checkpoint, history: list[Checkpoint]) -> list[Wh
     """Returns the tensors of `modules_to_save`, and refuses any other change to the base, which would be lost."""
     if any(each.run.section("settings").values.get("classes") for each in history):
         raise InputError(f"{checkpoint.name} has new classes, which an adapter cannot hold. Use --to safetensors.")
-    saved, lost = list[Whole](), list[str]()
+    saved = list[Whole]()
+    lost = list[str]()
     if adapter := checkpoint.adapter:
         saved = [each for each in adapter.wholes if each.module]
         lost = [each.link.name for each in adapter.wholes if not each.module]

@@ -113,7 +113,9 @@ def _joined(link: Link, pieces: list[LazyTensor]) -> LazyTensor:
 def _stored(link: Link, source: VariableSource, dtype: np.dtype | None, advance: Callable[[int], Any]) -> LazyTensor:
     if dtype is None or not is_float(source.dtype) or link.keep_dtype:
         dtype = source.dtype
-    order, piece, shape = link.layout.order, link.piece_shape, link.own_shape
+    order = link.layout.order
+    piece = link.piece_shape
+    shape = link.own_shape
 
     def read_rows(start: int, stop: int) -> np.ndarray:
         region = [slice(row, row + 1) for row in link.index] + [slice(None)] * len(piece)

@@ -31,7 +31,8 @@ class ChartQa(PictureQuestions):
 
     @staticmethod
     def scores(reply: str, answers: Sequence[str]) -> dict[str, float]:
-        final, last_line = _final_answer(reply), re.search(r"(?i)final answer: (.+)$", reply)
+        final = _final_answer(reply)
+        last_line = re.search(r"(?i)final answer: (.+)$", reply)
         relaxed = bool(final) and any(_is_close(final, answer) for answer in answers)
         literal = last_line[1].strip().lower().removesuffix(".") if last_line else None
         return {
@@ -49,7 +50,8 @@ def _final_answer(reply: str) -> str:
 
 def _is_close(given: str, answer: str) -> bool:
     """Numbers may be 5% off, and a percentage may be written as a fraction. Texts must be equal but for case."""
-    given, answer = _cleaned(given), _cleaned(answer)
+    given = _cleaned(given)
+    answer = _cleaned(answer)
     if (value := _number(given.strip().rstrip("%"))) is None or (right := _number(answer.strip().rstrip("%"))) is None:
         if given and len(answer) == 1 and answer.isalpha():
             return given[0].lower() == answer.lower()

@@ -45,7 +45,9 @@ class _Question(AnsweredRow):
 
 class Mmmu(ReplyTask):
     def parse(self, row: Row) -> _Question:
-        text, options, answers = row.required_text("prompt", "the question"), _options(row), _answers(row)
+        text = row.required_text("prompt", "the question")
+        options = _options(row)
+        answers = _answers(row)
         if options and not {*answers} <= {*_LETTERS[: len(options)]}:
             row.refuse("answer", "the letter of an option")
         lines = "\n".join(f"({letter}) {option}" for letter, option in zip(_LETTERS, options, strict=False))
@@ -82,7 +84,8 @@ def _as_list(cell: Any) -> Any:
 
 
 def _options(row: Row) -> tuple[str, ...]:
-    options, kind = _as_list(row.take("choices")) or [], row.values.get("question_type")
+    options = _as_list(row.take("choices")) or []
+    kind = row.values.get("question_type")
     if kind == "open" or (kind is None and not options):
         return ()
     if not isinstance(options, list) or not 2 <= len(options) <= len(_LETTERS):
@@ -134,7 +137,8 @@ def chosen_option(reply: str, options: Sequence[str]) -> str | None:
     """The authors' rule: the last letter in brackets, or else the last on its own, or else the last option quoted."""
     for mark in ",.!?;:'":
         reply = reply.strip(mark)
-    reply, letters = f" {reply} ", _LETTERS[: len(options)]
+    reply = f" {reply} "
+    letters = _LETTERS[: len(options)]
     searches = [[reply.rfind(form.format(letter)) for letter in letters] for form in ("({})", " {} ")]
     if len(reply.split()) > 5:
         searches.append([reply.lower().rfind(option.lower()) for option in options])
@@ -155,10 +159,12 @@ def states_answer(reply: str, answers: Sequence[str]) -> bool:
 
 def _conclusions(reply: str) -> list[str]:
     """Returns the shortest ending of each line that follows a lead, or the whole reply if no line has one."""
-    lines, found = reply.split("\n"), []
+    lines = reply.split("\n")
+    found = []
     for number, line in enumerate(lines, 1):
         shortest = ""
-        for lead in (*_LEADS, *["="] * (number == len(lines))):
+        leads = (*_LEADS, "=") if number == len(lines) else _LEADS
+        for lead in leads:
             ending = line.split(lead)[-1].strip()
             if lead in line and (not shortest or len(ending) < len(shortest)):
                 shortest = ending

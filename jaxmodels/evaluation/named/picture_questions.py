@@ -21,7 +21,8 @@ class PictureQuestions(ReplyTask):
     def scores(reply: str, answers: Sequence[str]) -> dict[str, float]: ...
 
     def parse(self, row: Row) -> AnsweredRow:
-        question, answers = row.required_text("prompt", "the question"), answers_of(row)
+        question = row.required_text("prompt", "the question")
+        answers = answers_of(row)
         if not any(map(str.strip, answers)):
             row.refuse("answer", "the right answers, so choose a --split that has them")
         turn = user_turn(f"{question}\n{self.instruction}", image=[row.medium("image")])

@@ -40,9 +40,10 @@ def open_benchmark(benchmark: Benchmark, data: Sequence[str], options: DataOptio
 
     def tables(subset: str | None) -> Sequence[Table]:
         found = open_rows(data, replace(options, subset=subset)).tables
-        for table in found if subset else ():
-            if table.name in data:  # Messages would otherwise give every subset the same name.
-                table.name = f"{table.name} ({subset})"
+        if subset:
+            for table in found:
+                if table.name in data:  # Messages would otherwise give every subset the same name.
+                    table.name = f"{table.name} ({subset})"
         return found
 
     subsets: Sequence[str | None]
@@ -64,7 +65,8 @@ def open_benchmark(benchmark: Benchmark, data: Sequence[str], options: DataOptio
 
 def _with_columns(benchmark: Benchmark, tables: Sequence[Table], options: DataOptions) -> DataOptions:
     """Adds the benchmark's own columns to the user's, where the data has them and the user has named no others."""
-    given, present = options.columns, Rows(tables, options).as_written(0)
+    given = options.columns
+    present = Rows(tables, options).as_written(0)
     own = Columns.parse(benchmark.columns).pairs
     usual = [(field, column) for field, column in own if column in present and not given.names(field)]
     unread = Columns.parse({"ignore": split_names(benchmark.unread)}).pairs

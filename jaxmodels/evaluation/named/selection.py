@@ -27,8 +27,12 @@ class NamedTasks:
         limit: int | None,
         max_new_tokens: int | None,
     ) -> None:
-        self._names, self._data, self._reading, self._options = names, data, reading, options
-        self._limit, self._max_new_tokens = limit, max_new_tokens
+        self._names = names
+        self._data = data
+        self._reading = reading
+        self._options = options
+        self._limit = limit
+        self._max_new_tokens = max_new_tokens
         self.rows: list[Rows] = []
         self._tasks = self._read() if data else {}
 

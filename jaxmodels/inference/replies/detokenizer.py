@@ -10,7 +10,8 @@ _MAX_CONTEXT = 8
 class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, kept: Iterable[str] = ()) -> None:
         """Special tokens are left out of the text, unless they are among the `kept` ones."""
-        self._tokenizer, self._kept = tokenizer, {tokenizer.token_id(each): each for each in kept}
+        self._tokenizer = tokenizer
+        self._kept = {tokenizer.token_id(each): each for each in kept}
         # A token's spelling may depend on the one before it: some tokenizers drop the space that starts a text.
         self._context: list[int] = []
         self._pending: list[int] = []
@@ -24,8 +25,11 @@ class Detokenizer:
 
     def flush(self) -> str:
         """Returns the text of the tokens that have been held back."""
-        decode, tokens = self._tokenizer.decode, self._context + self._pending
-        before, whole = decode(self._context), decode(tokens)
+        decode = self._tokenizer.decode
+        tokens = self._context + self._pending
+        before = decode(self._context)
+        whole = decode(tokens)
         text = whole[len(before) :] if whole.startswith(before) else decode(self._pending)
-        self._context, self._pending = self._pending if text else tokens[:_MAX_CONTEXT], []
+        self._context = self._pending if text else tokens[:_MAX_CONTEXT]
+        self._pending = []
         return text

@@ -30,7 +30,10 @@ class ReplyParser:
     def __init__(
         self, tokenizer: Tokenizer, syntax: Syntax, prompt: Sequence[int], stop: Sequence[str] = (), tools: Tools = ()
     ) -> None:
-        self.syntax, self._prompt, self._stop, self._tools = syntax, prompt, stop, tools
+        self.syntax = syntax
+        self._prompt = prompt
+        self._stop = stop
+        self._tools = tools
         self._detokenizer = Detokenizer(tokenizer, (*syntax.markers, *stop))
         opens_thought = tokenizer.spell(prompt[-_PROMPT_TAIL:]).rstrip().endswith(syntax.thought_starts)
         self.opens_thought = opens_thought
@@ -38,7 +41,8 @@ class ReplyParser:
         self._unread = self._call = ""
         self._space: str | None = None if opens_thought else ""
         """White space that is dropped if a marker follows it. It is None after a marker, where all is dropped."""
-        self._has_answer, self._calls = False, 0
+        self._has_answer = False
+        self._calls = 0
         self.has_stopped = False
 
     def read(self, token: int | None, *, is_last: bool) -> Delta:
@@ -100,20 +104,24 @@ class ReplyParser:
         if self._section == "call":
             self._end_call(marker, delta)
         elif self._section == "thought":
-            self._section, self._space = "answer", "" if self._has_answer else None
+            self._section = "answer"
+            self._space = "" if self._has_answer else None
         elif marker in (*self._stop, syntax.turn_end):
             self.has_stopped = True
         elif marker == syntax.call_start and (syntax.call_end or not is_only_mentioned):
-            self._section, self._call = "call", marker
+            self._section = "call"
+            self._call = marker
         elif marker in syntax.thought_starts and not is_only_mentioned:
             if self._has_answer:
                 self._answer(self._space or "", delta)
-            self._section, self._space = "thought", None
+            self._section = "thought"
+            self._space = None
         elif syntax.is_plain_text:
             self._write(marker, delta)
 
     def _end_call(self, marker: str, delta: Delta) -> None:
-        syntax, self._section = self.syntax, "answer"
+        syntax = self.syntax
+        self._section = "answer"
         body = self._call.removeprefix(syntax.call_start) if syntax.call_end else self._call
         if not (call := syntax.read_call(body, self._tools)):
             # A call that is cut off or malformed stays in the answer as it was written.

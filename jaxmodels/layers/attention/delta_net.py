@@ -34,7 +34,9 @@ class Tokens(NamedTuple):
 
 class DeltaNet(nnx.Module):
     def __init__(self, spec: DeltaSpec, *, rngs: nnx.Rngs) -> None:
-        self.spec, width, heads = spec, spec.width, spec.value_heads
+        self.spec = spec
+        width = spec.width
+        heads = spec.value_heads
         self.qkv = linear(width, spec.channels, ("embed", "heads"), bias=False, rngs=rngs)
         self.taps = random_weight((spec.kernel, spec.channels), (), spec.kernel, rngs)
         self.rate, self.decay = (linear(width, heads, bias=False, rngs=rngs) for _ in range(2))
@@ -65,7 +67,9 @@ class DeltaNet(nnx.Module):
 
     def _convolve(self, inputs: Array, positions: Array, conv_state: Array) -> tuple[Array, Array]:
         """Applies the short causal convolution, whose taps never reach back past the start of an example."""
-        past, length, taps = conv_state.shape[1], inputs.shape[1], self.taps[...].astype(jnp.float32)
+        past = conv_state.shape[1]
+        length = inputs.shape[1]
+        taps = self.taps[...].astype(jnp.float32)
         whole = jnp.concatenate([conv_state, inputs], axis=1)
         terms = [
             jnp.where(positions[..., None] >= past - tap, whole[:, tap : tap + length], 0) * taps[tap]
@@ -75,7 +79,8 @@ class DeltaNet(nnx.Module):
         return jax.nn.silu(sum(terms[1:], terms[0])), jnp.take_along_axis(whole, latest[..., None], axis=1)
 
     def _tokens(self, x: Array, mixed: Array, real: Array) -> Tokens:
-        spec, split = self.spec, 2 * self.spec.key_heads * self.spec.key_size
+        spec = self.spec
+        split = 2 * self.spec.key_heads * self.spec.key_size
         pair = mixed[..., :split].reshape(*x.shape[:2], 2, spec.key_heads, spec.key_size)
         pair *= lax.rsqrt(jnp.square(pair).sum(axis=-1, keepdims=True) + 1e-6)
         queries, keys = jnp.unstack(jnp.repeat(pair, spec.value_heads // spec.key_heads, axis=3), axis=2)
@@ -106,7 +111,8 @@ def chunk_gated_delta_rule(tokens: Tokens, starts: Array, recurrent_state: Array
         return constrain(jnp.moveaxis(padded.reshape(batch, -1, size, *x.shape[2:]), (1, 3), (0, 2)), 1)
 
     queries, keys, values, betas, log_decays = map(chunked, tokens)
-    totals, segment_ids = jnp.cumsum(log_decays, axis=-1), jnp.cumsum(chunked(starts[..., None]), axis=-1)
+    totals = jnp.cumsum(log_decays, axis=-1)
+    segment_ids = jnp.cumsum(chunked(starts[..., None]), axis=-1)
     # How much is left at token I of what token J wrote, and of the state that the chunk began with.
     visible = (segment_ids[..., None] == segment_ids[..., None, :]) & jnp.tri(size, dtype=bool)
     left = jnp.exp(jnp.where(visible, totals[..., None] - totals[..., None, :], -jnp.inf))

@@ -22,7 +22,8 @@ from jaxmodels.layers.specs import AttentionSpec
 class Attention(nnx.Module):
     def __init__(self, spec: AttentionSpec, *, rngs: nnx.Rngs) -> None:
         self.spec = spec
-        width, size = spec.width, spec.head_size
+        width = spec.width
+        size = spec.head_size
         einsum = functools.partial(Einsum, clipped=spec.clipped, bias=spec.bias, rngs=rngs)
         self.q_einsum = einsum("D,NDH", (spec.heads, width, size * (1 + spec.gated)), ("heads", "embed", None))
         self.attn_vec_einsum = einsum("NH,NHD", (spec.heads, size, width), ("heads", None, "embed"))
@@ -76,7 +77,8 @@ class Attention(nnx.Module):
     def _attend(self, x: Array, rope_positions: Array, keys: Array, values: Array, mask: AttentionMask) -> Array:
         spec = self.spec
         projected = self.q_einsum(x)
-        queries, gates = projected[..., : spec.head_size], projected[..., spec.head_size :]
+        queries = projected[..., : spec.head_size]
+        gates = projected[..., spec.head_size :]
         if spec.norm_eps is not None:
             queries = self.query_norm(queries)
         scale = 1.0 if spec.unit_values else spec.head_size**-0.5

@@ -11,7 +11,8 @@ def inverse_frequencies(theta: float, pairs: int) -> np.ndarray:
 
 def rotate(x: Array, angles: Array) -> Array:
     """Rotates each pair (i, i + H/2) of x [..., N, H] by its angle [..., H/2]."""
-    sin, cos = jnp.sin(angles[..., None, :]), jnp.cos(angles[..., None, :])
+    sin = jnp.sin(angles[..., None, :])
+    cos = jnp.cos(angles[..., None, :])
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
 

@@ -23,7 +23,8 @@ from jaxmodels.layers.places import put_places, take_places
 from jaxmodels.parallel.sharding import rows_per_device
 
 # A smaller block wastes fewer scores outside the window, and copies each key into more bands.
-_SMALLEST_BLOCK, _BAND_BLOCK = 32, 128
+_SMALLEST_BLOCK = 32
+_BAND_BLOCK = 128
 # From this length, leaving out the later keys of a causal row saves a CPU more than the further matmuls cost.
 _LONG_ROW = 512
 
@@ -123,7 +124,8 @@ def _in_quarters(queries: Array, keys: Array, values: Array, mask: AttentionMask
     mask = mask.with_places(queries, keys)
 
     def quarter(start: int) -> Array:
-        own, seen = slice(start, start + size), slice(start + size)
+        own = slice(start, start + size)
+        seen = slice(start + size)
         own_mask = mask.map_queries(lambda x: x[:, own]).map_keys(lambda x: x[:, seen])
         return _unfused(queries[:, own], keys[:, :, seen], values[:, :, seen], own_mask, scale)
 
@@ -159,7 +161,8 @@ def _by_query_blocks(queries: Array, keys: Array, values: Array, mask: Attention
     def blocks(x: Array) -> Array:
         return _padded(x, 0, -tokens % size).reshape(batch, -1, size, *x.shape[2:]).swapaxes(0, 1)
 
-    stacked_queries, stacked_mask = blocks(queries), mask.map_queries(blocks)
+    stacked_queries = blocks(queries)
+    stacked_mask = mask.map_queries(blocks)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def attend_numbered(block: tuple[Array, Array]) -> Array:

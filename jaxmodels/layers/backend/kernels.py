@@ -139,7 +139,8 @@ def splash_attention(
 
 
 def cudnn_attention(queries: Array, keys: Array, values: Array, mask: AttentionMask, *, scale: float) -> Array:
-    slots, sees_all = keys.shape[2], not mask.causal and mask.key_segments is None
+    slots = keys.shape[2]
+    sees_all = not mask.causal and mask.key_segments is None
 
     def on_one_chip(queries: Array, keys: Array, values: Array, mask: AttentionMask) -> Array:
         attention = functools.partial(jax.nn.dot_product_attention, scale=scale, implementation="cudnn")
@@ -161,7 +162,8 @@ def _padded_to(multiple: int, kernel: Kernel, queries: Array, keys: Array, value
     """Pads both lengths. The new keys get a segment of their own, and the new queries repeat the last one's mask."""
     batch, tokens = queries.shape[:2]
     slots = keys.shape[2]
-    more_queries, more_keys = -tokens % multiple, -slots % multiple
+    more_queries = -tokens % multiple
+    more_keys = -slots % multiple
     if not (more_queries or more_keys):
         return kernel(queries, keys, values, mask)
     if mask.key_segments is None:
@@ -178,7 +180,8 @@ def _on_each_chip(kernel: Kernel, queries: Array, keys: Array, values: Array, ma
     """Runs a kernel under shard_map, since the partitioner cannot split it. The mask is split by the batch alone."""
     if (mesh := active_mesh()) is None:
         return kernel(queries, keys, values, mask)
-    ways, rows = mesh.shape.get("tensor", 1), batch_axes(mesh, len(queries))
+    ways = mesh.shape.get("tensor", 1)
+    rows = batch_axes(mesh, len(queries))
     split_keys = ways > 1 and keys.shape[1] % ways == 0
     # One key head serves every share of the query heads.
     split_queries = split_keys or (ways > 1 and keys.shape[1] == 1 and queries.shape[2] % ways == 0)

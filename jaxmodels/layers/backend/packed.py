@@ -30,8 +30,10 @@ def project_packed(x: Array, weight: GroupedWeight, inputs: str, weights: str) -
         return project(x, w, inputs, weights)
 
     def streaming(x: Array, weight: GroupedWeight) -> Array:
-        start, shape = weights.index(inputs), weight.values.shape
-        before, after = shape[:start], shape[start + len(inputs) :]
+        start = weights.index(inputs)
+        shape = weight.values.shape
+        before = shape[:start]
+        after = shape[start + len(inputs) :]
         matrices = type(weight)(*(each.reshape(math.prod(before), -1, math.prod(after)) for each in weight))
         if single_row.suits(rows, weight.values):
             y = single_row.with_packed(x.ravel(), matrices)
@@ -50,12 +52,15 @@ def _in_blocks(x: Array, weight: GroupedWeight) -> Array:
 
     For a few rows, writing the whole expanded weight to memory would take several times as long as the product.
     """
-    (count, groups, outputs), size = weight.scale.shape, x.shape[1] // weight.scale.shape[1]
+    count, groups, outputs = weight.scale.shape
+    size = x.shape[1] // weight.scale.shape[1]
     # A block is some whole rows if the inputs come last, and otherwise some groups of one matrix.
     if outputs == 1:
-        height, width = single_row.largest_divisor(count, _BLOCK_VALUES // x.shape[1]), groups
+        height = single_row.largest_divisor(count, _BLOCK_VALUES // x.shape[1])
+        width = groups
     else:
-        height, width = 1, single_row.largest_divisor(groups, _BLOCK_VALUES // (size * outputs))
+        height = 1
+        width = single_row.largest_divisor(groups, _BLOCK_VALUES // (size * outputs))
     blocks = [each.reshape(count // height, groups // width, height, width, -1, outputs) for each in weight]
     runs = x.astype(jnp.float32).reshape(len(x), groups // width, width, -1, single_row.LANES).transpose(1, 3, 0, 2, 4)
     runs = lax.optimization_barrier(runs.reshape(*runs.shape[:3], -1))

@@ -65,9 +65,13 @@ def project(x: Array, w: Array, inputs: str, weights: str, dtype: DTypeLike | No
 def _project_on_cpu(x: Array, w: Array, inputs: str, weights: str) -> Array:
     """Projects with plain matrices, since XLA would copy a weight of any other rank into a transposed one."""
     start = weights.index(inputs)
-    before, after = w.shape[:start], w.shape[start + len(inputs) :]
-    batch, groups, outputs = x.shape[: x.ndim - len(inputs)], math.prod(before), math.prod(after)
-    rows, w = x.reshape(math.prod(batch), -1), w.reshape(groups, -1, outputs)
+    before = w.shape[:start]
+    after = w.shape[start + len(inputs) :]
+    batch = x.shape[: x.ndim - len(inputs)]
+    groups = math.prod(before)
+    outputs = math.prod(after)
+    rows = x.reshape(math.prod(batch), -1)
+    w = w.reshape(groups, -1, outputs)
     if single_row.suits(len(rows), w) and x.dtype != jnp.int8:
         y = single_row.inputs_last(rows[0], w[..., 0]) if outputs == 1 else single_row.outputs_last(rows[0], w)
     elif len(rows) == 1 and w.dtype != jnp.float32:
@@ -105,7 +109,8 @@ def project_scaled(x: Array, w: Array, scales: Array, inputs: str, weights: str)
             return _project_on_cpu(x, w, inputs, weights)
         # A CPU would widen the weights into a copy, which takes ten times as long as an integer product. So each
         # token is written as two int8 digits, whose 16 bits keep small values beside a decoder's outliers.
-        x, axes = x.astype(jnp.float32), tuple(range(-len(inputs), 0))
+        x = x.astype(jnp.float32)
+        axes = tuple(range(-len(inputs), 0))
         unit = jnp.maximum(jnp.abs(x).max(axes, keepdims=True), 1e-30) / 127
         high = jnp.round(x / unit)
         digits = jnp.stack([high, jnp.round((x / unit - high) * 254)]).astype(jnp.int8)
@@ -146,7 +151,8 @@ def solve_unit_lower(matrices: Array, sides: Array) -> Array:
     def by_doubling(matrices: Array, sides: Array) -> Array:
         # LAPACK waits for the CPU's thread pool, and hangs once each thread is running one of several devices.
         # So the inverses of the diagonal blocks are merged in pairs, which is as stable as substitution.
-        size, product = matrices.shape[-1], functools.partial(contract, "...ij,...jk->...ik")
+        size = matrices.shape[-1]
+        product = functools.partial(contract, "...ij,...jk->...ik")
         inverse = jnp.broadcast_to(jnp.eye(size), matrices.shape)
         for level in range((size - 1).bit_length()):
             blocks = jnp.arange(size) >> level

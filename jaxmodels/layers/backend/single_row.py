@@ -18,7 +18,8 @@ _SMALLEST_WEIGHT = 1 << 16
 LANES = 16
 _MAX_TERMS = 36
 # XLA takes memory in the square of a loop's operations to fuse them, which for a whole decoder can be gigabytes.
-_MAX_GROUPS, _MAX_BYTES = 12, 8
+_MAX_GROUPS = 12
+_MAX_BYTES = 8
 # More distant streams than this would evict each other from the first-level cache.
 _STREAMS = 8
 
@@ -61,7 +62,8 @@ def with_packed(x: Array, weight: GroupedWeight) -> Array:
 
 def _packed_outputs_last(x: Array, weight: GroupedWeight) -> Array:
     """A vector holds neighbouring outputs, and some of a group's bytes are written out."""
-    (count, groups, outputs), pieces = weight.scale.shape, x.shape[-1] // _MAX_BYTES
+    count, groups, outputs = weight.scale.shape
+    pieces = x.shape[-1] // _MAX_BYTES
     x = x.reshape(groups, -1, pieces, _MAX_BYTES).transpose(3, 1, 0, 2)
     inputs, input_sums = lax.optimization_barrier((x.reshape(-1, pieces), x.sum(axis=(0, 1))))
     values = weight.values.reshape(count, groups, pieces, -1)
@@ -73,7 +75,8 @@ def _packed_outputs_last(x: Array, weight: GroupedWeight) -> Array:
 
 def _packed_inputs_last(x: Array, weight: GroupedWeight) -> Array:
     """A vector holds a group's bytes, and several groups are written out. The offsets take a product of their own."""
-    count, terms = len(weight.values), largest_divisor(len(x), _MAX_GROUPS)
+    count = len(weight.values)
+    terms = largest_divisor(len(x), _MAX_GROUPS)
     inputs = jnp.split(x.reshape(len(x) // terms, -1), terms * x.shape[1], axis=-1)
     values, scale = (each.reshape(count, len(x) // terms, -1) for each in (weight.values, weight.scale))
     by_group = zip(_written_out(weight, values, inputs, terms), jnp.split(scale, terms, axis=-1), strict=True)

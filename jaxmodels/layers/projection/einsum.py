@@ -65,7 +65,8 @@ class Einsum(Quantizable):
             size for axis, size in zip(self.weight_letters, shape, strict=True) if axis not in self.input_letters
         )
         self.quant: Quant = "clamp"
-        self.clipped, self.lora_rank = False, 0
+        self.clipped = False
+        self.lora_rank = 0
         setattr(self, self.weight_name, random_weight(shape, axes, math.prod(self.input_shape), rngs))
         self.bias = nnx.Param(jnp.zeros(self.output_shape)) if bias else None
         if clipped:
@@ -99,14 +100,16 @@ class Einsum(Quantizable):
 
     def add_lora(self, rank: int, mask_shape: tuple[int, ...] = ()) -> None:
         """Prepares an abstract module for a LoRA adapter, which acts inside the clip ranges and is never sharded."""
-        stack, inputs = self.stack_shape, self.input_shape
+        stack = self.stack_shape
+        inputs = self.input_shape
         self.lora_rank = rank
         # In float32, so that an optimiser's small updates are not rounded away.
         self.lora_a = nnx.LoRAParam(jax.ShapeDtypeStruct((*stack, *inputs, rank), jnp.float32), float32=True)
         self.lora_b = nnx.LoRAParam(jax.ShapeDtypeStruct((*stack, rank, *self.output_shape), jnp.float32), float32=True)
         self.lora_gain = Constant(jax.ShapeDtypeStruct(stack, jnp.float32))
         if mask_shape:
-            self.lora_is_masked, self.lora_mask = True, Constant(jax.ShapeDtypeStruct(mask_shape, jnp.float32))
+            self.lora_is_masked = True
+            self.lora_mask = Constant(jax.ShapeDtypeStruct(mask_shape, jnp.float32))
 
     def set_lora_dropout(self, rate: float, key: Array) -> None:
         """Drops this share of the adapter's inputs. Each layer of a stack gets a key of its own."""
@@ -115,7 +118,8 @@ class Einsum(Quantizable):
 
     def set_lora_places(self, places: Array, row_length: int) -> None:
         """Makes dropout give each token the mask that it would get in its whole row."""
-        self.lora_places, self.lora_row_length = Constant(places), row_length
+        self.lora_places = Constant(places)
+        self.lora_row_length = row_length
 
     def range(self, side: str) -> Range:
         return Range(*(getattr(self, f"clip_{side}_{end}")[...] for end in ("min", "max")))
@@ -127,7 +131,8 @@ class Einsum(Quantizable):
 
     def before_output_range(self, raw: Array, dtype: DTypeLike = jnp.float32) -> Array:
         """Returns the output with the input's clip range applied, but not yet the output's."""
-        x, weight = self._limit(raw, "input"), self.weight(self.weight_name)
+        x = self._limit(raw, "input")
+        weight = self.weight(self.weight_name)
         # In this order, the backward pass adds the adapter's gradient inside the weight's matmul, where it is free.
         adapted = self._adapted(x, dtype) if self.lora_rank else None
         # A small change would be lost if it were added to a product that has been rounded to bfloat16.
@@ -160,7 +165,8 @@ class Einsum(Quantizable):
         return self.range(side).fake_quantize(x) if self.quant in ("fake", "int8") else self.range(side).clamp(x)
 
     def _integer_product(self, x: Array, weight: Int8Weight) -> Array:
-        limits, w = self.range("input"), weight.values
+        limits = self.range("input")
+        w = weight.values
         products = project((limits.level(x) - 128).astype(jnp.int8), w, self.input_letters, self.weight_letters)
         # Zero-point correction: in an asymmetric range, the integer 0 does not stand for the value 0.
         sums = w.sum(self.input_axes()[self.weight_name], dtype=jnp.int32)

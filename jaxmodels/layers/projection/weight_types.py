@@ -110,8 +110,10 @@ class Int4Weight(NamedTuple):
         and by the `importance` of its input, which broadcasts against the floats.
         """
         axis = input_axes[-1] % floats.ndim
-        groups, within = _split(floats, axis, GROUP_SIZE), {"axis": axis + 1, "keepdims": True}
-        low, high = groups.min(**within), groups.max(**within)
+        groups = _split(floats, axis, GROUP_SIZE)
+        within = {"axis": axis + 1, "keepdims": True}
+        low = groups.min(**within)
+        high = groups.max(**within)
         levels = ((groups - low) / ((high - low) / 15).clip(min=1e-30)).round()
         sizes = abs(groups) + (groups**2).mean(**within) ** 0.5 + 1e-20
         shares = _split(sizes.reshape(floats.shape) * importance, axis, GROUP_SIZE)

@@ -7,7 +7,8 @@ from typing import Self
 from jaxmodels.layers.specs import AttentionSpec, DeltaSpec, ExpertsSpec
 from jaxmodels.settings import Settings
 
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING = "sliding_attention"
+FULL = "full_attention"
 
 
 @dataclass(frozen=True)

@@ -130,7 +130,8 @@ class Family(Generic[Config]):
     @property
     def formats(self) -> list[str]:
         """The formats that it can be written in."""
-        return [name for name, scheme in self.schemes.items() if scheme.format == name] + ["gguf"] * bool(self.gguf)
+        names = [name for name, scheme in self.schemes.items() if scheme.format == name]
+        return [*names, "gguf"] if self.gguf else names
 
     def module_table(self, config: Config) -> Table:
         """Returns a table with the names of transformers' modules, which PEFT uses."""

@@ -54,7 +54,8 @@ GEMMA_TOWER_NAMES = (
     (r"lconv1d\.conv_norm", "norm_conv"),
     (r"lconv1d\.pre_layer_norm", "conv_norm"),
 )
-PER_LAYER_TABLE, ROPE_FACTORS = "per_layer_token_embd.weight", "rope_freqs.weight"
+PER_LAYER_TABLE = "per_layer_token_embd.weight"
+ROPE_FACTORS = "rope_freqs.weight"
 SUPPRESSED_IDS = "tokenizer.ggml.suppress_tokens"
 _COUNTS = {
     "num_hidden_layers": "block_count",
@@ -132,7 +133,8 @@ def as_written(number: float) -> float:
 
 def decoder_metadata(decoder: DecoderConfig) -> dict[str, Any]:
     """Returns the decoder's sizes as GGUF metadata, without the architecture in front of each key."""
-    attention, hidden = next(each for each in decoder.attention if isinstance(each, AttentionSpec)), decoder.hidden
+    attention = next(each for each in decoder.attention if isinstance(each, AttentionSpec))
+    hidden = decoder.hidden
     counts = len(decoder.attention), decoder.width, decoder.context, attention.heads
     return dict(zip(_COUNTS.values(), counts, strict=True)) | {
         "feed_forward_length": hidden[0] if len(set(hidden)) == 1 else list(hidden),

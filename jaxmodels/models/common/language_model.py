@@ -129,7 +129,9 @@ class LanguageModel(nnx.Module):
 
     def run_tail(self, trunk: Trunk, places: Array | None) -> Array:
         """Returns the hidden states [B, S, D] at these places [B, S] of the rows, or at all, and computes no others."""
-        x, inputs, layers = trunk.x, trunk.inputs, self.layers[trunk.depth :]
+        x = trunk.x
+        inputs = trunk.inputs
+        layers = self.layers[trunk.depth :]
         if places is not None:
             layers = [_with_dropout_at(layer, places, inputs.positions.shape[1]) for layer in layers]
             x = take_places(x, places, _batch_axis(x))

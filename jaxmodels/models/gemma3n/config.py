@@ -74,10 +74,12 @@ def _read_text(text: Settings, tied_head: bool) -> TextConfig:
     text.require_one_of("attention_bias", False)
     text.require_one_of("altup_active_idx", 0)
     text.require_one_of("tie_word_embeddings", tied_head)
-    width, depth = text.integer("hidden_size", 2048), text.integer("num_hidden_layers", 35)
+    width = text.integer("hidden_size", 2048)
+    depth = text.integer("num_hidden_layers", 35)
     eps = text.number("rms_norm_eps", 1e-6)
     heads, kv_heads = head_counts(text, 8, 2)
-    types, rope = layer_types(text, depth, period=5), text.section("rope_parameters")
+    types = layer_types(text, depth, period=5)
+    rope = text.section("rope_parameters")
     thetas = {
         SLIDING: plain_rope_theta(text, rope.section(SLIDING), "rope_local_base_freq", 1e4),
         FULL: plain_rope_theta(text, rope.section(FULL), "rope_theta", 1e6),

@@ -73,11 +73,13 @@ class Laurel(nnx.Module):
 
 class DecoderLayer(GemmaBlock):
     def __init__(self, config: TextConfig, index: int, *, rngs: nnx.Rngs) -> None:
-        attn, activation = Attention(config.attention[index], rngs=rngs), SparseGelu(config.sparsity[index])
+        attn = Attention(config.attention[index], rngs=rngs)
+        activation = SparseGelu(config.sparsity[index])
         super().__init__(attn, config.hidden[index], activation, rngs=rngs)
         self.add_per_layer_input(config.per_layer_shape[-1], rngs=rngs)
         self.scale_corrected = config.scale_corrected
-        self.altup, self.laurel = AltUp(config, rngs=rngs), Laurel(config, rngs=rngs)
+        self.altup = AltUp(config, rngs=rngs)
+        self.laurel = Laurel(config, rngs=rngs)
 
     def attention_input(self, streams: Array) -> Array:
         return self.pre_attention_norm(self.altup.predict(streams)[0])

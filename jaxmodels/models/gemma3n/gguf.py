@@ -37,9 +37,10 @@ _STACKED = {"altup_projections.": "altup_proj.weight", "altup_unembed_projection
 
 def _table(config: Gemma3nConfig) -> Table:
     text = renamed(transformers_table(replace(config, vision=None, audio=None)), substituting(_TEXT_NAMES))
-    for prefix, name in _STACKED.items() if config.decoder else ():
-        stacked = joined(name, [row for row in text if row.name.startswith(prefix)], new_axis=True)
-        text = [row for row in text if not row.name.startswith(prefix)] + stacked
+    if config.decoder:
+        for prefix, name in _STACKED.items():
+            stacked = joined(name, [row for row in text if row.name.startswith(prefix)], new_axis=True)
+            text = [row for row in text if not row.name.startswith(prefix)] + stacked
     return text + mmproj_table(config)
 
 
@@ -112,7 +113,8 @@ def _write_text(config: Gemma3nConfig, tensors: Tensors) -> tuple[dict[str, Any]
         "activation_sparsity_scale": [NormalDist().inv_cdf(each) if each else -math.inf for each in text.sparsity],
         "final_logit_softcapping": text.logit_cap or 1e9,
     }
-    layers, sliding = text.attention, metadata["attention.sliding_window_pattern"]
+    layers = text.attention
+    sliding = metadata["attention.sliding_window_pattern"]
     shared = metadata["attention.shared_kv_layers"]
     pattern = [(index % 5 < 4, 0.95 * (index < 10)) for index in range(len(layers))]
     sizes = len(layers) - shared, text.per_layer_shape[-1], text.laurel_rank, text.streams

@@ -73,7 +73,8 @@ def read_mobilenet(vision: Settings) -> MobileNetSpec:
     for key in arguments.values.keys() - {"block_args", "stem_size", "msfa_output_resolution"}:
         arguments.require_one_of(key, None)
     channels = stem = arguments.integer("stem_size", 64)
-    stages, widths = [], []
+    stages = []
+    widths = []
     for number, stage in enumerate(arguments.list_of("block_args", list, _released_blocks())):
         blocks: list[BlockSpec] = []
         for values in stage:
@@ -113,13 +114,15 @@ def _read_block(block: Settings, inputs: int, first: bool) -> BlockSpec:
     block.require_one_of("pw_kernel_size", 1)
     for absent in ("se_ratio", "force_in_chs", "dw_kernel_size_end"):
         block.require_one_of(absent, 0)
-    kind, outputs = block.text("block_type"), _rounded(block.integer("out_chs"))
+    kind = block.text("block_type")
+    outputs = _rounded(block.integer("out_chs"))
     stride = block.integer("stride", 1) if first else 1  # timm strides only a stage's first block.
     skip = inputs == outputs and stride == 1 and not block.flag("noskip", False)
     if kind == "mqa":
         block.require_one_of("stride", 1)
         heads, key_size, value_size = (block.integer(key) for key in ("num_heads", "key_dim", "value_dim"))
-        kv_stride, kernel = block.integer("kv_stride", 1), block.integer("dw_kernel_size", 3)
+        kv_stride = block.integer("kv_stride", 1)
+        kernel = block.integer("dw_kernel_size", 3)
         return MultiQuerySpec(inputs, outputs, skip, heads, key_size, value_size, kv_stride, kernel)
     hidden = _rounded(inputs * block.number("exp_ratio"))
     if kind == "er":

@@ -47,7 +47,8 @@ class Gemma3n(LanguageModel):
     after_layers = ("altup_unembed_projections", "head")
 
     def __init__(self, config: Gemma3nConfig, *, rngs: nnx.Rngs) -> None:
-        self.config, width = config, config.width
+        self.config = config
+        width = config.width
         if text := config.decoder:
             self.embedder = GemmaEmbedder()
             self.embedder.add_token_table(text.vocabulary, width, rngs=rngs)

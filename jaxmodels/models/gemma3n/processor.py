@@ -23,7 +23,8 @@ class Gemma3nProcessor(Processor):
     kinds = ("image", "audio")
 
     def __init__(self, config: Gemma3nConfig, settings: Settings) -> None:
-        self.config, self._settings = config, settings
+        self.config = config
+        self._settings = settings
         self.mel = _RELEASED_MEL.updated(
             settings.section("feature_extractor"), config.audio.tower.mel_bins if config.audio else None
         )
@@ -43,7 +44,8 @@ class Gemma3nProcessor(Processor):
 
     def audio(self, source: AudioSource) -> Media:
         assert self.config.audio
-        tokens, frames_per_token = self.config.audio.tokens, 4 * self.config.audio.reduction
+        tokens = self.config.audio.tokens
+        frames_per_token = 4 * self.config.audio.reduction
         samples = load_audio(source, self.mel.rate, self.mel.frame_length + 1, self.longest_clip)
         samples = np.pad(samples, (0, -len(samples) % _SAMPLE_MULTIPLE))
         mel = np.log(np.maximum(self.mel.magnitudes(samples), self.mel.floor))
@@ -63,13 +65,15 @@ class Gemma3nProcessor(Processor):
         return completed(self._settings, defaults, slots) if slots else {}
 
     def transformers_limit(self) -> str | None:
-        for stage in self.config.vision.tower.stages if self.config.vision else ():
-            first, last = stage[0].blocks[0], stage[-1].blocks[-1]
-            if isinstance(first, MultiQuerySpec) or isinstance(last, MultiQuerySpec) or first.stride == 1:
-                return (
-                    "transformers cannot run this model: timm needs each stage of the vision tower to start with a "
-                    "stride and not to end in attention. For a model that it runs, start from gemma4-nano or a release."
-                )
+        if self.config.vision:
+            for stage in self.config.vision.tower.stages:
+                first = stage[0].blocks[0]
+                last = stage[-1].blocks[-1]
+                if isinstance(first, MultiQuerySpec) or isinstance(last, MultiQuerySpec) or first.stride == 1:
+                    return (
+                        "transformers cannot run this model: timm needs each stage of the vision tower to start with a "
+                        "stride and not to end in attention. For a model that it runs, start from gemma4-nano or a release."
+                    )
         return None
 
 

@@ -37,7 +37,9 @@ def mlx_table(config: Gemma3nConfig) -> Table:
 
 
 def _decoder(text: TextConfig, prefix: str) -> Table:
-    width, streams, rank = text.width, text.streams, text.laurel_rank
+    width = text.width
+    streams = text.streams
+    rank = text.laurel_rank
     altup = [
         *norms(width, router_norm="router_norm"),
         *link("modality_router", (width, streams), "modality_router.weight", TRANSPOSED),

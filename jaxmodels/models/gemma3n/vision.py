@@ -22,7 +22,8 @@ from jaxmodels.models.gemma3n.mobilenet_spec import (
 )
 from jaxmodels.parallel.sharding import Axes
 
-_WIDENING, _NARROWING = ("embed", "mlp"), ("mlp", "embed")
+_WIDENING = ("embed", "mlp")
+_NARROWING = ("mlp", "embed")
 
 
 def _pointwise(inputs: int, outputs: int, axes: Axes, rngs: nnx.Rngs) -> Dense:
@@ -31,7 +32,8 @@ def _pointwise(inputs: int, outputs: int, axes: Axes, rngs: nnx.Rngs) -> Dense:
 
 class ConvNorm(nnx.Module):
     def __init__(self, conv: Conv | Dense, channels: int) -> None:
-        self.conv, self.bn = conv, RMSNorm(channels)
+        self.conv = conv
+        self.bn = RMSNorm(channels)
 
     def __call__(self, x: Array) -> Array:
         return self.bn(self.conv(x))
@@ -42,7 +44,8 @@ class EdgeResidual(nnx.Module):
         self.skip = spec.skip
         self.conv_exp = Conv(spec.inputs, spec.hidden, spec.kernel, spec.stride, rngs=rngs)
         self.conv_pwl = _pointwise(spec.hidden, spec.outputs, _NARROWING, rngs)
-        self.bn1, self.bn2 = RMSNorm(spec.hidden), RMSNorm(spec.outputs)
+        self.bn1 = RMSNorm(spec.hidden)
+        self.bn2 = RMSNorm(spec.outputs)
 
     def __call__(self, x: Array) -> Array:
         y = self.bn2(self.conv_pwl(jax.nn.gelu(self.bn1(self.conv_exp(x)))))
@@ -114,7 +117,8 @@ class FusionAdapter(nnx.Module):
         self.norm = RMSNorm(spec.width)
 
     def __call__(self, fine: Array, coarse: Array) -> Array:
-        (batch, height, width, _), size = fine.shape, self.resolution
+        batch, height, width, _ = fine.shape
+        size = self.resolution
         rows = jnp.arange(height) * coarse.shape[1] // height
         columns = jnp.arange(width) * coarse.shape[2] // width
         x = self.ffn(jnp.concatenate([fine, coarse[:, rows][:, :, columns]], axis=-1))

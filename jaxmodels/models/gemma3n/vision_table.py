@@ -19,7 +19,8 @@ def mobilenet_table(spec: MobileNetSpec) -> Table:
     for stage, runs in enumerate(spec.stages):
         names = (f"blocks.{stage}.{number}" for number in itertools.count())
         for number, run in enumerate(runs):
-            module, repeats = f"stages.{stage}.{number}", [_once(run, names) for _ in range(run.repeats)]
+            module = f"stages.{stage}.{number}"
+            repeats = [_once(run, names) for _ in range(run.repeats)]
             table += stacked(module, repeats) if run.repeats > 1 else under(module, "", repeats[0])
     return table + under("msfa", "msfa", under("ffn", "ffn", _inverted(spec.fusion)) + norms(spec.width, norm="norm"))
 

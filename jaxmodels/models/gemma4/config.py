@@ -87,14 +87,16 @@ class Gemma4Config(LanguageConfig):
 
 def read_config(settings: Settings) -> Gemma4Config:
     kind = settings.text("model_type")
-    unified, text_only = kind.startswith("gemma4_unified"), kind.endswith("_text")
+    unified = kind.startswith("gemma4_unified")
+    text_only = kind.endswith("_text")
     text = settings if text_only else settings.section("text_config")
     if unified:
         text = text.updated({**_UNIFIED_DEFAULTS, **text.values, "hidden_size_per_layer_input": 0})
     decoder = _read_text(text, settings.flag("tie_word_embeddings", True))
     if text_only:
         return Gemma4Config(decoder.width, decoder, None, None, text_only=True, unified=unified)
-    begin, end = settings.integer("boi_token_id", 255_999), settings.integer("eoi_token_id", 258_882)
+    begin = settings.integer("boi_token_id", 255_999)
+    end = settings.integer("eoi_token_id", 258_882)
     image = Markers(begin, settings.integer("image_token_id", 258_880), end)
     video = Markers(begin, settings.integer("video_token_id", 258_884), end)
     audio = Markers(
@@ -119,10 +121,12 @@ def _read_text(text: Settings, tied_head: bool) -> Gemma4DecoderConfig:
     text.require_one_of("use_bidirectional_attention", None, "vision")
     text.require_one_of("pad_token_id", 0)
     text.require_one_of("attention_bias", False)
-    width, depth = text.integer("hidden_size", 2304), text.integer("num_hidden_layers", 30)
+    width = text.integer("hidden_size", 2304)
+    depth = text.integer("num_hidden_layers", 30)
     types = (*layer_types(text, depth, period=6)[:-1], FULL)  # transformers makes the last layer full in any case.
     sources = kv_sources(text, types, 0)
-    hidden, doubled = text.integer("intermediate_size", 9216), text.flag("use_double_wide_mlp", False)
+    hidden = text.integer("intermediate_size", 9216)
+    doubled = text.flag("use_double_wide_mlp", False)
     return Gemma4DecoderConfig(
         vocabulary=text.integer("vocab_size", 262_144),
         width=width,
@@ -144,14 +148,16 @@ def _read_text(text: Settings, tied_head: bool) -> Gemma4DecoderConfig:
 
 def _read_attention(text: Settings, index: int, kind: str, source: int | None) -> AttentionSpec:
     heads, kv_heads = head_counts(text, 8, 4)
-    size, values_from_keys = text.integer("head_dim", 256), kind == FULL and text.flag("attention_k_eq_v", False)
+    size = text.integer("head_dim", 256)
+    values_from_keys = kind == FULL and text.flag("attention_k_eq_v", False)
     if "per_layer_config" in text:
         layers = text.section("per_layer_config")
         # transformers pads the layers' numbers with zeros once there are more than ten.
         own = layers.section(next((key for key in layers.values if key.lstrip("0") == str(index).lstrip("0")), ""))
         for key in own.values.keys() - {"head_dim", "num_key_value_heads"}:
             own.require_one_of(key, None)
-        size, kv_heads = own.integer("head_dim", size), own.integer("num_key_value_heads", kv_heads)
+        size = own.integer("head_dim", size)
+        kv_heads = own.integer("num_key_value_heads", kv_heads)
     elif kind == FULL:
         size = text.integer("global_head_dim", 512)
         kv_heads = text.integer("num_global_key_value_heads", kv_heads) if values_from_keys else kv_heads
@@ -160,11 +166,14 @@ def _read_attention(text: Settings, index: int, kind: str, source: int | None) -
     rope = text.section("rope_parameters").section(kind)
     if kind == FULL and rope.text("rope_type", "proportional") == "proportional":
         rope.require_one_of("factor", 1)
-        theta, fraction = rope.number("rope_theta", 1e6), rope.number("partial_rotary_factor", 1 if rope else 0.25)
+        theta = rope.number("rope_theta", 1e6)
+        fraction = rope.number("partial_rotary_factor", 1 if rope else 0.25)
     else:
-        theta, fraction = plain_rope_theta(text, rope, "rope_theta", 1e4), 1.0
+        theta = plain_rope_theta(text, rope, "rope_theta", 1e4)
+        fraction = 1.0
     window = text.integer("sliding_window", 512) if kind == SLIDING else None
-    width, eps = text.integer("hidden_size", 2304), text.number("rms_norm_eps", 1e-6)
+    width = text.integer("hidden_size", 2304)
+    eps = text.number("rms_norm_eps", 1e-6)
     return AttentionSpec(
         width,
         heads,
@@ -234,7 +243,8 @@ def _read_waveform(audio: Settings, markers: Markers) -> AudioConfig:
 def _read_audio(audio: Settings, markers: Markers) -> AudioConfig:
     audio.require_one_of("hidden_act", "silu")
     audio.require_one_of("attention_context_right", 0)
-    left, eps = audio.integer("attention_context_left", 13, least=2), audio.number("rms_norm_eps", 1e-6)
+    left = audio.integer("attention_context_left", 13, least=2)
+    eps = audio.number("rms_norm_eps", 1e-6)
     if audio.integer("attention_chunk_size", 12) not in (left - 1, left):
         audio.refuse("attention_chunk_size", f"{left - 1}: any other shifts transformers' relative positions")
     channels = audio.list_of("subsampling_conv_channels", int, [128, 32], count=2)

@@ -48,7 +48,8 @@ class DecoderLayer(GemmaBlock):
         if self.has_experts:
             dense = self.post_mlp_norm(self.mlp(self.pre_ffw_norm(x)))
             routed, load = self.moe(x, inputs.positions >= 0)
-            x, state = x + self.post_ffw_norm(dense + routed), state._replace(expert_load=load)
+            x = x + self.post_ffw_norm(dense + routed)
+            state = state._replace(expert_load=load)
         else:
             x = self.feed_forward(x)
         if inputs.per_layer_input is not None:

@@ -69,7 +69,8 @@ def _read_settings(metadata: Settings, tensors: Tensors, beside: Settings) -> Se
     text |= released
     if not (towers := tower_settings(metadata, tensors, beside)):
         return Settings(text | {"model_type": "gemma4_text", "architectures": ["Gemma4ForCausalLM"]}, metadata.source)
-    kind, tokens = towers["model_type"], metadata.list_of("tokenizer.ggml.tokens", str, [])
+    kind = towers["model_type"]
+    tokens = metadata.list_of("tokenizer.ggml.tokens", str, [])
     whole = {
         "architectures": [ARCHITECTURES[kind]],
         "text_config": text | {"model_type": f"{kind}_text"},
@@ -105,7 +106,8 @@ def _attention_settings(metadata: Settings, tensors: Tensors, depth: int) -> dic
     sliding = metadata.list_of("gemma4.attention.sliding_window_pattern", bool, count=depth)
     if sliding[-1]:
         metadata.refuse("gemma4.attention.sliding_window_pattern", "a list that ends in false, as every Gemma 4's does")
-    kv_heads, full = metadata.list_of("gemma4.attention.head_count_kv", int, count=depth), sliding.index(False)
+    kv_heads = metadata.list_of("gemma4.attention.head_count_kv", int, count=depth)
+    full = sliding.index(False)
     sizes = {suffix: metadata.integer(f"gemma4.attention.key_length{suffix}") for suffix in ("", "_swa")}
     for suffix, size in sizes.items():
         metadata.require_one_of(f"gemma4.rope.dimension_count{suffix}", size)

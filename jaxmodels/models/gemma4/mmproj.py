@@ -40,7 +40,8 @@ _TOWER_NAMES = (
     (r"subsample_conv_projection\.input_proj_linear", "input_projection"),
     (r"output_proj", "pre_encode.out"),
 )
-_PATCHES, _POSITIONS = "v.patch_embd.weight", "v.position_embd.weight"
+_PATCHES = "v.patch_embd.weight"
+_POSITIONS = "v.position_embd.weight"
 # These run over the values of a patch, which llama.cpp takes one colour after another and we pixel by pixel.
 _BY_COLOUR = (_PATCHES, "v.patch_norm.1.weight", "v.patch_norm.1.bias")
 # These are stored after their softplus.
@@ -58,7 +59,8 @@ def tower_settings(metadata: Settings, tensors: Tensors, beside: Settings) -> di
     unified = any(
         metadata.text(f"clip.{kind}.projector_type", "").startswith("gemma4u") for kind in ("vision", "audio")
     )
-    kind, source = "gemma4_unified" if unified else "gemma4", f"The mmproj beside {metadata.source}"
+    kind = "gemma4_unified" if unified else "gemma4"
+    source = f"The mmproj beside {metadata.source}"
 
     def shape(name: str, rank: int) -> Shape:
         return stored_shape(tensors, f"{name}.weight", rank, source)
@@ -99,7 +101,8 @@ def _embedder_settings(shape: _ShapeOf) -> dict[str, Any]:
 
 
 def _vision_tower_settings(metadata: Settings, tensors: Tensors, shape: _ShapeOf) -> dict[str, Any]:
-    (_, positions, width), (size,) = shape("v.position_embd", 3), shape("v.blk.0.attn_q_norm", 1)
+    _, positions, width = shape("v.position_embd", 3)
+    (size,) = shape("v.blk.0.attn_q_norm", 1)
     return {
         "hidden_size": width,
         "position_embedding_size": positions,

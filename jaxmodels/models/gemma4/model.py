@@ -21,7 +21,8 @@ from jaxmodels.models.gemma4.vision import PatchEmbedder, VisionEncoder
 
 class AudioEncoder(nnx.Module):
     def __init__(self, config: AudioConfig, tower: ConformerSpec, *, rngs: nnx.Rngs) -> None:
-        norm, shape = functools.partial(LayerNorm, eps=config.norm_eps), (tower.width, config.output_width)
+        norm = functools.partial(LayerNorm, eps=config.norm_eps)
+        shape = (tower.width, config.output_width)
         self.feature = Subsampler(tower, norm, padding=((1, 1), (1, 1)), rngs=rngs)
         self.conformer = Conformer(tower, rngs=rngs)
         self.output_projection = Dense("D,DE", shape, ("embed", None), bias=True, rngs=rngs)

@@ -29,8 +29,10 @@ class Gemma4Processor(Processor):
     kinds = ("image", "audio", "video")
 
     def __init__(self, config: Gemma4Config, settings: Settings) -> None:
-        self.config, self._settings = config, settings
-        extractor, audio = settings.section("feature_extractor"), config.audio
+        self.config = config
+        self._settings = settings
+        extractor = settings.section("feature_extractor")
+        audio = config.audio
         self.mel = _RELEASED_MEL.updated(extractor, audio.tower.mel_bins if audio and audio.tower else None)
         if audio and not audio.tower:
             extractor.require_one_of("audio_samples_per_token", audio.output_width)
@@ -39,12 +41,15 @@ class Gemma4Processor(Processor):
             PixelSettings.read(each, Image.Resampling.BICUBIC) for each in (image, video)
         )
         self.image_budget = image.integer("max_soft_tokens", 280)
-        self.frame_budget, self.frames = video.integer("max_soft_tokens", 70), video.integer("num_frames", 32)
+        self.frame_budget = video.integer("max_soft_tokens", 70)
+        self.frames = video.integer("num_frames", 32)
 
     def image(self, source: ImageSource) -> Media:
         assert self.config.vision
-        image, markers = load_image(source), self.config.vision.image
-        size, resample = self._size(image, self.image_budget), self.image_pixels.resample
+        image = load_image(source)
+        markers = self.config.vision.image
+        size = self._size(image, self.image_budget)
+        resample = self.image_pixels.resample
         # Pillow's own order of passes is that of DeepMind's code. 12B's only reference resizes with torchvision.
         resized = resize_width_first(image, *size, resample) if self.config.unified else image.resize(size, resample)
         patches, positions, count = self._patches(self.image_pixels.values(resized), self.image_budget)
@@ -76,7 +81,8 @@ class Gemma4Processor(Processor):
             frames = np.log(self.mel.magnitudes(np.pad(samples, (lead, 0))) + self.mel.floor)
             count = math.ceil(len(frames) / 4)
         else:
-            samples, size = load_audio(source, self.mel.rate, 1, _LONGEST_WAVEFORM), self.config.audio.output_width
+            samples = load_audio(source, self.mel.rate, 1, _LONGEST_WAVEFORM)
+            size = self.config.audio.output_width
             frames = np.pad(samples, (0, -len(samples) % size)).reshape(-1, size)
             count = len(frames)
         return Media("audio", padded_frames(frames), count, count, markers.slot, _marked(markers, count))

@@ -167,7 +167,8 @@ def _vision(vision: VisionConfig, tower: VisionTower) -> Table:
 
 
 def _patch_embedder(vision: VisionConfig) -> Table:
-    values, width = 3 * vision.token_side**2, vision.width
+    values = 3 * vision.token_side**2
+    width = vision.width
     table = [
         *layer_norms(values, patch_ln1="patch_ln1"),
         *linear("patch_dense", "patch_dense", values, width),

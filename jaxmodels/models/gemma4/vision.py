@@ -69,7 +69,8 @@ class Transformer(nnx.Module):
 
 class Standardize(nnx.Module):
     def __init__(self, width: int) -> None:
-        self.bias, self.scale = Constant(jnp.zeros(width)), Constant(jnp.ones(width))
+        self.bias = Constant(jnp.zeros(width))
+        self.scale = Constant(jnp.ones(width))
 
     def __call__(self, x: Array) -> Array:
         return (x - self.bias[...]) * self.scale[...]
@@ -94,9 +95,12 @@ class PatchEmbedder(nnx.Module):
     """Makes a token of each patch, which is as large as the tower's pooled squares."""
 
     def __init__(self, config: VisionConfig, *, rngs: nnx.Rngs) -> None:
-        values, width = 3 * config.token_side**2, config.width
+        values = 3 * config.token_side**2
+        width = config.width
         norm = functools.partial(LayerNorm, eps=_LAYER_NORM_EPS, bias=True)
-        self.patch_ln1, self.patch_ln2, self.pos_norm = norm(values), norm(width), norm(width)
+        self.patch_ln1 = norm(values)
+        self.patch_ln2 = norm(width)
+        self.pos_norm = norm(width)
         self.patch_dense = linear(values, width, (None, "embed"), rngs=rngs)
         self.pos_emb = random_weight((config.table_size, 2, width), ("embed",), width, rngs)
 

@@ -16,9 +16,11 @@ def read_config(settings: Settings) -> LlamaConfig:
     settings.require_one_of("hidden_act", "silu")
     settings.require_one_of("attention_bias", False)
     settings.require_one_of("mlp_bias", False)
-    width, depth = settings.integer("hidden_size"), settings.integer("num_hidden_layers")
+    width = settings.integer("hidden_size")
+    depth = settings.integer("num_hidden_layers")
     heads, kv_heads = head_counts(settings, None, None)
-    size, parameters = settings.integer("head_dim", width // heads), settings.section("rope_parameters")
+    size = settings.integer("head_dim", width // heads)
+    parameters = settings.section("rope_parameters")
     rope = settings.section("rope_scaling") or parameters
     rope.require_one_of("rope_type", "default", "llama3")
     rope.require_one_of("type", "default")

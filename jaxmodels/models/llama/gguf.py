@@ -48,7 +48,8 @@ def _read_settings(metadata: Settings, tensors: Tensors, beside: Settings) -> Se
 
 
 def _reordered(config: LlamaConfig, tensors: Tensors, head_shape: tuple[int, int]) -> Tensors:
-    size, reordered = config.decoder.attention[0].head_size, dict(tensors)
+    size = config.decoder.attention[0].head_size
+    reordered = dict(tensors)
     for name, tensor in tensors.items():
         if name.endswith(("attn_q.weight", "attn_k.weight")) and tensor.shape[0] % size == 0:
             heads = np.arange(tensor.shape[0]).reshape(tensor.shape[0] // size, *head_shape)
@@ -61,7 +62,8 @@ def _read_tensors(config: LlamaConfig, tensors: Tensors) -> Tensors:
 
 
 def _write_text(config: LlamaConfig, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
-    attention, tensors = config.decoder.attention[0], _reordered(config, tensors, (2, -1))
+    attention = config.decoder.attention[0]
+    tensors = _reordered(config, tensors, (2, -1))
     if attention.rope_factors:
         rope_factors = np.array(attention.rope_factors, np.float32)
         tensors[_ROPE_FACTORS] = LazyTensor(

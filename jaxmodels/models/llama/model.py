@@ -29,7 +29,8 @@ class LlamaLayer(nnx.Module):
 
 class Llama(PlainDecoder):
     def __init__(self, config: LlamaConfig, *, rngs: nnx.Rngs) -> None:
-        self.config, decoder = config, config.decoder
+        self.config = config
+        decoder = config.decoder
         self.add_token_table(decoder, rngs=rngs)
         self.set_layers([LlamaLayer(decoder, index, rngs=rngs) for index in range(len(decoder.attention))])
         self.final_norm = RMSNorm(decoder.width, decoder.norm_eps)

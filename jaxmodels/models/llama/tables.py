@@ -4,7 +4,8 @@ from jaxmodels.models.tables.links import Table, in_part, link, norms, under, un
 
 
 def transformers_table(config: LlamaConfig) -> Table:
-    decoder, width = config.decoder, config.decoder.width
+    decoder = config.decoder
+    width = config.decoder.width
     body = link("embedder.input_embedding", (decoder.vocabulary, width), "embed_tokens.weight")
     for index, (spec, hidden) in enumerate(zip(decoder.attention, decoder.hidden, strict=True)):
         layer = attention_table(spec) + under("mlp", "mlp", feed_forward_table(width, hidden))

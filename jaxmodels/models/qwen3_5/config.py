@@ -62,14 +62,13 @@ def _read_text(text: Settings, whole: Settings) -> TextConfig:
     text.require_one_of("attention_bias", False)
     text.require_one_of("attn_output_gate", True)
     text.require_one_of("mlp_only_layers", [])
-    width, depth, eps = (
-        text.integer("hidden_size"),
-        text.integer("num_hidden_layers"),
-        text.number("rms_norm_eps", 1e-6),
-    )
+    width = text.integer("hidden_size")
+    depth = text.integer("num_hidden_layers")
+    eps = text.number("rms_norm_eps", 1e-6)
     rope = text.section("rope_parameters") or text.section("rope_scaling")
     rope.require_one_of("mrope_interleaved", True)
-    size, theta = text.integer("head_dim", 256), plain_rope_theta(text, rope, "rope_theta", 1e7)
+    size = text.integer("head_dim", 256)
+    theta = plain_rope_theta(text, rope, "rope_theta", 1e7)
     fraction = rope.number("partial_rotary_factor", text.number("partial_rotary_factor", 0.25))
     sections = rope.list_of("mrope_section", int, [11, 11, 10], count=3)
     attention = AttentionSpec(
@@ -103,7 +102,8 @@ def _read_vision(settings: Settings, text_width: int) -> VisionConfig:
     vision.require_one_of("deepstack_visual_indexes", [])
     if vision.integer("out_hidden_size") != text_width:
         vision.refuse("out_hidden_size", f"the decoder's width, {text_width}")
-    width, heads = vision.integer("hidden_size", 1152), vision.integer("num_heads", 16)
+    width = vision.integer("hidden_size", 1152)
+    heads = vision.integer("num_heads", 16)
     if width % (4 * heads):
         vision.refuse("num_heads", f"a divisor of a quarter of the width, {width}")
     if (side := math.isqrt(positions := vision.integer("num_position_embeddings", 2304))) ** 2 != positions:

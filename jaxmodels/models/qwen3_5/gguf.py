@@ -33,7 +33,8 @@ from jaxmodels.models.tables.links import Table, renamed, substituting
 from jaxmodels.progress import log
 from jaxmodels.settings import Settings
 
-_DENSE, _WITH_EXPERTS = "qwen35", "qwen35moe"
+_DENSE = "qwen35"
+_WITH_EXPERTS = "qwen35moe"
 _NAMES = (
     (r"mlp\.experts\.(\w+)_proj", r"ffn_\1_exps.weight"),
     (r"mlp\.shared_expert\.(\w+)_proj", r"ffn_\1_shexp"),
@@ -69,7 +70,8 @@ def _table(config: QwenConfig) -> Table:
 
 def _read_settings(metadata: Settings, tensors: Tensors, beside: Settings) -> Settings:
     has_experts = metadata.text(ARCHITECTURE) == _WITH_EXPERTS
-    kind, text = "qwen3_5_moe" if has_experts else "qwen3_5", _decoder_settings(metadata, tensors)
+    kind = "qwen3_5_moe" if has_experts else "qwen3_5"
+    text = _decoder_settings(metadata, tensors)
     text["model_type"] = f"{kind}_text"
     if not (vision := tower_settings(metadata, tensors)):
         name = WITH_TOWER[kind].replace("ConditionalGeneration", "CausalLM")
@@ -87,7 +89,8 @@ def _read_settings(metadata: Settings, tensors: Tensors, beside: Settings) -> Se
 
 
 def _decoder_settings(metadata: Settings, tensors: Tensors) -> dict[str, Any]:
-    architecture, source = metadata.text(ARCHITECTURE), metadata.source
+    architecture = metadata.text(ARCHITECTURE)
+    source = metadata.source
 
     def count(key: str) -> int:
         return metadata.integer(f"{architecture}.{key}")
@@ -167,7 +170,9 @@ def _with_heads_reordered(text: TextConfig, tensors: Tensors, *, reading: bool) 
     spec = _first(text, DeltaSpec)
     if spec.value_heads == spec.key_heads:
         return tensors
-    count, size, reordered = spec.value_heads, spec.value_size, dict(tensors)
+    count = spec.value_heads
+    size = spec.value_size
+    reordered = dict(tensors)
     heads = np.arange(count).reshape((-1, spec.key_heads) if reading else (spec.key_heads, -1)).T.ravel()
     values = np.arange(count * size).reshape(count, size)[heads].ravel()
     channels = np.concatenate([np.arange(first := spec.channels - len(values)), first + values])
@@ -190,7 +195,8 @@ def _write_text(config: QwenConfig, tensors: Tensors) -> tuple[dict[str, Any], T
     tensors = _with_values(tensors, lambda weight: weight + 1, lambda logarithm: -np.exp(logarithm))
     written: Tensors = {}
     for name, tensor in _with_heads_reordered(text, tensors, reading=False).items():
-        count, width = tensor.shape[0], tensor.shape[-1]
+        count = tensor.shape[0]
+        width = tensor.shape[-1]
         if "gate_up_exps" in name:
             halves = tensor.reshaped((2 * count, tensor.shape[1] // 2, width))
             for half, key in enumerate(("gate", "up")):
@@ -201,8 +207,10 @@ def _write_text(config: QwenConfig, tensors: Tensors) -> tuple[dict[str, Any], T
 
 
 def _text_metadata(text: TextConfig) -> dict[str, Any]:
-    attention, delta = _first(text, AttentionSpec), _first(text, DeltaSpec)
-    recurrent, interval = [each == delta for each in text.attention], text.attention.index(attention) + 1
+    attention = _first(text, AttentionSpec)
+    delta = _first(text, DeltaSpec)
+    recurrent = [each == delta for each in text.attention]
+    interval = text.attention.index(attention) + 1
     metadata = decoder_metadata(text) | {
         "rope.freq_base": attention.rope_theta,
         "rope.dimension_count": 2 * len(text.rotary_axes),

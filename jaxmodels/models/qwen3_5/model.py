@@ -55,8 +55,11 @@ class MixtureOfExperts(nnx.Module):
 
 class DecoderLayer(nnx.Module):
     def __init__(self, config: TextConfig, index: int, *, rngs: nnx.Rngs) -> None:
-        spec, width, hidden = config.attention[index], config.width, config.hidden[index]
-        self.pre_attention_norm, self.pre_ffw_norm = _norm(width, config.norm_eps), _norm(width, config.norm_eps)
+        spec = config.attention[index]
+        width = config.width
+        hidden = config.hidden[index]
+        self.pre_attention_norm = _norm(width, config.norm_eps)
+        self.pre_ffw_norm = _norm(width, config.norm_eps)
         self.attn = (
             DeltaNet(spec, rngs=rngs)
             if isinstance(spec, DeltaSpec)

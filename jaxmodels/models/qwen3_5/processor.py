@@ -30,7 +30,8 @@ class Resizing:
 
     @classmethod
     def read(cls, settings: Settings, kind: str) -> Self:
-        size, (smallest, largest) = settings.section("size"), _RELEASED_AREAS[kind]
+        size = settings.section("size")
+        smallest, largest = _RELEASED_AREAS[kind]
         return cls(
             PixelSettings.read(settings, Image.Resampling.BICUBIC, normalized=True),
             settings.integer("min_pixels", size.integer("shortest_edge", smallest)),
@@ -48,7 +49,8 @@ class Resizing:
     def _as_transformers(self, sides: tuple[int, ...], unit: int, frames: int) -> tuple[int, ...]:
         if max(sides) > _LONGEST_ASPECT * min(sides):
             raise InputError(f"The picture is {sides[0]} by {sides[1]}, over {_LONGEST_ASPECT} to 1. Crop it.")
-        rounded, area = tuple(round(side / unit) * unit for side in sides), frames * math.prod(sides)
+        rounded = tuple(round(side / unit) * unit for side in sides)
+        area = frames * math.prod(sides)
         if frames * math.prod(rounded) > self.largest:
             return tuple(max(math.floor(side / math.sqrt(area / self.largest) / unit), 1) * unit for side in sides)
         if frames * math.prod(rounded) < self.smallest:
@@ -80,7 +82,8 @@ class QwenProcessor(Processor):
     def set_max_image_tokens(self, limit: int) -> None:
         if limit < 1:
             raise InputError(f"max-image-tokens is {limit}. Give at least 1.")
-        resizing, area = self._resizing["image"], limit * (self._tower.patch * self._tower.merge) ** 2
+        resizing = self._resizing["image"]
+        area = limit * (self._tower.patch * self._tower.merge) ** 2
         self._resizing["image"] = replace(resizing, smallest=min(resizing.smallest, area), largest=area, strict=True)
 
     def natural_size(self) -> tuple[int, int]:
@@ -88,19 +91,25 @@ class QwenProcessor(Processor):
         return width, height
 
     def image(self, source: ImageSource) -> Media:
-        image, resizing, tower = load_image(source), self._resizing["image"], self._tower
+        image = load_image(source)
+        resizing = self._resizing["image"]
+        tower = self._tower
         pixels = resizing.values(image, resizing.size(image.size, tower.patch * tower.merge))
         return self._media("image", np.broadcast_to(pixels, (1, tower.frames, *pixels.shape)), [""])
 
     def video(self, source: VideoSource) -> Media:
         """Takes two frames a second, evenly spaced. Each pair of them is a picture that follows its timestamp."""
-        resizing, tower, chosen = self._resizing["video"], self._tower, set[int]()
+        resizing = self._resizing["video"]
+        tower = self._tower
+        chosen = set[int]()
 
         def choose(times: list[float]) -> set[int]:
             chosen.update(np.linspace(0, len(times) - 1, self._frame_count(times)).round().astype(int).tolist())
             return chosen
 
-        times, frames, unit = [], list[np.ndarray](), tower.patch * tower.merge
+        times = []
+        frames = list[np.ndarray]()
+        unit = tower.patch * tower.merge
         for time, image in load_video(source, choose):
             if not frames:
                 sides = tuple(int(side * max(unit / min(image.size), 1)) for side in image.size)
@@ -117,7 +126,8 @@ class QwenProcessor(Processor):
         """Returns the released settings if the checkpoint has none, since transformers' defaults differ."""
         if self._config.vision is None:
             return {}
-        tower, files = self._tower, {}
+        tower = self._tower
+        files = {}
         shared = {"patch_size": tower.patch, "temporal_patch_size": tower.frames, "merge_size": tower.merge}
         defaults = {**shared, "image_mean": [0.5] * 3, "image_std": [0.5] * 3, "processor_class": "Qwen3VLProcessor"}
         for kind, prefix, name in (
@@ -127,7 +137,8 @@ class QwenProcessor(Processor):
             if not self._settings[kind]:
                 size = dict(zip(("shortest_edge", "longest_edge"), _RELEASED_AREAS[kind], strict=True))
                 files[f"{prefix}preprocessor_config.json"] = {**defaults, "size": size, f"{kind}_processor_type": name}
-        resizing, own = self._resizing["image"], self._settings["image"]
+        resizing = self._resizing["image"]
+        own = self._settings["image"]
         if resizing != Resizing.read(own, "image"):
             values = (
                 files.get("preprocessor_config.json") or own.updated({}, without=("min_pixels", "max_pixels")).values
@@ -144,14 +155,17 @@ class QwenProcessor(Processor):
 
     def _media(self, kind: str, pixels: np.ndarray, stamps: list[str]) -> Media:
         """Cuts pixels [pictures, frames, height, width, 3] into patches, with those of one token side by side."""
-        tower, patch, merge = self._tower, self._tower.patch, self._tower.merge
+        tower = self._tower
+        patch = self._tower.patch
+        merge = self._tower.merge
         down, across = (length // (patch * merge) for length in pixels.shape[2:4])
         blocks = pixels.reshape(len(pixels), tower.frames, down, merge, patch, across, merge, patch, 3)
         tokens = down * across
         patches = blocks.transpose(0, 2, 5, 3, 6, 1, 4, 7, 8).reshape(len(pixels), tokens * merge**2, -1)
         padded = np.pad(patches, ((0, 0), (0, (_padded_count(tokens) - tokens) * merge**2), (0, 0)))
         grids = np.tile(np.array([down, across], np.int32) * merge, (len(pixels), 1))
-        slot, (begin, end) = tower.slot_ids[kind == "video"], tower.enclosure
+        slot = tower.slot_ids[kind == "video"]
+        begin, end = tower.enclosure
         expansion: list[str | int] = []
         for stamp in stamps:
             expansion += [stamp, begin, *[slot] * tokens, end]

@@ -62,7 +62,8 @@ def recognise(stored: TensorSet) -> list[NamingScheme]:
     def ends_in(pattern: str, size: int) -> bool | None:
         return (found := first(pattern)) and stored.tensors[found.string].shape[-1:] == (size,)
 
-    decoder, tower = first(_DECODER_NAMES), first(TOWER_NAMES)
+    decoder = first(_DECODER_NAMES)
+    tower = first(TOWER_NAMES)
     if not (decoder or tower):
         return []
     is_mlx = bool(ends_in(r"linear_attn\.conv1d\.weight", 1))
@@ -118,7 +119,9 @@ def _projection(module: str, name: str, inputs: int, outputs: int) -> Table:
 
 
 def _delta_net(spec: DeltaSpec) -> Table:
-    width, heads, values = spec.width, spec.value_heads, spec.value_heads * spec.value_size
+    width = spec.width
+    heads = spec.value_heads
+    values = spec.value_heads * spec.value_size
     table = [
         *_projection("qkv", "in_proj_qkv", width, spec.channels),
         *link("taps", (spec.kernel, spec.channels), "conv1d.weight", "KF -> F1K"),
@@ -150,9 +153,11 @@ def _tower(vision: VisionConfig, text_width: int, form: StoredForm) -> Table:
     def mlp(inputs: int, hidden: int, outputs: int) -> Table:
         return linear("up", "linear_fc1", inputs, hidden) + linear("down", "linear_fc2", hidden, outputs)
 
-    width, merged = vision.width, vision.width * vision.merge**2
+    width = vision.width
+    merged = vision.width * vision.merge**2
     block = transformer_block_table(width, vision.heads, mlp(width, vision.hidden, width))
-    kernel, axes = (vision.frames, vision.patch, vision.patch, 3, width), "OTHWI" if form.channels_last else "OITHW"
+    kernel = (vision.frames, vision.patch, vision.patch, 3, width)
+    axes = "OTHWI" if form.channels_last else "OITHW"
     return [
         *convolution("patch_embedding", "patch_embed.proj", kernel, f"THWIO -> {axes}"),
         *link("positions", (vision.table_side**2, width), "pos_embed.weight"),

@@ -33,7 +33,9 @@ class PatchEmbedding(nnx.Module):
 
 class VisionEncoder(nnx.Module):
     def __init__(self, config: VisionConfig, text_width: int, *, rngs: nnx.Rngs) -> None:
-        self.config, width, merged = config, config.width, config.width * config.merge**2
+        self.config = config
+        width = config.width
+        merged = config.width * config.merge**2
         self.patch_embedding = PatchEmbedding(config, rngs=rngs)
         self.positions = random_weight((config.table_side**2, width), (), width, rngs)
         mlp = functools.partial(MLP, width, config.hidden, width, jax.nn.gelu)
@@ -44,7 +46,8 @@ class VisionEncoder(nnx.Module):
 
     def __call__(self, patches: Array, grids: Array) -> Array:
         """Encodes patches [B, T, I] into soft tokens [B, T / merge squared, text width]."""
-        config, (batch, count, _) = self.config, patches.shape
+        config = self.config
+        batch, count, _ = patches.shape
         real = jnp.arange(count) < grids.prod(axis=1, keepdims=True)
         coordinates = jnp.where(real[..., None], self._coordinates(count, grids), 0)
         x = (self.patch_embedding(patches) + self._resampled_positions(coordinates, grids)).astype(self.positions.dtype)
@@ -61,7 +64,8 @@ class VisionEncoder(nnx.Module):
 
     def _resampled_positions(self, coordinates: Array, grids: Array) -> Array:
         """Returns the position embeddings, from the table stretched bilinearly so that its corners meet the grid's."""
-        side, steps = self.config.table_side, jnp.maximum(grids[:, None] - 1, 1)
+        side = self.config.table_side
+        steps = jnp.maximum(grids[:, None] - 1, 1)
         before, remainder = jnp.divmod(coordinates * (side - 1), steps)
         total = jnp.zeros(())
         for corner in map(jnp.array, itertools.product(range(2), repeat=2)):

@@ -100,7 +100,9 @@ def transformers_form(settings: Settings) -> Settings:
     if early := settings.section("backbone_config"):
         early.require_one_of("rope_normalize_coords", "separate")
         early.require_one_of("final_norm", True)
-        head, values, task = settings.section("head_config"), early.values, task_of(settings)
+        head = settings.section("head_config")
+        values = early.values
+        task = task_of(settings)
         renamed = {new: values[old] for old, new in _EARLY_KEYS.items() if old in early}
         settings = settings.updated(renamed, without=("backbone_config", "head_config", "size", "task"))
         if "deconv_out_channels" in head and task == SEGMENTATION:
@@ -109,7 +111,8 @@ def transformers_form(settings: Settings) -> Settings:
             settings = with_classes(
                 settings.updated({"head_config": widths}), default_class_names(head.integer("num_classes"))
             )
-    heads, depth = settings.integer("num_attention_heads", 16), settings.integer("num_hidden_layers", 24)
+    heads = settings.integer("num_attention_heads", 16)
+    depth = settings.integer("num_hidden_layers", 24)
     first, last = (settings.integer(f"num_{end}_full_attention_layers", 8, least=0) for end in ("first", "last"))
     fewer = settings.integer("num_key_value_attention_heads", max(heads // 2, 1))
     default = [fewer if first <= layer < depth - last else heads for layer in range(depth)]
@@ -155,11 +158,14 @@ def read_config(settings: Settings) -> Sapiens2Config:
 
 
 def _backbone(settings: Settings) -> BackboneConfig:
-    width, heads = settings.integer("hidden_size", 1024), settings.integer("num_attention_heads", 16)
-    kv_heads, size = settings.list_of("num_key_value_heads_per_layer", int), width // heads
+    width = settings.integer("hidden_size", 1024)
+    heads = settings.integer("num_attention_heads", 16)
+    kv_heads = settings.list_of("num_key_value_heads_per_layer", int)
+    size = width // heads
     if width % (4 * heads) or any(count < 1 or heads % count for count in kv_heads):
         settings.refuse("num_attention_heads", "a divisor of a quarter of the width, and a multiple of the key heads")
-    theta, eps = settings.number("rope_theta", 100), settings.number("rms_norm_eps", 1e-6)
+    theta = settings.number("rope_theta", 100)
+    eps = settings.number("rms_norm_eps", 1e-6)
     return BackboneConfig(
         width=width,
         hidden=settings.integer("intermediate_size", 4096),
@@ -177,10 +183,12 @@ def _backbone(settings: Settings) -> BackboneConfig:
 def _head(settings: Settings, task: str, backbone: BackboneConfig, size: tuple[int, ...]) -> HeadConfig:
     head = settings.section("head_config")
     shuffles = head.flag("use_pixel_shuffle", False)
-    doubling, mixing = head.list_of("upsample_out_channels", int), head.list_of("conv_out_channels", int, [])
+    doubling = head.list_of("upsample_out_channels", int)
+    mixing = head.list_of("conv_out_channels", int, [])
     for kind, side, widths in (("upsample", 3 if shuffles else 4, doubling), ("conv", 3 if shuffles else 1, mixing)):
         head.require_one_of(f"{kind}_kernel_sizes", [side] * len(widths))
-    labels, channels = settings.section("id2label"), _CHANNELS.get(task)
+    labels = settings.section("id2label")
+    channels = _CHANNELS.get(task)
     count = len(labels.values) or settings.integer("num_labels", channels or 2)
     if task == SEGMENTATION and count > UNLABELLED:
         settings.refuse("id2label", f"at most {UNLABELLED} classes")

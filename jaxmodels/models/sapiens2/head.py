@@ -62,7 +62,8 @@ class ScaleBranch(nnx.Module):
 
 class Head(nnx.Module):
     def __init__(self, config: HeadConfig, *, rngs: nnx.Rngs) -> None:
-        self.depth, width = len(config.widths) - 1, config.widths[0]
+        self.depth = len(config.widths) - 1
+        width = config.widths[0]
         mixing = functools.partial(Conv, size=3 if config.shuffles else 1, bias=True)
         doubling = ShuffledConv if config.shuffles else TransposedConv
         self.input_conv = mixing(width, width, rngs=rngs) if config.shuffles else None

@@ -31,7 +31,8 @@ class AngleAttention(Attention):
 
 class Block(nnx.Module):
     def __init__(self, config: BackboneConfig, spec: AttentionSpec, *, rngs: nnx.Rngs) -> None:
-        self.norm1, self.norm2 = RMSNorm(config.width, config.norm_eps), RMSNorm(config.width, config.norm_eps)
+        self.norm1 = RMSNorm(config.width, config.norm_eps)
+        self.norm2 = RMSNorm(config.width, config.norm_eps)
         self.attn = AngleAttention(spec, rngs=rngs)
         self.attention_scale = nnx.Param(jnp.ones(config.width))
         self.mlp = FeedForward(config.width, config.hidden, jax.nn.silu, bias=True, rngs=rngs)
@@ -43,7 +44,8 @@ class Block(nnx.Module):
 
 class Backbone(nnx.Module):
     def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs) -> None:
-        self.config, width = config, config.width
+        self.config = config
+        width = config.width
         self.patch_embedding = Conv(3, width, config.patch, config.patch, bias=True, rngs=rngs)
         self.class_token = random_weight((1, 1, width), (), width, rngs)
         self.register_tokens = random_weight((1, config.registers, width), (), width, rngs)
@@ -90,7 +92,8 @@ class Sapiens2(nnx.Module):
         Matting's have been through their sigmoid, and a pointmap's fourth channel is the picture's scale. A backbone
         alone returns its tokens.
         """
-        tokens, backbone = self.encode_image(pixels), self.vision_encoder.config
+        tokens = self.encode_image(pixels)
+        backbone = self.vision_encoder.config
         if not self.config.head:
             return tokens
         patches = tokens[:, 1 + backbone.registers :]

@@ -13,7 +13,8 @@ from jaxmodels.models.sapiens2.config import SEGMENTATION, Sapiens2Config, flatt
 from jaxmodels.settings import Settings
 
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
-_BOX_MARGIN, _HEATMAP_SIGMA = 1.25, 6.0
+_BOX_MARGIN = 1.25
+_HEATMAP_SIGMA = 6.0
 
 
 class Sapiens2Processor(Processor):
@@ -31,8 +32,10 @@ class Sapiens2Processor(Processor):
         if min(pixels.std) > 2 and pixels.scale < 1:  # The early MLX exports count in bytes.
             mean, std = (tuple(value / 255 for value in each) for each in (pixels.mean, pixels.std))
             self.pixels = replace(pixels, mean=mean, std=std)
-        size, default = image.section("size"), image.list_of("image_size", int, config.image_size, count=2)
-        self.height, self.width = size.integer("height", default[0]), size.integer("width", default[1])
+        size = image.section("size")
+        default = image.list_of("image_size", int, config.image_size, count=2)
+        self.height = size.integer("height", default[0])
+        self.width = size.integer("width", default[1])
         if config.vision and (self.height % config.vision.patch or self.width % config.vision.patch):
             image.refuse("size", f"a multiple of the patch size, {config.vision.patch}")
         scale = 2**config.head.doublings / config.vision.patch if config.head and config.vision else 1
@@ -43,7 +46,8 @@ class Sapiens2Processor(Processor):
                 image.refuse("size", "the size that this pointmap head was made for, which its scale depends on")
 
     def image(self, source: ImageSource) -> Media:
-        picture, canvas = load_image(source), Image.new("RGB", (self.width, self.height))
+        picture = load_image(source)
+        canvas = Image.new("RGB", (self.width, self.height))
         left, top, width, height = self._place(picture.size)
         canvas.paste(resize_width_first(picture, width, height, self.pixels.resample), (left, top))
         return Media("image", (self.pixels.values(canvas)[None],))
@@ -69,7 +73,8 @@ class Sapiens2Processor(Processor):
 
     def person(self, picture: Image.Image, box: np.ndarray) -> Media:
         corner, sides = self.window(box)
-        values, counts = np.asarray(picture), np.array([self.width, self.height])
+        values = np.asarray(picture)
+        counts = np.array([self.width, self.height])
         is_enlarged = bool((sides <= counts - 1).all())
         for axis, start, side, count in zip((1, 0), corner, sides, counts, strict=True):
             values = sampled_on_black(values, np.linspace(start, start + side, count), axis, cubic=is_enlarged)

@@ -37,11 +37,14 @@ def recognise(stored: TensorSet) -> list[NamingScheme]:
         return []
     is_mlx = tensors[patch].shape[-1] == 3
     if "patch_embeddings" in patch:
-        table, prefix = transformers_table, "model."
+        table = transformers_table
+        prefix = "model."
     elif is_mlx:
-        table, prefix = mlx_table if any(".wqkv." in name for name in tensors) else early_mlx_table, "backbone."
+        table = mlx_table if any(".wqkv." in name for name in tensors) else early_mlx_table
+        prefix = "backbone."
     else:
-        table, prefix = original_table, "backbone."
+        table = original_table
+        prefix = "backbone."
     has_head = any(name.startswith("decode_head.") for name in tensors)
     # A backbone alone has no prefix, unless its head has been cut off.
     added = prefix if patch.startswith(prefix) and not has_head else ""
@@ -70,7 +73,8 @@ def _stored_head(tensors: Mapping[str, LazyTensor], is_mlx: bool) -> dict[str, A
     names = {f"decode_head.{predictor_name(task)}.bias": task for task in ARCHITECTURES}
     if not (last := next((name for name in (*names, "decode_head.predictor.bias") if name in tensors), None)):
         return {}
-    count, shuffles = tensors[last].size, any(".input_conv." in name for name in tensors)
+    count = tensors[last].size
+    shuffles = any(".input_conv." in name for name in tensors)
     doubling = shapes(r"decode_head\.(?:deconv_layers|upsample_\w+)")
     head: dict[str, Any] = {
         "upsample_out_channels": [each[0] // 4 if shuffles else each[0 if is_mlx else 1] for each in doubling],
@@ -93,7 +97,8 @@ def _stored_head(tensors: Mapping[str, LazyTensor], is_mlx: bool) -> dict[str, A
 
 
 def _with_stored_key_heads(settings: Settings, tensors: Mapping[str, LazyTensor]) -> Settings:
-    width, heads = settings.integer("hidden_size", 1024), settings.integer("num_attention_heads", 16)
+    width = settings.integer("hidden_size", 1024)
+    heads = settings.integer("num_attention_heads", 16)
     counts = list(settings.list_of("num_key_value_heads_per_layer", int))
     for name, tensor in tensors.items():
         if (match := _KEY_BIAS.search(name)) and int(match[1]) < len(counts):

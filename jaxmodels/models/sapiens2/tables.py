@@ -88,14 +88,16 @@ def mlx_table(config: Sapiens2Config) -> Table:
 
 def _fused(table: Table, whole: str, *pieces: str) -> Table:
     """Stores each block's `pieces` as the rows of one projection."""
-    by_name, fused = {row.name: row for row in table}, []
+    by_name = {row.name: row for row in table}
+    fused = []
     for name in (name for name in by_name if f"{pieces[0]}." in name):
         fused += joined(name.replace(pieces[0], whole), [by_name[name.replace(pieces[0], each)] for each in pieces])
     return [row for row in table if not any(f"{piece}." in row.name for piece in pieces)] + fused
 
 
 def _backbone(config: BackboneConfig) -> Table:
-    width, numbers = config.width, itertools.count()
+    width = config.width
+    numbers = itertools.count()
     table = [
         *convolution("patch_embedding", "embeddings.patch_embeddings", (config.patch, config.patch, 3, width)),
         *link("class_token", (1, 1, width), "embeddings.cls_token"),
@@ -121,12 +123,14 @@ def _block(spec: AttentionSpec, hidden: int) -> Table:
 
 
 def _head(config: HeadConfig) -> Table:
-    side, width = 3 if config.shuffles else 1, config.widths[0]
+    side = 3 if config.shuffles else 1
+    width = config.widths[0]
     table = convolution("classifier", "predictor", (1, 1, config.widths[-1], len(config.classes)))
     if config.shuffles:
         table += convolution("input_conv", "input_conv.convolution", (3, 3, width, width))
     for index, (inputs, outputs) in enumerate(itertools.pairwise(config.widths)):
-        layer, doubling = f"layer_{index}", f"upsample_layers.{index}.convolution"
+        layer = f"layer_{index}"
+        doubling = f"upsample_layers.{index}.convolution"
         if index >= config.doublings:
             table += convolution(
                 layer, f"conv_layers.{index - config.doublings}.convolution", (side, side, inputs, outputs)

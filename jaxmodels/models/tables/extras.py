@@ -15,7 +15,8 @@ def range_links(weight: Link) -> Table:
         return []
     stored, _, stored_leaf = weight.name.rpartition(".")
     prefix = f"{stored.removesuffix('.linear')}." if stored_leaf == "weight" else f"{stored}.clip_"
-    shape, index = weight.shape[: weight.stacks], weight.index[: weight.stacks]
+    shape = weight.shape[: weight.stacks]
+    index = weight.index[: weight.stacks]
     shared = Link("", shape, "", index=index, stacks=weight.stacks, part=weight.part, keep_dtype=True)
     return [shared.replace(variable=f"{module}.clip_{bound}", name=prefix + bound) for bound in CLIP_BOUNDS]
 
@@ -23,17 +24,19 @@ def range_links(weight: Link) -> Table:
 def with_extras(table: Table, variables: Mapping[str, Shape]) -> Table:
     """Adds links for those of `variables` that the table lacks, and gives packed weights the shapes that they have."""
     added = variables.keys() - {link.variable for link in table}
-    extras, quantized = [], set[str]()
-    for weight in table if added else ():
-        extras += [link for link in range_links(weight) if link.variable in added]
-        for variable, name in _companions(weight, QUANTIZED_TYPES.values()).items():
-            if variable in added:
-                quantized.add(weight.variable)
-                extras.append(Link(variable, variables[variable], name, index=weight.index, part=weight.part))
-        module, _, leaf = weight.variable.rpartition(".")
-        if leaf in ("w", "kernel"):
-            adapter = (name for piece in (*LORA_NAMES, LORA_MASK) if (name := f"{module}.{piece}") in added)
-            extras += [Link(name, variables[name], name, part=weight.part) for name in adapter]
+    extras = []
+    quantized = set[str]()
+    if added:
+        for weight in table:
+            extras += [link for link in range_links(weight) if link.variable in added]
+            for variable, name in _companions(weight, QUANTIZED_TYPES.values()).items():
+                if variable in added:
+                    quantized.add(weight.variable)
+                    extras.append(Link(variable, variables[variable], name, index=weight.index, part=weight.part))
+            module, _, leaf = weight.variable.rpartition(".")
+            if leaf in ("w", "kernel"):
+                adapter = (name for piece in (*LORA_NAMES, LORA_MASK) if (name := f"{module}.{piece}") in added)
+                extras += [Link(name, variables[name], name, part=weight.part) for name in adapter]
     shapes = {name: variables[name] for name in quantized & variables.keys()}
     return [each.replace(shape=shapes[each.variable]) if each.variable in shapes else each for each in table] + extras
 

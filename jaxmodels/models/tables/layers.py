@@ -38,14 +38,16 @@ _gemma_mlx_name = substituting(
 
 
 def attention_table(spec: AttentionSpec) -> Table:
-    width, size = spec.width, spec.head_size
+    width = spec.width
+    size = spec.head_size
     own = link("q_einsum.w", (spec.heads, width, size * (1 + spec.gated)), "q_proj.weight", _INTO_HEADS)
     out = link("attn_vec_einsum.w", (spec.heads, size, width), "o_proj.weight", _OUT_OF_HEADS)
     shared = link("kv_einsum.w", (2, spec.kv_heads, width, size), ["k_proj.weight", "v_proj.weight"], _INTO_HEADS)
     if spec.values_from_keys:
         shared = link("k_einsum.w", (spec.kv_heads, width, size), "k_proj.weight", _INTO_HEADS)
     if spec.bias:
-        own, out = with_bias(own, (spec.heads, size), "NH -> (NH)"), with_bias(out, (width,))
+        own = with_bias(own, (spec.heads, size), "NH -> (NH)")
+        out = with_bias(out, (width,))
         shared = with_bias(shared, (2, spec.kv_heads, size), "NH -> (NH)")
     own += out
     if spec.norm_eps is not None:
@@ -58,10 +60,8 @@ def feed_forward_table(
     width: int, hidden: int, names: Sequence[str] = ("gate_proj", "up_proj", "down_proj"), *, bias: bool = False
 ) -> Table:
     *first, last = (f"{name}.weight" for name in names)
-    gating, down = (
-        link("gating_einsum.w", (2, hidden, width), first),
-        link("linear.w", (hidden, width), last, TRANSPOSED),
-    )
+    gating = link("gating_einsum.w", (2, hidden, width), first)
+    down = link("linear.w", (hidden, width), last, TRANSPOSED)
     return with_bias(gating, (2, hidden)) + with_bias(down, (width,)) if bias else gating + down
 
 
@@ -110,7 +110,8 @@ def gemma_block_table(spec: AttentionSpec, hidden: int) -> Table:
 
 
 def gemma_decoder_table(config: GemmaDecoderConfig, prefix: str, in_every_layer: Table) -> Table:
-    width, (_, layers, size) = config.width, config.per_layer_shape
+    width = config.width
+    _, layers, size = config.per_layer_shape
     embedder = link("input_embedding", (config.vocabulary, width), "embed_tokens.weight")
     if size:
         embedder += [
@@ -145,7 +146,8 @@ def gemma_mlx_table(table: Table) -> Table:
 
 def conformer_block_table(spec: ConformerSpec, names: Mapping[str, str]) -> Table:
     """Links one conformer block. The families store it under different names, which `names` gives."""
-    width, heads = spec.width, (spec.heads, spec.head_size)
+    width = spec.width
+    heads = (spec.heads, spec.head_size)
 
     def dense(module: str, name: str, shape: tuple[int, ...], layout: str = TRANSPOSED) -> Table:
         return link(f"{module}.kernel", shape, f"{name}.weight", layout)

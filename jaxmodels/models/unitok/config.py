@@ -100,16 +100,20 @@ def read_config(settings: Settings) -> UniTokConfig:
 
     def transformer(prefix: str, depth: str) -> TransformerConfig:
         head_size = settings.integer("head_size", 64)
-        width, hidden = multiple(f"{prefix}hidden_size", head_size), settings.integer(f"{prefix}intermediate_size")
+        width = multiple(f"{prefix}hidden_size", head_size)
+        hidden = settings.integer(f"{prefix}intermediate_size")
         return TransformerConfig(width, hidden, width // head_size, settings.integer(depth))
 
     def tower(side: str) -> TowerConfig:
         keys = ("outer_channels", f"{side}_outer_layers", "inner_channels", f"{side}_inner_layers")
         return TowerConfig(transformer("", f"{side}_layers"), *map(settings.integer, keys))
 
-    codebooks, embedding = settings.integer("num_codebooks"), settings.integer("embedding_size")
-    latent, rows = multiple("latent_size", codebooks), settings.integer("codebook_size")
-    vocabulary, context = settings.integer("text_vocab_size"), settings.integer("text_context", least=2)
+    codebooks = settings.integer("num_codebooks")
+    embedding = settings.integer("embedding_size")
+    latent = multiple("latent_size", codebooks)
+    rows = settings.integer("codebook_size")
+    vocabulary = settings.integer("text_vocab_size")
+    context = settings.integer("text_context", least=2)
     return UniTokConfig(
         tower("encoder"),
         QuantizerConfig(multiple("hidden_size", latent), latent, codebooks, rows, embedding),

@@ -18,11 +18,13 @@ class UniTokProcessor(Processor):
     kinds = ("image",)
 
     def __init__(self, config: UniTokConfig, settings: Settings) -> None:
-        self.config, self._has_warned = config, False
+        self.config = config
+        self._has_warned = False
 
     def image(self, source: ImageSource) -> Media:
         """Crops the central square, and scales it to -1..1."""
-        image, side = load_image(source), self.config.image_size
+        image = load_image(source)
+        side = self.config.image_size
         width, height = (side * length // min(image.size) for length in image.size)
         left, top = (round((length - side) / 2) for length in (width, height))
         square = image.resize((width, height), Image.Resampling.BICUBIC).crop((left, top, left + side, top + side))
@@ -32,7 +34,8 @@ class UniTokProcessor(Processor):
         import ftfy  # Slow to import.
 
         assert self.config.text
-        context, vocabulary = self.config.text.context, self.config.text.vocabulary
+        context = self.config.text.context
+        vocabulary = self.config.text.vocabulary
         ids = tokenizer.encode_marked(" ".join(html.unescape(html.unescape(ftfy.fix_text(text))).split()).lower())
         if len(ids) < 2 or not max(ids) == ids[-1] < vocabulary:
             raise InputError(f"{tokenizer.file} is not this model's kind of tokenizer. Give CLIP's tokenizer.json.")

@@ -73,6 +73,7 @@ class Quantizer(nnx.Module):
 
     def straight_through(self, pieces: Array) -> tuple[Array, Array]:
         """Returns the nearest rows with a straight-through gradient, and each picture's VQ-VAE loss."""
-        rows, fixed = constrain(self.look_up(self.nearest(pieces))), lax.stop_gradient
+        rows = constrain(self.look_up(self.nearest(pieces)))
+        fixed = lax.stop_gradient
         errors = _COMMITMENT * jnp.square(pieces - fixed(rows)) + jnp.square(rows - fixed(pieces))
         return pieces + fixed(rows - pieces), errors.mean(axis=(1, 2, 3))

@@ -58,7 +58,9 @@ def _stage(inputs: int, outputs: int, depth: int, resampling: Table) -> Table:
 
 
 def _encoder(config: TowerConfig) -> Table:
-    outer, inner, width = config.outer, config.inner, config.transformer.width
+    outer = config.outer
+    inner = config.inner
+    width = config.transformer.width
     widening = linear("shortcut", "shortcut.expand", outer, inner, _POINTWISE) if inner != outer else []
     convolutions = [
         *_conv("stem_in", "stem.conv1", 3, outer),
@@ -80,7 +82,8 @@ def _decoder(config: TowerConfig) -> Table:
         )
         return _stage(inputs, outputs, depth, doubling)
 
-    outer, inner = config.outer, config.inner
+    outer = config.outer
+    inner = config.inner
     return [
         *under("transformer", "", _vit(config)),
         *_conv("unpool", "up_conv1.conv", config.transformer.width, inner),
@@ -93,7 +96,8 @@ def _decoder(config: TowerConfig) -> Table:
 
 
 def _quantizer(config: QuantizerConfig) -> Table:
-    width, latent = config.width, config.latent
+    width = config.width
+    latent = config.latent
     fused = (3, width // latent, latent)
 
     def projection(inputs: int, outputs: int) -> Table:
@@ -107,10 +111,8 @@ def _quantizer(config: QuantizerConfig) -> Table:
             *under("mlp", "mlp", _geglu(outputs, 2 * outputs)),
         ]
 
-    books, shape = (
-        [f"quantizer.codebooks.{k}" for k in range(config.codebooks)],
-        (config.codebooks, config.codebook_size),
-    )
+    books = [f"quantizer.codebooks.{k}" for k in range(config.codebooks)]
+    shape = (config.codebooks, config.codebook_size)
     return [
         *under("to_latents", "quant_proj", projection(width, latent)),
         *link("codebooks", (*shape, latent // config.codebooks), [f"{book}.codebook.weight" for book in books]),
@@ -122,7 +124,8 @@ def _quantizer(config: QuantizerConfig) -> Table:
 
 
 def _text(config: TextConfig) -> Table:
-    text, width = config.transformer, config.transformer.width
+    text = config.transformer
+    width = config.transformer.width
     mlp = linear("up", "c_fc", width, text.hidden) + linear("down", "c_proj", text.hidden, width)
     block = transformer_block_table(width, text.heads, mlp, ("ln_1", "attn.in_proj_weight", "attn.out_proj", "ln_2"))
     return [

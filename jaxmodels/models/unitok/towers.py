@@ -84,7 +84,8 @@ class HalvingBlock(InvertedBlock):
 class DoublingBlock(InvertedBlock):
     def __init__(self, inputs: int, outputs: int, *, rngs: nnx.Rngs) -> None:
         super().__init__(inputs, outputs, rngs=rngs)
-        self.up, self.shortcut = Up(4 * outputs, 4 * outputs, rngs=rngs), Up(inputs, outputs, rngs=rngs)
+        self.up = Up(4 * outputs, 4 * outputs, rngs=rngs)
+        self.shortcut = Up(inputs, outputs, rngs=rngs)
 
     def __call__(self, x: Array) -> Array:
         return self.shortcut(x) + self.branch(x, self.up)
@@ -114,12 +115,16 @@ class VisionTransformer(nnx.Module):
 
 class Encoder(nnx.Module):
     def __init__(self, config: TowerConfig, *, rngs: nnx.Rngs) -> None:
-        outer, inner, width = config.outer, config.inner, config.transformer.width
-        self.stem_in, self.stem_norm = _conv(3, outer, stride=2, rngs=rngs), _norm(outer)
+        outer = config.outer
+        inner = config.inner
+        width = config.transformer.width
+        self.stem_in = _conv(3, outer, stride=2, rngs=rngs)
+        self.stem_norm = _norm(outer)
         self.stem_out = _conv(outer, outer, rngs=rngs)
         self.outer = Stage(HalvingBlock, outer, outer, config.outer_depth, rngs=rngs)
         self.inner = Stage(HalvingBlock, outer, inner, config.inner_depth, rngs=rngs)
-        self.pool_norm, self.pool = _norm(inner), _conv(inner, width, stride=2, rngs=rngs)
+        self.pool_norm = _norm(inner)
+        self.pool = _conv(inner, width, stride=2, rngs=rngs)
         self.offset = Constant(jnp.zeros((1, 1, width)))
         self.transformer = VisionTransformer(config.transformer, rngs=rngs)
 
@@ -131,12 +136,14 @@ class Encoder(nnx.Module):
 
 class Decoder(nnx.Module):
     def __init__(self, config: TowerConfig, *, rngs: nnx.Rngs) -> None:
-        outer, inner = config.outer, config.inner
+        outer = config.outer
+        inner = config.inner
         self.transformer = VisionTransformer(config.transformer, rngs=rngs)
         self.unpool = Up(config.transformer.width, inner, rngs=rngs)
         self.inner = Stage(DoublingBlock, inner, inner, config.inner_depth, rngs=rngs)
         self.outer = Stage(DoublingBlock, inner, outer, config.outer_depth, rngs=rngs)
-        self.exit_in, self.exit_norm = Up(outer, outer, rngs=rngs), _norm(outer)
+        self.exit_in = Up(outer, outer, rngs=rngs)
+        self.exit_norm = _norm(outer)
         self.exit_out = _conv(outer, 3, rngs=rngs)
 
     def __call__(self, features: Array) -> Array:
@@ -148,7 +155,8 @@ class Decoder(nnx.Module):
 
 class TextEncoder(nnx.Module):
     def __init__(self, config: TextConfig, *, rngs: nnx.Rngs) -> None:
-        text, width = config.transformer, config.transformer.width
+        text = config.transformer
+        width = config.transformer.width
         self.embedder = Embedder()
         self.embedder.add_token_table(config.vocabulary, width, rngs=rngs)
         self.positions = random_weight((config.context, width), (), width, rngs)

@@ -41,7 +41,9 @@ class Objective(abc.ABC, Generic[Batch]):
     """Turns rows of data into batches on the host, and a batch into a loss under jit."""
 
     def __init__(self, checkpoint: Checkpoint, recipe: Recipe, ingredients: Ingredients) -> None:
-        self.checkpoint, self.recipe, self.ingredients = checkpoint, recipe, ingredients
+        self.checkpoint = checkpoint
+        self.recipe = recipe
+        self.ingredients = ingredients
 
     @property
     def longest_allowed(self) -> int:

@@ -34,7 +34,8 @@ class DistillationObjective(NextTokenObjective):
         return min(each.decoder_config.vocabulary for each in (self.checkpoint, self.reference))
 
     def example_maker(self) -> TokenExampleMaker:
-        teacher, models = self.reference, (self.checkpoint, self.reference)
+        teacher = self.reference
+        models = (self.checkpoint, self.reference)
         for number in range(max(each.decoder_config.vocabulary for each in models)):
             own, theirs = (each.tokenizer.has(number) and each.tokenizer.token(number) for each in models)
             if own and (own != theirs or number >= self._vocabulary):
@@ -45,7 +46,8 @@ class DistillationObjective(NextTokenObjective):
         return super().example_maker()
 
     def batch_source(self, dataset: IndexedDataset, seed: int) -> PackedSequences:
-        source, teacher = super().batch_source(dataset, seed), self.reference
+        source = super().batch_source(dataset, seed)
+        teacher = self.reference
         if source.length > (context := teacher.decoder_config.context):
             raise InputError(f"The teacher's context is {context} tokens. Give a --sequence-length of at most that.")
         for kind in dataset.media_kinds:
@@ -66,7 +68,8 @@ class DistillationObjective(NextTokenObjective):
                 )
 
     def loss(self, module: LanguageModel, batch: TokenBatch, context: LossContext) -> Loss:
-        temperature, beta = self.recipe.temperature, self.recipe.beta
+        temperature = self.recipe.temperature
+        beta = self.recipe.beta
         assert temperature and beta is not None
         targets = targets_of(batch)
         both = [logits_at(targets, model, batch) for model in (module, context.reference)]

@@ -21,7 +21,8 @@ def targets_of(batch: TokenBatch) -> Targets:
 
 def run_trunk(module: LanguageModel, batch: TokenBatch, *, all_layers: bool = False) -> Trunk:
     """Runs the towers, puts their soft tokens into the sequences, and runs the layers that need every token."""
-    tokens, positions = _sequences(batch, batch.tokens), _sequences(batch, batch.positions)
+    tokens = _sequences(batch, batch.tokens)
+    positions = _sequences(batch, batch.positions)
     return module.run_trunk(tokens, positions, _soft_tokens(module, batch), None, all_layers=all_layers)
 
 
@@ -40,7 +41,8 @@ def _sequences(batch: TokenBatch, x: Array) -> Array:
 
 
 def _soft_tokens(module: LanguageModel, batch: TokenBatch) -> SoftTokens | None:
-    soft, frame_tokens = None, 0
+    soft = None
+    frame_tokens = 0
     for group, arrays in batch.media.items():
         kind = kind_of(group)
         with jax.named_scope(f"{kind}_tower"):

@@ -45,7 +45,8 @@ class HeadObjective(Objective[PictureBatch]):
         return Loss(sum(others, first), terms if others else {})
 
     def _example(self, row: Row) -> PictureExample:
-        image, sources = row.medium("image"), self._task.label_sources(row)
+        image = row.medium("image")
+        sources = self._task.label_sources(row)
         row.finish()
         with row.blamed():
             picture = load_image(image)

@@ -22,7 +22,8 @@ class NextTokenObjective(TokenObjective[TokenBatch]):
         return TokenExampleMaker(self.checkpoint, self.recipe.max_image_tokens)
 
     def batch_source(self, dataset: IndexedDataset, seed: int) -> PackedSequences:
-        recipe, bos_id = self.recipe, self.checkpoint.tokenizer.bos_id
+        recipe = self.recipe
+        bos_id = self.checkpoint.tokenizer.bos_id
         limits = {"image": recipe.images, "audio": recipe.clips}
         most_frames = {kind: count for kind, count in limits.items() if count is not None}
         return PackedSequences(dataset, self.length_of(dataset), recipe.pack, seed, bos_id, most_frames)

@@ -31,7 +31,8 @@ class PolicyGradientObjective(TokenObjective[ScoredReplies]):
     def example_maker(self) -> Callable[[Row], Question]:
         if not (rewards := self.ingredients.rewards):
             raise InputError("--objective grpo needs a --reward: FILE.py:FUNCTION, exact-match or wer.")
-        maker, room = QuestionMaker(self.checkpoint, self.recipe.max_image_tokens), self.recipe.max_new_tokens
+        maker = QuestionMaker(self.checkpoint, self.recipe.max_image_tokens)
+        room = self.recipe.max_new_tokens
         assert room
         if room >= (length := self.longest_allowed):
             raise InputError(
@@ -64,7 +65,8 @@ class PolicyGradientObjective(TokenObjective[ScoredReplies]):
         return batch.sequences.mask.sum()
 
     def loss(self, module: LanguageModel, batch: ScoredReplies, context: LossContext) -> Loss:
-        temperature, beta = self.recipe.temperature, self.recipe.beta
+        temperature = self.recipe.temperature
+        beta = self.recipe.beta
         assert temperature and beta is not None
         targets = targets_of(batch.sequences)
         logits = logits_at(targets, module, batch.sequences)

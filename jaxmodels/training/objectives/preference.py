@@ -40,7 +40,8 @@ class PreferenceObjective(TokenObjective[TokenBatch]):
         return batch.mask.any(axis=(-2, -1)).sum()
 
     def loss(self, module: LanguageModel, batch: TokenBatch, context: LossContext) -> Loss:
-        beta, is_real = self.recipe.beta, batch.mask.any(axis=(1, 2))
+        beta = self.recipe.beta
+        is_real = batch.mask.any(axis=(1, 2))
         assert beta
         log_ratios = (target_logprobs(module, batch) - target_logprobs(context.reference, batch)).sum(axis=-1)  # [B, 2]
         chosen, rejected = jnp.unstack(beta * log_ratios, axis=1)

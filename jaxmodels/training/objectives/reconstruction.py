@@ -62,7 +62,8 @@ class ReconstructionObjective(Objective[PictureBatch]):
         quantizer = module.quantizer
         pieces, losses = quantizer.straight_through(quantizer.pieces(module.vision_encoder(batch.pixels)))
         features = quantizer.features(pieces)
-        rebuilt, metrics = module.decoder(features), {}
+        rebuilt = module.decoder(features)
+        metrics = {}
         errors = rebuilt - batch.pixels
         losses += (_L1_WEIGHT * jnp.abs(errors) + jnp.square(errors)).mean(axis=(1, 2, 3))
         if lpips := context.reference:
@@ -74,10 +75,12 @@ class ReconstructionObjective(Objective[PictureBatch]):
         return Loss(jnp.where(batch.real, losses, 0).sum(), metrics)
 
     def _example(self, row: Row) -> PictureExample:
-        image, text = row.medium("image"), row.first_text("caption" if "caption" in row else "text")
+        image = row.medium("image")
+        text = row.first_text("caption" if "caption" in row else "text")
         row.finish()
         with row.blamed():
-            picture, caption = self._processor.prepare("image", image), None
+            picture = self._processor.prepare("image", image)
+            caption = None
             if text:
                 self.checkpoint.require("text")
                 caption = self._processor.text(text, self.checkpoint.tokenizer).arrays[0][0]
@@ -96,7 +99,9 @@ def _contrastive_losses(module: UniTok, images: Array, captions: Array, axis: st
     def gathered(x: Array) -> Array:
         return jax.lax.all_gather(x, axis, tiled=True) if axis else constrain(x, None)
 
-    images, texts, captioned = constrain(images), constrain(module.encode_text(captions)), captions.any(axis=1)
+    images = constrain(images)
+    texts = constrain(module.encode_text(captions))
+    captioned = captions.any(axis=1)
     scale = jnp.exp(jnp.clip(module.logit_scale[...], 0, math.log(100)))
 
     def log_partition(own: Array, others: Array) -> Array:

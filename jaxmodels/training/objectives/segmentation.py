@@ -30,9 +30,11 @@ _DICE_EPSILON = 1e-3
 class SegmentationObjective(Objective[PictureBatch]):
     def __init__(self, checkpoint: Checkpoint, recipe: Recipe, ingredients: Ingredients) -> None:
         super().__init__(checkpoint, recipe, ingredients)
-        config, processor = checkpoint.full_config, checkpoint.processor(checkpoint.parts)
+        config = checkpoint.full_config
+        processor = checkpoint.processor(checkpoint.parts)
         assert isinstance(config, Sapiens2Config) and config.head and isinstance(processor, Sapiens2Processor)
-        self._processor, self._classes = processor, config.head.classes
+        self._processor = processor
+        self._classes = config.head.classes
         self._padding = PictureBatch.padding_row(processor, labels=processor.labels(np.array([[UNLABELLED]]))[None])
         self._augmenter = Augmenter(recipe.augment, processor.natural_size(), self._classes)
         # Meta's loss is a mean over pictures, and within each over all pixels. The plain one is over labelled pixels.
@@ -42,7 +44,8 @@ class SegmentationObjective(Objective[PictureBatch]):
         return self._example
 
     def batch_source(self, dataset: IndexedDataset, seed: int) -> ShuffledPictures:
-        absent, twins = self._absent_classes(dataset), self._augmenter.twins
+        absent = self._absent_classes(dataset)
+        twins = self._augmenter.twins
         if unseen := [self._classes[number] for number in absent if twins.get(number, number) in absent]:
             log.warning(
                 "The training masks have no pixel of %s, which the model will learn never to predict. Check the masks "
@@ -69,7 +72,8 @@ class SegmentationObjective(Objective[PictureBatch]):
         return batch.size if self._per_picture else (batch.labels != UNLABELLED).sum()
 
     def loss(self, module: Sapiens2, batch: PictureBatch, context: LossContext) -> Loss:
-        logits, labels = module(batch.pixels), batch.labels.astype(jnp.int32)
+        logits = module(batch.pixels)
+        labels = batch.labels.astype(jnp.int32)
         losses = -jnp.where(labels != UNLABELLED, token_logprobs(logits, labels), 0)
         if not self._per_picture:
             return Loss(losses.sum(), {})
@@ -92,7 +96,8 @@ class SegmentationObjective(Objective[PictureBatch]):
 
     def _example(self, row: Row, rng: np.random.Generator | None = None) -> PictureExample:
         """With `rng`, the example is augmented."""
-        image, source = row.medium("image"), row.medium("mask")
+        image = row.medium("image")
+        source = row.medium("mask")
         row.finish()
         with row.blamed():
             picture = load_image(image)

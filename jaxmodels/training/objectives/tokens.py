@@ -22,7 +22,8 @@ _PREVIEW_CHARACTERS = 2000
 class TokenObjective(Objective[Batch]):
     @property
     def longest_allowed(self) -> int:
-        wanted, context = self.recipe.sequence_length, self.checkpoint.decoder_config.context
+        wanted = self.recipe.sequence_length
+        context = self.checkpoint.decoder_config.context
         if wanted and wanted > context:
             raise InputError(f"--sequence-length is {wanted}. Give at most the model's context, {context}.")
         return wanted or min(_DEFAULT_LENGTH, context)
@@ -49,7 +50,8 @@ class TokenObjective(Objective[Batch]):
         return "\n".join(each.as_text(_PREVIEW_CHARACTERS) for each in previews)
 
     def largest_sequence(self, media: Mapping[str, int], scored: float) -> tuple[TokenBatch, str]:
-        parts, length = self.checkpoint.parts, self.longest_allowed
+        parts = self.checkpoint.parts
+        length = self.longest_allowed
         processor = self.checkpoint.processor(parts)
         if self.recipe.max_image_tokens:
             processor.set_max_image_tokens(self.recipe.max_image_tokens)

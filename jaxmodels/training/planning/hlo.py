@@ -79,7 +79,8 @@ class Program:
             elif match := _INSTRUCTION.match(line):
                 name, shape, kind, operands = match.groups()
                 if kind == "fusion-start":  # Its shape is ((operands), result, context).
-                    shape, kind = shape.split("), ", 1)[1], "fusion"
+                    shape = shape.split("), ", 1)[1]
+                    kind = "fusion"
                 current[name] = Instruction(name, shape, kind, _NAME.findall(operands), line)
         return cls(computations, entry)
 

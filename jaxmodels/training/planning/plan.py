@@ -99,7 +99,8 @@ def _scored_share(objective: Objective, request: DataRequest) -> float:
     """Data that cannot be read here, such as a file on the TPU, gives 1, which bounds the time and the memory."""
     if not isinstance(objective, TokenObjective):
         return 1.0
-    checkpoint, recipe = objective.checkpoint, objective.recipe
+    checkpoint = objective.checkpoint
+    recipe = objective.recipe
     if recipe.max_new_tokens:  # The targets are replies that the run will sample.
         return min(recipe.max_new_tokens / objective.longest_allowed, 1.0)
     try:
@@ -114,7 +115,8 @@ def _scored_share(objective: Objective, request: DataRequest) -> float:
 
 
 def _compile(step: CompiledStep, row: Any, topology: Topology | GpuNode, scored: float) -> Plan:
-    resident, compiled = step.resident_bytes, None
+    resident = step.resident_bytes
+    compiled = None
     began = time.monotonic()
     try:
         _, compiled, needed = step.compile_for(row)

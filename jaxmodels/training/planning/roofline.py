@@ -160,11 +160,13 @@ def _flops(op: Instruction, operands: list[Instruction]) -> float:
         summed = op.find(r'lhs_contracting_dim(?:s=\{|ensions":\[)([\d,"]*)')
         return 2 * op.size * math.prod(operands[0].sides[int(axis)] for axis in re.findall(r"\d+", summed))
     if op.kind == "convolution" or "__cudnn$conv" in op.line:
-        outputs, kernel = op, operands[1]
+        outputs = op
+        kernel = operands[1]
         if "BackwardInput" in op.line:
             outputs = operands[0]
         elif "BackwardFilter" in op.line:
-            outputs, kernel = operands[1], op
+            outputs = operands[1]
+            kernel = op
         return 2 * outputs.size * kernel.size / kernel.sides[op.find(r"dim_labels=\w+_(\w+)->").index("o")]
     if "__cudnn$fmha" in op.line:
         # Queries are [B, T, N, H] and keys [B, S, K, H]. The backward pass makes the scores again.

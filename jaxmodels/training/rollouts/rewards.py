@@ -60,7 +60,8 @@ class BuiltInReward:
             question.row.refuse("answer", f"the right reply, which --reward {self.name} needs")
 
     def __call__(self, rollouts: Rollouts) -> list[float]:
-        score, pairs = _BUILT_IN[self.name][0], zip(rollouts.replies, rollouts.questions, strict=True)
+        score = _BUILT_IN[self.name][0]
+        pairs = zip(rollouts.replies, rollouts.questions, strict=True)
         return [score(reply.answer, question.answers) for reply, question in pairs]
 
 
@@ -149,7 +150,8 @@ def _traceback(error: BaseException) -> str:
 
 def _arguments(rollouts: Rollouts) -> dict[str, Any]:
     """Returns TRL's keywords. Each column of the data is one, with a value for each reply."""
-    questions, replies = rollouts.questions, rollouts.replies
+    questions = rollouts.questions
+    replies = rollouts.replies
     rows = [{**({"answer": each.answers[0]} if each.answers else {}), **each.row.written} for each in questions]
     columns = {name: [row.get(name) for row in rows] for name in {name for row in rows for name in row} - {"prompt"}}
     return columns | {

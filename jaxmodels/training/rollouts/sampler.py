@@ -51,15 +51,20 @@ class Sampler:
         if devices.pmap and jax.process_count() > 1:
             raise InputError("On several hosts, --objective grpo needs a mesh. Give --mesh data=-1 in place of --pmap.")
         assert recipe.num_generations
-        self._checkpoint, self._recipe, self._rewards, self._devices = checkpoint, recipe, rewards, devices
-        self._group, self._has_warned = recipe.num_generations, False
+        self._checkpoint = checkpoint
+        self._recipe = recipe
+        self._rewards = rewards
+        self._devices = devices
+        self._group = recipe.num_generations
+        self._has_warned = False
 
     def batch(
         self, module: LanguageModel, source: RepeatedQuestions, asked: Questions, step: int
     ) -> tuple[ScoredReplies, dict[str, Any]]:
         """Returns this host's rows of the step's batch, and what to log of it."""
         # Only the last batch of a run has padding, at its end.
-        questions, size = [each for each in asked.questions if each], len(asked.numbers)
+        questions = [each for each in asked.questions if each]
+        size = len(asked.numbers)
         replies = self._replies(module, questions, step * size, self._recipe.temperature)
         scores = self._scores(self._rollouts(questions, replies, step))
         padding = size - len(questions)
@@ -82,8 +87,10 @@ class Sampler:
 
     def validate(self, module: LanguageModel, source: RepeatedQuestions, step: int) -> dict[str, float]:
         """Scores one greedy reply to each question. The loss is minus the reward, so that the lowest is the best."""
-        numbers, size = range(0, source.per_epoch, self._group), self._recipe.batch_size
-        questions, replies = [], []
+        numbers = range(0, source.per_epoch, self._group)
+        size = self._recipe.batch_size
+        questions = []
+        replies = []
         with progress("Validating", len(numbers), "prompt") as bar:
             for start in range(0, len(numbers), size):
                 some = source.examples_of(numbers[start : start + size])
@@ -94,7 +101,8 @@ class Sampler:
         return {"loss": -metrics["reward"], **metrics}
 
     def _rollouts(self, questions: Sequence[Question], replies: Sequence[Reply], step: int) -> Rollouts:
-        tokenizer, stop_ids = self._checkpoint.tokenizer, self._checkpoint.stop_ids
+        tokenizer = self._checkpoint.tokenizer
+        stop_ids = self._checkpoint.stop_ids
         markers = syntax_of(tokenizer, has_tools=True).markers
 
         def as_written(reply: Reply) -> str:
@@ -108,7 +116,8 @@ class Sampler:
         self, module: LanguageModel, questions: Sequence[Question], first: int, temperature: Any
     ) -> list[Reply]:
         """Samples from the policy itself, so the checkpoint's own top-k, top-p and penalties do not apply."""
-        tokenizer, sampling = self._checkpoint.tokenizer, Sampling(temperature, seed=self._recipe.seed % 2**31)
+        tokenizer = self._checkpoint.tokenizer
+        sampling = Sampling(temperature, seed=self._recipe.seed % 2**31)
 
         def job(number: int, question: Question) -> Job:
             syntax = syntax_of(tokenizer, has_tools="tools" in question.row)
@@ -129,7 +138,8 @@ class Sampler:
         with hosts.failing_together():
             found = [reward(rollouts) for reward in self._rewards] if hosts.is_first() else []
         found, metrics = hosts.gather([found, rollouts.metrics])[0]
-        table, replies = np.ma.masked_invalid(found), rollouts.replies
+        table = np.ma.masked_invalid(found)
+        replies = rollouts.replies
         if table.mask.all():
             raise InputError(f"{' and '.join(self._recipe.reward)} returned None for every reply. Return numbers.")
         rewards = table.sum(axis=0)

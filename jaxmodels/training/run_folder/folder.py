@@ -51,7 +51,8 @@ class RunFolder:
     """The `--out` of a run. For a URL, small files are written locally and uploaded with each checkpoint."""
 
     def __init__(self, out: str, model: Checkpoint, keep: int = 2, code: OwnCode | None = None) -> None:
-        self.name, self._retention = out, Retention(keep)
+        self.name = out
+        self._retention = Retention(keep)
         self._code = code or OwnCode({})
         self.model = model
         """After `check`, the edition of the model that the run began with."""
@@ -190,7 +191,8 @@ class RunFolder:
         self, step: int, state: TrainState, constants: Arrays, position: dict[str, int], best: Best | None
     ) -> None:
         """Saves asynchronously. It returns once the arrays are on the host, and training goes on meanwhile."""
-        weights, self._retention.best = state.weights | constants, best
+        weights = state.weights | constants
+        self._retention.best = best
         chunked = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES), weights)
         items = ocp.args.Composite(
             weights=ocp.args.PyTreeSave(weights, save_args=chunked),

@@ -37,7 +37,8 @@ def locked(out: str) -> Iterator[Callable[[], None]]:
 @contextlib.contextmanager
 def _leased(folder: RemotePath) -> Iterator[Callable[[], None]]:
     """Holds a lease, since a bucket has no locks. The owner keeps rewriting a file, and a stale one has expired."""
-    owner, done = uuid.uuid4().hex.encode(), threading.Event()
+    owner = uuid.uuid4().hex.encode()
+    done = threading.Event()
 
     def is_ours() -> bool:
         return (folder.read(LEASE_FILE) or owner).startswith(owner)
@@ -69,7 +70,8 @@ def _leased(folder: RemotePath) -> Iterator[Callable[[], None]]:
 
 
 def _await_expiry(folder: RemotePath) -> None:
-    seen, patience = folder.read(LEASE_FILE), _RENEWALS_MISSED * RENEWAL_SECONDS
+    seen = folder.read(LEASE_FILE)
+    patience = _RENEWALS_MISSED * RENEWAL_SECONDS
     log.info("Another job has been training in %s. Waiting up to %.0f s to see if it has ended.", folder.url, patience)
     for _ in range(_RENEWALS_MISSED):
         time.sleep(RENEWAL_SECONDS)

@@ -29,7 +29,8 @@ class MetricsLog:
         with atomic_write(self._file) as scratch:
             scratch.write_bytes(b"".join(line + b"\n" for line in lines))
         (folder / "tensorboard").mkdir(exist_ok=True)
-        self._events, self._flushed = EventsWriter(str(folder / "tensorboard/events"), f".{os.getpid()}"), 0.0
+        self._events = EventsWriter(str(folder / "tensorboard/events"), f".{os.getpid()}")
+        self._flushed = 0.0
         self._events.write_event(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
 
     def write(self, step: int, values: dict[str, Any]) -> None:
@@ -56,7 +57,8 @@ class MetricsLog:
 
 def _lines_up_to(file: Path, step: int) -> list[bytes]:
     """Returns the log up to a step. A foreign line is kept: a damaged log is no reason to stop a run from resuming."""
-    lines, kept = file.read_bytes().split(b"\n") if file.exists() else [], []
+    lines = file.read_bytes().split(b"\n") if file.exists() else []
+    kept = []
     for number, line in enumerate(lines, 1):
         try:
             if json.loads(line)["step"] <= step:

@@ -65,7 +65,8 @@ def changed_model(record: Settings, model: Checkpoint, folder: Path | None) -> l
     """Compares the model with the record, and with the copies of its small files that the run's folder holds."""
     changes = [] if model.is_base_of(record) else ["weights"]
     if folder:
-        began, now = _description(open_blank(folder), model), _description(model, model)
+        began = _description(open_blank(folder), model)
+        now = _description(model, model)
         changes += [name for name in now if began[name] != now[name]]
     if not changes:
         return []

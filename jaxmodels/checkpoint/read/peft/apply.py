@@ -43,7 +43,8 @@ def with_adapter(base: Checkpoint, adapter: Adapter) -> Checkpoint:
     if untied:
         table += [link.replace(variable=link.variable.replace(EMBEDDING, HEAD)) for link in table if _is_table(link)]
     sources: dict[str, VariableSource] = dict(stored_variables(table, base.tensors))
-    wholes, merged = _by_variable(adapter.wholes), _by_variable(f for f in adapter.factors if not f.on_projection)
+    wholes = _by_variable(adapter.wholes)
+    merged = _by_variable(f for f in adapter.factors if not f.on_projection)
     variables: dict[str, tuple[Link, LazyTensor]] = {}
     replaced = set[str]()
     for name in dict.fromkeys([*wholes, *merged]):

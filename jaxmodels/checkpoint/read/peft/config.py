@@ -56,14 +56,16 @@ class AdapterConfig:
         return ranks.integer(key) if (key := self._first_match(ranks, module)) else self.rank
 
     def gain_of(self, module: str) -> float:
-        alphas, rank = self.settings.section("alpha_pattern"), self.rank_of(module)
+        alphas = self.settings.section("alpha_pattern")
+        rank = self.rank_of(module)
         key = self._first_match(alphas, module)
         alpha = alphas.number(key) if key else self.settings.number("lora_alpha", 8)
         return alpha / (math.sqrt(rank) if self.settings.flag("use_rslora", False) else rank)
 
     def saved_module(self, tensor: str) -> str | None:
         """Returns the module of `modules_to_save` that holds this tensor, if one does."""
-        words, wanted = tensor.split("."), self.settings.list_of("modules_to_save", str, [])
+        words = tensor.split(".")
+        wanted = self.settings.list_of("modules_to_save", str, [])
         modules = (".".join(words[:count]) for count in range(1, len(words)))
         return next((module for module in modules if any(_ends_in(module, each) for each in wanted)), None)
 

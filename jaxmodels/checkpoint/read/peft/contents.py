@@ -12,7 +12,8 @@ from jaxmodels.models.tables.links import Link, Table
 from jaxmodels.progress import log
 
 PREFIX = "base_model.model."
-EMBEDDING, HEAD = "embedder.input_embedding", "head.w"
+EMBEDDING = "embedder.input_embedding"
+HEAD = "head.w"
 
 _FACTOR = re.compile(r"(?P<module>.+)\.(?P<kind>lora_[AB]\.weight|lora_embedding_[AB])")
 # The attributes in which PEFT's wrappers keep a module, or their copy of it.
@@ -70,7 +71,9 @@ def matched(adapter: Adapter, table: Table, model: str) -> Adapter:
     """Fills in `factors` and `wholes`, or refuses a tensor by name. The table names transformers' modules."""
     links = {_in_any_class(link.name): link for link in table}
     pairs: dict[str, dict[str, LazyTensor]] = defaultdict(dict)
-    wholes, unknown, dead = [], [], []
+    wholes = []
+    unknown = []
+    dead = []
     for stored, tensor in sorted(adapter.tensors.items()):
         name = _WRAPPER.sub("", stored.removeprefix(PREFIX))
         factor = _FACTOR.fullmatch(name)
@@ -108,7 +111,8 @@ def _in_any_class(name: str) -> str:
 
 
 def _factors(adapter: Adapter, module: str, pair: dict[str, LazyTensor], link: Link, model: str) -> Factors:
-    config, of_embedding = adapter.config, any("embedding" in kind for kind in pair)
+    config = adapter.config
+    of_embedding = any("embedding" in kind for kind in pair)
     kinds = ("lora_embedding_A", "lora_embedding_B") if of_embedding else ("lora_A.weight", "lora_B.weight")
     if absent := [kind for kind in kinds if kind not in pair]:
         raise InputError(f"{adapter.origin} lacks the tensor {module}.{absent[0]}. Download or copy it again.")

@@ -56,7 +56,8 @@ def with_sidecars_of(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
     """Lays the adapter's tokenizer, chat template and settings over the base's. It may have any of them alone."""
     # `export` puts a tokenizer there if PEFT must not find it.
     own = Sidecars(folder, folder / "tokenizer" if (folder / "tokenizer").is_dir() else None)
-    own_tokenizer, own_template = own.tokenizer_file(), ChatTemplate.find(own.tokenizer or folder)
+    own_tokenizer = own.tokenizer_file()
+    own_template = ChatTemplate.find(own.tokenizer or folder)
     if not (own_tokenizer or own_template or any(map(own.find, _SETTINGS_FILES))):
         return checkpoint
     found = {name: own.find(name) or checkpoint.sidecars.find(name) for name in _SETTINGS_FILES}

@@ -32,7 +32,8 @@ def with_head_settled(settings: Settings, table: Table, adapter: Adapter) -> tup
     shared = next((each for each in on_ends if not each.module), None)
     if own and adapter.config.keeps_head_tied:
         module = ends[EMBEDDING].name.removesuffix(".weight")
-        own, shared = {}, replace(own.get(EMBEDDING) or own[HEAD], module=module)
+        shared = replace(own.get(EMBEDDING) or own[HEAD], module=module)
+        own = {}
     untied = bool(own) or any(each.link.variable in ends for each in adapter.factors)
     wholes = [each for each in adapter.wholes if each.link.variable not in ends]
     for end in ends if untied else [EMBEDDING]:

@@ -19,11 +19,15 @@ def lora_variables(group: Sequence[Factors]) -> dict[str, LazyTensor]:
     needs fewer ranks than another is padded with zeros. The mask keeps those zeros through any training.
     """
     link = group[0].link
-    stack, fused = link.shape[: link.stacks], link.shape[link.stacks : len(link.index)]
+    stack = link.shape[: link.stacks]
+    fused = link.shape[link.stacks : len(link.index)]
     outputs, inputs = (tuple(link.piece_shape[axis] for axis in axes) for axes in link.layout.groups[:2])
-    used, gains, places = np.zeros(stack, int), np.zeros(stack, FLOAT32), []
+    used = np.zeros(stack, int)
+    gains = np.zeros(stack, FLOAT32)
+    places = []
     for each in sorted(group, key=lambda each: each.link.index):
-        layer, half = each.link.index[: link.stacks], each.link.index[link.stacks :]
+        layer = each.link.index[: link.stacks]
+        half = each.link.index[link.stacks :]
         places.append((each, layer, slice(used[layer], used[layer] + each.rank), half))
         used[layer] += each.rank
         gains[layer] = gains[layer] or each.gain
@@ -44,7 +48,8 @@ def lora_variables(group: Sequence[Factors]) -> dict[str, LazyTensor]:
 
     shapes = (*stack, *inputs, rank), (*stack, rank, *fused, *outputs), stack
     fills: list[Callable[[np.ndarray], None]] = [fill_a, fill_b, partial(np.copyto, src=gains)]
-    module, file = link.variable.rpartition(".")[0], group[0].a.file
+    module = link.variable.rpartition(".")[0]
+    file = group[0].a.file
     pieces = [*zip(LORA_NAMES, shapes, fills, strict=True)]
     if not mask.all():
         pieces.append((LORA_MASK, mask.shape, partial(np.copyto, src=mask)))
@@ -58,7 +63,8 @@ def changed_variable(base: VariableSource | None, wholes: Sequence[Whole], merge
     """
     saved = StoredVariable([each.link for each in wholes], {each.link.name: each.tensor for each in wholes})
     changes = StoredVariable([each.link for each in merged], {each.link.name: _product(each) for each in merged})
-    shape, dtype = (saved if wholes else changes).shape, FLOAT32 if base or merged else saved.dtype
+    shape = (saved if wholes else changes).shape
+    dtype = FLOAT32 if base or merged else saved.dtype
 
     def read_rows(start: int, stop: int) -> np.ndarray:
         region = (slice(start, stop),) if shape else ()
@@ -75,7 +81,8 @@ def changed_variable(base: VariableSource | None, wholes: Sequence[Whole], merge
 
 def _product(factors: Factors) -> LazyTensor:
     def read_rows(start: int, stop: int) -> np.ndarray:
-        a, b = _matrix(factors.a), _matrix(factors.b)
+        a = _matrix(factors.a)
+        b = _matrix(factors.b)
         return factors.gain * (a.T[start:stop] @ b.T if factors.of_embedding else b[start:stop] @ a)
 
     return LazyTensor(factors.link.stored_shape, FLOAT32, factors.a.file, read_rows)
