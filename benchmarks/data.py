@@ -15,8 +15,8 @@ from benchmarks.worker import Job, Timings, timed
 from jaxmodels.checkpoint.read.opening import open_blank, open_without_weights
 from jaxmodels.checkpoint.sources.catalogue import releases
 from jaxmodels.data.index import IndexedDataset
-from jaxmodels.data.sources import open_rows
-from jaxmodels.data.tables import DataOptions
+from jaxmodels.data.sources.base import DataOptions
+from jaxmodels.data.sources.opening import open_rows
 from jaxmodels.data.workers import DEFAULT_WORKERS, prefetched
 from jaxmodels.training.objectives import objective_for
 from jaxmodels.training.objectives.base import Objective

@@ -24,8 +24,8 @@ from benchmarks.worker import (
     token_ids,
 )
 from jaxmodels.checkpoint.read.opening import open_checkpoint
-from jaxmodels.data.examples import TokenExample, TokenExampleMaker
-from jaxmodels.data.sources import open_rows
+from jaxmodels.data.examples.tokens import TokenExample, TokenExampleMaker
+from jaxmodels.data.sources.opening import open_rows
 from jaxmodels.evaluation.suite import BUNDLED, own_task
 from jaxmodels.evaluation.task import EvalOptions
 from jaxmodels.files import read_lines

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from make_suite import DIGIT_NAMES, DIGIT_PROMPT, SPEECH_PROMPT
 
-from jaxmodels.inputs.tokenizer import bos_adder
+from jaxmodels.inputs.text.tokenizer import bos_adder
 from jaxmodels.models import FAMILIES
 
 WIDTH = 64

@@ -10,11 +10,11 @@ import pytest
 import soundfile
 
 from jaxmodels import InputError, limits
-from jaxmodels.data.sources import open_rows
+from jaxmodels.data.sources.opening import open_rows
 from jaxmodels.formats import read_tensors
-from jaxmodels.inputs.audio import load_audio
-from jaxmodels.inputs.image import load_image
-from jaxmodels.inputs.template import ChatTemplate
+from jaxmodels.inputs.audio.loading import load_audio
+from jaxmodels.inputs.pictures.image import load_image
+from jaxmodels.inputs.text.template import ChatTemplate
 from tests.support import edit_json, shard
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from jax import Array
 
-from jaxmodels.data.token_batch import TokenBatch
+from jaxmodels.data.batches.token_batch import TokenBatch
 from jaxmodels.errors import InputError
 from jaxmodels.models.common.language_model import LanguageModel
 from jaxmodels.parallel.sharding import on_weights_mesh

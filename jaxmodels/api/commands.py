@@ -10,8 +10,8 @@ from jaxmodels.api.model import Model, load
 from jaxmodels.checkpoint.read.opening import open_checkpoint
 from jaxmodels.checkpoint.sources.locate import PathLike
 from jaxmodels.checkpoint.write.dispatch import export_as
-from jaxmodels.data.sources import Data
-from jaxmodels.data.tables import DataOptions
+from jaxmodels.data.sources.base import DataOptions
+from jaxmodels.data.sources.opening import Data
 from jaxmodels.errors import InputError
 from jaxmodels.evaluation.selection import Selection, samples_of, summary_of
 from jaxmodels.files import local_path

@@ -6,8 +6,8 @@ from typing import Any
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.opening import open_blank, open_checkpoint
 from jaxmodels.checkpoint.sources.locate import PathLike
-from jaxmodels.data.sources import Data
-from jaxmodels.data.tables import DataOptions
+from jaxmodels.data.sources.base import DataOptions
+from jaxmodels.data.sources.opening import Data
 from jaxmodels.errors import InputError
 from jaxmodels.parallel import hosts
 from jaxmodels.parallel.sharding import Devices

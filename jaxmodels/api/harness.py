@@ -6,7 +6,7 @@ import lm_eval.models  # noqa: F401  The harness lists its own back ends only if
 from lm_eval.api.registry import register_model
 
 from jaxmodels.api.model import Model, load
-from jaxmodels.evaluation.harness import Backend
+from jaxmodels.evaluation.harness.backend import Backend
 
 
 @register_model("jaxmodels")

@@ -12,10 +12,10 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxmodels.api.chat import Chat
 from jaxmodels.checkpoint.read.opening import open_checkpoint
 from jaxmodels.checkpoint.sources.locate import PathLike
-from jaxmodels.data.columns import Columns, ColumnsGiven
-from jaxmodels.data.sources import Data
-from jaxmodels.data.tables import DataOptions
-from jaxmodels.data.token_batch import TokenBatch
+from jaxmodels.data.batches.token_batch import TokenBatch
+from jaxmodels.data.rows.columns import Columns, ColumnsGiven
+from jaxmodels.data.sources.base import DataOptions
+from jaxmodels.data.sources.opening import Data
 from jaxmodels.errors import InputError
 from jaxmodels.files import local_path
 from jaxmodels.formats.tensor import compute_dtype
@@ -27,12 +27,12 @@ from jaxmodels.inference.replies.parser import Delta
 from jaxmodels.inference.requests import Conversation, Options, Request
 from jaxmodels.inference.runner import Runner
 from jaxmodels.inference.transcription import joined, transcribe
-from jaxmodels.inputs.audio import AudioSource
-from jaxmodels.inputs.image import ImageSource, load_image
-from jaxmodels.inputs.masks import mask_from_logits
+from jaxmodels.inputs.audio.loading import AudioSource
 from jaxmodels.inputs.media import LABEL_TEMPLATE, TOWER_OF, TRANSCRIPTION_PROMPT
-from jaxmodels.inputs.tokenizer import Tokenizer
-from jaxmodels.inputs.video import VideoSource
+from jaxmodels.inputs.pictures.image import ImageSource, load_image
+from jaxmodels.inputs.pictures.masks import mask_from_logits
+from jaxmodels.inputs.pictures.video import VideoSource
+from jaxmodels.inputs.text.tokenizer import Tokenizer
 from jaxmodels.layers.specs import Quant
 from jaxmodels.parallel.sharding import Devices
 

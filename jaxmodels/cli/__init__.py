@@ -7,23 +7,23 @@ from collections.abc import Sequence
 
 import click
 
-from jaxmodels.cli.catalogue import list_models
-from jaxmodels.cli.chat import chat
-from jaxmodels.cli.convert import convert
+from jaxmodels.cli.checkpoints.catalogue import list_models
+from jaxmodels.cli.checkpoints.convert import convert
+from jaxmodels.cli.checkpoints.graft import graft
+from jaxmodels.cli.checkpoints.inspect import inspect
+from jaxmodels.cli.checkpoints.quantize import quantize
+from jaxmodels.cli.checkpoints.verify import verify
 from jaxmodels.cli.data import preview
 from jaxmodels.cli.doctor import doctor
-from jaxmodels.cli.embed import embed
-from jaxmodels.cli.evaluate import evaluate
-from jaxmodels.cli.generate import generate, transcribe
-from jaxmodels.cli.graft import graft
-from jaxmodels.cli.harness import harness
-from jaxmodels.cli.inspect import inspect
-from jaxmodels.cli.pictures import classify, decode, encode, segment
-from jaxmodels.cli.predict import predict
-from jaxmodels.cli.quantize import quantize
-from jaxmodels.cli.serve import serve
-from jaxmodels.cli.training import export, finetune, plan
-from jaxmodels.cli.verify import verify
+from jaxmodels.cli.evaluation.evaluate import evaluate
+from jaxmodels.cli.evaluation.harness import harness
+from jaxmodels.cli.inference.chat import chat
+from jaxmodels.cli.inference.embed import embed
+from jaxmodels.cli.inference.generate import generate, transcribe
+from jaxmodels.cli.inference.pictures import classify, decode, encode, segment
+from jaxmodels.cli.inference.predict import predict
+from jaxmodels.cli.inference.serve import serve
+from jaxmodels.cli.training.finetune import export, finetune, plan
 from jaxmodels.errors import InputError, first_line
 from jaxmodels.files import FULL_DISK
 from jaxmodels.progress import stream_for_bars

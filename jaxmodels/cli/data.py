@@ -39,11 +39,11 @@ def preview(
     common: Common, data: tuple[str, ...], objective: str, limit: int | None, max_image_tokens: int | None, **flags: Any
 ) -> None:
     """Show rows as `finetune` gives them to a language model, with the targets marked. It reads no weights."""
+    from jaxmodels.data.batches.preferences import PairMaker
     from jaxmodels.data.checking import read_checked
-    from jaxmodels.data.preferences import PairMaker
-    from jaxmodels.data.preview import previews_of
-    from jaxmodels.data.sources import open_rows
-    from jaxmodels.data.tables import TRAINING_TEXT_BLOCK, DataOptions
+    from jaxmodels.data.examples.preview import previews_of
+    from jaxmodels.data.sources.base import TRAINING_TEXT_BLOCK, DataOptions
+    from jaxmodels.data.sources.opening import open_rows
 
     rows = open_rows(data, DataOptions.from_flags(flags, text_block=TRAINING_TEXT_BLOCK))
     checkpoint = common.open(weights=False)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from jaxmodels.data.rows import Row
-from jaxmodels.data.sources import Rows
+from jaxmodels.data.rows.row import Row
+from jaxmodels.data.sources.opening import Rows
 from jaxmodels.data.workers import prefetched
 from jaxmodels.errors import InputError
 from jaxmodels.progress import log, progress

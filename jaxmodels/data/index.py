@@ -15,11 +15,11 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from jaxmodels.data import media_files
 from jaxmodels.data.checking import Findings, check_rows
-from jaxmodels.data.rows import Row
-from jaxmodels.data.shapes import MediaShapes, media_shapes
-from jaxmodels.data.sources import Rows
+from jaxmodels.data.examples.shapes import MediaShapes, media_shapes
+from jaxmodels.data.rows import media_files
+from jaxmodels.data.rows.row import Row
+from jaxmodels.data.sources.opening import Rows
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.inputs.media import Media
 from jaxmodels.parallel import hosts

@@ -18,7 +18,7 @@ import optax
 
 from jaxmodels.checkpoint.read.opening import open_checkpoint
 from jaxmodels.checkpoint.sources.catalogue import FOLDER
-from jaxmodels.data.token_batch import empty_batch
+from jaxmodels.data.batches.token_batch import empty_batch
 from jaxmodels.doctor.installation import Check
 from jaxmodels.evaluation.suite import BUNDLED
 from jaxmodels.inference.runner import Runner

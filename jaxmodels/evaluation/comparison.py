@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from jaxmodels.errors import first_few
-from jaxmodels.evaluation.metrics import Metric, standard_error
 from jaxmodels.evaluation.task import Result
+from jaxmodels.metrics import Metric, standard_error
 from jaxmodels.progress import log
 
 

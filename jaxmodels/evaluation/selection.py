@@ -5,9 +5,9 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from jaxmodels.data.sources import Data, Rows, open_rows
-from jaxmodels.data.splits import VALIDATION_SPLITS
-from jaxmodels.data.tables import DataOptions
+from jaxmodels.data.sources.base import DataOptions
+from jaxmodels.data.sources.opening import Data, Rows, open_rows
+from jaxmodels.data.sources.splits import VALIDATION_SPLITS
 from jaxmodels.errors import InputError
 from jaxmodels.evaluation.named import NAMED_TASKS
 from jaxmodels.evaluation.suite import TASKS, OwnTasks
@@ -78,7 +78,7 @@ class Selection:
             self.rows = benchmarks.rows
         if for_harness:
             require_harness(f"'{for_harness[0]}' is none of {OUR_TASKS}, and any other task")
-            from jaxmodels.evaluation.harness_tasks import HarnessTasks
+            from jaxmodels.evaluation.harness.tasks import HarnessTasks
 
             if max_new_tokens:
                 log.warning("--max-new-tokens has no effect on the harness's tasks, which set their own max_gen_toks.")

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jaxmodels.data.sources import Rows, open_rows
-from jaxmodels.data.tables import DataOptions
+from jaxmodels.data.sources.base import DataOptions
+from jaxmodels.data.sources.opening import Rows, open_rows
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.evaluation.task import EvalOptions, Scoring, Task, run_tasks
 from jaxmodels.progress import log
@@ -18,16 +18,16 @@ if TYPE_CHECKING:
 
 # By name, so that the command line can list them without importing JAX.
 TASKS = {
-    "perplexity": "jaxmodels.evaluation.likelihood:Perplexity",
-    "multiple-choice": "jaxmodels.evaluation.likelihood:MultipleChoice",
-    "exact-match": "jaxmodels.evaluation.answers:ExactMatch",
-    "wer": "jaxmodels.evaluation.answers:WordErrorRate",
-    "segmentation": "jaxmodels.evaluation.pictures:Segmentation",
+    "perplexity": "jaxmodels.evaluation.tasks.likelihood:Perplexity",
+    "multiple-choice": "jaxmodels.evaluation.tasks.likelihood:MultipleChoice",
+    "exact-match": "jaxmodels.evaluation.tasks.answers:ExactMatch",
+    "wer": "jaxmodels.evaluation.tasks.answers:WordErrorRate",
+    "segmentation": "jaxmodels.evaluation.tasks.pictures:Segmentation",
     **{
-        head: f"jaxmodels.heads.evaluation:{head.capitalize()}Evaluation"
+        head: f"jaxmodels.evaluation.tasks.heads:{head.capitalize()}Evaluation"
         for head in ("pose", "normal", "pointmap", "matting")
     },
-    "reconstruction": "jaxmodels.evaluation.pictures:Reconstruction",
+    "reconstruction": "jaxmodels.evaluation.tasks.pictures:Reconstruction",
 }
 _ONLY_TASK = {"segment": "segmentation", "encode": "reconstruction"}
 

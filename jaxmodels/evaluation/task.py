@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from jaxmodels.data.checking import check_again, read_checked
-from jaxmodels.data.forms import template_variables
-from jaxmodels.data.marked_chat import render_row
-from jaxmodels.data.palette import PaletteSource
-from jaxmodels.data.rows import Row
-from jaxmodels.data.sources import Rows
-from jaxmodels.data.turns import Turn
-from jaxmodels.evaluation.metrics import Metric
+from jaxmodels.data.examples.marked_chat import render_row
+from jaxmodels.data.examples.palette import PaletteSource
+from jaxmodels.data.rows.forms import template_variables
+from jaxmodels.data.rows.row import Row
+from jaxmodels.data.rows.turns import Turn
+from jaxmodels.data.sources.opening import Rows
 from jaxmodels.inputs.media import LABEL_TEMPLATE
 from jaxmodels.inputs.prompt import Prompt, PromptBuilder
+from jaxmodels.metrics import Metric
 from jaxmodels.progress import progress
 
 if TYPE_CHECKING:

@@ -10,15 +10,15 @@ from jax import Array
 from PIL import Image
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
-from jaxmodels.data.pictures import PictureExample
-from jaxmodels.data.rows import Row
+from jaxmodels.data.batches.pictures import PictureExample
+from jaxmodels.data.rows.row import Row
 from jaxmodels.errors import InputError
-from jaxmodels.evaluation.metrics import Metric, ratio
 from jaxmodels.heads.prediction import Prediction
 from jaxmodels.inference.runner import Runner
-from jaxmodels.inputs.maps import load_region
 from jaxmodels.inputs.media import Media
-from jaxmodels.inputs.resampling import centres, resized
+from jaxmodels.inputs.pictures.maps import load_region
+from jaxmodels.inputs.pictures.resampling import centres, resized
+from jaxmodels.metrics import Metric, ratio
 from jaxmodels.models.sapiens2.config import Sapiens2Config
 from jaxmodels.models.sapiens2.processor import Sapiens2Processor
 

@@ -7,13 +7,13 @@ import numpy as np
 from jax import Array
 from PIL import Image
 
-from jaxmodels.data.pictures import PictureExample
-from jaxmodels.data.rows import Row
+from jaxmodels.data.batches.pictures import PictureExample
+from jaxmodels.data.rows.row import Row
 from jaxmodels.errors import InputError
-from jaxmodels.evaluation.metrics import Metric, ratio
 from jaxmodels.heads.base import MapTask, Scores, Subject, pixel_means, step_errors
 from jaxmodels.heads.prediction import Prediction
-from jaxmodels.inputs.maps import load_map
+from jaxmodels.inputs.pictures.maps import load_map
+from jaxmodels.metrics import Metric, ratio
 
 
 class Matting(MapTask):

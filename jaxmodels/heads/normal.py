@@ -9,13 +9,13 @@ from jax import Array
 from PIL import Image
 from scipy import ndimage
 
-from jaxmodels.data.pictures import PictureExample
-from jaxmodels.data.rows import Row
+from jaxmodels.data.batches.pictures import PictureExample
+from jaxmodels.data.rows.row import Row
 from jaxmodels.errors import InputError
-from jaxmodels.evaluation.metrics import Metric
 from jaxmodels.heads.base import Scores, Subject, SurfaceTask, pixel_means, step_errors
 from jaxmodels.heads.prediction import Prediction
-from jaxmodels.inputs.maps import load_map
+from jaxmodels.inputs.pictures.maps import load_map
+from jaxmodels.metrics import Metric
 
 _WITHIN = {f"within_{degrees:g}": degrees for degrees in (5, 11.25, 22.5, 30)}
 _BINS_PER_DEGREE = 20

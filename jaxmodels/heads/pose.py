@@ -10,18 +10,18 @@ import numpy as np
 from jax import Array
 from PIL import Image
 
-from jaxmodels.data.cells import parsed
-from jaxmodels.data.columns import WHOLE_BODY
-from jaxmodels.data.pictures import PictureExample
-from jaxmodels.data.rows import Row
+from jaxmodels.data.batches.pictures import PictureExample
+from jaxmodels.data.rows.cells import parsed
+from jaxmodels.data.rows.columns import WHOLE_BODY
+from jaxmodels.data.rows.row import Row
 from jaxmodels.errors import InputError, first_few
-from jaxmodels.evaluation.metrics import Metric, ratio
 from jaxmodels.heads.base import HeadTask, Scores, Subject
 from jaxmodels.heads.heatmaps import heatmaps_of, peaks
 from jaxmodels.heads.prediction import Prediction
-from jaxmodels.inputs.boxes import checked_boxes, numbers_in, require_labelled_size
-from jaxmodels.inputs.masks import class_number, words_of
 from jaxmodels.inputs.media import Media
+from jaxmodels.inputs.pictures.boxes import checked_boxes, numbers_in, require_labelled_size
+from jaxmodels.inputs.pictures.masks import class_number, words_of
+from jaxmodels.metrics import Metric, ratio
 from jaxmodels.models.sapiens2.keypoints import SIGMAS, WHOLE_BODY_NAMES
 
 _OTHER_SIGMA = 0.05

@@ -11,12 +11,12 @@ from typing import IO, Any, NamedTuple
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.data.checking import Findings, check_rows
-from jaxmodels.data.forms import is_plain_text, plain_text, question_and_answers, template_variables
-from jaxmodels.data.marked_chat import render_row
-from jaxmodels.data.rows import Row
-from jaxmodels.data.sources import Rows
-from jaxmodels.data.tables import digest_of
-from jaxmodels.data.turns import Turn
+from jaxmodels.data.examples.marked_chat import render_row
+from jaxmodels.data.rows.forms import is_plain_text, plain_text, question_and_answers, template_variables
+from jaxmodels.data.rows.row import Row
+from jaxmodels.data.rows.turns import Turn
+from jaxmodels.data.sources.base import digest_of
+from jaxmodels.data.sources.opening import Rows
 from jaxmodels.data.workers import prefetched
 from jaxmodels.errors import InputError
 from jaxmodels.files import atomic_write

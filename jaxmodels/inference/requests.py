@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
-from jaxmodels.data.cells import listed
-from jaxmodels.data.tools import standard_tool
+from jaxmodels.data.rows.cells import listed
+from jaxmodels.data.rows.tools import standard_tool
 from jaxmodels.errors import InputError
-from jaxmodels.inputs.audio import AudioSource
-from jaxmodels.inputs.image import ImageSource
+from jaxmodels.inputs.audio.loading import AudioSource
 from jaxmodels.inputs.media import TOWER_OF
+from jaxmodels.inputs.pictures.image import ImageSource
+from jaxmodels.inputs.pictures.video import VideoSource
 from jaxmodels.inputs.prompt import Message, user_turn
-from jaxmodels.inputs.video import VideoSource
 
 Conversation = str | Sequence[Message]
 """One user turn, or messages in the transformers chat form."""

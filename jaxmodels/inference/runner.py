@@ -22,7 +22,7 @@ from jaxmodels.inference.settings import MAX_NEW_TOKENS_WITH_REASONING, Generati
 from jaxmodels.inference.towers import default_batch_size, run_frames
 from jaxmodels.inputs.media import Media
 from jaxmodels.inputs.prompt import Prompt, PromptBuilder, content_parts
-from jaxmodels.inputs.tokenizer import Tokenizer
+from jaxmodels.inputs.text.tokenizer import Tokenizer
 from jaxmodels.layers.specs import Quant
 from jaxmodels.parallel.sharding import ONE_DEVICE, Devices
 from jaxmodels.progress import progress

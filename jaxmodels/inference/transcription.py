@@ -8,7 +8,7 @@ from jaxmodels.errors import InputError
 from jaxmodels.inference.generation import Job, Reply
 from jaxmodels.inference.requests import Request
 from jaxmodels.inference.runner import Runner
-from jaxmodels.inputs.audio import AudioSource, load_audio, split_at_pauses
+from jaxmodels.inputs.audio.loading import AudioSource, load_audio, split_at_pauses
 from jaxmodels.progress import log
 
 RATE = 16_000

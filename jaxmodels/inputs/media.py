@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jaxmodels.errors import InputError
-from jaxmodels.inputs.tokenizer import Tokenizer
+from jaxmodels.inputs.text.tokenizer import Tokenizer
 
 TOWER_OF = {"image": "vision", "audio": "audio", "video": "vision"}
 TOWERS = ("vision", "audio")

@@ -12,8 +12,8 @@ import numpy as np
 from jaxmodels.errors import InputError
 from jaxmodels.inputs.embedded import unwrapped
 from jaxmodels.inputs.media import TOWER_OF, Media, Processor
-from jaxmodels.inputs.template import ChatTemplate
-from jaxmodels.inputs.tokenizer import Tokenizer
+from jaxmodels.inputs.text.template import ChatTemplate
+from jaxmodels.inputs.text.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
 

@@ -17,11 +17,11 @@ from jaxmodels.checkpoint.read.load import announce_weight_types, module_and_sou
 from jaxmodels.checkpoint.read.variables import VariableSource
 from jaxmodels.checkpoint.write.save import require_new_folder, save
 from jaxmodels.data.checking import check_again, read_checked
-from jaxmodels.data.forms import conversation, has_plain_text, plain_text, template_variables
-from jaxmodels.data.rows import Row
-from jaxmodels.data.sources import Data, open_rows
-from jaxmodels.data.tables import DataOptions
-from jaxmodels.data.turns import Turn
+from jaxmodels.data.rows.forms import conversation, has_plain_text, plain_text, template_variables
+from jaxmodels.data.rows.row import Row
+from jaxmodels.data.rows.turns import Turn
+from jaxmodels.data.sources.base import DataOptions
+from jaxmodels.data.sources.opening import Data, open_rows
 from jaxmodels.errors import InputError
 from jaxmodels.inference.runner import Runner
 from jaxmodels.inference.session import DecodeSession, check_prompt

@@ -6,7 +6,7 @@ import secrets
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxmodels.data.turns import standard_turn
+from jaxmodels.data.rows.turns import standard_turn
 from jaxmodels.inference.generation import Job
 from jaxmodels.inference.replies.syntax import Syntax, syntax_of
 from jaxmodels.inference.requests import Request

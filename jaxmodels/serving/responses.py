@@ -12,7 +12,7 @@ from starlette.responses import Response
 from jaxmodels.inference.engine import Event
 from jaxmodels.inference.generation import Job
 from jaxmodels.inference.replies.parser import Delta
-from jaxmodels.inputs.tokenizer import Tokenizer
+from jaxmodels.inputs.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 

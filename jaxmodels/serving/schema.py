@@ -12,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from jaxmodels.errors import InputError
 from jaxmodels.inference.passes import MAX_TOP_LOGPROBS
-from jaxmodels.inputs.image import PICTURE_FORMATS, open_image
+from jaxmodels.inputs.pictures.image import PICTURE_FORMATS, open_image
 
 MAX_CHOICES = 16
 MAX_MEDIA = 16

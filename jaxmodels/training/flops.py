@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
-from jaxmodels.data.media_groups import kind_of
-from jaxmodels.data.token_batch import TokenBatch
+from jaxmodels.data.batches.media_groups import kind_of
+from jaxmodels.data.batches.token_batch import TokenBatch
 from jaxmodels.layers.costs import matmul_flops
 from jaxmodels.layers.execution import ExecutionOptions, executing
 from jaxmodels.layers.projection.einsum import Einsum

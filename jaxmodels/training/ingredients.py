@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
-from jaxmodels.data.cells import listed
+from jaxmodels.data.rows.cells import listed
 from jaxmodels.errors import InputError
 from jaxmodels.training.code_fingerprints import Fingerprint, of_function, of_optimizer
 from jaxmodels.training.rollouts.rewards import FunctionReward, Reward, name_of, open_reward

@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
-from jaxmodels.data.loading import BatchSource
+from jaxmodels.data.batches.base import BatchSource
 from jaxmodels.errors import InputError
 from jaxmodels.inference.compilation import use_persistent_cache
 from jaxmodels.parallel import hosts

@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 from tqdm import tqdm
 
-from jaxmodels.data.loading import BatchSource
-from jaxmodels.data.prompts import RepeatedQuestions
+from jaxmodels.data.batches.base import BatchSource
+from jaxmodels.data.batches.prompts import RepeatedQuestions
 from jaxmodels.data.workers import prefetched
 from jaxmodels.errors import InputError
 from jaxmodels.progress import elapsed_time, log, progress

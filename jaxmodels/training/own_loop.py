@@ -12,13 +12,13 @@ from jaxmodels.checkpoint.read.load import module_and_sources, place
 from jaxmodels.checkpoint.read.variables import VariableSource
 from jaxmodels.checkpoint.write.save import require_new_folder
 from jaxmodels.checkpoint.write.sidecars import write_sidecars
+from jaxmodels.data.batches.token_batch import Span, TokenBatch, collate, padded_length
 from jaxmodels.data.checking import Findings, check_rows
-from jaxmodels.data.examples import TokenExample, TokenExampleMaker
-from jaxmodels.data.rows import Row
-from jaxmodels.data.shapes import MediaShapes, media_shapes, widen
-from jaxmodels.data.sources import Data, open_rows
-from jaxmodels.data.tables import DataOptions
-from jaxmodels.data.token_batch import Span, TokenBatch, collate, padded_length
+from jaxmodels.data.examples.shapes import MediaShapes, media_shapes, widen
+from jaxmodels.data.examples.tokens import TokenExample, TokenExampleMaker
+from jaxmodels.data.rows.row import Row
+from jaxmodels.data.sources.base import DataOptions
+from jaxmodels.data.sources.opening import Data, open_rows
 from jaxmodels.errors import InputError
 from jaxmodels.files import atomic_write
 from jaxmodels.formats.tensor import row_blocks

@@ -14,7 +14,7 @@ from jaxmodels.checkpoint.read.opening import with_new_classes
 from jaxmodels.errors import InputError
 from jaxmodels.files import local_path
 from jaxmodels.formats.tensor import compute_dtype
-from jaxmodels.inputs.masks import Colours
+from jaxmodels.inputs.pictures.masks import Colours
 from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES
 from jaxmodels.layers.specs import LORA_NAMES, Quant
 from jaxmodels.settings import split_names

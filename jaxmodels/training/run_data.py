@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+from jaxmodels.data.batches.base import BatchSource
 from jaxmodels.data.index import Index, IndexedDataset
-from jaxmodels.data.loading import BatchSource
-from jaxmodels.data.sources import Data, Rows, open_rows
-from jaxmodels.data.splits import VALIDATION_SPLITS
-from jaxmodels.data.tables import TRAINING_TEXT_BLOCK, DataOptions
+from jaxmodels.data.sources.base import TRAINING_TEXT_BLOCK, DataOptions
+from jaxmodels.data.sources.opening import Data, Rows, open_rows
+from jaxmodels.data.sources.splits import VALIDATION_SPLITS
 from jaxmodels.errors import InputError
 from jaxmodels.parallel import hosts
 from jaxmodels.progress import log

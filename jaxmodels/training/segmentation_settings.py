@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
-from jaxmodels.data.augmentation import AUGMENTATIONS
-from jaxmodels.data.palette import Palette
+from jaxmodels.data.examples.augmentation import AUGMENTATIONS
+from jaxmodels.data.examples.palette import Palette
 from jaxmodels.errors import InputError, first_few
-from jaxmodels.inputs.masks import class_number
+from jaxmodels.inputs.pictures.masks import class_number
 from jaxmodels.models.sapiens2.config import BODY_PARTS, Sapiens2Config
 from jaxmodels.settings import split_names
 

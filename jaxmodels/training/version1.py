@@ -16,21 +16,21 @@ from typing import Any
 
 import numpy as np
 
-from jaxmodels.data import files
-from jaxmodels.data.examples import TokenExample, TokenExampleMaker
+from jaxmodels.data.batches.base import BatchSource
+from jaxmodels.data.batches.media_groups import MediaGroups
+from jaxmodels.data.batches.packing import PackedSequences, Piece, pieces_of
+from jaxmodels.data.examples.shapes import MediaShapes
+from jaxmodels.data.examples.tokens import TokenExample, TokenExampleMaker
 from jaxmodels.data.index import Example, IndexedDataset
-from jaxmodels.data.loading import BatchSource
-from jaxmodels.data.media_groups import MediaGroups
-from jaxmodels.data.packing import PackedSequences, Piece, pieces_of
-from jaxmodels.data.rows import Row
-from jaxmodels.data.shapes import MediaShapes
-from jaxmodels.data.sources import Data, Rows, open_rows
-from jaxmodels.data.tables import DataOptions, SpooledTable, digest_of
-from jaxmodels.data.turns import Turn
+from jaxmodels.data.rows.row import Row
+from jaxmodels.data.rows.turns import Turn
+from jaxmodels.data.sources import files
+from jaxmodels.data.sources.base import DataOptions, SpooledTable, digest_of
+from jaxmodels.data.sources.opening import Data, Rows, open_rows
 from jaxmodels.errors import InputError
 from jaxmodels.inputs.media import TOWER_OF
 from jaxmodels.inputs.prompt import Message, Prompt, content_parts, user_turn
-from jaxmodels.inputs.tokenizer import shared_length
+from jaxmodels.inputs.text.tokenizer import shared_length
 from jaxmodels.progress import log
 from jaxmodels.settings import Settings
 from jaxmodels.training.objectives.base import Objective

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 
 from jaxmodels import InputError
-from jaxmodels.data.packing import PackedSequences
-from jaxmodels.data.sources import open_rows
-from jaxmodels.data.tables import DataOptions
+from jaxmodels.data.batches.packing import PackedSequences
+from jaxmodels.data.sources.base import DataOptions
+from jaxmodels.data.sources.opening import open_rows
 from jaxmodels.data.workers import prefetched
 from jaxmodels.evaluation.suite import BUNDLED
 from jaxmodels.training.objectives.forward import target_logprobs

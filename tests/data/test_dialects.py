@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from jaxmodels.data.answers import choices_of
-from jaxmodels.data.sources import open_rows
+from jaxmodels.data.rows.answers import choices_of
+from jaxmodels.data.sources.opening import open_rows
 from jaxmodels.errors import InputError
 from tests.inference.scripted import TOOLS, with_markers
 from tests.support import FIXTURES, SQUARE, write_rows

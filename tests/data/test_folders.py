@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from jaxmodels import InputError
-from jaxmodels.data.columns import Columns
-from jaxmodels.data.sources import open_rows
-from jaxmodels.data.tables import DataOptions
+from jaxmodels.data.rows.columns import Columns
+from jaxmodels.data.sources.base import DataOptions
+from jaxmodels.data.sources.opening import open_rows
 from tests.support import SQUARE, write_rows
 
 

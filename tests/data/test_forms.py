@@ -9,8 +9,8 @@ from PIL import Image
 
 from jaxmodels import InputError
 from jaxmodels.data.checking import read_checked
-from jaxmodels.data.sources import open_rows
-from jaxmodels.data.tables import DataOptions
+from jaxmodels.data.sources.base import DataOptions
+from jaxmodels.data.sources.opening import open_rows
 from jaxmodels.evaluation.suite import BUNDLED
 from tests.support import CLIP, FIXTURES, SQUARE, write_rows
 from tests.training.rig import objective

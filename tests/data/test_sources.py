@@ -7,10 +7,10 @@ import datasets
 import pytest
 
 from jaxmodels import InputError
-from jaxmodels.data import media_files
-from jaxmodels.data.answers import answers_of
-from jaxmodels.data.sources import open_rows
-from jaxmodels.data.tables import DataOptions
+from jaxmodels.data.rows import media_files
+from jaxmodels.data.rows.answers import answers_of
+from jaxmodels.data.sources.base import DataOptions
+from jaxmodels.data.sources.opening import open_rows
 from tests.checkpoint.sources import stand_in_bucket, stand_in_hub
 from tests.checkpoint.sources.stand_in_hub import COMMAND, call, environment
 from tests.support import CLIP, SQUARE, write_rows

@@ -6,9 +6,9 @@ import json
 import numpy as np
 import pytest
 
-from jaxmodels.data.answers import answers_of
-from jaxmodels.data.palette import Palette
-from jaxmodels.data.sources import open_rows
+from jaxmodels.data.examples.palette import Palette
+from jaxmodels.data.rows.answers import answers_of
+from jaxmodels.data.sources.opening import open_rows
 from tests.support import FIXTURES, write_rows
 
 QUESTION = [{"role": "user", "content": "Hi"}]
@@ -88,7 +88,7 @@ def test_a_row_of_totals_is_no_class(tmp_path):
 
 
 def test_the_work_on_a_header_grows_with_its_width_and_no_faster(tmp_path, monkeypatch):
-    from jaxmodels.data import columns
+    from jaxmodels.data.rows import columns
 
     calls, folded = [], columns._folded
     monkeypatch.setattr(columns, "_folded", lambda name: calls.append(None) or folded(name))

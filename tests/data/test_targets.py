@@ -11,9 +11,9 @@ import pytest
 
 from jaxmodels import InputError
 from jaxmodels.checkpoint.read.opening import open_checkpoint
-from jaxmodels.data.examples import TokenExampleMaker
-from jaxmodels.data.preview import Preview
-from jaxmodels.data.rows import Row
+from jaxmodels.data.examples.preview import Preview
+from jaxmodels.data.examples.tokens import TokenExampleMaker
+from jaxmodels.data.rows.row import Row
 from tests.support import FIXTURES, SQUARE, needs_references, run_reference
 
 OWN = {name: FIXTURES / f"templates/{name}_like.jinja" for name in ("qwen", "gemma4")}

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from jaxmodels.evaluation.comparison import differences
-from jaxmodels.evaluation.metrics import Metric, mean_iou, perplexity, ratio
 from jaxmodels.evaluation.task import Result
 from jaxmodels.inference import runner
+from jaxmodels.metrics import Metric, mean_iou, perplexity, ratio
 from tests.support import FIXTURES, edit_json, edit_tensors, write_rows
 
 LLAMA = FIXTURES / "llama"

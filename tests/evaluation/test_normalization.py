@@ -1,6 +1,6 @@
 import pytest
 
-from jaxmodels.evaluation.normalization import answer_tokens
+from jaxmodels.evaluation.tasks.normalization import answer_tokens
 
 DIFFERENT = [
     *[("-x", "x"), ("-.5", ".5"), ("\u22125", "5"), ("- 5", "5"), ("-(a+b)", "(a+b)"), ("is -5", "is 5"), ("O-", "O")],

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jaxmodels.evaluation.metrics import psnr, ssim
+from jaxmodels.metrics import psnr, ssim
 from tests.support import folder_of, tiny, write_shapes
 
 

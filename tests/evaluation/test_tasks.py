@@ -4,11 +4,11 @@ import jax
 import numpy as np
 import pytest
 
-from jaxmodels.data.sources import open_rows
-from jaxmodels.evaluation.likelihood import strided_windows
-from jaxmodels.evaluation.metrics import ratio, word_errors, words
+from jaxmodels.data.sources.opening import open_rows
+from jaxmodels.evaluation.tasks.likelihood import strided_windows
 from jaxmodels.inference.session import DecodeSession
 from jaxmodels.inputs.prompt import user_turn
+from jaxmodels.metrics import ratio, word_errors, words
 from tests.inference.scripted import script
 from tests.support import CLIP, FIXTURES, SQUARE, TEXT_PROMPT, tiny, write_rows
 

@@ -8,7 +8,7 @@ import pytest
 
 import jaxmodels
 from jaxmodels.checkpoint.read.opening import open_checkpoint
-from jaxmodels.data.sources import open_rows
+from jaxmodels.data.sources.opening import open_rows
 from jaxmodels.heads import HEADS
 from jaxmodels.heads.pose import Person
 from jaxmodels.heads.prediction import Prediction

@@ -7,7 +7,7 @@ import soundfile
 
 import jaxmodels
 from jaxmodels.evaluation.suite import BUNDLED
-from jaxmodels.inputs.audio import load_audio, split_at_pauses
+from jaxmodels.inputs.audio.loading import load_audio, split_at_pauses
 from jaxmodels.inputs.media import TRANSCRIPTION_PROMPT
 from jaxmodels.models.gemma4.processor import Gemma4Processor
 from tests.support import write_rows

@@ -7,7 +7,7 @@ import pytest
 import soundfile
 
 from jaxmodels import InputError
-from jaxmodels.inputs.audio import load_audio
+from jaxmodels.inputs.audio.loading import load_audio
 from tests.support import MULTIMODAL, error, tiny
 
 

@@ -12,10 +12,10 @@ from jaxmodels.checkpoint.write.sidecars import write_files
 from jaxmodels.errors import InputError
 from jaxmodels.formats import gguf
 from jaxmodels.formats.tensor import LazyTensor
-from jaxmodels.inputs.gguf_tokenizer import tokenizer_files
-from jaxmodels.inputs.gguf_tokenizer_writer import tokenizer_metadata
-from jaxmodels.inputs.gguf_vocabulary import BYTE, CONTROL, NORMAL, PREFIX, SPLITTERS, UNKNOWN, USER_DEFINED
-from jaxmodels.inputs.tokenizer import Tokenizer
+from jaxmodels.inputs.text.gguf_tokenizer import tokenizer_files
+from jaxmodels.inputs.text.gguf_tokenizer_writer import tokenizer_metadata
+from jaxmodels.inputs.text.gguf_vocabulary import BYTE, CONTROL, NORMAL, PREFIX, SPLITTERS, UNKNOWN, USER_DEFINED
+from jaxmodels.inputs.text.tokenizer import Tokenizer
 from jaxmodels.settings import Settings
 from tests.checkpoint.llama_cpp import AWKWARD_TEXT, llama_cpp, needs_llama_cpp
 from tests.checkpoint.test_gguf import rewritten, train_sentencepiece, written

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from jaxmodels import InputError
-from jaxmodels.inputs.image import load_image
+from jaxmodels.inputs.pictures.image import load_image
 
 RGB = np.random.default_rng(0).integers(0, 256, (5, 7, 3), np.uint8)
 GREY = RGB[..., 0]

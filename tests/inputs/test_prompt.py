@@ -6,8 +6,8 @@ import pytest
 import jaxmodels
 from jaxmodels import InputError
 from jaxmodels.inputs.prompt import user_turn
-from jaxmodels.inputs.template import ChatTemplate
-from jaxmodels.inputs.tokenizer import Tokenizer
+from jaxmodels.inputs.text.template import ChatTemplate
+from jaxmodels.inputs.text.tokenizer import Tokenizer
 from tests.support import FIXTURES, MULTIMODAL, SQUARE, edit_json, tiny
 
 

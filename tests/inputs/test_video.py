@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from jaxmodels import InputError
-from jaxmodels.inputs.video import load_video
+from jaxmodels.inputs.pictures.video import load_video
 from tests.support import VIDEO, tiny
 
 

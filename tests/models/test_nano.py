@@ -11,7 +11,7 @@ from PIL import Image
 import jaxmodels
 from jaxmodels.checkpoint.read.opening import open_checkpoint
 from jaxmodels.checkpoint.sources.catalogue import releases
-from jaxmodels.data.sources import open_rows
+from jaxmodels.data.sources.opening import open_rows
 from jaxmodels.evaluation.suite import BUNDLED
 from tests.support import (
     CLIP,

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxmodels
 from jaxmodels import InputError
-from jaxmodels.data.packing import PackedSequences
+from jaxmodels.data.batches.packing import PackedSequences
 from jaxmodels.formats import mlx
 from jaxmodels.formats.tensor import LazyTensor
 from jaxmodels.inputs.prompt import user_turn

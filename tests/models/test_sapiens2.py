@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxmodels
 from jaxmodels.checkpoint.read.opening import open_checkpoint
-from jaxmodels.inputs.masks import mask_from_logits
+from jaxmodels.inputs.pictures.masks import mask_from_logits
 from tests.support import (
     FIXTURES,
     LISTINGS,

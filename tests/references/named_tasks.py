@@ -15,15 +15,15 @@ from lm_eval.utils import apply_template
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
 from whisper_normalizer.english import EnglishSpellingNormalizer
 
-from jaxmodels.data.sources import open_rows
-from jaxmodels.data.tables import DataOptions
+from jaxmodels.data.sources.base import DataOptions
+from jaxmodels.data.sources.opening import open_rows
 from jaxmodels.evaluation.named import NAMED_TASKS
 from jaxmodels.evaluation.named.chartqa import ChartQa
 from jaxmodels.evaluation.named.mmmu import chosen_option, states_answer
 from jaxmodels.evaluation.named.selection import NamedTasks
 from jaxmodels.evaluation.named.speech import Fleurs
 from jaxmodels.evaluation.task import EvalOptions
-from jaxmodels.inputs.image import load_image
+from jaxmodels.inputs.pictures.image import load_image
 
 job, pairs, rng = json.loads(sys.argv[1]), {}, random.Random(0)
 TASKS = Path(lm_eval.tasks.__file__).parent

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxmodels.cli.training import finetune
+from jaxmodels.cli.training.finetune import finetune
 from tests.conftest import Outcome
 from tpu.launcher.cli import main
 

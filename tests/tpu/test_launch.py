@@ -7,8 +7,8 @@ import pytest
 
 import jaxmodels
 from jaxmodels.checkpoint.read.opening import open_checkpoint
-from jaxmodels.data.forms import conversation
-from jaxmodels.data.sources import open_rows
+from jaxmodels.data.rows.forms import conversation
+from jaxmodels.data.sources.opening import open_rows
 from jaxmodels.inputs.prompt import user_turn
 from tests.support import folder_of, write_rows
 from tpu.launcher import bundle

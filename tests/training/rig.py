@@ -16,7 +16,7 @@ import pytest
 from jaxmodels.checkpoint.read.opening import open_checkpoint, open_without_weights
 from jaxmodels.checkpoint.read.variables import ArraySource
 from jaxmodels.data.index import IndexedDataset
-from jaxmodels.data.sources import open_rows
+from jaxmodels.data.sources.opening import open_rows
 from jaxmodels.files import cache_folder
 from jaxmodels.inputs.prompt import user_turn
 from jaxmodels.layers.execution import ExecutionOptions

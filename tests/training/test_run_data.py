@@ -7,7 +7,7 @@ import pytest
 
 import jaxmodels
 from jaxmodels import InputError
-from jaxmodels.data.packing import PackedSequences
+from jaxmodels.data.batches.packing import PackedSequences
 from tests.support import FIXTURES, write_rows
 from tests.training.rig import TEXT_ROWS, chat, stop_at
 

@@ -11,11 +11,11 @@ from PIL import Image
 
 import jaxmodels
 from jaxmodels import InputError
-from jaxmodels.data.augmentation import AUGMENTATIONS, Augmenter
+from jaxmodels.data.batches.pictures import PictureBatch
+from jaxmodels.data.examples.augmentation import AUGMENTATIONS, Augmenter
+from jaxmodels.data.examples.palette import Palette
 from jaxmodels.data.index import Index
-from jaxmodels.data.palette import Palette
-from jaxmodels.data.pictures import PictureBatch
-from jaxmodels.inputs.masks import load_mask
+from jaxmodels.inputs.pictures.masks import load_mask
 from jaxmodels.models.sapiens2.config import BODY_PARTS
 from jaxmodels.parallel.sharding import Devices
 from jaxmodels.training.objectives.base import LossContext

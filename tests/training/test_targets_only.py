@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jaxmodels
+from jaxmodels.data.batches.target_room import target_rooms
 from jaxmodels.data.index import Index
-from jaxmodels.data.target_room import target_rooms
 from jaxmodels.layers.execution import executing
 from jaxmodels.parallel.sharding import Devices
 from tests.support import folder_of, tiny

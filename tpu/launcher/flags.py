@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from jaxmodels.cli.training import finetune
+from jaxmodels.cli.training.finetune import finetune
 from jaxmodels.errors import InputError
 from jaxmodels.training.planning.topology import Topology
 from tpu.launcher.gcloud import Node

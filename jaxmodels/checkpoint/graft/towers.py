@@ -20,8 +20,8 @@ from jaxmodels.files import atomic_write
 from jaxmodels.formats import WEIGHT_SUFFIXES, safetensors
 from jaxmodels.formats.tensor import LazyTensor, TensorSet
 from jaxmodels.inputs.media import TOWERS
-from jaxmodels.inputs.template import ChatTemplate
-from jaxmodels.inputs.tokenizer import shared_length
+from jaxmodels.inputs.text.template import ChatTemplate
+from jaxmodels.inputs.text.tokenizer import shared_length
 from jaxmodels.models.tables.extras import with_extras
 from jaxmodels.models.tables.links import Table
 from jaxmodels.progress import log, progress

@@ -17,7 +17,7 @@ from jaxmodels.errors import InputError, first_few
 from jaxmodels.formats import mlx
 from jaxmodels.formats.tensor import LazyTensor, TensorSet, is_float
 from jaxmodels.inputs.media import TOWER_OF, Processor
-from jaxmodels.inputs.tokenizer import Tokenizer
+from jaxmodels.inputs.text.tokenizer import Tokenizer
 from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES, Int4Weight, array_names, type_of
 from jaxmodels.layers.specs import LORA_NAMES, Quant
 from jaxmodels.models.common.config import DecoderConfig, LanguageConfig, ModelConfig

@@ -9,7 +9,7 @@ from jaxmodels.checkpoint.sidecars import Sidecars, cached_folder
 from jaxmodels.errors import InputError
 from jaxmodels.formats import gguf, read_tensors
 from jaxmodels.formats.tensor import TensorSet
-from jaxmodels.inputs.gguf_tokenizer import tokenizer_files
+from jaxmodels.inputs.text.gguf_tokenizer import tokenizer_files
 from jaxmodels.models import FAMILIES, supported_formats
 from jaxmodels.models.common.family import GgufFormat, Tensors
 from jaxmodels.models.common.gguf import SUPPRESSED_IDS

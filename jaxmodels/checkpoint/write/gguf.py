@@ -16,9 +16,9 @@ from jaxmodels.errors import InputError, first_few
 from jaxmodels.files import atomic_write
 from jaxmodels.formats import gguf
 from jaxmodels.formats.tensor import LazyTensor
-from jaxmodels.inputs.gguf_tokenizer import tokenizer_files
-from jaxmodels.inputs.gguf_tokenizer_writer import tokenizer_metadata
-from jaxmodels.inputs.tokenizer import Tokenizer
+from jaxmodels.inputs.text.gguf_tokenizer import tokenizer_files
+from jaxmodels.inputs.text.gguf_tokenizer_writer import tokenizer_metadata
+from jaxmodels.inputs.text.tokenizer import Tokenizer
 from jaxmodels.models.common.family import Tensors
 from jaxmodels.models.common.gguf import SUPPRESSED_IDS
 from jaxmodels.progress import log, progress

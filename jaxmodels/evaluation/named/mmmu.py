@@ -9,17 +9,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jaxmodels.data.cells import is_empty, listed
-from jaxmodels.data.rows import Row
-from jaxmodels.data.turns import Turn
-from jaxmodels.evaluation.answers import AnsweredRow, ReplyTask
-from jaxmodels.evaluation.metrics import ratio
+from jaxmodels.data.rows.cells import is_empty, listed
+from jaxmodels.data.rows.row import Row
+from jaxmodels.data.rows.turns import Turn
+from jaxmodels.evaluation.harness.placeholders import interleaved, marked_text
 from jaxmodels.evaluation.named.options import named_option, without_markup
-from jaxmodels.evaluation.placeholders import interleaved, marked_text
 from jaxmodels.evaluation.task import Result
+from jaxmodels.evaluation.tasks.answers import AnsweredRow, ReplyTask
 from jaxmodels.inference.runner import Runner
 from jaxmodels.inputs.embedded import unwrapped
 from jaxmodels.inputs.prompt import Prompt
+from jaxmodels.metrics import ratio
 from jaxmodels.progress import log
 
 _LETTERS = string.ascii_uppercase

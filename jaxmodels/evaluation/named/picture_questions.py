@@ -3,13 +3,13 @@
 import abc
 from collections.abc import Sequence
 
-from jaxmodels.data.answers import answers_of
-from jaxmodels.data.rows import Row
-from jaxmodels.evaluation.answers import AnsweredRow, ReplyTask
-from jaxmodels.evaluation.metrics import ratio
+from jaxmodels.data.rows.answers import answers_of
+from jaxmodels.data.rows.row import Row
 from jaxmodels.evaluation.task import Result
+from jaxmodels.evaluation.tasks.answers import AnsweredRow, ReplyTask
 from jaxmodels.inference.runner import Runner
 from jaxmodels.inputs.prompt import user_turn
+from jaxmodels.metrics import ratio
 
 
 class PictureQuestions(ReplyTask):

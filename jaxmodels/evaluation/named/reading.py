@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxmodels.data.columns import Columns
-from jaxmodels.data.folders import has_card
-from jaxmodels.data.rows import Row
-from jaxmodels.data.sources import Rows, is_hub_dataset, open_rows
-from jaxmodels.data.tables import DataOptions, Table
+from jaxmodels.data.rows.columns import Columns
+from jaxmodels.data.rows.row import Row
+from jaxmodels.data.sources.base import DataOptions, Table
+from jaxmodels.data.sources.folders import has_card
+from jaxmodels.data.sources.opening import Rows, is_hub_dataset, open_rows
 from jaxmodels.evaluation.named import Benchmark
 from jaxmodels.files import without_file_scheme
 from jaxmodels.progress import log

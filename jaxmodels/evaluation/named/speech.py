@@ -5,11 +5,11 @@ from collections.abc import Callable
 from whisper_normalizer.basic import BasicTextNormalizer
 from whisper_normalizer.english import EnglishTextNormalizer
 
-from jaxmodels.data.rows import Row
-from jaxmodels.data.sources import Rows
+from jaxmodels.data.rows.row import Row
+from jaxmodels.data.sources.opening import Rows
 from jaxmodels.errors import InputError
-from jaxmodels.evaluation.answers import AnsweredRow, WordErrorRate
 from jaxmodels.evaluation.task import EvalOptions
+from jaxmodels.evaluation.tasks.answers import AnsweredRow, WordErrorRate
 from jaxmodels.inputs.prompt import user_turn
 
 _PROMPT = "Please recognize the speech and only output the recognized content:"

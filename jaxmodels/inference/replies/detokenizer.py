@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from jaxmodels.inputs.tokenizer import Tokenizer
+from jaxmodels.inputs.text.tokenizer import Tokenizer
 
 _MAX_CONTEXT = 8
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from jaxmodels.inference.replies.detokenizer import Detokenizer
 from jaxmodels.inference.replies.syntax import Syntax, Tools
-from jaxmodels.inputs.tokenizer import Tokenizer
+from jaxmodels.inputs.text.tokenizer import Tokenizer
 
 _Section = Literal["answer", "thought", "call"]
 _PROMPT_TAIL = 32

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import unquote
 
-from jaxmodels.data.cells import listed
+from jaxmodels.data.rows.cells import listed
 from jaxmodels.errors import InputError
 from jaxmodels.files import parse_json
-from jaxmodels.inputs.tokenizer import Tokenizer
+from jaxmodels.inputs.text.tokenizer import Tokenizer
 
 Tools = Sequence[Mapping[str, Any]]
 Call = tuple[str, dict[str, Any]]

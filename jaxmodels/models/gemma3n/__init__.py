@@ -1,6 +1,6 @@
 """Gemma 3n, E2B and E4B: a decoder with MobileNetV5 and conformer towers. It follows transformers and timm."""
 
-from jaxmodels.inputs.template import gemma_template
+from jaxmodels.inputs.text.template import gemma_template
 from jaxmodels.models.common.family import Family, NamingScheme, native_scheme
 from jaxmodels.models.gemma3n.config import read_config
 from jaxmodels.models.gemma3n.gemma_package import STAND_IN_TOWER, gemma_package_table, text_settings

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from jaxmodels.inputs.audio import AudioSource, load_audio
-from jaxmodels.inputs.image import ImageSource, PixelSettings, load_image, resize_width_first
+from jaxmodels.inputs.audio.loading import AudioSource, load_audio
+from jaxmodels.inputs.audio.mel import MelSpectrogram
 from jaxmodels.inputs.media import Media, Processor, padded_frames
-from jaxmodels.inputs.mel import MelSpectrogram
+from jaxmodels.inputs.pictures.image import ImageSource, PixelSettings, load_image, resize_width_first
 from jaxmodels.models.common.processor_files import completed
 from jaxmodels.models.gemma3n.config import Gemma3nConfig, MediaTokens
 from jaxmodels.models.gemma3n.mobilenet_spec import MultiQuerySpec
@@ -72,7 +72,8 @@ class Gemma3nProcessor(Processor):
                 if isinstance(first, MultiQuerySpec) or isinstance(last, MultiQuerySpec) or first.stride == 1:
                     return (
                         "transformers cannot run this model: timm needs each stage of the vision tower to start with a "
-                        "stride and not to end in attention. For a model that it runs, start from gemma4-nano or a release."
+                        "stride and not to end in attention. For a model that it runs, start from gemma4-nano or a "
+                        "release."
                     )
         return None
 

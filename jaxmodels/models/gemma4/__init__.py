@@ -2,7 +2,7 @@
 transformers.
 """
 
-from jaxmodels.inputs.template import gemma_template
+from jaxmodels.inputs.text.template import gemma_template
 from jaxmodels.models.common.family import Family, NamingScheme
 from jaxmodels.models.gemma4.config import read_config
 from jaxmodels.models.gemma4.gguf import ARCHITECTURES, GGUF

@@ -7,11 +7,11 @@ import numpy as np
 from PIL import Image
 
 from jaxmodels.errors import InputError
-from jaxmodels.inputs.audio import AudioSource, load_audio
-from jaxmodels.inputs.image import ImageSource, PixelSettings, load_image, resize_width_first
+from jaxmodels.inputs.audio.loading import AudioSource, load_audio
+from jaxmodels.inputs.audio.mel import MelSpectrogram
 from jaxmodels.inputs.media import Media, Processor, padded_frames
-from jaxmodels.inputs.mel import MelSpectrogram
-from jaxmodels.inputs.video import VideoSource, load_video
+from jaxmodels.inputs.pictures.image import ImageSource, PixelSettings, load_image, resize_width_first
+from jaxmodels.inputs.pictures.video import VideoSource, load_video
 from jaxmodels.models.common.processor_files import completed
 from jaxmodels.models.gemma4.config import Gemma4Config, Markers
 from jaxmodels.settings import Settings

@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image
 
 from jaxmodels.errors import InputError
-from jaxmodels.inputs.image import ImageSource, PixelSettings, load_image, resize_width_first
 from jaxmodels.inputs.media import Media, Processor
-from jaxmodels.inputs.video import VideoSource, load_video
+from jaxmodels.inputs.pictures.image import ImageSource, PixelSettings, load_image, resize_width_first
+from jaxmodels.inputs.pictures.video import VideoSource, load_video
 from jaxmodels.models.qwen3_5.config import QwenConfig, VisionConfig
 from jaxmodels.settings import Settings
 

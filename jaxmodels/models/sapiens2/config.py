@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jaxmodels.errors import InputError
-from jaxmodels.inputs.masks import UNLABELLED
+from jaxmodels.inputs.pictures.masks import UNLABELLED
 from jaxmodels.layers.specs import AttentionSpec
 from jaxmodels.models.common.config import ModelConfig
 from jaxmodels.models.sapiens2.keypoints import KEYPOINTS

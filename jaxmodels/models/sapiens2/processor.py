@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from jaxmodels.inputs.image import ImageSource, PixelSettings, load_image, resize_width_first
 from jaxmodels.inputs.media import Media, Processor
-from jaxmodels.inputs.resampling import sampled_on_black
+from jaxmodels.inputs.pictures.image import ImageSource, PixelSettings, load_image, resize_width_first
+from jaxmodels.inputs.pictures.resampling import sampled_on_black
 from jaxmodels.models.sapiens2.config import SEGMENTATION, Sapiens2Config, flattened_size
 from jaxmodels.settings import Settings
 

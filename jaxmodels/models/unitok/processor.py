@@ -6,9 +6,9 @@ import numpy as np
 from PIL import Image
 
 from jaxmodels.errors import InputError
-from jaxmodels.inputs.image import ImageSource, load_image
 from jaxmodels.inputs.media import Media, Processor
-from jaxmodels.inputs.tokenizer import Tokenizer
+from jaxmodels.inputs.pictures.image import ImageSource, load_image
+from jaxmodels.inputs.text.tokenizer import Tokenizer
 from jaxmodels.models.unitok.config import UniTokConfig
 from jaxmodels.progress import log
 from jaxmodels.settings import Settings

@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
+from jaxmodels.data.batches.base import BatchSource
 from jaxmodels.data.index import Example, IndexedDataset
-from jaxmodels.data.loading import BatchSource
-from jaxmodels.data.rows import Row
+from jaxmodels.data.rows.row import Row
 from jaxmodels.parallel.sharding import Devices
 from jaxmodels.training.ingredients import Ingredients
 from jaxmodels.training.recipe import Recipe

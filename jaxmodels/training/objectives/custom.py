@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from jaxmodels.data.token_batch import TokenBatch
+from jaxmodels.data.batches.token_batch import TokenBatch
 from jaxmodels.errors import InputError
 from jaxmodels.models.common.language_model import LanguageModel
 from jaxmodels.training.objectives.base import Loss, LossContext

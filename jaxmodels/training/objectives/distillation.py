@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
-from jaxmodels.data.examples import TokenExampleMaker
+from jaxmodels.data.batches.packing import PackedSequences
+from jaxmodels.data.batches.token_batch import TokenBatch
+from jaxmodels.data.examples.tokens import TokenExampleMaker
 from jaxmodels.data.index import IndexedDataset
-from jaxmodels.data.packing import PackedSequences
-from jaxmodels.data.token_batch import TokenBatch
 from jaxmodels.errors import InputError
 from jaxmodels.layers.chunks import sum_tokens
 from jaxmodels.models.common.language_model import LanguageModel

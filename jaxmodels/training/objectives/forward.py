@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmodels.data.media_groups import kind_of
-from jaxmodels.data.token_batch import TokenBatch
+from jaxmodels.data.batches.media_groups import kind_of
+from jaxmodels.data.batches.token_batch import TokenBatch
 from jaxmodels.models.common.language_model import LanguageModel, SoftTokens, Trunk, with_soft_tokens
 from jaxmodels.models.common.targets import LazyLogits, Targets, logprobs_of
 from jaxmodels.parallel.sharding import constrain

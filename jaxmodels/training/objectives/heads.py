@@ -6,12 +6,12 @@ import numpy as np
 from jax import Array
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
+from jaxmodels.data.batches.pictures import PictureBatch, PictureExample, ShuffledPictures
 from jaxmodels.data.index import IndexedDataset
-from jaxmodels.data.pictures import PictureBatch, PictureExample, ShuffledPictures
-from jaxmodels.data.rows import Row
+from jaxmodels.data.rows.row import Row
 from jaxmodels.errors import InputError
 from jaxmodels.heads import HEADS
-from jaxmodels.inputs.image import load_image
+from jaxmodels.inputs.pictures.image import load_image
 from jaxmodels.models.sapiens2.model import Sapiens2
 from jaxmodels.training.ingredients import Ingredients
 from jaxmodels.training.objectives.base import Loss, LossContext, Objective

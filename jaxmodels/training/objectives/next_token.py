@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from jax import Array
 
-from jaxmodels.data.examples import TokenExampleMaker
+from jaxmodels.data.batches.packing import PackedSequences
+from jaxmodels.data.batches.token_batch import TokenBatch
+from jaxmodels.data.examples.tokens import TokenExampleMaker
 from jaxmodels.data.index import IndexedDataset
-from jaxmodels.data.packing import PackedSequences
-from jaxmodels.data.token_batch import TokenBatch
 from jaxmodels.layers.chunks import sum_tokens
 from jaxmodels.layers.experts import load_balancing_loss
 from jaxmodels.models.common.language_model import LanguageModel

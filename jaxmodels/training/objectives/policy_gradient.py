@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
-from jaxmodels.data.examples import TokenExample
+from jaxmodels.data.batches.prompts import Question, QuestionMaker, RepeatedQuestions
+from jaxmodels.data.examples.tokens import TokenExample
 from jaxmodels.data.index import IndexedDataset
-from jaxmodels.data.prompts import Question, QuestionMaker, RepeatedQuestions
-from jaxmodels.data.rows import Row
+from jaxmodels.data.rows.row import Row
 from jaxmodels.errors import InputError
 from jaxmodels.layers.chunks import sum_tokens
 from jaxmodels.models.common.language_model import LanguageModel

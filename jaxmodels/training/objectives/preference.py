@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
-from jaxmodels.data.examples import TokenExample
+from jaxmodels.data.batches.preferences import Pair, PairMaker, PreferencePairs, paired
+from jaxmodels.data.batches.token_batch import TokenBatch
+from jaxmodels.data.examples.tokens import TokenExample
 from jaxmodels.data.index import IndexedDataset
-from jaxmodels.data.preferences import Pair, PairMaker, PreferencePairs, paired
-from jaxmodels.data.rows import Row
-from jaxmodels.data.token_batch import TokenBatch
+from jaxmodels.data.rows.row import Row
 from jaxmodels.models.common.language_model import LanguageModel
 from jaxmodels.training.objectives.base import Loss, LossContext
 from jaxmodels.training.objectives.forward import target_logprobs

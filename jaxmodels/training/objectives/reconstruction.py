@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
+from jaxmodels.data.batches.pictures import PictureBatch, PictureExample, ShuffledPictures
 from jaxmodels.data.index import IndexedDataset
-from jaxmodels.data.pictures import PictureBatch, PictureExample, ShuffledPictures
-from jaxmodels.data.rows import Row
+from jaxmodels.data.rows.row import Row
 from jaxmodels.errors import first_few
 from jaxmodels.layers.backend import MASKED, contract
 from jaxmodels.models.unitok.config import UniTokConfig

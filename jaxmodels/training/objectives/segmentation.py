@@ -8,13 +8,13 @@ import numpy as np
 from jax import Array
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
-from jaxmodels.data.augmentation import Augmenter
+from jaxmodels.data.batches.pictures import PictureBatch, PictureExample, ShuffledPictures
+from jaxmodels.data.examples.augmentation import Augmenter
 from jaxmodels.data.index import IndexedDataset
-from jaxmodels.data.pictures import PictureBatch, PictureExample, ShuffledPictures
-from jaxmodels.data.rows import Row
+from jaxmodels.data.rows.row import Row
 from jaxmodels.errors import InputError, first_few
-from jaxmodels.inputs.image import load_image
-from jaxmodels.inputs.masks import BLACK_AND_WHITE, UNLABELLED, class_number, is_black_and_white, load_mask
+from jaxmodels.inputs.pictures.image import load_image
+from jaxmodels.inputs.pictures.masks import BLACK_AND_WHITE, UNLABELLED, class_number, is_black_and_white, load_mask
 from jaxmodels.layers.loss import token_logprobs
 from jaxmodels.models.sapiens2.config import Sapiens2Config
 from jaxmodels.models.sapiens2.model import Sapiens2

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxmodels.data.examples import TokenExample
+from jaxmodels.data.batches.target_room import room_for
+from jaxmodels.data.batches.token_batch import TokenBatch, empty_batch, padded_length
+from jaxmodels.data.examples.preview import previews_of
+from jaxmodels.data.examples.shapes import media_shapes
+from jaxmodels.data.examples.tokens import TokenExample
 from jaxmodels.data.index import IndexedDataset
-from jaxmodels.data.preview import previews_of
-from jaxmodels.data.shapes import media_shapes
-from jaxmodels.data.target_room import room_for
-from jaxmodels.data.token_batch import TokenBatch, empty_batch, padded_length
 from jaxmodels.errors import InputError
 from jaxmodels.inputs.media import TOWER_OF
 from jaxmodels.training.objectives.base import Batch, Objective

@@ -12,8 +12,8 @@ from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.opening import open_blank
 from jaxmodels.checkpoint.sources.catalogue import releases
 from jaxmodels.data.index import IndexedDataset
-from jaxmodels.data.sources import open_rows
-from jaxmodels.data.tables import TRAINING_TEXT_BLOCK
+from jaxmodels.data.sources.base import TRAINING_TEXT_BLOCK
+from jaxmodels.data.sources.opening import open_rows
 from jaxmodels.errors import InputError
 from jaxmodels.parallel.sharding import Devices
 from jaxmodels.progress import elapsed_time, log

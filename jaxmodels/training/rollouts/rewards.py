@@ -16,11 +16,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxmodels.data.prompts import Question
+from jaxmodels.data.batches.prompts import Question
 from jaxmodels.errors import InputError
-from jaxmodels.evaluation.metrics import word_errors, words
-from jaxmodels.evaluation.normalization import answer_tokens
+from jaxmodels.evaluation.tasks.normalization import answer_tokens
 from jaxmodels.inference.generation import Reply
+from jaxmodels.metrics import word_errors, words
 
 RewardSource = str | Callable[..., Any]
 

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
-from jaxmodels.data.loading import local_numbers
-from jaxmodels.data.prompts import Question, Questions, RepeatedQuestions
-from jaxmodels.data.token_batch import TokenBatch
+from jaxmodels.data.batches.base import local_numbers
+from jaxmodels.data.batches.prompts import Question, Questions, RepeatedQuestions
+from jaxmodels.data.batches.token_batch import TokenBatch
 from jaxmodels.errors import InputError
 from jaxmodels.inference.engine import Engine
 from jaxmodels.inference.generation import Job, Reply

@@ -11,7 +11,7 @@ import sentencepiece
 
 import jaxmodels
 from jaxmodels.evaluation.suite import BUNDLED
-from jaxmodels.inputs.template import ChatTemplate
+from jaxmodels.inputs.text.template import ChatTemplate
 from jaxmodels.models.gemma3n import GEMMA3N
 from tests.support import FIXTURES, SQUARE, assert_same_weights, edit_json, edit_tensors, error, tiny
 

@@ -10,7 +10,7 @@ import jaxmodels
 from jaxmodels import InputError
 from jaxmodels.checkpoint.read.opening import open_checkpoint
 from jaxmodels.checkpoint.sources.locate import local_copy
-from jaxmodels.data import media_files
+from jaxmodels.data.rows import media_files
 from jaxmodels.training.run_folder import lock as run_lock
 from jaxmodels.training.run_folder.folder import RunFolder
 from tests.checkpoint.sources.stand_in_bucket import serving

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import jaxmodels
 from jaxmodels.inference.replies.detokenizer import Detokenizer
-from jaxmodels.inputs.tokenizer import Tokenizer, shared_length
+from jaxmodels.inputs.text.tokenizer import Tokenizer, shared_length
 from tests.inference.scripted import CALLED, GEMMA_CALL, QWEN_CALL, TEMPLATES, TOOLS, marked_model, script, with_markers
 from tests.support import FIXTURES, tiny
 

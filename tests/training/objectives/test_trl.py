@@ -10,8 +10,8 @@ import pytest
 from jaxmodels.checkpoint.read.opening import open_checkpoint
 from jaxmodels.checkpoint.read.variables import ArraySource
 from jaxmodels.checkpoint.write.save import stored_tensors
-from jaxmodels.data.preferences import paired
-from jaxmodels.data.token_batch import empty_batch
+from jaxmodels.data.batches.preferences import paired
+from jaxmodels.data.batches.token_batch import empty_batch
 from jaxmodels.parallel.sharding import Devices
 from jaxmodels.training.prepare import prepare_step
 from jaxmodels.training.rollouts.sampler import ScoredReplies, group_advantages

@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from jaxmodels.checkpoint.read.opening import open_checkpoint, open_without_weights
-from jaxmodels.data.tables import DataOptions
+from jaxmodels.data.sources.base import DataOptions
 from jaxmodels.training.planning.plan import plan_run
 from jaxmodels.training.planning.topology import Topology
 from jaxmodels.training.run_data import DataRequest

@@ -17,7 +17,7 @@ from jaxmodels.checkpoint.sidecars import (
 from jaxmodels.checkpoint.sources.locate import Location
 from jaxmodels.errors import InputError
 from jaxmodels.formats import PEFT_WEIGHTS, RUN_FILE, read_tensors
-from jaxmodels.inputs.template import ChatTemplate
+from jaxmodels.inputs.text.template import ChatTemplate
 from jaxmodels.settings import Settings
 
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "generation_config.json", *PROCESSOR_FILES)

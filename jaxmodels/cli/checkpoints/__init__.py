@@ -1,0 +1,1 @@
+"""The commands that list, inspect and write checkpoints."""

@@ -1,0 +1,160 @@
+"""`generate` and `transcribe`."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from jaxmodels.cli.common import COUNT, PATH, Common, check_paths, max_image_tokens_flag, with_common_flags, with_flags
+from jaxmodels.cli.data import data_flags
+from jaxmodels.data.rows.cells import listed
+from jaxmodels.data.rows.tools import standard_tool
+from jaxmodels.data.sources.base import DataOptions
+from jaxmodels.data.sources.splits import VALIDATION_SPLITS
+from jaxmodels.errors import InputError
+from jaxmodels.files import parse_json, read_text
+from jaxmodels.inputs.media import TOWER_OF, TRANSCRIPTION_PROMPT
+from jaxmodels.progress import log, progress
+
+if TYPE_CHECKING:
+    from jaxmodels.inference.engine import Event
+    from jaxmodels.inference.generation import Reply
+
+_OWN = "  [default: the checkpoint's]"
+_BATCH_SIZE = 8
+_FOR_DATA = ("out", "limit", "batch_size")
+
+with_sampling_flags = with_flags(
+    click.option("--thinking/--no-thinking", default=None, help="Reason before answering.  [default: the template's]"),
+    click.option("--max-new-tokens", type=COUNT, help="[default: the checkpoint's, or 256, or 4096 with reasoning]"),
+    click.option("--stop", multiple=True, metavar="TEXT", help="End the answer before this text; repeat for more."),
+    click.option("--temperature", type=click.FloatRange(min=0), help=f"0 is greedy.{_OWN}"),
+    click.option("--top-k", type=click.IntRange(min=0), help=f"0 is no limit.{_OWN}"),
+    click.option("--top-p", type=click.FloatRange(0, 1, min_open=True), help=f"1 is no limit.{_OWN}"),
+    click.option("--min-p", type=click.FloatRange(0, 1), help=f"0 is no limit.{_OWN}"),
+    click.option("--repetition-penalty", type=float, help=f"1 is none.{_OWN}"),
+    click.option("--presence-penalty", type=float, help=f"0 is none.{_OWN}"),
+    click.option("--frequency-penalty", type=float, help=f"0 is none.{_OWN}"),
+    click.option("--seed", type=int, default=0, show_default=True),
+)
+
+
+def checked_options(flags: dict[str, Any]) -> Any:
+    """Returns the options that were given, and reports a bad one before minutes go into loading."""
+    from jaxmodels.inference.settings import GenerationSettings
+
+    options = {name: value for name, value in flags.items() if value not in (None, ())}
+    GenerationSettings().updated(options)
+    return options
+
+
+@click.command()
+@with_common_flags
+@click.option("--prompt", help="The text of the user's turn.")
+@click.option("--image", type=PATH, multiple=True, help="A picture; repeat for more.")
+@click.option("--audio", type=PATH, multiple=True, help="A clip; repeat for more.")
+@click.option("--video", type=PATH, multiple=True, help="A video or an animated GIF; repeat for more.")
+@click.option("--system", help="The system prompt.")
+@click.option("--tools", type=PATH, help="A JSON file that lists the schemas of the functions that the model may call.")
+@click.option("--raw", is_flag=True, help="Continue the text without the chat template.")
+@with_sampling_flags
+@max_image_tokens_flag
+@data_flags("Rows to answer, in place of --prompt.", required=False)
+@click.option("--out", type=PATH, help="The JSON Lines file for the replies to --data. The same command resumes it.")
+@click.option("--limit", type=COUNT, help="Answer only the first rows of --data.")
+@click.option("--batch-size", type=COUNT, help=f"Rows of --data that are answered at once.  [default: {_BATCH_SIZE}]")
+def generate(
+    common: Common, prompt: str | None, data: tuple[str, ...], raw: bool, max_image_tokens: int | None, **flags: Any
+) -> None:
+    """Answer a prompt, printing the text as it comes, or every row of a file."""
+    media: dict[str, list[Path]] = {kind: list(paths) for kind in TOWER_OF if (paths := flags.pop(kind))}
+    check_paths([flags["tools"], *(path for paths in media.values() for path in paths)], flags["out"])
+    flags["tools"] = flags["tools"] and _read_tools(flags["tools"])
+    if (prompt is None) == (not data):
+        raise InputError("Give either --prompt, or --data with --out.")
+    reading = DataOptions.from_flags(flags, default_splits=("test", *VALIDATION_SPLITS))
+    if not data:
+        reading.refuse_without_data(*(f"--{name}".replace("_", "-") for name in _FOR_DATA if flags[name]))
+    out, limit, batch_size = map(flags.pop, _FOR_DATA)
+    options = checked_options(flags)
+    if prompt is None:
+        if media or not out:
+            raise InputError("With --data, give --out FILE.jsonl, and name each row's media in the row itself.")
+        from jaxmodels.data.sources.opening import open_rows
+        from jaxmodels.inference.batch_file import BatchFile, version_of
+
+        # A file of the first version goes on with the rows as they were read then.
+        rows = open_rows(data, dataclasses.replace(reading, as_version2=version_of(out) == 1))
+        file = BatchFile(rows, limit, out, options, raw=raw)
+        checkpoint = common.open()
+        checkpoint.parts_for("generate")
+        how = [common.compute_dtype, checkpoint.choose_quant(common.quant), max_image_tokens]
+        counts = file.fill(
+            checkpoint,
+            how,
+            lambda: common.load(checkpoint, max_image_tokens=max_image_tokens),
+            batch_size or _BATCH_SIZE,
+        )
+        common.report({"out": str(out), **counts}, f"{out} has {counts['rows']} replies, {counts['new']} of them new.")
+        return
+    checkpoint = common.open()
+    checkpoint.parts_for("generate", *media)
+    checkpoint.tokenizer.encode(prompt)  # A bad tokenizer is reported before minutes go into loading.
+    events = common.load(checkpoint, max_image_tokens=max_image_tokens).stream(prompt, raw, options | media)
+    reply = print_reply(events, quiet=common.as_json)
+    if common.as_json:
+        common.report(dataclasses.asdict(reply), "")
+
+
+def _read_tools(file: Path) -> list[dict[str, Any]]:
+    given = parse_json(read_text(file), file)
+    try:
+        tools = [*map(standard_tool, listed(given.get("tools", given) if isinstance(given, dict) else given))]
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from error
+    if not tools:
+        raise InputError(f"{file} lists no tool. Give a list of JSON schemas, or leave out --tools.")
+    return tools
+
+
+def print_reply(events: Iterator["Event"], *, quiet: bool) -> "Reply":
+    """Prints the text as it comes, and then each tool call as a line of JSON. Reasoning goes to stderr."""
+    with progress("Generating", None, "token", hidden=not quiet) as bar:
+        is_reasoning = False
+        for job, delta in events:
+            reply = job.reply
+            bar.update()
+            if quiet:
+                continue
+            reasoning = delta.reasoning
+            has_ended = bool(delta.text or delta.finish_reason) and (is_reasoning or bool(reasoning))
+            click.echo(f"{reasoning}\n\n" if has_ended else reasoning, nl=False, err=True)
+            click.echo(delta.text, nl=False)
+            is_reasoning = (is_reasoning or bool(reasoning)) and not has_ended
+    if not quiet:
+        calls = [json.dumps(call["function"], ensure_ascii=False) for call in reply.tool_calls]
+        click.echo("\n".join(["", *calls] if reply.text else calls))
+    if reply.finish_reason != "stop":
+        limit = "--max-new-tokens" if reply.finish_reason == "length" else "the end of the model's context"
+        log.info("Stopped after %d tokens, at %s.", len(reply.token_ids), limit)
+    return reply
+
+
+@click.command()
+@with_common_flags
+@click.option("--audio", type=PATH, required=True, help="The recording.")
+@click.option("--prompt", default=TRANSCRIPTION_PROMPT, show_default=True, help="What to ask about each clip.")
+@click.option("--max-new-tokens", type=COUNT, help="For each clip.  [default: the checkpoint's, or 256]")
+@click.option("--batch-size", type=COUNT, default=_BATCH_SIZE, show_default=True, help="Clips to transcribe at once.")
+def transcribe(common: Common, audio: Path, prompt: str, batch_size: int, **flags: Any) -> None:
+    """Transcribe a recording. One that is longer than the model's 30 s is cut at pauses."""
+    from jaxmodels.inference import transcription
+
+    check_paths([audio])
+    runner = common.load_for("generate", "audio")
+    segments = transcription.transcribe(runner, audio, prompt, checked_options(flags), batch_size)
+    text = transcription.joined(segments)
+    common.report({"text": text, "segments": [*map(dataclasses.asdict, segments)]}, text)

@@ -1,0 +1,1 @@
+"""Orders, packs and pads examples into batches."""

@@ -1,0 +1,110 @@
+"""A batch of token sequences with their media, and how examples are laid into one."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from jaxmodels.data.examples.shapes import MediaShapes
+from jaxmodels.data.examples.tokens import TokenExample
+
+
+class TokenBatch(NamedTuple):
+    """A batch of sequences. Each row holds up to M frames of each group of media."""
+
+    tokens: Any  # [B, T]
+    positions: Any  # [B, T], -1 on padding
+    targets: Any  # [B, T], the next token, or -1 where it is not scored
+    media: dict[str, tuple[Any, ...]]  # the towers' arguments for each group of media, [B, M, ...]
+    slots: dict[str, Any]  # [B, T, 2], the frame and the soft token that fill a position, or -1
+    rope_offsets: Any = None  # [B, T, 3], if there are media
+    target_places: Any = None  # [B, S], the places of each row's targets and then of other tokens, if S is known
+
+    @property
+    def size(self) -> Any:
+        """The count of real tokens."""
+        return (self.positions >= 0).sum()
+
+    @property
+    def mask(self) -> Any:
+        """True at each position whose next token is a target."""
+        return self.targets >= 0
+
+    def with_target_places(self, room: int) -> Self:
+        """Lists `room` places of each row, which cover its targets. The model's last layers compute only those."""
+        assert self.mask.sum(axis=-1).max(initial=0) <= room
+        places = np.argsort(~self.mask, axis=-1, kind="stable")[..., :room]
+        return self._replace(target_places=places.astype(np.int32))
+
+
+class Span(NamedTuple):
+    """Some of an example's tokens. It has `inputs` + 1 of them, since the last is only a target."""
+
+    example: TokenExample
+    start: int
+    inputs: int
+    groups: Mapping[str, str]
+    """The group of the batch's media that each kind goes into."""
+
+    @classmethod
+    def whole(cls, example: TokenExample, groups: Mapping[str, str]) -> Self:
+        return cls(example, 0, example.length - 1, groups)
+
+
+def padded_length(inputs: int) -> int:
+    """Rounds a length up to a multiple that the attention kernels take."""
+    multiple = 128 if inputs > 128 else 16
+    return max(inputs + -inputs % multiple, multiple)
+
+
+def empty_batch(rows: int, length: int, media: MediaShapes) -> TokenBatch:
+    def filled(value: int) -> np.ndarray:
+        return np.full((rows, length), value, np.int32)
+
+    arrays = {kind: tuple(np.zeros((rows, *shape), dtype) for shape, dtype in each) for kind, each in media.items()}
+    slots = {kind: np.stack([filled(-1)] * 2, -1) for kind in media}
+    return TokenBatch(
+        filled(0), filled(-1), filled(-1), arrays, slots, np.stack([filled(0)] * 3, -1) if media else None
+    )
+
+
+def collate(
+    sequences: Sequence[Sequence[Span]], length: int, media: MediaShapes, bos_id: int | None = None
+) -> TokenBatch:
+    """Lays each sequence's spans one after another. `bos_id` starts a span that is not its example's first."""
+    batch = empty_batch(len(sequences), length, media)
+    for row, spans in enumerate(sequences):
+        column = 0
+        frames = collections.Counter[str]()
+        for span in spans:
+            _place_tokens(batch, row, column, span, bos_id)
+            _place_media(batch, row, column, span, frames)
+            column += span.inputs
+    return batch
+
+
+def _place_tokens(batch: TokenBatch, row: int, column: int, span: Span, bos_id: int | None) -> None:
+    own = slice(span.start, span.start + span.inputs + 1)
+    place = (row, slice(column, column + span.inputs))
+    ids = np.array(span.example.prompt.token_ids[own])
+    if span.start and bos_id is not None:
+        ids[0] = bos_id  # The token that it replaces was the last target of the span before.
+    batch.tokens[place] = ids[:-1]
+    batch.positions[place] = np.arange(span.inputs)
+    batch.targets[place] = np.where(span.example.scored[own], ids, -1)[1:]
+    if span.example.media:
+        batch.rope_offsets[place] = span.example.prompt.rope_offsets()[: span.inputs]
+
+
+def _place_media(batch: TokenBatch, row: int, column: int, span: Span, frames: dict[str, int]) -> None:
+    """`frames` counts those of each group that the row already holds."""
+    for item, slots in span.example.prompt.placed_media():
+        group = span.groups[item.kind]
+        first = frames[group]
+        count = len(item.arrays[0])
+        for target, values in zip(batch.media[group], item.arrays, strict=True):
+            target[(row, slice(first, first + count), *map(slice, values.shape[1:]))] = values
+        sources = np.indices((count, item.slots)).reshape(2, -1).T + np.array([first, 0])
+        batch.slots[group][row, np.add(slots, column)] = sources
+        frames[group] += count

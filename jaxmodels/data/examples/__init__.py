@@ -1,0 +1,1 @@
+"""Turns a row into what a model reads, with its targets marked."""

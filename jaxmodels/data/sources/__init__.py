@@ -1,0 +1,1 @@
+"""Opens files, folders, buckets and the hub's data sets as rows."""

@@ -1,0 +1,1 @@
+"""Runs EleutherAI's lm-evaluation-harness on a model."""

@@ -1,0 +1,1 @@
+"""The tasks that score a model on the user's own rows."""

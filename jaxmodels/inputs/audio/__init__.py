@@ -1,0 +1,1 @@
+"""Loads a clip, and computes its spectrogram."""

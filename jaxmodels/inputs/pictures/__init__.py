@@ -1,0 +1,1 @@
+"""Loads a picture, a video, or the labels of a picture."""
