@@ -49,7 +49,7 @@ def test_the_picture_models_on_figures_that_they_were_not_trained_on(run, name, 
     assert run("eval", "--ckpt", name, "--data", BUNDLED / "figures", "--json").json["metrics"][metric]["value"] > least
 
 
-def test_unitok_nano_classifies_with_its_own_tokenizer(caplog):
+def test_unitok_nano_classifies_with_its_own_tokenizer():
     model = jaxmodels.load("unitok-nano", dtype="float32", mesh="data=1")
     rows = [{"image": file, "label": "Person"} for file in (BUNDLED / "figures/images").iterdir()]
     digits = [row.values for row in open_rows(BUNDLED / "digits.jsonl")]
@@ -57,9 +57,8 @@ def test_unitok_nano_classifies_with_its_own_tokenizer(caplog):
     samples = jaxmodels.evaluate(model, data=rows + digits)["samples"]
     correct = [each["guess"] == each["label"] for each in samples]
     assert all(correct[: len(rows)]) and np.mean(correct[len(rows) :]) > 0.5
-    assert "no word" not in caplog.text
-    model.classify(rows[0]["image"], ["a person", "cat", "hot dog"])
-    assert "has no word for cat, hot dog," in caplog.text
+    with pytest.raises(jaxmodels.InputError, match="has no word for cat, hot dog,"):
+        model.classify(rows[0]["image"], ["a person", "cat", "hot dog"])
 
 
 def test_the_heads_agree_with_the_figures_masks():
