@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from benchmarks.worker import Job, Timings, timed
+from benchmarks.worker import Generation, Timings, timed
 from jaxmodels.checkpoint.read.opening import open_blank, open_without_weights
 from jaxmodels.checkpoint.sources.catalogue import releases
 from jaxmodels.data.index import IndexedDataset
@@ -30,7 +30,7 @@ def _text_row(number: int, exchanges: int = 1) -> dict[str, Any]:
     return {"messages": [{"role": role, "content": text} for role, text in turns] * exchanges}
 
 
-def _write_data(folder: Path, job: Job) -> Path:
+def _write_data(folder: Path, job: Generation) -> Path:
     """Writes `rows` of text and `photos` rows with a JPEG each. The photos are links to one file, to spare the disk."""
     folder.mkdir(parents=True, exist_ok=True)
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (150, 200, 3), np.uint8))
@@ -58,19 +58,19 @@ def _objective(folder: Path) -> Objective:
     return objective_for(*make_recipe(open_blank(model), steps=1, sequence_length=_LENGTH))
 
 
-def _checked(objective: Objective, file: Path, job: Job) -> IndexedDataset:
+def _checked(objective: Objective, file: Path, job: Generation) -> IndexedDataset:
     rows = open_rows(file, DataOptions(workers=job.get("workers", DEFAULT_WORKERS)))
     return IndexedDataset.checked(rows, objective.example_maker())
 
 
-def checking(job: Job) -> Timings:
+def checking(job: Generation) -> Timings:
     with tempfile.TemporaryDirectory() as scratch:
         objective = _objective(Path(scratch))
         file = _write_data(Path(scratch), job)
         return {"whole": timed(lambda: _checked(objective, file, job), job)}
 
 
-def loading(job: Job) -> Timings:
+def loading(job: Generation) -> Timings:
     """Times one epoch's batches, and counts how many of their token slots are real."""
     with tempfile.TemporaryDirectory() as scratch:
         objective = _objective(Path(scratch))
@@ -84,7 +84,7 @@ def loading(job: Job) -> Timings:
         return {"whole": timed(epoch, job) | {"real_share": sum(sizes) / (_LENGTH * len(sizes))}}
 
 
-def resuming(job: Job) -> Timings:
+def resuming(job: Generation) -> Timings:
     """Times the whole command on a finished run, which does all that a resume does before it compiles."""
     with tempfile.TemporaryDirectory() as scratch:
         flags = ("--data", _write_data(Path(scratch), job), "--out", Path(scratch, "run"), "--steps", "1")

@@ -224,7 +224,7 @@ class Model:
 
     def decode(self, codes: np.ndarray) -> np.ndarray:
         """Returns the picture that the codes stand for, as float32 [height, width, 3] in -1..1."""
-        return self._runner.decode([self._runner.checked_codes(codes)])[0]
+        return self._runner.reconstruct([self._runner.checked_codes(codes)])[0]
 
     def classify(self, image: ImageSource, labels: Sequence[str], template: str = LABEL_TEMPLATE) -> dict[str, float]:
         """Returns each label's probability, the likeliest first. Each label is put into `template` to be matched."""

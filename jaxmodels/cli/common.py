@@ -168,7 +168,7 @@ def refuse_to_replace(out: Path | None, is_earlier_result: Callable[[Path], bool
         )
 
 
-def table(rows: Sequence[Sequence[str]], left: int) -> str:
+def format_columns(rows: Sequence[Sequence[str]], left: int) -> str:
     """Formats aligned columns, of which the first `left` are text and the rest numbers."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     formats = "  ".join(f"{{:{'<' if index < left else '>'}{width}}}" for index, width in enumerate(widths))

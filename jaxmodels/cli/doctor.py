@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from jaxmodels.cli.common import json_flag, report, table
+from jaxmodels.cli.common import format_columns, json_flag, report
 
 
 @click.command()
@@ -16,8 +16,8 @@ def doctor(as_json: bool) -> None:
     found = examine()
     kinds = collections.Counter(device["kind"] for device in found.devices)
     devices = ", ".join("the CPU" if kind == "cpu" else f"{count} x {kind}" for kind, count in kinds.items())
-    about = table([*found.versions.items(), ("running on", devices or "nothing")], left=2)
-    checks = table([(each.name, "ok" if each.ok else "FAILED", each.detail) for each in found.checks], left=3)
+    about = format_columns([*found.versions.items(), ("running on", devices or "nothing")], left=2)
+    checks = format_columns([(each.name, "ok" if each.ok else "FAILED", each.detail) for each in found.checks], left=3)
     verdict = "All is well." if found.ok else "Some checks failed."
     note = "Figures are relative errors against one CPU in float32."
     report(dataclasses.asdict(found), f"{about}\n\n{checks}\n\n{note} {verdict}", as_json)

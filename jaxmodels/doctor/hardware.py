@@ -87,21 +87,21 @@ def check_attention() -> Iterator[Measurement]:
     in_picture = jnp.tile((jnp.arange(512) >= 100) & (jnp.arange(512) < 200), (rows, 1))
     two_way = dataclasses.replace(sliding, lookahead=Lookahead.within(in_picture))
     padded = AttentionMask.without_padding(jnp.tile(jnp.arange(300) < 250, (rows, 1)))
-    yield _attention("causal", causal, 512, head_size=128)
-    yield _attention("sliding", sliding, 512, head_size=256)
-    yield _attention("causal", causal, 512, head_size=512)
-    yield _attention("two-way pictures", two_way, 512, head_size=256)
-    yield _attention("tower", AttentionMask(), 2057, head_size=64)
-    yield _attention("padded tower", padded, 300, head_size=72)
-    yield _attention("causal in float32", causal, 512, head_size=128, dtype=jnp.float32)
+    yield _attention("causal", causal, 512, head_dim=128)
+    yield _attention("sliding", sliding, 512, head_dim=256)
+    yield _attention("causal", causal, 512, head_dim=512)
+    yield _attention("two-way pictures", two_way, 512, head_dim=256)
+    yield _attention("tower", AttentionMask(), 2057, head_dim=64)
+    yield _attention("padded tower", padded, 300, head_dim=72)
+    yield _attention("causal in float32", causal, 512, head_dim=128, dtype=jnp.float32)
 
 
-def _attention(label: str, mask: AttentionMask, tokens: int, head_size: int, dtype: Any = jnp.bfloat16) -> Measurement:
+def _attention(label: str, mask: AttentionMask, tokens: int, head_dim: int, dtype: Any = jnp.bfloat16) -> Measurement:
     devices = all_devices()
-    scale = head_size**-0.5
+    scale = head_dim**-0.5
     rows = devices.batch_shards
     refused_before = len(kernels.refusals)
-    shapes = [(rows, tokens, 4, head_size), *[(rows, 1, tokens, head_size)] * 2]
+    shapes = [(rows, tokens, 4, head_dim), *[(rows, 1, tokens, head_dim)] * 2]
     rounded = [array.astype(dtype) for array in map(np.random.default_rng(0).standard_normal, shapes)]
     mask = jax.device_get(mask)
     with devices.scope():
@@ -115,7 +115,7 @@ def _attention(label: str, mask: AttentionMask, tokens: int, head_size: int, dty
     if refusals := kernels.refusals[refused_before:]:
         kernel += f", since the compiler refused the kernel: {refusals[0]}"
     limit = _FLOAT32 if dtype == jnp.float32 else _KERNEL
-    return Measurement(f"{label}, heads of {head_size} ({kernel})", np.max([*map(relative_error, got, want)]), limit)
+    return Measurement(f"{label}, heads of {head_dim} ({kernel})", np.max([*map(relative_error, got, want)]), limit)
 
 
 def check_training() -> Iterator[Measurement]:
@@ -174,7 +174,7 @@ def _largest_error(runner: Runner, reference: Runner) -> float:
     if "segment" in uses:
         results.append(functools.partial(Runner.segmentation_logits, pictures=[prepared["image"]]))
     if "decode" in uses:
-        results.append(functools.partial(Runner.decode, codes=reference.encode([prepared["image"]])))
+        results.append(functools.partial(Runner.reconstruct, codes=reference.encode([prepared["image"]])))
     errors = [relative_error(result(runner), result(reference)) for result in results]
     if "generate" in uses:
         # Tokens drawn almost at random, whose probabilities show an error better than those of sure answers.

@@ -110,7 +110,7 @@ class MapTask(HeadTask):
     """A head that gives values for each pixel. Its labels are a map of the picture's size, with NaN for the unknown."""
 
     def target_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        width, height = self.processor.head_size
+        width, height = self.processor.output_size
         return (height, width, len(self.config.classes) + bool(self.config.scale)), (height, width, 1)
 
     def restored(self, subject: Subject, maps: np.ndarray) -> np.ndarray:
@@ -120,7 +120,7 @@ class MapTask(HeadTask):
 
     def placed(self, labels: np.ndarray) -> np.ndarray:
         """Lays labels over the head's maps. Each pixel takes the nearest, since a mix across an edge is no surface."""
-        width, height = self.processor.head_size
+        width, height = self.processor.output_size
         maps = np.full((height, width, labels.shape[-1]), np.nan, np.float32)
         content = maps[self.processor.content((labels.shape[1], len(labels)))]
         rows, columns = (centres(labels.shape[axis], content.shape[axis]).round().astype(int) for axis in range(2))

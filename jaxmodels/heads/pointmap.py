@@ -54,7 +54,7 @@ class Pointmap(SurfaceTask):
         if (nearest := np.nanmin(points[..., 2])) > _FARTHEST_METRES:
             raise InputError(f"The nearest point is {nearest:.0f} away, which is too far for a person. Give metres.")
         columns = self.processor.content(size)[1]
-        enlargement = (columns.stop - columns.start) / size[0] * self.processor.width / self.processor.head_size[0]
+        enlargement = (columns.stop - columns.start) / size[0] * self.processor.width / self.processor.output_size[0]
         scale = _FOCAL_LENGTH / (_focal_length(points) * enlargement)
         return ScaledPoints(points * np.float32(scale), scale)
 

@@ -59,13 +59,13 @@ class Pose(HeadTask):
             corner, step = self._grid(box)
             points, person[:, 2] = peaks(heatmaps)
             person[:, :2] = corner + step * points
-        raw = np.array(outputs, np.float32).reshape(-1, *self.processor.head_size[::-1], len(names))
+        raw = np.array(outputs, np.float32).reshape(-1, *self.processor.output_size[::-1], len(names))
         return Prediction(self.name, subject.picture, raw, keypoints=keypoints, boxes=subject.boxes, names=names)
 
     def _grid(self, box: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns where a heatmap's first pixel lies in the picture, and the distance to the next."""
         corner, sides = self.processor.window(box)
-        return corner, sides / np.subtract(self.processor.head_size, 1)
+        return corner, sides / np.subtract(self.processor.output_size, 1)
 
     @classmethod
     def label_sources(cls, row: Row) -> dict[str, Any]:
@@ -154,7 +154,7 @@ class Pose(HeadTask):
         corner, step = self._grid(labels.box)
         points = (labels.points - corner) / step
         reach = 3 * self.processor.heatmap_sigma
-        in_view = ((points > -reach) & (points < np.add(self.processor.head_size, reach))).all(axis=1)
+        in_view = ((points > -reach) & (points < np.add(self.processor.output_size, reach))).all(axis=1)
         return PictureExample(
             (self.processor.person(picture, labels.box),), targets=np.nan_to_num(points), weights=in_view
         )
@@ -164,7 +164,7 @@ class Pose(HeadTask):
         return (len(self.config.classes), 2), (len(self.config.classes),)
 
     def losses(self, outputs: Array, targets: Array, weights: Array) -> dict[str, Array]:
-        wanted = heatmaps_of(targets, self.processor.head_size, self.processor.heatmap_sigma)
+        wanted = heatmaps_of(targets, self.processor.output_size, self.processor.heatmap_sigma)
         return {"heatmaps": (jnp.square(outputs - wanted).mean(axis=(1, 2)) * weights).sum()}
 
     def labelled_subject(self, picture: Image.Image, labels: Person) -> Subject:

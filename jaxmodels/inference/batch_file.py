@@ -20,7 +20,7 @@ from jaxmodels.data.sources.opening import Rows
 from jaxmodels.data.workers import prefetched
 from jaxmodels.errors import InputError
 from jaxmodels.files import atomic_write
-from jaxmodels.inference.generation import Job
+from jaxmodels.inference.generation import Generation
 from jaxmodels.inference.requests import Request
 from jaxmodels.inference.runner import Runner
 from jaxmodels.inputs.prompt import PromptBuilder
@@ -90,7 +90,7 @@ class BatchFile:
             row.finish()
         return _Question(row, conversation)
 
-    def _job(self, runner: Runner, number: int) -> tuple[Row, Job]:
+    def _job(self, runner: Runner, number: int) -> tuple[Row, Generation]:
         row, conversation = self._question(number)
         row.notes.clear()  # They have been shown.
         with row.blamed():
@@ -109,7 +109,7 @@ class BatchFile:
         self._skipped |= {*numbers} - {*good}
         return good
 
-    def _finished(self, runner: Runner, numbers: Sequence[int], slots: int) -> Iterator[Job]:
+    def _finished(self, runner: Runner, numbers: Sequence[int], slots: int) -> Iterator[Generation]:
         jobs = prefetched(lambda number: self._job(runner, number)[1], numbers)
         with progress("Generating", len(numbers), "row") as bar:
             for job in runner.engine(min(slots, len(numbers))).finish(jobs):
@@ -125,7 +125,7 @@ class BatchFile:
             asked.append([_checksum(row.fetch(row.folder, name)) for name in row.files])
         return digest_of(asked).hex()[:16]
 
-    def _line(self, job: Job, command: str) -> bytes:
+    def _line(self, job: Generation, command: str) -> bytes:
         row = self._rows[job.number]
         line = {
             "index": job.number,

@@ -12,7 +12,7 @@ import time
 from collections.abc import Collection, Iterable, Iterator
 
 from jaxmodels.inference.compilation import next_power_of_two
-from jaxmodels.inference.generation import Job
+from jaxmodels.inference.generation import Generation
 from jaxmodels.inference.replies.parser import Delta
 from jaxmodels.inference.session import MAX_STEPS, DecodeSession, RowRequest, cache_length
 from jaxmodels.inference.towers import not_finite
@@ -32,7 +32,7 @@ _SECONDS_PER_CALL = 0.2
 _SMALL_BATCH = 8
 _NO_PROMPT = Prompt(())
 
-Event = tuple[Job, Delta]
+Event = tuple[Generation, Delta]
 """A job with what its next token has added, or with an empty delta once it has failed."""
 
 
@@ -45,15 +45,15 @@ class Engine:
         self._module = module
         self._devices = devices
         self._stop_ids = stop_ids
-        self.waiting: collections.deque[Job] = collections.deque()
-        self.running: dict[int, Job] = {}
+        self.waiting: collections.deque[Generation] = collections.deque()
+        self.running: dict[int, Generation] = {}
         """The jobs by their rows of the batch."""
         self._batch: DecodeSession | None = None
         self._streams = streams
         self._tokens_per_call = 1 if streams else MAX_STEPS
         self._last_prefill: tuple[list[Prompt], DecodeSession] | None = None
 
-    def run(self, jobs: Iterable[Job]) -> Iterator[Event]:
+    def run(self, jobs: Iterable[Generation]) -> Iterator[Event]:
         """Runs the jobs to their ends, and raises the first error. It asks for a job only once there is a slot."""
         jobs = iter(jobs)
         while True:
@@ -65,7 +65,7 @@ class Engine:
                     raise job.error
                 yield job, delta
 
-    def finish(self, jobs: Iterable[Job]) -> Iterator[Job]:
+    def finish(self, jobs: Iterable[Generation]) -> Iterator[Generation]:
         """Runs the jobs, and yields each as it finishes, which is not in their order."""
         return (job for job, delta in self.run(jobs) if delta.finish_reason)
 
@@ -80,7 +80,7 @@ class Engine:
             yield from self._decode()
         self._release()
 
-    def abandon(self) -> list[Job]:
+    def abandon(self) -> list[Generation]:
         """Drops every job and the KV cache, after a step has failed, and returns those that were unfinished."""
         jobs = [job for job in (*self.running.values(), *self.waiting) if not job.is_over]
         self.running = {}
@@ -114,7 +114,7 @@ class Engine:
         for _ in group:
             self.waiting.popleft()
 
-    def _join(self, prefilled: DecodeSession, group: dict[int, Job], rows_per_shard: int, length: int) -> None:
+    def _join(self, prefilled: DecodeSession, group: dict[int, Generation], rows_per_shard: int, length: int) -> None:
         if not self.running and rows_per_shard == 1:
             self._batch = prefilled
             self.running = group
@@ -125,7 +125,7 @@ class Engine:
         batch.copy_rows(prefilled, {row_of[shard]: shard for shard in group})
         self.running |= {row_of[shard]: job for shard, job in group.items()}
 
-    def _prefill(self, group: dict[int, Job], room: int) -> DecodeSession:
+    def _prefill(self, group: dict[int, Generation], room: int) -> DecodeSession:
         """Returns a session with one row for each shard, which holds all but the last token of its job's prompt."""
         prompts = [group[shard].prompt if shard in group else _NO_PROMPT for shard in range(self._devices.batch_shards)]
         # Several replies to one prompt join one after another, and share its prefill.
@@ -189,7 +189,7 @@ class Engine:
                     yield job, Delta() if job.error else job.extend(token, self._stop_ids)
 
 
-def _cache_length_for(jobs: Iterable[Job], room: int) -> int:
+def _cache_length_for(jobs: Iterable[Generation], room: int) -> int:
     """Returns a length that holds each job's tokens so far, and up to `room` more."""
     lengths = (len(job.prompt.token_ids) + len(job.reply.token_ids) + min(job.tokens_left, room) for job in jobs)
     return cache_length(max(lengths))

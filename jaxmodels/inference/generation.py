@@ -35,7 +35,7 @@ class Reply:
 
 
 @dataclass(eq=False)
-class Job:
+class Generation:
     """One reply that an `Engine` is asked for."""
 
     prompt: Prompt

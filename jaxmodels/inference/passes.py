@@ -10,7 +10,7 @@ from jax import Array
 from jaxmodels.inference.compilation import BatchedJit
 from jaxmodels.inference.sampling import LogitBias, Sampling, penalize, sample
 from jaxmodels.layers.chunks import map_tokens
-from jaxmodels.layers.loss import token_logprobs
+from jaxmodels.layers.loss import logprobs_from_logits
 from jaxmodels.models.common.language_model import Cache, LanguageModel, SoftTokens
 from jaxmodels.models.common.targets import LazyLogits, Targets
 
@@ -128,11 +128,15 @@ def decode(module: LanguageModel, cache: Cache, inputs: DecodeInputs, stop_ids: 
         # The barrier ties the weights to this step. Otherwise XLA would move their casts out of the loop, and keep a
         # float32 copy of them all.
         model, tokens = jax.lax.optimization_barrier((module, tokens))
-        hidden, cache = model.decode(tokens[:, None], positions[:, None], soft, state.cache)
+        hidden, cache = model.hidden_states(tokens[:, None], positions[:, None], soft, state.cache)
         logits = model.logits(hidden[:, 0])
         penalized = penalize(logits, inputs.sampling, inputs.bias, state.history, inputs.prompt_lengths)
         chosen = sample(penalized, inputs.sampling, inputs.numbers, positions)
-        news = (jnp.where(active, chosen, -1), token_logprobs(logits, chosen), *_likeliest(logits, inputs.top_logprobs))
+        news = (
+            jnp.where(active, chosen, -1),
+            logprobs_from_logits(logits, chosen),
+            *_likeliest(logits, inputs.top_logprobs),
+        )
         decoded = Decoded(*(each.at[:, step].set(new) for each, new in zip(state.decoded, news, strict=True)))
         ends = active & ((step + 1 == inputs.counts) | jnp.isin(chosen, stop_ids))
         history = jnp.where(columns == positions[:, None] + 1, chosen[:, None], state.history)

@@ -13,7 +13,7 @@ from jaxmodels.checkpoint.read.load import load_module
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.inference.compilation import use_persistent_cache
 from jaxmodels.inference.engine import Engine, Event
-from jaxmodels.inference.generation import Job, Reply
+from jaxmodels.inference.generation import Generation, Reply
 from jaxmodels.inference.replies.parser import ReplyParser
 from jaxmodels.inference.replies.syntax import Syntax, syntax_of
 from jaxmodels.inference.requests import Conversation, Request, messages_of, tools_of, with_system
@@ -57,8 +57,10 @@ class Runner:
             self.processor.set_max_image_tokens(max_image_tokens)
         use_persistent_cache()
         # Asking for "clamp" or "fake" by name is the way to get a GGUF or MLX file's weights as floats.
-        self.keeps_packed = quant not in ("clamp", "fake")
-        self.module = load_module(checkpoint, self.parts, dtype, devices.mesh, self.quant, packed=self.keeps_packed)
+        self.keep_quantized = quant not in ("clamp", "fake")
+        self.module = load_module(
+            checkpoint, self.parts, dtype, devices.mesh, self.quant, keep_quantized=self.keep_quantized
+        )
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -126,9 +128,9 @@ class Runner:
     def generation_defaults(self) -> GenerationSettings:
         self.require("generate")
         config = self.checkpoint.sidecars.generation_settings()
-        return GenerationSettings.read(config, self.module.decoder_config.vocabulary)
+        return GenerationSettings.read(config, self.module.decoder_config.vocab_size)
 
-    def job(self, prompt: Prompt, request: Request, number: int = 0, syntax: Syntax | None = None) -> Job:
+    def job(self, prompt: Prompt, request: Request, number: int = 0, syntax: Syntax | None = None) -> Generation:
         """Checks the prompt and the options, and returns a job for an `Engine`. `number` seeds its sampling."""
         settings = self.generation_defaults.updated(request)
         tools = tools_of(request)
@@ -138,7 +140,7 @@ class Runner:
         is_limited = request.get("max_new_tokens") or self.has_own_limit
         if not is_limited and (parser.opens_thought or request.get("thinking", self._default_thinking)):
             settings = replace(settings, max_new_tokens=MAX_NEW_TOKENS_WITH_REASONING)
-        return Job(prompt, settings, parser, self.module.decoder_config.context, number)
+        return Generation(prompt, settings, parser, self.module.decoder_config.max_position_embeddings, number)
 
     def engine(self, slots: int) -> Engine:
         return Engine(self.module, self.devices, self.checkpoint.stop_ids, slots)
@@ -151,11 +153,11 @@ class Runner:
         job = self.job(self.prompt(conversation, raw, request), request)
         return self.engine(1).run([job])
 
-    def replies(self, jobs: Iterable[Job], count: int, slots: int, label: str = "Generating") -> list[Reply]:
+    def replies(self, jobs: Iterable[Generation], count: int, slots: int, label: str = "Generating") -> list[Reply]:
         """Runs `count` jobs, `slots` at a time, and returns their replies in order."""
         replies = []
 
-        def started(job: Job) -> Job:
+        def started(job: Generation) -> Generation:
             replies.append(job.reply)
             return job
 
@@ -185,9 +187,9 @@ class Runner:
         self.require("encode")
         return self._run("encode", pictures, batch_size)
 
-    def decode(self, codes: Sequence[np.ndarray], batch_size: int = 0) -> list[np.ndarray]:
+    def reconstruct(self, codes: Sequence[np.ndarray], batch_size: int = 0) -> list[np.ndarray]:
         self.require("decode")
-        return self._run("decode", [Media("codes", (each[None],)) for each in codes], batch_size)
+        return self._run("reconstruct", [Media("codes", (each[None],)) for each in codes], batch_size)
 
     def embed_codes(self, codes: Sequence[np.ndarray], batch_size: int = 0) -> list[np.ndarray]:
         return self._run("embed_codes", [Media("codes", (each[None],)) for each in codes], batch_size)

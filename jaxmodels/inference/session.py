@@ -168,13 +168,13 @@ class DecodeSession:
         remaining = most_remaining()
         size = _SMALL_CHUNK if remaining <= 2 * _SMALL_CHUNK else execution().prefill_tokens
         spans = [
-            _two_way_spans(prompt.token_ids[:stop], len(past), self.module.two_way_ids)
+            _two_way_spans(prompt.token_ids[:stop], len(past), self.module.bidirectional_ids)
             for prompt, stop, past in zip(prompts, stops, history, strict=True)
         ]
         if (longest := max((len(span) for each in spans for span in each), default=0)) > size:
             size = longest + -longest % _SPAN_MULTIPLE
         shape = (self.batch, size)
-        width = self.module.decoder_config.width
+        width = self.module.decoder_config.hidden_size
         with progress("Reading", remaining, "token") as bar:
             while remaining > 0:
                 tokens, targets, positions = (np.full(shape, value, np.int32) for value in (0, -1, -1))
@@ -215,10 +215,12 @@ class DecodeSession:
         return rows
 
 
-def _two_way_spans(token_ids: Sequence[int], start: int, two_way_ids: Collection[int]) -> list[range]:
+def _two_way_spans(token_ids: Sequence[int], start: int, bidirectional_ids: Collection[int]) -> list[range]:
     """Returns the runs of positions from `start` on that attend both ways. A chunk must not end inside one."""
-    positions = range(start, len(token_ids)) if two_way_ids else ()
-    runs = ([*run] for inside, run in itertools.groupby(positions, lambda at: token_ids[at] in two_way_ids) if inside)
+    positions = range(start, len(token_ids)) if bidirectional_ids else ()
+    runs = (
+        [*run] for inside, run in itertools.groupby(positions, lambda at: token_ids[at] in bidirectional_ids) if inside
+    )
     return [range(run[0], run[-1] + 1) for run in runs]
 
 
@@ -226,10 +228,11 @@ def check_prompt(module: LanguageModel, prompt: Prompt, room: int = 0) -> None:
     """Refuses a prompt that the model cannot read, or that leaves it less than `room` positions."""
     decoder = module.decoder_config
     ids = prompt.token_ids
-    if len(ids) + room > decoder.context:
-        raise InputError(f"The prompt has {len(ids)} tokens and the model's context is {decoder.context}. Shorten it.")
-    if max(ids, default=0) >= decoder.vocabulary:
+    context = decoder.max_position_embeddings
+    if len(ids) + room > context:
+        raise InputError(f"The prompt has {len(ids)} tokens and the model's context is {context}. Shorten it.")
+    if max(ids, default=0) >= decoder.vocab_size:
         raise InputError(
-            f"The tokenizer gave the id {max(ids)}, but the model has only {decoder.vocabulary} tokens. "
+            f"The tokenizer gave the id {max(ids)}, but the model has only {decoder.vocab_size} tokens. "
             "Give the model's own tokenizer."
         )

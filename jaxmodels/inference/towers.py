@@ -60,7 +60,9 @@ def run_frames(
                 arrays = [*map(np.stack, zip(*frames, *frames[-1:] * (size - len(frames)), strict=True))]
                 outputs, _ = _apply(devices, FlatModule.of(module), None, arrays, None, name)
                 for number, output in zip(numbers, outputs, strict=False):
-                    results[number].append(require_finite(output[: media[number].slots or None], f"{kind} features"))
+                    results[number].append(
+                        require_finite(output[: media[number].placeholder_count or None], f"{kind} features")
+                    )
                 bar.update(len(frames))
     return [np.stack(frames) for frames in results]
 

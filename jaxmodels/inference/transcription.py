@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from jaxmodels import limits
 from jaxmodels.errors import InputError
-from jaxmodels.inference.generation import Job, Reply
+from jaxmodels.inference.generation import Generation, Reply
 from jaxmodels.inference.requests import Request
 from jaxmodels.inference.runner import Runner
 from jaxmodels.inputs.audio.loading import AudioSource, load_audio, split_at_pauses
@@ -34,7 +34,7 @@ class Recording:
     def sounds(self) -> list[AudioSource]:
         return [(self._samples[clip], RATE) for clip in self.clips]
 
-    def jobs(self, prompt: str, options: Request) -> Iterator[Job]:
+    def jobs(self, prompt: str, options: Request) -> Iterator[Generation]:
         """Yields a job for each clip. It is greedy by default, whatever the checkpoint recommends for chat."""
         options = Request(temperature=0) | options
         for number, sound in enumerate(self.sounds()):

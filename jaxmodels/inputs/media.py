@@ -21,7 +21,7 @@ class Media:
     """The tower's arguments, padded to one of a few shapes. Their leading axis counts frames, and is 1 for a still."""
     soft_tokens: int | None = None
     """How many soft tokens each frame yields, where the tower pads them."""
-    slots: int = 0
+    placeholder_count: int = 0
     """How many prompt positions each frame fills, which is more where a family pads to a fixed count."""
     token: int = 0
     """The id that a chat template writes once for this input, and that then marks each of its slots."""
@@ -33,8 +33,8 @@ class Media:
     """Two tokens that a template may write around `token`, and whose place the expansion then takes too."""
 
     @property
-    def total_slots(self) -> int:
-        return self.slots * len(self.arrays[0])
+    def total_placeholders(self) -> int:
+        return self.placeholder_count * len(self.arrays[0])
 
     def same_content(self, other: "Media") -> bool:
         return all(map(np.array_equal, self.arrays, other.arrays))
@@ -61,7 +61,7 @@ class Processor:
 
     def set_max_image_tokens(self, limit: int) -> None:
         """Sets the most tokens that a picture may take, in place of what the checkpoint's settings say."""
-        if (tokens := self.largest("image").slots) > limit:
+        if (tokens := self.largest("image").placeholder_count) > limit:
             raise InputError(f"This model makes {tokens} tokens of every picture. Leave out --max-image-tokens.")
 
     def text(self, text: str, tokenizer: Tokenizer) -> Media:

@@ -24,12 +24,12 @@ _TOOL_KEYS = ("tools", "tool_calls", "tool_responses")
 class Prompt:
     token_ids: tuple[int, ...]
     media: tuple[Media, ...] = ()
-    slots: tuple[int, ...] = ()
+    placeholders: tuple[int, ...] = ()
     """The positions that the media's soft tokens fill, in order."""
 
     def placed_media(self) -> Iterator[tuple[Media, tuple[int, ...]]]:
-        slots = iter(self.slots)
-        return ((item, tuple(itertools.islice(slots, item.total_slots))) for item in self.media)
+        placeholders = iter(self.placeholders)
+        return ((item, tuple(itertools.islice(placeholders, item.total_placeholders))) for item in self.media)
 
     def rope_offsets(self) -> np.ndarray:
         """Returns what M-RoPE adds to each position for its time, row and column, as [length + 1, 3].
@@ -38,13 +38,13 @@ class Prompt:
         goes on from the end of its longer side.
         """
         within, jumps = np.zeros((2, len(self.token_ids) + 1, 3), np.int32)
-        for item, slots in self.placed_media():
+        for item, placeholders in self.placed_media():
             if item.grid_width:
-                for first in slots[:: item.slots]:
-                    count = np.arange(item.slots)
+                for first in placeholders[:: item.placeholder_count]:
+                    count = np.arange(item.placeholder_count)
                     grid = np.stack([0 * count, *np.divmod(count, item.grid_width)], axis=1)
-                    within[first : first + item.slots] = grid - count[:, None]
-                    jumps[first + item.slots] = grid.max() + 1 - item.slots
+                    within[first : first + item.placeholder_count] = grid - count[:, None]
+                    jumps[first + item.placeholder_count] = grid.max() + 1 - item.placeholder_count
         return within + np.cumsum(jumps, axis=0, dtype=np.int32)
 
 
@@ -197,8 +197,8 @@ class PromptBuilder:
         ids = self.tokenizer.encode(text)
         if not ids:
             raise InputError("The prompt is empty. Give some text.")
-        slot_tokens = {item.token for item in media}
-        slots = tuple(position for position, token in enumerate(ids) if token in slot_tokens)
-        if len(slots) != sum(item.total_slots for item in media):
+        placeholder_ids = {item.token for item in media}
+        placeholders = tuple(position for position, token in enumerate(ids) if token in placeholder_ids)
+        if len(placeholders) != sum(item.total_placeholders for item in media):
             raise InputError(f"{self.tokenizer.file} splits the model's media tokens. Give the model's own tokenizer.")
-        return Prompt(tuple(ids), tuple(media), slots)
+        return Prompt(tuple(ids), tuple(media), placeholders)

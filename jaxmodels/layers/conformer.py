@@ -33,7 +33,7 @@ class Subsampler(nnx.Module):
         self.subsampling_1 = Conv(first, second, 3, 2, padding=padding, rngs=rngs)
         self.norm_0 = make_norm(first)
         self.norm_1 = make_norm(second)
-        self.input_proj = Dense("MC,MCD", (spec.subsampled_bins, second, spec.width), ("embed",), rngs=rngs)
+        self.input_proj = Dense("MC,MCD", (spec.subsampled_bins, second, spec.hidden_size), ("embed",), rngs=rngs)
 
     def __call__(self, mel: Array, valid: Array) -> Array:
         x = mel[..., None].astype(self.subsampling_0.kernel.dtype)
@@ -56,10 +56,10 @@ def _dense(spec: ConformerSpec, inputs: int, outputs: int, rngs: nnx.Rngs) -> De
 class ConformerFeedForward(nnx.Module):
     def __init__(self, spec: ConformerSpec, *, rngs: nnx.Rngs) -> None:
         self.spec = spec
-        self.pre_layer_norm = RMSNorm(spec.width)
-        self.post_layer_norm = RMSNorm(spec.width)
-        self.ffn_layer1 = _dense(spec, spec.width, 4 * spec.width, rngs)
-        self.ffn_layer2 = _dense(spec, 4 * spec.width, spec.width, rngs)
+        self.pre_layer_norm = RMSNorm(spec.hidden_size)
+        self.post_layer_norm = RMSNorm(spec.hidden_size)
+        self.ffn_layer1 = _dense(spec, spec.hidden_size, 4 * spec.hidden_size, rngs)
+        self.ffn_layer2 = _dense(spec, 4 * spec.hidden_size, spec.hidden_size, rngs)
 
     def __call__(self, x: Array) -> Array:
         y = self.ffn_layer2(jax.nn.silu(self.ffn_layer1(self.pre_layer_norm(_limit(x, self.spec)))))
@@ -69,11 +69,13 @@ class ConformerFeedForward(nnx.Module):
 class RelativePositions(nnx.Module):
     def __init__(self, spec: ConformerSpec, *, rngs: nnx.Rngs) -> None:
         self.spec = spec
-        self.pos_proj = Dense("D,DNH", (spec.width, spec.heads, spec.head_size), ("embed", "heads", None), rngs=rngs)
+        self.pos_proj = Dense(
+            "D,DNH", (spec.hidden_size, spec.heads, spec.head_dim), ("embed", "heads", None), rngs=rngs
+        )
 
     def __call__(self, dtype: jnp.dtype) -> Array:
         """Returns what each distance adds to a key, [S, N, H]."""
-        angles = np.arange(self.spec.span)[:, None] * np.geomspace(1, 1e-4, self.spec.width // 2)
+        angles = np.arange(self.spec.span)[:, None] * np.geomspace(1, 1e-4, self.spec.hidden_size // 2)
         return self.pos_proj(jnp.asarray(np.concatenate([np.sin(angles), np.cos(angles)], axis=-1), dtype))
 
 
@@ -82,8 +84,8 @@ class BandedAttention(nnx.Module):
 
     def __init__(self, spec: ConformerSpec, *, rngs: nnx.Rngs) -> None:
         self.spec = spec
-        self.query, self.key, self.value = (_dense(spec, spec.width, spec.width, rngs) for _ in range(3))
-        self.per_dim_scale = nnx.Param(jnp.zeros(spec.head_size))
+        self.query, self.key, self.value = (_dense(spec, spec.hidden_size, spec.hidden_size, rngs) for _ in range(3))
+        self.per_dim_scale = nnx.Param(jnp.zeros(spec.head_dim))
         self.relative_position_embedding = RelativePositions(spec, rngs=rngs)
 
     def __call__(self, x: Array) -> Array:
@@ -93,7 +95,7 @@ class BandedAttention(nnx.Module):
             dense(x).reshape(batch, steps, spec.heads, -1).astype(jnp.float32)
             for dense in (self.query, self.key, self.value)
         )
-        queries *= jax.nn.softplus(self.per_dim_scale[...].astype(jnp.float32)) / (math.log(2) * spec.head_size**0.5)
+        queries *= jax.nn.softplus(self.per_dim_scale[...].astype(jnp.float32)) / (math.log(2) * spec.head_dim**0.5)
         queries, keys, values = (
             _blocks(each.astype(x.dtype), spec.span) for each in (queries, keys * spec.key_scale, values)
         )
@@ -125,10 +127,10 @@ def _blocks(x: Array, size: int) -> Array:
 class ConformerAttention(nnx.Module):
     def __init__(self, spec: ConformerSpec, *, rngs: nnx.Rngs) -> None:
         self.spec = spec
-        self.pre_norm = RMSNorm(spec.width)
-        self.post_norm = RMSNorm(spec.width)
+        self.pre_norm = RMSNorm(spec.hidden_size)
+        self.post_norm = RMSNorm(spec.hidden_size)
         self.self_atten = BandedAttention(spec, rngs=rngs)
-        shape = (spec.heads, spec.head_size, spec.width)
+        shape = (spec.heads, spec.head_dim, spec.hidden_size)
         self.post = Dense("NH,NHD", shape, ("heads", None, "embed"), clipped=spec.clipped, rngs=rngs)
 
     def __call__(self, x: Array) -> Array:
@@ -139,11 +141,11 @@ class ConformerAttention(nnx.Module):
 class LightConv(nnx.Module):
     def __init__(self, spec: ConformerSpec, *, rngs: nnx.Rngs) -> None:
         self.spec = spec
-        self.ln = RMSNorm(spec.width, spec.conv_norm_eps)
-        self.conv_norm = RMSNorm(spec.width, spec.conv_norm_eps)
-        self.linear_start = _dense(spec, spec.width, 2 * spec.width, rngs)
-        self.depthwise_conv1d = CausalConv1d(spec.width, spec.kernel, rngs=rngs)
-        self.linear_end = _dense(spec, spec.width, spec.width, rngs)
+        self.ln = RMSNorm(spec.hidden_size, spec.conv_norm_eps)
+        self.conv_norm = RMSNorm(spec.hidden_size, spec.conv_norm_eps)
+        self.linear_start = _dense(spec, spec.hidden_size, 2 * spec.hidden_size, rngs)
+        self.depthwise_conv1d = CausalConv1d(spec.hidden_size, spec.kernel, rngs=rngs)
+        self.linear_end = _dense(spec, spec.hidden_size, spec.hidden_size, rngs)
 
     def __call__(self, x: Array) -> Array:
         y = self.depthwise_conv1d(jax.nn.glu(self.linear_start(self.ln(x))))
@@ -157,7 +159,7 @@ class ConformerBlock(nnx.Module):
         self.trans_atten = ConformerAttention(spec, rngs=rngs)
         self.lconv = LightConv(spec, rngs=rngs)
         self.fflayer_end = ConformerFeedForward(spec, rngs=rngs)
-        self.final_ln = RMSNorm(spec.width)
+        self.final_ln = RMSNorm(spec.hidden_size)
 
     def __call__(self, x: Array) -> Array:
         x = self.fflayer_end(self.lconv(self.trans_atten(self.fflayer_start(x))))

@@ -35,17 +35,21 @@ class ExpertLoad(NamedTuple):
     probabilities: Array
 
 
-def make_router(width: int, spec: ExpertsSpec, rngs: nnx.Rngs) -> Einsum:
+def make_router(hidden_size: int, spec: ExpertsSpec, rngs: nnx.Rngs) -> Einsum:
     """Returns the projection that scores the experts. It stays float32, since rounding would change their order."""
-    router = linear(width, spec.count, (), bias=False, rngs=rngs)
+    router = linear(hidden_size, spec.count, (), bias=False, rngs=rngs)
     router.default_lora_target = False
     keep_float32(router)
     return router
 
 
-def make_experts(width: int, spec: ExpertsSpec, activation: Callable[[Array], Array], rngs: nnx.Rngs) -> FeedForward:
+def make_experts(
+    hidden_size: int, spec: ExpertsSpec, activation: Callable[[Array], Array], rngs: nnx.Rngs
+) -> FeedForward:
     """Returns one MLP whose weights have a leading axis of experts."""
-    experts = stack_of(functools.partial(FeedForward, width, spec.hidden, activation), spec.count, rngs)
+    experts = stack_of(
+        functools.partial(FeedForward, hidden_size, spec.intermediate_size, activation), spec.count, rngs
+    )
     for einsum in (experts.gating_einsum, experts.linear):
         einsum.variable.set_metadata(axes=("experts", *[None] * len(einsum.weight_letters)))
         einsum.default_lora_target = False

@@ -14,8 +14,8 @@ from jaxmodels.layers.projection.einsum import Einsum
 class FeedForward(nnx.Module):
     def __init__(
         self,
-        width: int,
-        hidden: int,
+        hidden_size: int,
+        intermediate_size: int,
         activation: Callable[[Array], Array],
         *,
         clipped: bool = False,
@@ -25,8 +25,8 @@ class FeedForward(nnx.Module):
         self.activation = activation
         einsum = functools.partial(Einsum, axes=("mlp", "embed"), clipped=clipped, bias=bias, rngs=rngs)
         # Gate and value share one clip range in Gemma 4's checkpoint, so they stay one tensor.
-        self.gating_einsum = einsum("D,GFD", (2, hidden, width))
-        self.linear = einsum("F,FD", (hidden, width))
+        self.gating_einsum = einsum("D,GFD", (2, intermediate_size, hidden_size))
+        self.linear = einsum("F,FD", (intermediate_size, hidden_size))
 
     def __call__(self, x: Array) -> Array:
         return self.linear(_gated(self.activation, self.gating_einsum(x)))

@@ -16,16 +16,21 @@ class GemmaBlock(nnx.Module):
     """Attention and a gated MLP, each between two norms. A family wires up the attention."""
 
     def __init__(
-        self, attn: Attention, hidden: int, activation: Callable[[Array], Array] = jax.nn.gelu, *, rngs: nnx.Rngs
+        self,
+        attn: Attention,
+        intermediate_size: int,
+        activation: Callable[[Array], Array] = jax.nn.gelu,
+        *,
+        rngs: nnx.Rngs,
     ) -> None:
-        width = attn.spec.width
+        hidden_size = attn.spec.hidden_size
         eps = attn.spec.norm_eps or 1e-6
         self.attn = attn
-        self.mlp = FeedForward(width, hidden, activation, clipped=attn.spec.clipped, rngs=rngs)
-        self.pre_attention_norm = RMSNorm(width, eps)
-        self.post_attention_norm = RMSNorm(width, eps)
-        self.pre_ffw_norm = RMSNorm(width, eps)
-        self.post_ffw_norm = RMSNorm(width, eps)
+        self.mlp = FeedForward(hidden_size, intermediate_size, activation, clipped=attn.spec.clipped, rngs=rngs)
+        self.pre_attention_norm = RMSNorm(hidden_size, eps)
+        self.post_attention_norm = RMSNorm(hidden_size, eps)
+        self.pre_ffw_norm = RMSNorm(hidden_size, eps)
+        self.post_ffw_norm = RMSNorm(hidden_size, eps)
 
     def attention_input(self, x: Array) -> Array:
         return self.pre_attention_norm(x)
@@ -34,10 +39,10 @@ class GemmaBlock(nnx.Module):
         return x + self.post_ffw_norm(self.mlp(self.pre_ffw_norm(x)))
 
     def add_per_layer_input(self, size: int, *, rngs: nnx.Rngs) -> None:
-        width = self.attn.spec.width
-        self.per_layer_input_gate = Einsum("D,DP", (width, size), ("embed", None), rngs=rngs)
-        self.per_layer_projection = Einsum("P,PD", (size, width), (None, "embed"), rngs=rngs)
-        self.post_per_layer_input_norm = RMSNorm(width, self.post_ffw_norm.eps)
+        hidden_size = self.attn.spec.hidden_size
+        self.per_layer_input_gate = Einsum("D,DP", (hidden_size, size), ("embed", None), rngs=rngs)
+        self.per_layer_projection = Einsum("P,PD", (size, hidden_size), (None, "embed"), rngs=rngs)
+        self.post_per_layer_input_norm = RMSNorm(hidden_size, self.post_ffw_norm.eps)
 
     def gated_per_layer_input(self, x: Array, per_layer_input: Array) -> Array:
         gated = jax.nn.gelu(self.per_layer_input_gate(x)) * per_layer_input

@@ -13,12 +13,12 @@ _LARGEST_SAFE_LOGIT = 60
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def token_logprobs(logits: Array, tokens: Array, bound: float | None = None) -> Array:
+def logprobs_from_logits(logits: Array, tokens: Array, bound: float | None = None) -> Array:
     """A `bound` on the logits' size, such as a soft cap, spares the pass over them that finds the largest."""
     return jnp.subtract(*_chosen_and_log_partition(logits, tokens, bound))
 
 
-@token_logprobs.defjvp
+@logprobs_from_logits.defjvp
 def _token_logprobs_jvp(bound: float | None, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
     """Written out, so that the backward pass reads the logits once."""
     logits, tokens = primals

@@ -41,10 +41,10 @@ def rms_normalize(x: Array, eps: float) -> Array:
 class RMSNorm(nnx.Module):
     """An RMSNorm that multiplies by its scale plus `offset`."""
 
-    def __init__(self, width: int, eps: float = 1e-6, offset: float = 0.0) -> None:
+    def __init__(self, features: int, eps: float = 1e-6, offset: float = 0.0) -> None:
         self.eps = eps
         self.offset = offset
-        self.scale = nnx.Param(jnp.full(width, 1.0 - offset, jnp.float32))
+        self.scale = nnx.Param(jnp.full(features, 1.0 - offset, jnp.float32))
 
     def __call__(self, x: Array) -> Array:
         scale = self.scale[...].astype(jnp.float32) + self.offset if self.offset else self.scale[...]
@@ -52,9 +52,9 @@ class RMSNorm(nnx.Module):
 
 
 class LayerNorm(RMSNorm):
-    def __init__(self, width: int, eps: float = 1e-6, *, bias: bool = False) -> None:
-        super().__init__(width, eps)
-        self.bias = nnx.Param(jnp.zeros(width)) if bias else None
+    def __init__(self, features: int, eps: float = 1e-6, *, bias: bool = False) -> None:
+        super().__init__(features, eps)
+        self.bias = nnx.Param(jnp.zeros(features)) if bias else None
 
     def __call__(self, x: Array) -> Array:
         y = super().__call__(x - x.mean(axis=-1, keepdims=True, dtype=jnp.float32))

@@ -13,10 +13,10 @@ LORA_MASK = "lora_mask"
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    width: int
+    hidden_size: int
     heads: int
     kv_heads: int
-    head_size: int
+    head_dim: int
     rope_theta: float
     rope_fraction: float = 1.0
     window: int | None = None
@@ -26,7 +26,7 @@ class AttentionSpec:
     norm_eps: float | None = None
     """If it is set, queries and keys are normalised (QK-norm)."""
     norm_offset: float = 0.0
-    unit_values: bool = False
+    value_norm: bool = False
     """Whether the values are normalised too, and the logits left unscaled, as in Gemma."""
     values_from_keys: bool = False
     """Whether the keys' projection also gives the values (K=V). Their norms and RoPE still make the two differ."""
@@ -40,7 +40,7 @@ class AttentionSpec:
 
 @dataclass(frozen=True)
 class DeltaSpec:
-    width: int
+    hidden_size: int
     key_heads: int
     value_heads: int
     key_size: int
@@ -59,12 +59,12 @@ class DeltaSpec:
 class ExpertsSpec:
     count: int
     top_k: int
-    hidden: int
+    intermediate_size: int
 
 
 @dataclass(frozen=True)
 class ConformerSpec:
-    width: int
+    hidden_size: int
     heads: int
     depth: int
     span: int
@@ -80,8 +80,8 @@ class ConformerSpec:
     clipped: bool = False
 
     @property
-    def head_size(self) -> int:
-        return self.width // self.heads
+    def head_dim(self) -> int:
+        return self.hidden_size // self.heads
 
     @property
     def subsampled_bins(self) -> int:

@@ -24,11 +24,11 @@ def exact_gelu(x: Array) -> Array:
     return (wide / 2 * (1 + jax.lax.erf(wide * 2**-0.5))).astype(x.dtype)
 
 
-class FusedAttention(nnx.Module):
+class FusedQKVAttention(nnx.Module):
     """Attention with one fused QKV projection. It returns the heads side by side, as [B, T, N * H]."""
 
-    def __init__(self, width: int, heads: int, size: int, *, rngs: nnx.Rngs) -> None:
-        self.qkv = Einsum("D,CNHD", (3, heads, size, width), ("heads", None, "embed"), bias=True, rngs=rngs)
+    def __init__(self, hidden_size: int, heads: int, size: int, *, rngs: nnx.Rngs) -> None:
+        self.qkv = Einsum("D,CNHD", (3, heads, size, hidden_size), ("heads", None, "embed"), bias=True, rngs=rngs)
 
     def __call__(self, x: Array, mask: AttentionMask = _SEES_ALL, angles: Array | None = None) -> Array:
         queries, keys, values = jnp.unstack(self.qkv(x), axis=2)
@@ -41,11 +41,17 @@ class FusedAttention(nnx.Module):
 
 class MLP(nnx.Module):
     def __init__(
-        self, width: int, hidden: int, outputs: int, activation: Callable[[Array], Array], *, rngs: nnx.Rngs
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        outputs: int,
+        activation: Callable[[Array], Array],
+        *,
+        rngs: nnx.Rngs,
     ) -> None:
         self.activation = activation
-        self.up = linear(width, hidden, ("embed", "mlp"), rngs=rngs)
-        self.down = linear(hidden, outputs, ("mlp", "embed"), rngs=rngs)
+        self.up = linear(hidden_size, intermediate_size, ("embed", "mlp"), rngs=rngs)
+        self.down = linear(intermediate_size, outputs, ("mlp", "embed"), rngs=rngs)
 
     def __call__(self, x: Array) -> Array:
         return self.down(self.activation(self.up(x)))
@@ -53,12 +59,12 @@ class MLP(nnx.Module):
 
 class TransformerBlock(nnx.Module):
     def __init__(
-        self, width: int, heads: int, make_mlp: Callable[..., nnx.Module], eps: float, *, rngs: nnx.Rngs
+        self, hidden_size: int, heads: int, make_mlp: Callable[..., nnx.Module], eps: float, *, rngs: nnx.Rngs
     ) -> None:
-        self.norm1 = LayerNorm(width, eps, bias=True)
-        self.norm2 = LayerNorm(width, eps, bias=True)
-        self.attn = FusedAttention(width, heads, width // heads, rngs=rngs)
-        self.attn_out = linear(width, width, ("heads", "embed"), rngs=rngs)
+        self.norm1 = LayerNorm(hidden_size, eps, bias=True)
+        self.norm2 = LayerNorm(hidden_size, eps, bias=True)
+        self.attn = FusedQKVAttention(hidden_size, heads, hidden_size // heads, rngs=rngs)
+        self.attn_out = linear(hidden_size, hidden_size, ("heads", "embed"), rngs=rngs)
         self.mlp = make_mlp(rngs=rngs)
 
     def __call__(self, x: Array, mask: AttentionMask = _SEES_ALL, angles: Array | None = None) -> Array:

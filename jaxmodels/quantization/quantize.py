@@ -97,7 +97,7 @@ def quantize_on(
         array.delete()
     # Rounded from the file, and not from the loaded model, whose weights may have been rounded once already.
     module, sources = module_and_sources(checkpoint, checkpoint.parts, quant, importance=importance)
-    announce_weight_types(checkpoint, module, quant, packed=False)
+    announce_weight_types(checkpoint, module, quant, keep_quantized=False)
     layers = [dataclasses.asdict(layer) for layer in report]
     save(checkpoint, sources | ranges, "orbax", out, extra_files={REPORT_FILE: {"layers": layers}})
     return report
@@ -142,7 +142,7 @@ def _run_on(examples: Sequence[CalibrationRow], module: Any, runner: Runner, lab
         if "generate" not in uses:
             run_frames(module, _media(runner, row, messages), method="__call__" if "finetune" in uses else None)
             continue
-        for window in _windows(_prompt(runner, row, messages), runner.module.decoder_config.context):
+        for window in _windows(_prompt(runner, row, messages), runner.module.decoder_config.max_position_embeddings):
             DecodeSession(module, 1).score([window])
 
 

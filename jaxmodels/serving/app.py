@@ -25,7 +25,7 @@ from jaxmodels.inference.transcription import Recording, joined
 from jaxmodels.inputs.media import TRANSCRIPTION_PROMPT
 from jaxmodels.serving.errors import ApiError, as_api_error, without_paths
 from jaxmodels.serving.guard import Access, Guard
-from jaxmodels.serving.jobs import JobMaker
+from jaxmodels.serving.jobs import GenerationMaker
 from jaxmodels.serving.responses import ChatCompletion, Completion, Json, TextCompletion, json_response
 from jaxmodels.serving.schema import (
     MAX_CHOICES,
@@ -78,7 +78,7 @@ class _Api:
         self.worker = Worker(runner.engine(slots))
         self._runner = runner
         self._name = name
-        self._jobs = JobMaker(runner, context)
+        self._jobs = GenerationMaker(runner, context)
         self._card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "jaxmodels"}
         self._turns = anyio.Semaphore(slots + _PREPARING_AT_ONCE)
         self._threads = anyio.CapacityLimiter(_PREPARING_AT_ONCE)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxmodels.data.rows.turns import standard_turn
-from jaxmodels.inference.generation import Job
+from jaxmodels.inference.generation import Generation
 from jaxmodels.inference.replies.syntax import Syntax, syntax_of
 from jaxmodels.inference.requests import Request
 from jaxmodels.inference.runner import Runner
@@ -23,12 +23,12 @@ _SET_BY_THE_SERVER = ("messages", "tools", "add_generation_prompt", "self")
 
 
 @dataclass(frozen=True)
-class JobMaker:
+class GenerationMaker:
     runner: Runner
     context: int
     """The most tokens that a prompt and its reply may have together."""
 
-    def chat(self, body: ChatRequest) -> list[Job]:
+    def chat(self, body: ChatRequest) -> list[Generation]:
         for name in body.without_effect():
             _notice(name)
         turns = [standard_turn(message.as_turn()) for message in body.messages]
@@ -43,7 +43,7 @@ class JobMaker:
             options["max_new_tokens"] = wanted
         return self._jobs(prompt, body, options, body.top_logprobs, "messages")
 
-    def completions(self, body: CompletionRequest) -> list[Job]:
+    def completions(self, body: CompletionRequest) -> list[Generation]:
         jobs = []
         syntax = syntax_of(self.runner.tokenizer, has_tools=False).unparsed()
         for given in body.prompt:
@@ -73,10 +73,10 @@ class JobMaker:
 
     def _jobs(
         self, prompt: Prompt, body: GenerationRequest, own: Request, top: int, param: str, syntax: Syntax | None = None
-    ) -> list[Job]:
+    ) -> list[Generation]:
         if len(prompt.token_ids) >= self.context:
             raise self._too_long(f"{len(prompt.token_ids):,} tokens", param)
-        vocabulary = self.runner.module.decoder_config.vocabulary
+        vocabulary = self.runner.module.decoder_config.vocab_size
         for name, tokens in (("logit_bias", body.logit_bias), (param, prompt.token_ids)):
             if not all(0 <= token < vocabulary for token in tokens):
                 raise ApiError(400, f"Give `{name}` token ids from 0 to {vocabulary - 1}.", name)

@@ -10,7 +10,7 @@ from typing import Any
 from starlette.responses import Response
 
 from jaxmodels.inference.engine import Event
-from jaxmodels.inference.generation import Job
+from jaxmodels.inference.generation import Generation
 from jaxmodels.inference.replies.parser import Delta
 from jaxmodels.inputs.text.tokenizer import Tokenizer
 
@@ -29,7 +29,7 @@ class Completion(abc.ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, jobs: Sequence[Job], n: int, model: str, tokenizer: Tokenizer, *, logprobs: bool) -> None:
+    def __init__(self, jobs: Sequence[Generation], n: int, model: str, tokenizer: Tokenizer, *, logprobs: bool) -> None:
         self.jobs = jobs
         self._n = n
         self._tokenizer = tokenizer
@@ -55,7 +55,7 @@ class Completion(abc.ABC):
         if with_usage:
             yield head | {"choices": [], "usage": self._usage()}
 
-    def _choice(self, job: Job, places: Sequence[int], content: Json, is_last: bool) -> Json:
+    def _choice(self, job: Generation, places: Sequence[int], content: Json, is_last: bool) -> Json:
         logprobs = self.logprobs(job, places) if self._wants_logprobs else None
         reason = self.finish_reason(job) if is_last else None
         return {"index": self.jobs.index(job), **content, "logprobs": logprobs, "finish_reason": reason}
@@ -68,17 +68,17 @@ class Completion(abc.ABC):
     def spelt(self, token: int) -> str:
         return self._tokenizer.spell([token])
 
-    def finish_reason(self, job: Job) -> str:
+    def finish_reason(self, job: Generation) -> str:
         return "stop" if job.reply.finish_reason == "stop" else "length"
 
     @abc.abstractmethod
-    def content(self, job: Job) -> Json: ...
+    def content(self, job: Generation) -> Json: ...
 
     @abc.abstractmethod
-    def addition(self, job: Job, delta: Delta, *, is_first: bool) -> Json: ...
+    def addition(self, job: Generation, delta: Delta, *, is_first: bool) -> Json: ...
 
     @abc.abstractmethod
-    def logprobs(self, job: Job, places: Sequence[int]) -> Json: ...
+    def logprobs(self, job: Generation, places: Sequence[int]) -> Json: ...
 
 
 class ChatCompletion(Completion):
@@ -86,22 +86,22 @@ class ChatCompletion(Completion):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def finish_reason(self, job: Job) -> str:
+    def finish_reason(self, job: Generation) -> str:
         reason = super().finish_reason(job)
         return "tool_calls" if reason == "stop" and job.reply.tool_calls else reason
 
-    def content(self, job: Job) -> Json:
+    def content(self, job: Generation) -> Json:
         reply = job.reply
         content = None if reply.tool_calls and not reply.answer else reply.answer
         parts = _filled(reasoning_content=reply.reasoning, tool_calls=[*map(_call, reply.tool_calls)])
         return {"message": {"role": "assistant", "content": content, **parts}}
 
-    def addition(self, job: Job, delta: Delta, *, is_first: bool) -> Json:
+    def addition(self, job: Generation, delta: Delta, *, is_first: bool) -> Json:
         calls = [_call(call) | {"index": job.reply.tool_calls.index(call)} for call in delta.tool_calls]
         parts = _filled(content=delta.answer, reasoning_content=delta.reasoning, tool_calls=calls)
         return {"delta": {"role": "assistant", "content": "", **parts} if is_first else parts}
 
-    def logprobs(self, job: Job, places: Sequence[int]) -> Json:
+    def logprobs(self, job: Generation, places: Sequence[int]) -> Json:
         def entry(token: int, logprob: float) -> Json:
             text = self.spelt(token)
             # A token that is only part of a character has no text to take the bytes from.
@@ -121,13 +121,13 @@ class TextCompletion(Completion):
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
-    def content(self, job: Job) -> Json:
+    def content(self, job: Generation) -> Json:
         return {"text": job.reply.text}
 
-    def addition(self, job: Job, delta: Delta, *, is_first: bool) -> Json:
+    def addition(self, job: Generation, delta: Delta, *, is_first: bool) -> Json:
         return {"text": delta.text}
 
-    def logprobs(self, job: Job, places: Sequence[int]) -> Json:
+    def logprobs(self, job: Generation, places: Sequence[int]) -> Json:
         return {
             "tokens": [self.spelt(job.reply.token_ids[place]) for place in places],
             "token_logprobs": [job.reply.logprobs[place] for place in places],

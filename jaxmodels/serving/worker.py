@@ -7,15 +7,15 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 
 from jaxmodels.inference.engine import Engine, Event
-from jaxmodels.inference.generation import Job
+from jaxmodels.inference.generation import Generation
 from jaxmodels.inference.replies.parser import Delta
 
 
 class Worker:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self._arrivals: queue.SimpleQueue[Sequence[Job] | None] = queue.SimpleQueue()
-        self._listeners: dict[Job, Callable[[Event], object]] = {}
+        self._arrivals: queue.SimpleQueue[Sequence[Generation] | None] = queue.SimpleQueue()
+        self._listeners: dict[Generation, Callable[[Event], object]] = {}
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -28,7 +28,7 @@ class Worker:
             thread.join()
 
     @contextlib.contextmanager
-    def events(self, jobs: Sequence[Job]) -> Iterator[AsyncIterator[Event]]:
+    def events(self, jobs: Sequence[Generation]) -> Iterator[AsyncIterator[Event]]:
         """Starts the jobs, and gives their events until all have finished. Leaving the block frees their slots."""
         loop = asyncio.get_running_loop()
         events = asyncio.Queue[Event]()

@@ -48,7 +48,9 @@ class FlopCounter:
         sequences = batch.sequences if isinstance(batch, ScoredReplies) else batch
         total = sum(decoder(sequences) for decoder in self._decoders)
         for group, arrays in sequences.media.items():
-            frames = (sequences.slots[group][..., 0].reshape(len(sequences.tokens), -1).max(axis=1) + 1).sum()
+            frames = (
+                sequences.soft_token_indices[group][..., 0].reshape(len(sequences.tokens), -1).max(axis=1) + 1
+            ).sum()
             encode = functools.partial(self._tower_sum, kind_of(group))
             total += float(frames) * self._of_one(group, encode, [array[0] for array in arrays])
         return total
@@ -91,7 +93,9 @@ class _DecoderFlops:
             else:
                 self._per_token += flops
         if module.tied_head:
-            self._per_target += self._matmul(config.vocabulary * config.width, "embedder.input_embedding" in trained)
+            self._per_target += self._matmul(
+                config.vocab_size * config.hidden_size, "embedder.input_embedding" in trained
+            )
 
     def __call__(self, batch: TokenBatch) -> float:
         positions = np.asarray(batch.positions, np.int64)
@@ -102,7 +106,7 @@ class _DecoderFlops:
             queries = real if index < self._module.trunk_depth else scored
             if isinstance(spec, AttentionSpec):
                 pairs = np.minimum(queries + 1, spec.window or np.inf).sum()
-                products = 2 * pairs * spec.heads * spec.head_size
+                products = 2 * pairs * spec.heads * spec.head_dim
             else:  # The delta rule reads its state twice and writes it once.
                 products = 3 * len(queries) * spec.value_heads * spec.key_size * spec.value_size
             total += self._matmul(products, self._is_trained)

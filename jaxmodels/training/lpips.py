@@ -18,7 +18,7 @@ from jaxmodels.formats import read_tensors
 from jaxmodels.formats.tensor import LazyTensor
 from jaxmodels.layers.convolution import Conv
 from jaxmodels.layers.variables import Constant
-from jaxmodels.models.tables.links import Table, convolution, link
+from jaxmodels.models.tables.links import WeightTable, convolution, link
 from jaxmodels.parallel.sharding import constrain
 from jaxmodels.training.reference import ReferenceModel
 
@@ -133,8 +133,8 @@ def _widths(stage: int) -> list[int]:
     return [(3, *WIDTHS)[stage], *[WIDTHS[stage]] * len(_CONVOLUTIONS[stage])]
 
 
-def _table() -> Table:
-    table: Table = []
+def _table() -> WeightTable:
+    table: WeightTable = []
     for stage, numbers in enumerate(_CONVOLUTIONS):
         for layer, pair in enumerate(itertools.pairwise(_widths(stage))):
             table += convolution(f"stages.{stage}.layers.{layer}", f"features.{numbers[layer]}", (3, 3, *pair))

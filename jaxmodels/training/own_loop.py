@@ -77,7 +77,7 @@ class BatchMaker:
 
     def _example(self, row: Row, length: int | None) -> tuple[Row, TokenExample]:
         example = self._make(row)
-        longest = min(length or np.inf, self._runner.module.decoder_config.context)
+        longest = min(length or np.inf, self._runner.module.decoder_config.max_position_embeddings)
         if not 1 <= example.length - 1 <= longest:
             raise InputError(
                 f"{row.place}: it has {example.length} tokens, and a row needs 2 to {longest + 1}. Leave it out, or "
@@ -93,7 +93,7 @@ def save(runner: Runner, out: Path) -> None:
         raise InputError("`save` works on one host. On several, give your loss to `finetune`, which saves from all.")
     checkpoint = runner.checkpoint
     variables = named_variables(runner.module)
-    known, sources = module_and_sources(checkpoint, runner.parts, runner.quant, packed=runner.keeps_packed)
+    known, sources = module_and_sources(checkpoint, runner.parts, runner.quant, keep_quantized=runner.keep_quantized)
     adapted = {path for path, each in named(runner.module, Einsum).items() if each.lora_rank}
     own = {name for name in variables if name.rpartition(".lora_")[0] in adapted} | named_variables(known).keys()
     if foreign := sorted(variables.keys() ^ own):

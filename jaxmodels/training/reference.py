@@ -37,7 +37,7 @@ def make_reference(
     is_start = checkpoint is student
     quant = recipe.quant if is_start else checkpoint.choose_quant(None)
     parts = [part for part in checkpoint.parts if part in student.parts]
-    module, sources = module_and_sources(checkpoint, parts, quant, overrides if is_start else None, packed=True)
+    module, sources = module_and_sources(checkpoint, parts, quant, overrides if is_start else None, keep_quantized=True)
     check_ranges(sources, checkpoint.name)
     set_quant(module, quant, sources)
     has_same_files = checkpoint.origin == student.origin and checkpoint.tensors.keys() == student.tensors.keys()

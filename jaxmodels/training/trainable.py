@@ -63,7 +63,7 @@ def make_trainable(checkpoint: Checkpoint, recipe: Recipe, overrides: Mapping[st
             "Add --lora-rank, or give the float model."
         )
     packed = bool(recipe.lora_rank)  # Only then do the weights stay as they are.
-    module, sources = module_and_sources(checkpoint, checkpoint.parts, recipe.quant, overrides, packed=packed)
+    module, sources = module_and_sources(checkpoint, checkpoint.parts, recipe.quant, overrides, keep_quantized=packed)
     announce_weight_types(checkpoint, module, recipe.quant, packed)
     parts = {link.variable: link.part for link in checkpoint.table if link.part in recipe.train}
     if recipe.lora_rank:

@@ -25,7 +25,7 @@ from jaxmodels.data.index import Example, IndexedDataset
 from jaxmodels.data.rows.row import Row
 from jaxmodels.data.rows.turns import Turn
 from jaxmodels.data.sources import files
-from jaxmodels.data.sources.base import DataOptions, SpooledTable, digest_of
+from jaxmodels.data.sources.base import DataOptions, SpooledSource, digest_of
 from jaxmodels.data.sources.opening import Data, Rows, open_rows
 from jaxmodels.errors import InputError
 from jaxmodels.inputs.media import TOWER_OF
@@ -46,7 +46,7 @@ def batch_source(objective: Objective, data: Data, options: DataOptions, seed: i
     if unread:
         log.warning("This run began by reading only the last --data, %s, and goes on that way.", path)
     if (folder := Path(path).expanduser()).is_dir():
-        rows = _Rows([SpooledTable(files.picture_records(folder), str(path), str(folder))], options)
+        rows = _Rows([SpooledSource(files.picture_records(folder), str(path), str(folder))], options)
     else:
         rows = _Rows(open_rows(path, options).tables, options)
     if not isinstance(objective, NextTokenObjective):

@@ -153,7 +153,7 @@ def test_a_pictures_tokens_and_a_sequences_pictures_can_be_limited(family):
     free, capped = (
         source(family, rows, sequence_length=512, **limits) for limits in ({}, {"max_image_tokens": 4, "images": 2})
     )
-    assert len(capped.dataset.example(0).prompt.slots) <= 4 < len(free.dataset.example(0).prompt.slots)
+    assert len(capped.dataset.example(0).prompt.placeholders) <= 4 < len(free.dataset.example(0).prompt.placeholders)
     assert (capped.per_epoch, capped.batch([0]).media["image"][0].shape[1]) == (4, 2)
 
 

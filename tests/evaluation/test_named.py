@@ -91,7 +91,7 @@ def test_a_raw_mmmu_prompt_keeps_its_pictures_in_place(tmp_path):
     runner = tiny("gemma3n")._runner
     prompt = task.question(runner, task.rows[0], task.examples[0].messages)
     assert len(prompt.media) == 3
-    assert "(B)" in runner.tokenizer.decode(prompt.token_ids[prompt.slots[7] : prompt.slots[8]])
+    assert "(B)" in runner.tokenizer.decode(prompt.token_ids[prompt.placeholders[7] : prompt.placeholders[8]])
 
 
 @pytest.mark.parametrize(

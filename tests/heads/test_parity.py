@@ -41,7 +41,7 @@ def test_the_heatmaps_that_training_aims_at():
     expected, task = recording("pose"), task_of("pose")
     points = np.where(expected["points"][:, 2:] > 0, expected["points"][:, :2], np.nan)
     example = task.example(picture_for("pose"), Person(expected["boxes"][0], points, 1, None))
-    drawn = heatmaps_of(example.targets[None], task.processor.head_size, task.processor.heatmap_sigma)[0]
+    drawn = heatmaps_of(example.targets[None], task.processor.output_size, task.processor.heatmap_sigma)[0]
     assert example.weights.tolist() == [True, True, False, True, False]
     np.testing.assert_allclose(drawn * example.weights, expected["targets"], atol=1e-5)
 

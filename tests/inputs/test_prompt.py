@@ -32,7 +32,7 @@ def test_a_family_without_bos_gets_none():
 def test_raw_text_can_place_its_image():
     prompt = tiny("gemma3n")._runner.prompt([user_turn("a<image_soft_token>b", image=[SQUARE])], raw=True)
     assert tiny("gemma3n").tokenizer.decode(prompt.token_ids) == "a\n\n\n\nb"
-    assert len(prompt.slots) == 4
+    assert len(prompt.placeholders) == 4
 
 
 def test_a_stray_media_token_is_text_in_a_chat_and_refused_in_a_raw_prompt():

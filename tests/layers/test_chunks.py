@@ -9,7 +9,7 @@ import pytest
 from jaxmodels.layers.chunks import map_tokens, sum_tokens
 from jaxmodels.layers.costs import matmul_flops
 from jaxmodels.layers.execution import executing
-from jaxmodels.layers.loss import token_logprobs
+from jaxmodels.layers.loss import logprobs_from_logits
 from jaxmodels.layers.norms import soft_cap
 from tests.support import error
 
@@ -21,7 +21,7 @@ FACTORS = rng.normal(size=(2, 300)).astype("f")
 
 def losses_by(table):
     def of_chunk(hidden, targets):
-        return -token_logprobs(soft_cap(hidden @ table.T, 5), targets, 5) * (targets >= 0), targets >= 0
+        return -logprobs_from_logits(soft_cap(hidden @ table.T, 5), targets, 5) * (targets >= 0), targets >= 0
 
     return of_chunk
 
@@ -64,7 +64,7 @@ def test_no_logit_is_computed_twice(loss, trained, matmuls):
 @pytest.mark.parametrize(("size", "bound"), [(30, 30), (300, 300), (300, None)])
 def test_large_logits_give_finite_log_probabilities(size, bound):
     logits = size * np.array([[1, 1, -1], [-1, -1, -1]], np.float32)
-    assert error(token_logprobs(logits, np.array([2, 0]), bound), [-2 * size - np.log(2), -np.log(3)]) < 1e-6
+    assert error(logprobs_from_logits(logits, np.array([2, 0]), bound), [-2 * size - np.log(2), -np.log(3)]) < 1e-6
 
 
 def test_the_logits_of_8192_tokens_and_a_vocabulary_of_262144_are_never_held():

@@ -10,7 +10,7 @@ from jaxmodels.models.qwen3_5.model import MixtureOfExperts
 from jaxmodels.parallel.sharding import Devices, weight_sharding
 from tests.support import error
 
-LAYER = MixtureOfExperts(12, ExpertsSpec(count=8, top_k=2, hidden=10), 6, rngs=nnx.Rngs(0))
+LAYER = MixtureOfExperts(12, ExpertsSpec(count=8, top_k=2, intermediate_size=10), 6, rngs=nnx.Rngs(0))
 # The offset sends most tokens to the same experts, which then take several blocks.
 X = np.random.default_rng(0).normal(1.5, 1, (4, 25, 12)).astype("f")
 REAL = np.arange(25) < np.array([[25], [3], [0], [20]])

@@ -91,7 +91,7 @@ def test_both_spellings_of_the_global_head_size():
     old = {key: value for key, value in new["text_config"].items() if key != "per_layer_config"}
     config = GEMMA4.read_config(Settings(new))
     assert config == GEMMA4.read_config(Settings({**new, "text_config": {**old, "global_head_dim": 24}}))
-    assert [spec.head_size for spec in config.decoder.attention] == [12, 24, 12, 24]
+    assert [spec.head_dim for spec in config.decoder.attention] == [12, 24, 12, 24]
 
 
 @pytest.mark.parametrize(("size", "tokens"), [((20, 20), 64), ((400, 100), 64), ((60, 900), 64)])

@@ -115,7 +115,12 @@ def test_12b_opens_under_the_names_of_transformers_modules(copy_of):
 
 def test_12b_makes_a_token_of_every_640_samples_and_cuts_no_clip():
     prepare = tiny("gemma4_unified")._runner.prepare_media
-    assert [prepare("audio", (np.zeros(count), 16_000)).slots for count in (1, 640, 641, 496_000)] == [1, 1, 2, 775]
+    assert [prepare("audio", (np.zeros(count), 16_000)).placeholder_count for count in (1, 640, 641, 496_000)] == [
+        1,
+        1,
+        2,
+        775,
+    ]
 
 
 @pytest.mark.slow

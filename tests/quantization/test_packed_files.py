@@ -105,7 +105,7 @@ def test_a_gguf_file_gives_the_logits_of_its_floats_in_less_memory(file, caplog)
 
 def test_the_activations_have_the_compute_dtype_and_not_that_of_the_scales(file):
     module = jaxmodels.load(file, dtype="bfloat16").module
-    assert jax.eval_shape(lambda: module.decode(IDS, IDS, None, None)).hidden.dtype == "bfloat16"
+    assert jax.eval_shape(lambda: module.hidden_states(IDS, IDS, None, None)).hidden.dtype == "bfloat16"
 
 
 def test_rounding_on_loading_keeps_what_is_narrow_enough(file):

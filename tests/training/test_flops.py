@@ -31,8 +31,10 @@ def test_gemma_4s_skipped_layers_and_padding_do_not_count_and_a_frozen_tower_cou
     # The tower has 16 layers of 9.4 million weights, and 2,520 patches that all see each other.
     tower = 16 * 2520 * (2 * 9_437_184 + 4 * 2520 * 768)
     assert step.count_flops(row) - flops(step) == pytest.approx(tower, rel=0.01)
-    unused = {"image": np.full_like(row.slots["image"], -1)}
-    padding = row._replace(positions=-np.ones_like(row.positions), targets=-np.ones_like(row.targets), slots=unused)
+    unused = {"image": np.full_like(row.soft_token_indices["image"], -1)}
+    padding = row._replace(
+        positions=-np.ones_like(row.positions), targets=-np.ones_like(row.targets), soft_token_indices=unused
+    )
     assert step.count_flops(padding) == 0
 
 

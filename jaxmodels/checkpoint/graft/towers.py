@@ -23,7 +23,7 @@ from jaxmodels.inputs.media import TOWERS
 from jaxmodels.inputs.text.template import ChatTemplate
 from jaxmodels.inputs.text.tokenizer import shared_length
 from jaxmodels.models.tables.extras import with_extras
-from jaxmodels.models.tables.links import Table
+from jaxmodels.models.tables.links import WeightTable
 from jaxmodels.progress import log, progress
 from jaxmodels.settings import Settings
 
@@ -100,9 +100,9 @@ def _checked_config(text: Settings, tower: Checkpoint, parts: list[str]) -> Sett
         held = f"the {' and '.join(tower.parts)} of a {tower.family.name} model"
         raise InputError(f"{tower.name} holds {held}. Give --tower a checkpoint with a tower of {family.name}.")
     whole = grafted_config(family, text, tower.settings, parts)
-    if (width := whole.section("text_config").integer("hidden_size")) != tower.language_config.width:
+    if (width := whole.section("text_config").integer("hidden_size")) != tower.language_config.hidden_size:
         raise InputError(
-            f"The tower of {tower.name} gives tokens of width {tower.language_config.width}, and the decoder of "
+            f"The tower of {tower.name} gives tokens of width {tower.language_config.hidden_size}, and the decoder of "
             f"{text.source} has width {width}. Give the tower of the same size of model."
         )
     return whole
@@ -110,7 +110,7 @@ def _checked_config(text: Settings, tower: Checkpoint, parts: list[str]) -> Sett
 
 def _tower_tensors(
     tower: Checkpoint, parts: list[str], whole: Settings, own: TensorSet
-) -> tuple[Table, dict[str, LazyTensor]]:
+) -> tuple[WeightTable, dict[str, LazyTensor]]:
     """Returns the tower tensors that the export lacks, named and laid out as its own tensors are."""
     schemes = tower.family.schemes_for(own)
     table = schemes[0].table(tower.family.read_config(whole)) if schemes else []

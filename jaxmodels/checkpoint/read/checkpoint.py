@@ -22,7 +22,7 @@ from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES, Int4Weight
 from jaxmodels.layers.specs import LORA_NAMES, Quant
 from jaxmodels.models.common.config import DecoderConfig, LanguageConfig, ModelConfig
 from jaxmodels.models.common.family import Family
-from jaxmodels.models.tables.links import Link, Table
+from jaxmodels.models.tables.links import Link, WeightTable
 from jaxmodels.progress import elapsed_time
 from jaxmodels.settings import Settings
 
@@ -37,7 +37,7 @@ class Checkpoint:
     family: Family
     settings: Settings
     """Its config.json, or that of the released size which it matches."""
-    table: Table
+    table: WeightTable
     ignored: str | None = None
     origin: str = ""
     """A name that finds these very files again, from any folder. With a PEFT adapter, it joins the two names."""

@@ -37,10 +37,10 @@ def load_module(
     quant: Quant,
     overrides: Mapping[str, VariableSource] | None = None,
     *,
-    packed: bool = False,
+    keep_quantized: bool = False,
 ) -> Any:
-    module, sources = module_and_sources(checkpoint, parts, quant, overrides, packed=packed)
-    announce_weight_types(checkpoint, module, quant, packed)
+    module, sources = module_and_sources(checkpoint, parts, quant, overrides, keep_quantized=keep_quantized)
+    announce_weight_types(checkpoint, module, quant, keep_quantized)
     check_ranges(sources, checkpoint.name)
     set_quant(module, quant, sources)
     variables = named_variables(module)
@@ -69,12 +69,12 @@ def module_and_sources(
     overrides: Mapping[str, VariableSource] | None = None,
     importance: Mapping[str, np.ndarray] | None = None,
     *,
-    packed: bool = False,
+    keep_quantized: bool = False,
 ) -> tuple[Any, dict[str, VariableSource]]:
     """Returns an abstract module, with the checkpoint's ranges, adapters and weight types, and its sources.
 
     `importance` says for each weight how much its inputs matter, which guides the rounding to four bits. With
-    `packed`, the quantised weights of a GGUF or MLX file stay as they are, if they are as narrow as `quant` asks.
+    `keep_quantized`, a GGUF or MLX file's quantised weights stay as they are, if they are as narrow as `quant` asks.
     """
     sources: dict[str, VariableSource] = dict(checkpoint.variables(parts))
     elsewhere = {link.variable for link in checkpoint.table if link.part not in parts}
@@ -89,7 +89,7 @@ def module_and_sources(
     for path, owner, name in quantizable_weights(module):
         axes = owner.input_axes()[name]
         weight_type = owner.type_under(name, quant)
-        kept = packed and not stays_float32(getattr(owner, name)) and packed_weight(sources[path], axes[-1])
+        kept = keep_quantized and not stays_float32(getattr(owner, name)) and packed_weight(sources[path], axes[-1])
         if stored := stored_type(path, sources):
             owner.expect_quantized(name, stored)
         elif kept and (not weight_type or (quant == "int4" and isinstance(kept, Int4Weight))):
@@ -108,7 +108,7 @@ def _abstract(source: VariableSource) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(source.shape, source.dtype)
 
 
-def announce_weight_types(checkpoint: Checkpoint, module: nnx.Module, quant: Quant, packed: bool) -> None:
+def announce_weight_types(checkpoint: Checkpoint, module: nnx.Module, quant: Quant, keep_quantized: bool) -> None:
     """Tells of any weights that are not held as the file or `quant` would lead one to expect."""
     variables = named_variables(module)
     if quant == "int4" and not checkpoint.quantized_type:  # `quantize` has told of a stored one's.
@@ -120,10 +120,10 @@ def announce_weight_types(checkpoint: Checkpoint, module: nnx.Module, quant: Qua
         link.name: link.variable for link in links if isinstance(checkpoint.tensors[link.name], QuantizedTensor)
     }
     expanded = [name for name, variable in quantized.items() if not isinstance(variables[variable], Frozen)]
-    if packed and quant not in QUANTIZED_TYPES and len(expanded) < len(quantized):
+    if keep_quantized and quant not in QUANTIZED_TYPES and len(expanded) < len(quantized):
         log.info("%d quantised tensors stay packed, with their exact values.", len(quantized) - len(expanded))
     if expanded:
-        reason = ", since they have a type or a shape that cannot stay packed" if packed else ""
+        reason = ", since they have a type or a shape that cannot stay packed" if keep_quantized else ""
         log.warning("The quantised %s take the memory of floats%s.", first_few(expanded), reason)
 
 

@@ -12,7 +12,7 @@ from jaxmodels.checkpoint.write.save import save, table_for
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.formats.mlx import Quantization
 from jaxmodels.formats.tensor import BFLOAT16, LazyTensor
-from jaxmodels.models.tables.links import Table
+from jaxmodels.models.tables.links import WeightTable
 from jaxmodels.progress import log
 
 
@@ -41,7 +41,7 @@ def convert(
 
 
 def sources_to_write(
-    checkpoint: Checkpoint, live: Mapping[str, VariableSource], to: str, table: Table
+    checkpoint: Checkpoint, live: Mapping[str, VariableSource], to: str, table: WeightTable
 ) -> dict[str, VariableSource]:
     """Returns the live variables and the unused ones, as far as the format's table has a place for them."""
     named = {link.variable for link in table}
@@ -52,7 +52,7 @@ def sources_to_write(
     return {**live, **carried, **(_unread_zeros(checkpoint, table, carried) if to == "gguf" else {})}
 
 
-def _unread_zeros(checkpoint: Checkpoint, table: Table, carried: Collection[str]) -> dict[str, VariableSource]:
+def _unread_zeros(checkpoint: Checkpoint, table: WeightTable, carried: Collection[str]) -> dict[str, VariableSource]:
     """Returns zero weights for layers that share keys and values. llama.cpp wants them; transformers omits them."""
     unread = (link for link in table if link.unused and ".attn." in link.variable)
     absent = [link for link in unread if link.variable not in carried and link.part in checkpoint.parts]

@@ -52,7 +52,7 @@ def save_gguf(
         if text:
             metadata, tensors = form.write_text(config, stored_tensors(text, sources, exact, bar.update))
             tokenizer = tokenizer_metadata(
-                checkpoint.tokenizer, checkpoint.decoder_config.vocabulary, checkpoint.stop_ids
+                checkpoint.tokenizer, checkpoint.decoder_config.vocab_size, checkpoint.stop_ids
             )
             _require_same_tokens(checkpoint, tokenizer)
             architecture = (checkpoint.decoder_config.experts and form.experts_architecture) or form.architecture

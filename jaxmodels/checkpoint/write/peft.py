@@ -164,7 +164,7 @@ def _adapters_tokenizer(checkpoint: Checkpoint) -> dict[str, bytes]:
     if not checkpoint.family.generates:
         return {}
     files = tokenizer_files(checkpoint)
-    if checkpoint.tokenizer_file and checkpoint.tokenizer.has(checkpoint.decoder_config.vocabulary):
+    if checkpoint.tokenizer_file and checkpoint.tokenizer.has(checkpoint.decoder_config.vocab_size):
         log.warning(
             "The tokenizer has more tokens than the model, to which PEFT would add random embeddings. "
             'So it is in a folder of its own: load it with subfolder="tokenizer".'

@@ -23,7 +23,7 @@ from jaxmodels.formats.tensor import LazyTensor, is_float
 from jaxmodels.layers.projection.weight_types import Int4Weight
 from jaxmodels.models import supported_formats
 from jaxmodels.models.tables.extras import with_extras
-from jaxmodels.models.tables.links import Link, Table
+from jaxmodels.models.tables.links import Link, WeightTable
 from jaxmodels.progress import progress
 
 
@@ -87,7 +87,7 @@ def _unread_tensors(checkpoint: Checkpoint, dtype: np.dtype | None) -> dict[str,
     return {name: each.mapped(lambda rows: rows, dtype) if dtype else each for name, each in found.items()}
 
 
-def table_for(checkpoint: Checkpoint, to: str) -> Table:
+def table_for(checkpoint: Checkpoint, to: str) -> WeightTable:
     family = checkpoint.family
     if to not in family.formats:
         raise InputError(f"A {family.name} model cannot be written as {to}. {supported_formats()}")
@@ -95,7 +95,7 @@ def table_for(checkpoint: Checkpoint, to: str) -> Table:
 
 
 def stored_tensors(
-    links: Table, sources: Mapping[str, VariableSource], dtype: np.dtype | None, advance: Callable[[int], Any]
+    links: WeightTable, sources: Mapping[str, VariableSource], dtype: np.dtype | None, advance: Callable[[int], Any]
 ) -> dict[str, LazyTensor]:
     pieces = defaultdict(list)
     for link in links:

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from jaxmodels.cli.common import json_flag, report, table
+from jaxmodels.cli.common import format_columns, json_flag, report
 
 
 @click.command("list")
@@ -28,7 +28,7 @@ def list_models(as_json: bool) -> None:
         (name, each["licence"], _where(each), _count(each["parameters"]), _bytes(2 * each["parameters"]))
         for name, each in models.items()
     ]
-    text = table([("name", "licence", "cached", "parameters", "in bfloat16"), *rows], left=3)
+    text = format_columns([("name", "licence", "cached", "parameters", "in bfloat16"), *rows], left=3)
     report({"models": models}, text, as_json)
 
 

@@ -1,6 +1,6 @@
 import click
 
-from jaxmodels.cli.common import DEVICE_FLAGS, Common, common_flags, table
+from jaxmodels.cli.common import DEVICE_FLAGS, Common, common_flags, format_columns
 from jaxmodels.errors import first_few
 
 
@@ -26,5 +26,5 @@ def inspect(common: Common) -> None:
     shown |= {fault: first_few(names) or "none" for fault, names in faults.items()}
     shown |= {"step": checkpoint.step_in_words} if checkpoint.steps else {}
     common.report(
-        result | faults | checkpoint.steps, table([(key, str(value)) for key, value in shown.items()], left=2)
+        result | faults | checkpoint.steps, format_columns([(key, str(value)) for key, value in shown.items()], left=2)
     )

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from jaxmodels.cli.common import COUNT, DEVICE_FLAGS, PATH, Common, common_flags, table
+from jaxmodels.cli.common import COUNT, DEVICE_FLAGS, PATH, Common, common_flags, format_columns
 from jaxmodels.cli.data import data_flags
 
 _LAYERS_SHOWN = 10
@@ -27,7 +27,7 @@ def quantize(common: Common, data: tuple[str, ...], limit: int | None, bits: int
     size = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
     worst = sorted(report, key=lambda layer: -layer.error)[:_LAYERS_SHOWN]
     cells = [(e.layer, e.ranges, f"{e.clipped_input:.2%}", f"{e.clipped_output:.2%}", f"{e.error:.2%}") for e in worst]
-    text = table([("layer", "ranges", "input clipped", "output clipped", "error added"), *cells], left=2)
+    text = format_columns([("layer", "ranges", "input clipped", "output clipped", "error added"), *cells], left=2)
     text += f"\nThe {len(worst)} largest errors of {len(report)} layers; {out / quantize.REPORT_FILE} has them all."
     result = {"out": str(out), "bytes": size, "layers": [dataclasses.asdict(layer) for layer in report]}
     common.report(result, f"{text}\nWrote {size / 1e6:,.1f} MB to {out}")

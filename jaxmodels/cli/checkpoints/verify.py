@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from jaxmodels.cli.common import Common, common_flags, table
+from jaxmodels.cli.common import Common, common_flags, format_columns
 from jaxmodels.errors import InputError
 from jaxmodels.formats.tensor import compute_dtype
 from jaxmodels.settings import split_names
@@ -41,7 +41,7 @@ def verify(common: Common, parts: str | None, tolerance: float | None, reference
         (part, divergences[part] or "none", str(len(each.layers)), f"{each.error:.1e}")
         for part, each in report.parts.items()
     ]
-    lines = [table([("part", "first divergence", "layers", "error"), *rows], left=2)]
+    lines = [format_columns([("part", "first divergence", "layers", "error"), *rows], left=2)]
     if report.same_prompt is not None:
         lines.append(f"The prompt's tokens {'are the same' if report.same_prompt else 'differ'}.")
     verdict = "agrees with" if agrees else "differs from"

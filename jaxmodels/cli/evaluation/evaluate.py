@@ -11,10 +11,10 @@ from jaxmodels.cli.common import (
     Common,
     check_paths,
     common_flags,
+    format_columns,
     max_image_tokens_flag,
     overwrite_flag,
     refuse_to_replace,
-    table,
 )
 from jaxmodels.cli.data import data_flags
 from jaxmodels.evaluation.comparison import differences
@@ -100,7 +100,7 @@ def _write_samples(out: Path, models: list[Common], scores: list[dict[str, Resul
 def _report(common: Common, results: dict[str, Result]) -> None:
     summary = summary_of(results)
     rows = [(*_labels(entry["data"], name), *_figures(entry)) for name, entry in summary["metrics"].items()]
-    common.report(summary, table([("data", "metric", "value", "std. error", "samples"), *rows], left=2))
+    common.report(summary, format_columns([("data", "metric", "value", "std. error", "samples"), *rows], left=2))
 
 
 def _report_differences(models: list[Common], scores: list[dict[str, Result]]) -> None:
@@ -116,7 +116,7 @@ def _report_differences(models: list[Common], scores: list[dict[str, Result]]) -
             lines.setdefault(_labels(entry["data"], name), []).append((model.ckpt, *_figures(entry), *change))
     header = ("data", "metric", "checkpoint", "value", "std. error", "samples", "difference", "std. error")
     rows = [(*labels, *line) for labels, several in lines.items() for line in several]
-    models[0].report({"checkpoints": checkpoints}, table([header, *rows], left=3))
+    models[0].report({"checkpoints": checkpoints}, format_columns([header, *rows], left=3))
 
 
 def _labels(data: str, metric: str) -> tuple[str, str]:

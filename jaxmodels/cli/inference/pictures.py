@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from jaxmodels import drawing
-from jaxmodels.cli.common import PATH, Common, overwrite_flag, table, with_common_flags
+from jaxmodels.cli.common import PATH, Common, format_columns, overwrite_flag, with_common_flags
 from jaxmodels.cli.inference.folders import PICTURE_SUFFIXES, Inputs, batch_size_flag, picture_flags, picture_inputs
 from jaxmodels.errors import InputError
 from jaxmodels.files import files_in
@@ -81,7 +81,7 @@ def encode(
 
     def compute(media: list[Any]) -> list[tuple[np.ndarray, Any]]:
         codes = runner.encode(media, batch)
-        return list(zip(codes, runner.decode(codes, batch) if reconstruction else codes, strict=True))
+        return list(zip(codes, runner.reconstruct(codes, batch) if reconstruction else codes, strict=True))
 
     for file, seen, (codes, rebuilt) in inputs.results(
         functools.partial(runner.prepare_media, "image"), compute, batch
@@ -116,7 +116,7 @@ def decode(common: Common, codes: Path, out: Path, batch_size: int | None, overw
         except (OSError, ValueError, EOFError, SyntaxError) as error:
             raise InputError(f"{file} is not a whole .npy array ({error}). Give what `encode` wrote.") from error
 
-    for file, _, picture in inputs.results(read, lambda codes: runner.decode(codes, batch), batch):
+    for file, _, picture in inputs.results(read, lambda codes: runner.reconstruct(codes, batch), batch):
         inputs.write(file, out, ".png", picture if as_array else drawing.side_by_side(picture))
     inputs.report_written(common, out)
 
@@ -140,4 +140,6 @@ def classify(common: Common, image: Path, labels: str, template: str, batch_size
     ranked = {str(file): runner.rank_labels(embedding, names, texts) for file, _, embedding in results}
     shown = 1 if image.is_dir() else len(names)
     rows = [(file, label, f"{each[label]:.1%}") for file, each in ranked.items() for label in list(each)[:shown]]
-    inputs.report(common, {"probabilities": ranked}, table([("picture", "label", "probability"), *rows], left=2))
+    inputs.report(
+        common, {"probabilities": ranked}, format_columns([("picture", "label", "probability"), *rows], left=2)
+    )

@@ -61,7 +61,7 @@ def serve(
         checkpoint.parts_for("generate")
         runner = common.load(checkpoint, max_image_tokens=max_image_tokens)
         runner.generation_defaults.updated({})  # A bad generation_config.json would otherwise fail every request.
-        longest = runner.module.decoder_config.context
+        longest = runner.module.decoder_config.max_position_embeddings
         if (context := max_context or min(longest, _LONGEST_DEFAULT_CONTEXT)) > longest:
             raise InputError(f"--max-context is {context}. Give at most the model's context, {longest}.")
         name = name or common.ckpt

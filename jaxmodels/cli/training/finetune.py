@@ -18,8 +18,8 @@ from jaxmodels.cli.common import (
     PATH,
     Common,
     common_flags,
+    format_columns,
     max_image_tokens_flag,
-    table,
     with_common_flags,
     with_flags,
 )
@@ -259,7 +259,7 @@ def plan(common: Common, topology: str, slices: int, images: int, clips: int, ex
         ]
     elif not exact and abs(found.bytes_per_chip / found.chip_bytes - 1) < _CLOSE_CALL:
         log.warning("This is a close call, and a run's figure differs a little. Add --exact to be sure.")
-    common.report(dataclasses.asdict(found), table(rows, left=2))
+    common.report(dataclasses.asdict(found), format_columns(rows, left=2))
 
 
 @click.command()

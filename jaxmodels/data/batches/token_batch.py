@@ -17,7 +17,7 @@ class TokenBatch(NamedTuple):
     positions: Any  # [B, T], -1 on padding
     targets: Any  # [B, T], the next token, or -1 where it is not scored
     media: dict[str, tuple[Any, ...]]  # the towers' arguments for each group of media, [B, M, ...]
-    slots: dict[str, Any]  # [B, T, 2], the frame and the soft token that fill a position, or -1
+    soft_token_indices: dict[str, Any]  # [B, T, 2], the frame and the soft token that fill a position, or -1
     rope_offsets: Any = None  # [B, T, 3], if there are media
     target_places: Any = None  # [B, S], the places of each row's targets and then of other tokens, if S is known
 
@@ -105,6 +105,6 @@ def _place_media(batch: TokenBatch, row: int, column: int, span: Span, frames: d
         count = len(item.arrays[0])
         for target, values in zip(batch.media[group], item.arrays, strict=True):
             target[(row, slice(first, first + count), *map(slice, values.shape[1:]))] = values
-        sources = np.indices((count, item.slots)).reshape(2, -1).T + np.array([first, 0])
-        batch.slots[group][row, np.add(slots, column)] = sources
+        sources = np.indices((count, item.placeholder_count)).reshape(2, -1).T + np.array([first, 0])
+        batch.soft_token_indices[group][row, np.add(slots, column)] = sources
         frames[group] += count

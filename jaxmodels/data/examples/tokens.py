@@ -75,11 +75,11 @@ class TokenExampleMaker:
         return self._chat(row, turns)
 
     def check_vocabulary(self, prompt: Prompt) -> None:
-        if max(prompt.token_ids, default=0) >= (vocabulary := self.checkpoint.decoder_config.vocabulary):
+        if max(prompt.token_ids, default=0) >= (vocabulary := self.checkpoint.decoder_config.vocab_size):
             raise InputError(f"the tokenizer gave an id past the model's {vocabulary}. Give the model's own.")
 
     def _example(self, prompt: Prompt, scored: np.ndarray, is_text: bool) -> TokenExample:
-        scored[:1] = scored[list(prompt.slots)] = False
+        scored[:1] = scored[list(prompt.placeholders)] = False
         if not is_text and not scored.any():
             raise InputError("there is no reply to learn from. Add one after a user's turn, with no `weight` of 0.")
         self.check_vocabulary(prompt)

@@ -34,7 +34,7 @@ def only_the_hub() -> Iterator[None]:
             del os.environ[_COUNTS_DOWNLOADS]
 
 
-class ArrowTable:
+class ArrowSource:
     """The rows of a `datasets.Dataset`, whose media stay encoded, since `datasets` needs PyTorch to decode some."""
 
     def __init__(self, dataset: datasets.Dataset, name: str, folder: str) -> None:

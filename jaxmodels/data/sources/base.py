@@ -82,7 +82,7 @@ class DataOptions:
             raise InputError(f"{name} has no splits or subsets. Leave out --split and --subset.")
 
 
-class Table(Protocol):
+class DataSource(Protocol):
     name: str
     folder: str
     """The folder or URL that the names of its media are relative to."""
@@ -97,7 +97,7 @@ class Table(Protocol):
         """A hash of the rows, which does not depend on where they are."""
 
 
-class SpooledTable:
+class SpooledSource:
     """Records that are copied to a temporary file, in one encoding and with known offsets."""
 
     def __init__(self, records: Iterable[tuple[str, str]], name: str, folder: str) -> None:
@@ -129,7 +129,7 @@ class SpooledTable:
 
 
 @dataclass
-class ListTable:
+class ListSource:
     """Rows that a Python program holds."""
 
     rows: Sequence[Any]

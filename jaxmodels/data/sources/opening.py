@@ -20,7 +20,7 @@ from jaxmodels.data.rows.cells import listed
 from jaxmodels.data.rows.dialects import in_standard_form
 from jaxmodels.data.rows.row import Row
 from jaxmodels.data.sources import files, folders, spreadsheets, version2
-from jaxmodels.data.sources.base import DataOptions, ListTable, SpooledTable, Table
+from jaxmodels.data.sources.base import DataOptions, DataSource, ListSource, SpooledSource
 from jaxmodels.data.sources.folders import ARROW_SUFFIXES, DATA_SUFFIXES, METADATA_FILES, PACKED_SUFFIXES
 from jaxmodels.data.sources.split_column import rows_of_split
 from jaxmodels.data.sources.splits import TRAIN, splits_of
@@ -41,7 +41,7 @@ _TABLE_SUFFIXES = (".csv", ".tsv")
 class Rows:
     """The rows of some tables, one table after another."""
 
-    def __init__(self, tables: Sequence[Table], options: DataOptions) -> None:
+    def __init__(self, tables: Sequence[DataSource], options: DataOptions) -> None:
         self.tables = tables
         self.options = options
         self.name = first_few((table.name for table in tables), 2)
@@ -90,7 +90,7 @@ class Rows:
         digests = b"".join(table.digest for table in self.tables)
         return hashlib.sha256(digests + repr(self.options.columns.pairs).encode()).hexdigest()
 
-    def _locate(self, number: int) -> tuple[Table, int]:
+    def _locate(self, number: int) -> tuple[DataSource, int]:
         if not 0 <= number < len(self):
             raise IndexError(number)
         index = bisect.bisect_right(self._starts, number) - 1
@@ -113,7 +113,7 @@ def open_rows(data: Data, options: DataOptions | None = None) -> Rows:
     return rows
 
 
-def _tables(data: Data, options: DataOptions) -> Iterator[Table]:
+def _tables(data: Data, options: DataOptions) -> Iterator[DataSource]:
     if isinstance(data, str | os.PathLike):
         yield from _named_tables(os.fspath(data), options)
     elif isinstance(data, list | tuple) and data and not isinstance(data[0], Mapping):
@@ -121,16 +121,16 @@ def _tables(data: Data, options: DataOptions) -> Iterator[Table]:
             yield from _tables(each, options)
     elif isinstance(data, list | tuple):
         options.refuse_split("The list of rows")
-        yield ListTable(data)
+        yield ListSource(data)
     elif type(data).__module__.startswith("datasets."):
         from jaxmodels.data.sources import arrow  # Slow to import.
 
-        yield arrow.ArrowTable(arrow.chosen_split(data, "the data", options), "the data", ".")
+        yield arrow.ArrowSource(arrow.chosen_split(data, "the data", options), "the data", ".")
     else:
         raise InputError(f"The data is a {type(data).__name__}. Give a path, a list of rows or a datasets.Dataset.")
 
 
-def _named_tables(name: str, options: DataOptions) -> Iterator[Table]:
+def _named_tables(name: str, options: DataOptions) -> Iterator[DataSource]:
     path = Path(without_file_scheme(name)).expanduser()
     if is_url(without_file_scheme(name)):
         yield from _bucket_tables(name, options)
@@ -143,12 +143,12 @@ def _named_tables(name: str, options: DataOptions) -> Iterator[Table]:
     elif is_hub_dataset(name):
         from jaxmodels.data.sources import arrow
 
-        yield arrow.ArrowTable(arrow.open_dataset(name, name, options), name, ".")
+        yield arrow.ArrowSource(arrow.open_dataset(name, name, options), name, ".")
     else:
         raise InputError(f"The data {name_of(name)} does not exist. Give a file, a folder, a glob or a hub id.")
 
 
-def _matched_tables(matches: Sequence[str], pattern: str, options: DataOptions) -> Iterator[Table]:
+def _matched_tables(matches: Sequence[str], pattern: str, options: DataOptions) -> Iterator[DataSource]:
     """A glob that matches a held-out split beside other files is read as their folder would be."""
     if options.as_version2:
         return _tables(list(matches), options)
@@ -182,7 +182,7 @@ def is_hub_dataset(name: str) -> bool:
     )
 
 
-def _file_table(path: Path, name: str, folder: str, options: DataOptions) -> Table:
+def _file_table(path: Path, name: str, folder: str, options: DataOptions) -> DataSource:
     whole = _whole_file(path, name, folder, options)
     if part := rows_of_split(whole, options):
         replace(options, split=None).refuse_split(name)
@@ -191,12 +191,12 @@ def _file_table(path: Path, name: str, folder: str, options: DataOptions) -> Tab
     return whole
 
 
-def _whole_file(path: Path, name: str, folder: str, options: DataOptions) -> Table:
+def _whole_file(path: Path, name: str, folder: str, options: DataOptions) -> DataSource:
     suffix = path.suffix.lower()
     if suffix in ARROW_SUFFIXES:
         from jaxmodels.data.sources import arrow
 
-        return arrow.ArrowTable(arrow.open_dataset(path, name, options), name, folder)
+        return arrow.ArrowSource(arrow.open_dataset(path, name, options), name, folder)
     if suffix in PACKED_SUFFIXES:
         raise InputError(f"{name} is an archive or a workbook. Unpack it, or save it as CSV.")
     if suffix == ".txt":
@@ -207,25 +207,25 @@ def _whole_file(path: Path, name: str, folder: str, options: DataOptions) -> Tab
         records = spreadsheets.records_under(version2.find_header(path, options.columns), path, name)
     else:
         records = spreadsheets.table_records(path, name, options.columns)
-    return SpooledTable(records, name, folder)
+    return SpooledSource(records, name, folder)
 
 
-def _folder_tables(folder: Path, name: str, options: DataOptions) -> Iterator[Table]:
+def _folder_tables(folder: Path, name: str, options: DataOptions) -> Iterator[DataSource]:
     if folders.is_for_datasets(folder):
         from jaxmodels.data.sources import arrow
 
-        yield arrow.ArrowTable(arrow.open_dataset(folder, name, options), name, str(folder))
+        yield arrow.ArrowSource(arrow.open_dataset(folder, name, options), name, str(folder))
         return
     sources_in = version2.sources_in if options.as_version2 else folders.sources_in
     for path, only in sources_in(folder, name, options):
         inner = "/".join([name.rstrip("/"), *path.relative_to(folder).parts])
         if path.is_dir():
-            yield SpooledTable(files.picture_records(path, only), inner, str(path))
+            yield SpooledSource(files.picture_records(path, only), inner, str(path))
         else:
             yield _file_table(path, inner, str(path.parent), replace(options, split=None, subset=None))
 
 
-def _bucket_tables(url: str, options: DataOptions) -> Iterator[Table]:
+def _bucket_tables(url: str, options: DataOptions) -> Iterator[DataSource]:
     """Data files are copied into the cache. The media that they name are fetched as they are needed."""
     remote = RemotePath(url)
     if glob.has_magic(url) and (matches := remote.glob()):

@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from jaxmodels.data.sources.base import DataOptions, Table
+from jaxmodels.data.sources.base import DataOptions, DataSource
 from jaxmodels.data.sources.splits import split_named_by
 from jaxmodels.errors import InputError
 
 
 class _OneSplit:
-    def __init__(self, table: Table, column: str, split: str, numbers: list[int]) -> None:
+    def __init__(self, table: DataSource, column: str, split: str, numbers: list[int]) -> None:
         self.name = table.name
         self.folder = table.folder
         self._table = table
@@ -30,7 +30,7 @@ class _OneSplit:
         return self._table.digest + self._split.encode()
 
 
-def rows_of_split(table: Table, options: DataOptions) -> Table | None:
+def rows_of_split(table: DataSource, options: DataOptions) -> DataSource | None:
     """Returns the rows of the wanted split, or None if the table does not sort its rows into several."""
     column = next((key for key in _cells(table, 0) if key.strip().casefold() == "split"), None)
     if not column or options.as_version2 or options.columns.ignores(column):
@@ -53,7 +53,7 @@ def rows_of_split(table: Table, options: DataOptions) -> Table | None:
     return _OneSplit(table, column, wanted, [number for number, split in enumerate(splits) if split == wanted])
 
 
-def _cells(table: Table, number: int) -> Mapping[str, Any]:
+def _cells(table: DataSource, number: int) -> Mapping[str, Any]:
     with contextlib.suppress(InputError):  # The check of the rows reports it.
         if number < len(table) and isinstance(values := table.read(number)[1], Mapping):
             return values

@@ -15,7 +15,7 @@ from jaxmodels.errors import InputError, first_few
 from jaxmodels.evaluation.harness.placeholders import interleaved, marked_text, split_at_placeholders
 from jaxmodels.evaluation.task import batches
 from jaxmodels.evaluation.tasks.likelihood import score_continuations
-from jaxmodels.inference.generation import Job
+from jaxmodels.inference.generation import Generation
 from jaxmodels.inference.requests import Request
 from jaxmodels.inference.runner import Runner
 from jaxmodels.inference.session import check_prompt
@@ -41,7 +41,7 @@ class Backend(TemplateLM):
         self.cut_replies = 0
         self._runner.require("generate")
         self._builder = PromptBuilder(runner.tokenizer, runner.processor)
-        context = self._runner.module.decoder_config.context
+        context = self._runner.module.decoder_config.max_position_embeddings
         self.max_length = min(max_length or context, context)
 
     @property
@@ -139,7 +139,7 @@ class Backend(TemplateLM):
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         # The harness never reads a text's last token, and so fits one more than a prompt may hold here.
-        longest = min(self.max_length + 1, self._runner.module.decoder_config.context)
+        longest = min(self.max_length + 1, self._runner.module.decoder_config.max_position_embeddings)
         sharing: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         for number, (_, context, ending) in enumerate(requests):
             if len(ending) >= longest:
@@ -158,7 +158,7 @@ class Backend(TemplateLM):
         return [results[number] for number in range(len(requests))]
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        size = min(self.max_length, self._runner.module.decoder_config.context - 1)
+        size = min(self.max_length, self._runner.module.decoder_config.max_position_embeddings - 1)
         texts = [self.tok_encode(request.args[0]) for request in requests]
         windows = [list(get_rolling_token_windows(ids, self.prefix_token_id, size, 1)) for ids in texts]
         totals = []
@@ -175,7 +175,7 @@ class Backend(TemplateLM):
         texts = [""] * len(requests)
         cut = 0
 
-        def job(number: int) -> Job:
+        def job(number: int) -> Generation:
             nonlocal cut
             whole = self._prompt(requests[number].args, rooms[number])
             cut += len(whole.token_ids) > rooms[number]

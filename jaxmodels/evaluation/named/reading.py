@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmodels.data.rows.columns import Columns
 from jaxmodels.data.rows.row import Row
-from jaxmodels.data.sources.base import DataOptions, Table
+from jaxmodels.data.sources.base import DataOptions, DataSource
 from jaxmodels.data.sources.folders import has_card
 from jaxmodels.data.sources.opening import Rows, is_hub_dataset, open_rows
 from jaxmodels.evaluation.named import Benchmark
@@ -20,7 +20,7 @@ from jaxmodels.settings import split_names
 class _InTurn(Rows):
     """Takes a row from each table in turn, so that the first few rows cover all subjects."""
 
-    def __init__(self, tables: Sequence[Table], options: DataOptions) -> None:
+    def __init__(self, tables: Sequence[DataSource], options: DataOptions) -> None:
         super().__init__(tables, options)
         self._order = np.argsort(np.concatenate([np.arange(len(table)) for table in tables]), kind="stable")
 
@@ -38,7 +38,7 @@ def open_benchmark(benchmark: Benchmark, data: Sequence[str], options: DataOptio
         log.info("Reading the %s split of %s.", options.split, data[0])
     options = replace(options, default_splits=(benchmark.split, *options.default_splits))
 
-    def tables(subset: str | None) -> Sequence[Table]:
+    def tables(subset: str | None) -> Sequence[DataSource]:
         found = open_rows(data, replace(options, subset=subset)).tables
         if subset:
             for table in found:
@@ -63,7 +63,7 @@ def open_benchmark(benchmark: Benchmark, data: Sequence[str], options: DataOptio
     }
 
 
-def _with_columns(benchmark: Benchmark, tables: Sequence[Table], options: DataOptions) -> DataOptions:
+def _with_columns(benchmark: Benchmark, tables: Sequence[DataSource], options: DataOptions) -> DataOptions:
     """Adds the benchmark's own columns to the user's, where the data has them and the user has named no others."""
     given = options.columns
     present = Rows(tables, options).as_written(0)

@@ -52,14 +52,14 @@ class Perplexity(Task):
         return conversation(row)
 
     def run(self, runner: Runner) -> Result:
-        window, stride = self._window_and_stride(runner.module.decoder_config.context)
+        window, stride = self._window_and_stride(runner.module.decoder_config.max_position_embeddings)
         self.check_with_model(functools.partial(self._prompt, runner))
         pieces: list[_Window] = []
         digest = hashlib.sha256()
         for number, row in enumerate(self.rows):
             prompt = self._prompt(runner, row, self.examples[number])
             ids = prompt.token_ids
-            digest.update(np.delete(np.array(ids, np.int64), list(prompt.slots)).tobytes())
+            digest.update(np.delete(np.array(ids, np.int64), list(prompt.placeholders)).tobytes())
             if prompt.media:
                 # The media are prepared again when their turn comes, so that memory holds only one batch of them.
                 pieces.append(_Window(len(ids), number, 1, None))
@@ -86,7 +86,7 @@ class Perplexity(Task):
             session.reserve(batch[0].length)
             session.prefill(prompts, [first - 1 for _, _, first, _ in batch])
             for (_, number, first, _), prompt, scores in zip(batch, prompts, session.score(prompts), strict=True):
-                losses[number].extend(-np.delete(scores.logprobs, [slot - first for slot in prompt.slots]))
+                losses[number].extend(-np.delete(scores.logprobs, [slot - first for slot in prompt.placeholders]))
         samples = [
             {"row": row.place, "tokens": len(each), "loss": float(np.mean(each)) if each else None}
             for row, each in zip(self.rows, losses, strict=True)

@@ -130,7 +130,7 @@ class Reconstruction(PictureTask):
             np.add.at(counts, (np.arange(books.codebooks)[:, None], np.hstack(codes)), 1)
             embeddings = codes if texts is None else runner.embed_codes(codes, size)
             for (row, _, label), seen, rebuilt, embedding in zip(
-                batch, media, runner.decode(codes, size), embeddings, strict=True
+                batch, media, runner.reconstruct(codes, size), embeddings, strict=True
             ):
                 pair = as_bytes(seen.arrays[0][0]), as_bytes(rebuilt)
                 sample: dict[str, Any] = {"row": row.place, "psnr": psnr(*pair), "ssim": ssim(*pair)}

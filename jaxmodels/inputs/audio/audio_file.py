@@ -38,7 +38,7 @@ class _Block(NamedTuple):
     """The length of the whole clip, if its header gives that."""
 
 
-def decode(path: Path, name: str, limit_seconds: float) -> tuple[np.ndarray, int]:
+def read_samples(path: Path, name: str, limit_seconds: float) -> tuple[np.ndarray, int]:
     """Returns the samples [frames, 1], mixed to mono as they are read, and their rate."""
     label = f"The clip {name}"
     if not path.is_file():

@@ -26,7 +26,7 @@ def load_audio(source: AudioSource, rate: int, shortest: int, longest: int) -> n
     if isinstance(source, str | os.PathLike | bytes):
         label = f"The clip {name_of(source)}"
         with as_path(source) as path:
-            samples, source_rate = audio_file.decode(path, name_of(source), longest / rate)
+            samples, source_rate = audio_file.read_samples(path, name_of(source), longest / rate)
     else:
         label = "An audio array"
         samples, source_rate = _from_array(source)

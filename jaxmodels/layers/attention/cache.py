@@ -66,7 +66,7 @@ class KVCache(NamedTuple):
     @classmethod
     def empty(cls, spec: AttentionSpec, batch: int, length: int, dtype: DTypeLike) -> Self:
         slots = min(length, spec.window or length)
-        shape = (batch, spec.kv_heads, slots, spec.head_size)
+        shape = (batch, spec.kv_heads, slots, spec.head_dim)
         return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.full((batch, slots), -1, jnp.int32))
 
     def mask(self, inputs: LayerInputs, window: int | None) -> AttentionMask:

@@ -35,16 +35,16 @@ class Tokens(NamedTuple):
 class DeltaNet(nnx.Module):
     def __init__(self, spec: DeltaSpec, *, rngs: nnx.Rngs) -> None:
         self.spec = spec
-        width = spec.width
+        hidden_size = spec.hidden_size
         heads = spec.value_heads
-        self.qkv = linear(width, spec.channels, ("embed", "heads"), bias=False, rngs=rngs)
+        self.qkv = linear(hidden_size, spec.channels, ("embed", "heads"), bias=False, rngs=rngs)
         self.taps = random_weight((spec.kernel, spec.channels), (), spec.kernel, rngs)
-        self.rate, self.decay = (linear(width, heads, bias=False, rngs=rngs) for _ in range(2))
+        self.rate, self.decay = (linear(hidden_size, heads, bias=False, rngs=rngs) for _ in range(2))
         self.decay_bias = nnx.Param(jnp.full(heads, -3.0, jnp.float32), float32=True)
         self.log_decay_scale = nnx.Param(jnp.linspace(-2.0, 2.0, heads), float32=True)
-        self.gate = linear(width, heads * spec.value_size, ("embed", "heads"), bias=False, rngs=rngs)
+        self.gate = linear(hidden_size, heads * spec.value_size, ("embed", "heads"), bias=False, rngs=rngs)
         self.output_norm = RMSNorm(spec.value_size, spec.norm_eps)
-        self.output = linear(heads * spec.value_size, width, ("heads", "embed"), bias=False, rngs=rngs)
+        self.output = linear(heads * spec.value_size, hidden_size, ("heads", "embed"), bias=False, rngs=rngs)
 
     def __call__(self, x: Array, inputs: LayerInputs, state: LayerState) -> tuple[Array, LayerState]:
         """Mixes the tokens. Position 0 resets the state. With a cache, padding must follow the real tokens."""

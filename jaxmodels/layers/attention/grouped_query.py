@@ -22,18 +22,18 @@ from jaxmodels.layers.specs import AttentionSpec
 class Attention(nnx.Module):
     def __init__(self, spec: AttentionSpec, *, rngs: nnx.Rngs) -> None:
         self.spec = spec
-        width = spec.width
-        size = spec.head_size
+        hidden_size = spec.hidden_size
+        size = spec.head_dim
         einsum = functools.partial(Einsum, clipped=spec.clipped, bias=spec.bias, rngs=rngs)
-        self.q_einsum = einsum("D,NDH", (spec.heads, width, size * (1 + spec.gated)), ("heads", "embed", None))
-        self.attn_vec_einsum = einsum("NH,NHD", (spec.heads, size, width), ("heads", None, "embed"))
+        self.q_einsum = einsum("D,NDH", (spec.heads, hidden_size, size * (1 + spec.gated)), ("heads", "embed", None))
+        self.attn_vec_einsum = einsum("NH,NHD", (spec.heads, size, hidden_size), ("heads", None, "embed"))
         if spec.norm_eps is not None:
             self.query_norm = RMSNorm(size, spec.norm_eps, spec.norm_offset)
         if spec.kv_source is None:
             if spec.values_from_keys:
-                self.k_einsum = einsum("D,KDH", (spec.kv_heads, width, size), ("heads", "embed", None))
+                self.k_einsum = einsum("D,KDH", (spec.kv_heads, hidden_size, size), ("heads", "embed", None))
             else:
-                self.kv_einsum = einsum("D,CKDH", (2, spec.kv_heads, width, size), ("heads", "embed", None))
+                self.kv_einsum = einsum("D,CKDH", (2, spec.kv_heads, hidden_size, size), ("heads", "embed", None))
             if spec.norm_eps is not None:
                 self.key_norm = RMSNorm(size, spec.norm_eps, spec.norm_offset)
 
@@ -71,16 +71,16 @@ class Attention(nnx.Module):
             keys, values = jnp.unstack(self.kv_einsum(x), axis=2)
         if self.spec.norm_eps is not None:
             keys = self.key_norm(keys)
-            values = rms_normalize(values, self.spec.norm_eps) if self.spec.unit_values else values
+            values = rms_normalize(values, self.spec.norm_eps) if self.spec.value_norm else values
         return self.apply_rope(keys, rope_positions), values
 
     def _attend(self, x: Array, rope_positions: Array, keys: Array, values: Array, mask: AttentionMask) -> Array:
         spec = self.spec
         projected = self.q_einsum(x)
-        queries = projected[..., : spec.head_size]
-        gates = projected[..., spec.head_size :]
+        queries = projected[..., : spec.head_dim]
+        gates = projected[..., spec.head_dim :]
         if spec.norm_eps is not None:
             queries = self.query_norm(queries)
-        scale = 1.0 if spec.unit_values else spec.head_size**-0.5
+        scale = 1.0 if spec.value_norm else spec.head_dim**-0.5
         mixed = attend(self.apply_rope(queries, rope_positions), keys, values, mask, scale)
         return self.attn_vec_einsum(mixed * jax.nn.sigmoid(gates) if spec.gated else mixed)

@@ -8,7 +8,7 @@ from jaxmodels.layers.backend.compiler import COMPILER_OPTIONS, gradients_togeth
 from jaxmodels.layers.backend.convolutions import Padding, convolve, convolve_depthwise, convolve_doubled
 from jaxmodels.layers.backend.cpu_attention import MASKED
 from jaxmodels.layers.backend.mask import AttentionMask, Lookahead
-from jaxmodels.layers.backend.packed import project_packed
+from jaxmodels.layers.backend.packed import project_grouped
 from jaxmodels.layers.backend.products import contract, project, project_scaled, solve_unit_lower, weighted_sum
 
 __all__ = [
@@ -25,7 +25,7 @@ __all__ = [
     "gradients_together",
     "materialized",
     "project",
-    "project_packed",
+    "project_grouped",
     "project_scaled",
     "solve_unit_lower",
     "weighted_sum",

@@ -22,7 +22,7 @@ def _expanded(weight: GroupedWeight, x: Array) -> tuple[Array, Array]:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def project_packed(x: Array, weight: GroupedWeight, inputs: str, weights: str) -> Array:
+def project_grouped(x: Array, weight: GroupedWeight, inputs: str, weights: str) -> Array:
     """Projects as `project` does. The weight gets no gradient."""
 
     def expanding(x: Array, weight: GroupedWeight) -> Array:
@@ -81,7 +81,7 @@ def _in_blocks(x: Array, weight: GroupedWeight) -> Array:
 
 
 def _forward(x: Array, weight: GroupedWeight, inputs: str, weights: str) -> tuple[Array, tuple[GroupedWeight, Array]]:
-    return project_packed(x, weight, inputs, weights), (weight, jnp.zeros((), x.dtype))
+    return project_grouped(x, weight, inputs, weights), (weight, jnp.zeros((), x.dtype))
 
 
 def _backward(inputs: str, weights: str, saved: tuple[GroupedWeight, Array], gradient: Array) -> tuple[Array, None]:
@@ -90,4 +90,4 @@ def _backward(inputs: str, weights: str, saved: tuple[GroupedWeight, Array], gra
     return input_gradient(gradient, w, inputs, weights), None
 
 
-project_packed.defvjp(_forward, _backward)
+project_grouped.defvjp(_forward, _backward)

@@ -19,14 +19,14 @@ class Embedder(Quantizable):
     tables: tuple[str, ...] = ()
     """The names of the tables that it has been given. A model that is loaded without its decoder has none."""
 
-    def add_token_table(self, vocabulary: int, width: int, *, rngs: nnx.Rngs) -> None:
+    def add_token_embeddings(self, vocab_size: int, hidden_size: int, *, rngs: nnx.Rngs) -> None:
         self.tables += ("input_embedding",)
-        self.input_embedding = random_weight((vocabulary, width), ("vocab", None), width, rngs)
+        self.input_embedding = random_weight((vocab_size, hidden_size), ("vocab", None), hidden_size, rngs)
 
-    def encode(self, ids: Array, dtype: DTypeLike) -> Array:
+    def embed(self, ids: Array, dtype: DTypeLike) -> Array:
         return self._rows("input_embedding", ids, dtype)
 
-    def decode(self, x: Array) -> Array:
+    def logits(self, x: Array) -> Array:
         """Returns float32 logits."""
         return self.weight("input_embedding").project(x, "D", "VD")
 
@@ -45,15 +45,17 @@ def _take_rows(table: Weight, ids: Array) -> Array:
 class GemmaEmbedder(Embedder):
     """Gemma's embedder, which scales its rows and holds the per-layer embeddings."""
 
-    def add_per_layer_table(self, shape: tuple[int, int, int], width: int, eps: float, *, rngs: nnx.Rngs) -> None:
+    def add_per_layer_embeddings(
+        self, shape: tuple[int, int, int], hidden_size: int, eps: float, *, rngs: nnx.Rngs
+    ) -> None:
         _, layers, size = shape
         self.tables += ("per_layer_embeddings",)
         self.per_layer_embeddings = random_weight(shape, ("vocab", None, None), size, rngs)
-        self.per_layer_model_projection = Einsum("D,DLP", (width, layers, size), ("embed", None, None), rngs=rngs)
+        self.per_layer_model_projection = Einsum("D,DLP", (hidden_size, layers, size), ("embed", None, None), rngs=rngs)
         self.per_layer_projection_norm = RMSNorm(size, eps)
 
-    def encode(self, ids: Array, dtype: DTypeLike) -> Array:
-        return _times_root_width(super().encode(ids, dtype))
+    def embed(self, ids: Array, dtype: DTypeLike) -> Array:
+        return _times_root_width(super().embed(ids, dtype))
 
     def per_layer_inputs(self, ids: Array, x: Array) -> Array:
         """Returns each layer's input [..., L, P], from the ids and their embeddings `x`, soft tokens included."""

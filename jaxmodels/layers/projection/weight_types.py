@@ -135,9 +135,9 @@ class Int4Weight(NamedTuple):
         return [(one_for_each(2), "uint8"), *[(one_for_each(GROUP_SIZE), "bfloat16")] * 2]
 
     def project(self, x: Any, input_letters: str, weight_letters: str, dtype: Any = "float32") -> Any:
-        from jaxmodels.layers.backend import project_packed
+        from jaxmodels.layers.backend import project_grouped
 
-        return project_packed(x, self, input_letters, weight_letters).astype(dtype)
+        return project_grouped(x, self, input_letters, weight_letters).astype(dtype)
 
     def rows(self, index: Any) -> Any:
         return Int4Weight(*(each[index] for each in self)).dequantize()
@@ -165,9 +165,9 @@ class GroupedInt8Weight(NamedTuple):
     offset: Any
 
     def project(self, x: Any, input_letters: str, weight_letters: str, dtype: Any = "float32") -> Any:
-        from jaxmodels.layers.backend import project_packed
+        from jaxmodels.layers.backend import project_grouped
 
-        return project_packed(x, self, input_letters, weight_letters).astype(dtype)
+        return project_grouped(x, self, input_letters, weight_letters).astype(dtype)
 
     def rows(self, index: Any) -> Any:
         return GroupedInt8Weight(*(each[index] for each in self)).dequantize()

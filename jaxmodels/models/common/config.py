@@ -13,13 +13,13 @@ FULL = "full_attention"
 
 @dataclass(frozen=True)
 class DecoderConfig:
-    vocabulary: int
-    width: int
-    context: int
+    vocab_size: int
+    hidden_size: int
+    max_position_embeddings: int
     norm_eps: float
     attention: tuple[AttentionSpec | DeltaSpec, ...]
     """Each layer's kind of attention, with its sizes."""
-    hidden: tuple[int, ...]
+    intermediate_size: tuple[int, ...]
     """Each layer's MLP width."""
     tied_head: bool
     """Whether the token table is also the output head."""
@@ -54,7 +54,7 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class LanguageConfig(ModelConfig):
-    width: int
+    hidden_size: int
     """The decoder's width, which the towers need even when they are loaded without it."""
     decoder: DecoderConfig | None
 

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 from jaxmodels.formats.tensor import LazyTensor, TensorSet
 from jaxmodels.inputs.media import TOWER_OF, Processor
 from jaxmodels.models.common.config import ModelConfig
-from jaxmodels.models.tables.links import Table, native
+from jaxmodels.models.tables.links import WeightTable, native
 from jaxmodels.settings import Settings
 
 Config = TypeVar("Config", bound=ModelConfig)
@@ -26,7 +26,7 @@ class NamingScheme(Generic[Config]):
     """One way in which checkpoints name and lay out a family's tensors."""
 
     format: str
-    table: Callable[[Config], Table]
+    table: Callable[[Config], WeightTable]
     adapt: Callable[[Settings], Settings] = lambda settings: settings
     """Changes config.json's settings, where such checkpoints hold another model than it describes."""
     ignored: str | None = None
@@ -37,7 +37,7 @@ class NamingScheme(Generic[Config]):
     """Undoes what the writer did to the tensors that a link cannot describe."""
 
 
-def native_scheme(table: Callable[[Config], Table]) -> NamingScheme[Config]:
+def native_scheme(table: Callable[[Config], WeightTable]) -> NamingScheme[Config]:
     return NamingScheme("orbax", lambda config: native(table(config)))
 
 
@@ -46,7 +46,7 @@ class GgufFormat(Generic[Config]):
     """How llama.cpp and Ollama store a family: a text file, and any towers in an `mmproj` beside it."""
 
     architecture: str
-    table: Callable[[Config], Table]
+    table: Callable[[Config], WeightTable]
     read_settings: Callable[[Settings, Tensors, Settings], Settings]
     """Makes the model's settings from both files' metadata and tensors, and whatever config.json there is."""
     read_tensors: Callable[[Config, Tensors], Tensors]
@@ -58,7 +58,7 @@ class GgufFormat(Generic[Config]):
     """A pattern for the tensors that stay float32, as every vector does."""
     marker_tokens: Callable[[Config], dict[int, str]] = lambda config: {}
     """The spellings of the towers' ids, which an older file's tokenizer lacks."""
-    adapt_table: Callable[[Table, Tensors], Table] = lambda table, tensors: table
+    adapt_table: Callable[[WeightTable, Tensors], WeightTable] = lambda table, tensors: table
     """Fits the table to a file that fuses or splits tensors otherwise than we write them."""
     experts_architecture: str | None = None
     """The architecture of a model with experts, if that has a name of its own."""
@@ -101,7 +101,7 @@ class Family(Generic[Config]):
     """The hub id to take the tokenizer from, for a family whose checkpoints carry none."""
     with_classes: Callable[[Settings, Sequence[str]], Settings] | None = None
     """Changes the settings to those for other classes. The module's `head.classifier` then starts afresh."""
-    peft_table: Callable[[Config], Table] | None = None
+    peft_table: Callable[[Config], WeightTable] | None = None
     """A table with the names of transformers' modules, where its files use other names."""
     peft_classes: Mapping[str, str] = field(default_factory=dict)
     """transformers' class for each `model_type` of which AutoModelForCausalLM would not load the whole model."""
@@ -133,7 +133,7 @@ class Family(Generic[Config]):
         names = [name for name, scheme in self.schemes.items() if scheme.format == name]
         return [*names, "gguf"] if self.gguf else names
 
-    def module_table(self, config: Config) -> Table:
+    def module_table(self, config: Config) -> WeightTable:
         """Returns a table with the names of transformers' modules, which PEFT uses."""
         return (self.peft_table or self.schemes["safetensors"].table)(config)
 

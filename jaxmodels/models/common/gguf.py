@@ -10,7 +10,7 @@ from jaxmodels.formats.tensor import LazyTensor, Shape
 from jaxmodels.layers.specs import AttentionSpec
 from jaxmodels.models.common.config import DecoderConfig, GemmaDecoderConfig, SoftmaxDecoderConfig
 from jaxmodels.models.common.family import Tensors
-from jaxmodels.models.tables.links import Link, Table, joined
+from jaxmodels.models.tables.links import Link, WeightTable, joined
 from jaxmodels.settings import Settings
 
 # From transformers' names, applied in order.
@@ -86,10 +86,10 @@ def resized(tensors: Tensors, name: str, rows: int) -> Tensors:
     return tensors | {name: tensors[name].with_rows(np.where(numbers < tensors[name].shape[0], numbers, 0))}
 
 
-def follow_fusions(table: Table, tensors: Tensors) -> Table:
+def follow_fusions(table: WeightTable, tensors: Tensors) -> WeightTable:
     """Follows a file that keeps the experts' gates and values apart, or has queries, keys and values in one."""
-    adapted: Table = []
-    fused: dict[str, Table] = {}
+    adapted: WeightTable = []
+    fused: dict[str, WeightTable] = {}
     for row in table:
         if "gate_up_exps" in row.name and row.name.replace("gate_up", "gate") in tensors:
             adapted += _half_of_experts(row, 0, "gate") + _half_of_experts(row, 1, "up")
@@ -100,7 +100,7 @@ def follow_fusions(table: Table, tensors: Tensors) -> Table:
     return adapted + [row for name, rows in fused.items() for row in joined(name, rows)]
 
 
-def _half_of_experts(both: Link, half: int, name: str) -> Table:
+def _half_of_experts(both: Link, half: int, name: str) -> WeightTable:
     experts = [both.replace(index=(expert, half), layout_text="") for expert in range(both.shape[0])]
     return joined(both.name.replace("gate_up", name), experts, new_axis=True)
 
@@ -115,13 +115,13 @@ def read_counts(metadata: Settings, tensors: Tensors, architecture: str) -> dict
 
 
 def read_decoder(
-    metadata: Settings, tensors: Tensors, architecture: str, head_size: int | None = None
+    metadata: Settings, tensors: Tensors, architecture: str, head_dim: int | None = None
 ) -> dict[str, Any]:
     """Adds the keys of a decoder with one kind of head. Writers state its size in different ways, unlike its shape."""
     values = read_counts(metadata, tensors, architecture)
     heads = values["num_attention_heads"]
     return values | {
-        "head_dim": head_size or matrix_shape(tensors, "blk.0.attn_q.weight", metadata.source)[0] // heads,
+        "head_dim": head_dim or matrix_shape(tensors, "blk.0.attn_q.weight", metadata.source)[0] // heads,
         "num_key_value_heads": metadata.integer(f"{architecture}.attention.head_count_kv", heads),
     }
 
@@ -134,13 +134,13 @@ def as_written(number: float) -> float:
 def decoder_metadata(decoder: DecoderConfig) -> dict[str, Any]:
     """Returns the decoder's sizes as GGUF metadata, without the architecture in front of each key."""
     attention = next(each for each in decoder.attention if isinstance(each, AttentionSpec))
-    hidden = decoder.hidden
-    counts = len(decoder.attention), decoder.width, decoder.context, attention.heads
+    intermediate_size = decoder.intermediate_size
+    counts = len(decoder.attention), decoder.hidden_size, decoder.max_position_embeddings, attention.heads
     return dict(zip(_COUNTS.values(), counts, strict=True)) | {
-        "feed_forward_length": hidden[0] if len(set(hidden)) == 1 else list(hidden),
+        "feed_forward_length": intermediate_size[0] if len(set(intermediate_size)) == 1 else list(intermediate_size),
         "attention.head_count_kv": attention.kv_heads,
-        "attention.key_length": attention.head_size,
-        "attention.value_length": attention.head_size,
+        "attention.key_length": attention.head_dim,
+        "attention.value_length": attention.head_dim,
         "attention.layer_norm_rms_epsilon": decoder.norm_eps,
     }
 
@@ -159,15 +159,22 @@ def gemma_metadata(decoder: GemmaDecoderConfig) -> dict[str, Any]:
     return decoder_metadata(decoder) | {
         "embedding_length_per_layer_input": decoder.per_layer_shape[-1],
         "attention.shared_kv_layers": sum(layer.kv_source is not None for layer in decoder.attention),
-        "attention.sliding_window": local.window or decoder.context,
+        "attention.sliding_window": local.window or decoder.max_position_embeddings,
         "attention.sliding_window_pattern": [layer.window is not None for layer in decoder.attention],
         "rope.freq_base": full.rope_theta,
         "rope.freq_base_swa": local.rope_theta,
     }
 
 
-def tower_metadata(kind: str, projector: str, width: int, text_width: int, more: dict[str, Any]) -> dict[str, Any]:
+def tower_metadata(
+    kind: str, projector: str, hidden_size: int, text_hidden_size: int, more: dict[str, Any]
+) -> dict[str, Any]:
     """Returns an mmproj's keys for its "vision" or "audio" tower."""
-    values = {"embedding_length": width, "feed_forward_length": 4 * width, "projection_dim": text_width, **more}
+    values = {
+        "embedding_length": hidden_size,
+        "feed_forward_length": 4 * hidden_size,
+        "projection_dim": text_hidden_size,
+        **more,
+    }
     values["projector_type"] = projector
     return {f"has_{kind}_encoder": True} | {f"{kind}.{key}": value for key, value in values.items()}

@@ -73,7 +73,7 @@ class LanguageModel(nnx.Module):
     embedder: Embedder
     uses_rope_offsets = False
     """Whether it has M-RoPE, which gives a picture's tokens rows and columns, and moves the text after them."""
-    two_way_ids: tuple[int, ...] = ()
+    bidirectional_ids: tuple[int, ...] = ()
     """An unbroken run of these tokens attends both ways, and so must be prefilled in one chunk."""
     logit_cap: float | None = None
     after_layers: tuple[str, ...] = ("head",)
@@ -90,7 +90,7 @@ class LanguageModel(nnx.Module):
         if positions is None:
             positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         chex.assert_equal_shape([tokens, positions])
-        return self.logits(self.decode(tokens, jnp.asarray(positions), soft, None).hidden)
+        return self.logits(self.hidden_states(tokens, jnp.asarray(positions), soft, None).hidden)
 
     @abc.abstractmethod
     def embed(self, tokens: Array, positions: Array, soft: SoftTokens | None) -> tuple[Array, LayerInputs]:
@@ -100,7 +100,9 @@ class LanguageModel(nnx.Module):
         """Turns the last layer's output into the hidden states [B, T, D] that the head reads."""
         return self.final_norm(x)
 
-    def decode(self, tokens: Array, positions: Array, soft: SoftTokens | None, cache: Cache | None) -> DecoderOutput:
+    def hidden_states(
+        self, tokens: Array, positions: Array, soft: SoftTokens | None, cache: Cache | None
+    ) -> DecoderOutput:
         """Runs every token through the decoder, up to its final norm."""
         trunk = self.run_trunk(tokens, positions, soft, cache, all_layers=True)
         return DecoderOutput(self.finish(trunk.x), trunk.cache)
@@ -142,11 +144,11 @@ class LanguageModel(nnx.Module):
     def add_head(self, config: DecoderConfig, *, rngs: nnx.Rngs) -> None:
         self.tied_head = config.tied_head
         if not config.tied_head:
-            self.head = Einsum("D,VD", (config.vocabulary, config.width), ("vocab", None), rngs=rngs)
+            self.head = Einsum("D,VD", (config.vocab_size, config.hidden_size), ("vocab", None), rngs=rngs)
             self.head.default_lora_target = False
 
     def logits(self, hidden: Array) -> Array:
-        logits = self.embedder.decode(hidden) if self.tied_head else self.head(hidden).astype(jnp.float32)
+        logits = self.embedder.logits(hidden) if self.tied_head else self.head(hidden).astype(jnp.float32)
         return soft_cap(logits, self.logit_cap)
 
     def encode(self, kind: str, *arrays: Array) -> Array:
@@ -184,7 +186,7 @@ class LanguageModel(nnx.Module):
         has_cache: bool,
     ) -> Array:
         """Runs layers from the index `first`, and updates their `states`. A scan would make a CPU copy each weight."""
-        few = inputs.positions.size * sum(self.decoder_config.hidden) <= _FEW_ACTIVATIONS
+        few = inputs.positions.size * sum(self.decoder_config.intermediate_size) <= _FEW_ACTIVATIONS
         # Only a pass without a cache is ever differentiated.
         call = _traced_once if has_cache else rematerialized(_call, default="matmuls" if few else "full")
         per_layer: Sequence[Array | None] = [None] * len(layers)
@@ -207,13 +209,13 @@ class LanguageModel(nnx.Module):
 class PlainDecoder(LanguageModel):
     """A decoder whose embeddings are not scaled, and whose logits are not capped."""
 
-    def add_token_table(self, config: DecoderConfig, *, rngs: nnx.Rngs) -> None:
+    def add_token_embeddings(self, config: DecoderConfig, *, rngs: nnx.Rngs) -> None:
         self.embedder = Embedder()
-        self.embedder.add_token_table(config.vocabulary, config.width, rngs=rngs)
+        self.embedder.add_token_embeddings(config.vocab_size, config.hidden_size, rngs=rngs)
         self.add_head(config, rngs=rngs)
 
     def embed(self, tokens: Array, positions: Array, soft: SoftTokens | None) -> tuple[Array, LayerInputs]:
-        return with_soft_tokens(self.embedder.encode(tokens, self.dtype), soft), LayerInputs(positions, positions)
+        return with_soft_tokens(self.embedder.embed(tokens, self.dtype), soft), LayerInputs(positions, positions)
 
 
 def _batch_axis(x: Array) -> int:

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxmodels.layers.chunks import map_tokens
 from jaxmodels.layers.execution import executing
-from jaxmodels.layers.loss import token_logprobs
+from jaxmodels.layers.loss import logprobs_from_logits
 from jaxmodels.layers.places import put_places, take_places
 from jaxmodels.models.common.language_model import LanguageModel, Trunk
 
@@ -72,7 +72,7 @@ class LazyLogits(NamedTuple):
         logits = self.of_chunk(source)
         with jax.named_scope("loss"):
             logits = logits if temperature == 1 else logits / temperature
-            return jnp.where(ids >= 0, token_logprobs(logits, ids, self.cap and self.cap / temperature), 0)
+            return jnp.where(ids >= 0, logprobs_from_logits(logits, ids, self.cap and self.cap / temperature), 0)
 
 
 def logprobs_of(logits: LazyLogits, targets: Targets, temperature: float = 1.0) -> Array:

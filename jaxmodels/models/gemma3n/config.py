@@ -33,9 +33,9 @@ class MediaTokens:
     id_count: int
     norm_eps: float
     begin: int
-    slot: int
+    placeholder_id: int
     end: int
-    slots: int
+    placeholder_count: int
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,9 @@ def read_config(settings: Settings) -> Gemma3nConfig:
     tied_head = settings.flag("tie_word_embeddings", True)
     if settings.text("model_type") == "gemma3n_text":
         decoder = _read_text(settings, tied_head)
-        return Gemma3nConfig(decoder.width, decoder, None, None, text_only=True)
+        return Gemma3nConfig(decoder.hidden_size, decoder, None, None, text_only=True)
     decoder = _read_text(settings.section("text_config"), tied_head)
-    return Gemma3nConfig(decoder.width, decoder, _read_vision(settings), _read_audio(settings))
+    return Gemma3nConfig(decoder.hidden_size, decoder, _read_vision(settings), _read_audio(settings))
 
 
 def _read_text(text: Settings, tied_head: bool) -> TextConfig:
@@ -74,7 +74,7 @@ def _read_text(text: Settings, tied_head: bool) -> TextConfig:
     text.require_one_of("attention_bias", False)
     text.require_one_of("altup_active_idx", 0)
     text.require_one_of("tie_word_embeddings", tied_head)
-    width = text.integer("hidden_size", 2048)
+    hidden_size = text.integer("hidden_size", 2048)
     depth = text.integer("num_hidden_layers", 35)
     eps = text.number("rms_norm_eps", 1e-6)
     heads, kv_heads = head_counts(text, 8, 2)
@@ -87,18 +87,20 @@ def _read_text(text: Settings, tied_head: bool) -> TextConfig:
     windows = {SLIDING: text.integer("sliding_window", 512), FULL: None}
     size = text.integer("head_dim", 256)
     attention = tuple(
-        AttentionSpec(width, heads, kv_heads, size, thetas[kind], 1.0, windows[kind], source, eps, unit_values=True)
+        AttentionSpec(
+            hidden_size, heads, kv_heads, size, thetas[kind], 1.0, windows[kind], source, eps, value_norm=True
+        )
         for kind, source in zip(types, kv_sources(text, types, 15), strict=True)
     )
     default_sparsity = [0.95 if index < 10 < depth else 0.0 for index in range(depth)]
     uncapped = text.values.get("final_logit_softcapping", 30) is None
     return TextConfig(
-        vocabulary=text.integer("vocab_size", 262_400),
-        width=width,
-        context=text.integer("max_position_embeddings", 32_768),
+        vocab_size=text.integer("vocab_size", 262_400),
+        hidden_size=hidden_size,
+        max_position_embeddings=text.integer("max_position_embeddings", 32_768),
         norm_eps=eps,
         attention=attention,
-        hidden=text.list_of("intermediate_size", int, 16_384, count=depth),
+        intermediate_size=text.list_of("intermediate_size", int, 16_384, count=depth),
         tied_head=tied_head,
         per_layer_shape=(
             text.integer("vocab_size_per_layer_input", 262_144),
@@ -120,12 +122,12 @@ def _read_vision(settings: Settings) -> VisionConfig | None:
         id_count=vision.integer("vocab_size", 128),
         norm_eps=vision.number("rms_norm_eps", 1e-6),
         begin=settings.integer("boi_token_id", 255_999),
-        slot=settings.integer("image_token_id", 262_145),
+        placeholder_id=settings.integer("image_token_id", 262_145),
         end=settings.integer("eoi_token_id", 262_144),
-        slots=settings.integer("vision_soft_tokens_per_image", 256),
+        placeholder_count=settings.integer("vision_soft_tokens_per_image", 256),
     )
     tower = read_mobilenet(vision)
-    if tokens.slots != tower.resolution**2:
+    if tokens.placeholder_count != tower.resolution**2:
         if "vision_config" not in settings:  # mlx-lm drops that section with the tower, and keeps the count.
             return None
         settings.refuse("vision_soft_tokens_per_image", f"{tower.resolution**2}, which is what the tower yields")
@@ -139,7 +141,7 @@ def _read_audio(settings: Settings) -> AudioConfig:
     audio.require_one_of("sscp_conv_stride_size", [[2, 2], [2, 2]])
     eps = audio.number("rms_norm_eps", 1e-6)
     tower = ConformerSpec(
-        width=audio.integer("hidden_size", 1536),
+        hidden_size=audio.integer("hidden_size", 1536),
         heads=audio.integer("conf_num_attention_heads", 8),
         depth=audio.integer("conf_num_hidden_layers", 12),
         span=audio.integer("conf_attention_context_left", 13),
@@ -156,9 +158,9 @@ def _read_audio(settings: Settings) -> AudioConfig:
         id_count=audio.integer("vocab_size", 128),
         norm_eps=eps,
         begin=settings.integer("boa_token_id", 256_000),
-        slot=settings.integer("audio_token_id", 262_273),
+        placeholder_id=settings.integer("audio_token_id", 262_273),
         end=settings.integer("eoa_token_id", 262_272),
-        slots=settings.integer("audio_soft_tokens_per_image", 188),
+        placeholder_count=settings.integer("audio_soft_tokens_per_image", 188),
     )
     subsampling_eps = audio.number("sscp_conv_group_norm_eps", 1e-3)
     return AudioConfig(tower, subsampling_eps, audio.integer("conf_reduction_factor", 4), tokens)

@@ -40,11 +40,11 @@ class AltUp(nnx.Module):
 
     def __init__(self, config: TextConfig, *, rngs: nnx.Rngs) -> None:
         streams = config.streams
-        self.router_norm = RMSNorm(config.width, config.norm_eps)
-        self.modality_router = nnx.Param(rngs.params.normal((config.width, streams)))
+        self.router_norm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.modality_router = nnx.Param(rngs.params.normal((config.hidden_size, streams)))
         self.prediction_coefs = nnx.Param(jnp.zeros((streams, streams, streams)))
         self.correction_coefs = nnx.Param(jnp.zeros((streams, streams)))
-        self.correct_output_scale = nnx.Param(jnp.ones(config.width))
+        self.correct_output_scale = nnx.Param(jnp.ones(config.hidden_size))
 
     def predict(self, streams: Array) -> Array:
         mixing = weighted_sum(self._route(streams[0]), self.prediction_coefs[...])  # [B, T, A to, A from]
@@ -63,9 +63,9 @@ class Laurel(nnx.Module):
     """A learned, low-rank addition to the residual."""
 
     def __init__(self, config: TextConfig, *, rngs: nnx.Rngs) -> None:
-        self.linear_left = Einsum("D,DR", (config.width, config.laurel_rank), ("embed", None), rngs=rngs)
-        self.linear_right = Einsum("R,RD", (config.laurel_rank, config.width), (None, "embed"), rngs=rngs)
-        self.post_laurel_norm = RMSNorm(config.width, config.norm_eps)
+        self.linear_left = Einsum("D,DR", (config.hidden_size, config.laurel_rank), ("embed", None), rngs=rngs)
+        self.linear_right = Einsum("R,RD", (config.laurel_rank, config.hidden_size), (None, "embed"), rngs=rngs)
+        self.post_laurel_norm = RMSNorm(config.hidden_size, config.norm_eps)
 
     def __call__(self, x: Array) -> Array:
         return x + self.post_laurel_norm(self.linear_right(self.linear_left(x)))
@@ -75,7 +75,7 @@ class DecoderLayer(GemmaBlock):
     def __init__(self, config: TextConfig, index: int, *, rngs: nnx.Rngs) -> None:
         attn = Attention(config.attention[index], rngs=rngs)
         activation = SparseGelu(config.sparsity[index])
-        super().__init__(attn, config.hidden[index], activation, rngs=rngs)
+        super().__init__(attn, config.intermediate_size[index], activation, rngs=rngs)
         self.add_per_layer_input(config.per_layer_shape[-1], rngs=rngs)
         self.scale_corrected = config.scale_corrected
         self.altup = AltUp(config, rngs=rngs)

@@ -2,7 +2,7 @@
 
 from jaxmodels.models.gemma3n.config import Gemma3nConfig
 from jaxmodels.models.gemma3n.tables import transformers_table
-from jaxmodels.models.tables.links import Table, native, renamed, substituting
+from jaxmodels.models.tables.links import WeightTable, native, renamed, substituting
 from jaxmodels.settings import Settings
 
 # The package's stand-in for MobileNetV5 is Gemma 3's SigLIP, which no Gemma 3n was trained with.
@@ -33,7 +33,7 @@ def text_settings(settings: Settings) -> Settings:
     return Settings({**text.values, **changes}, settings.source)
 
 
-def gemma_package_table(config: Gemma3nConfig) -> Table:
+def gemma_package_table(config: Gemma3nConfig) -> WeightTable:
     table = renamed(native(transformers_table(config)), substituting(_NAMES))
     # The package limits these when it runs, and transformers when it converts them.
     return [row.replace(limit=_COEFFICIENT_LIMIT) if row.name.endswith("prediction_coefs") else row for row in table]

@@ -20,7 +20,7 @@ from jaxmodels.models.common.gguf import (
 from jaxmodels.models.gemma3n.config import Gemma3nConfig
 from jaxmodels.models.gemma3n.mmproj import mmproj_table, write_towers
 from jaxmodels.models.gemma3n.tables import transformers_table
-from jaxmodels.models.tables.links import Table, joined, renamed, substituting
+from jaxmodels.models.tables.links import WeightTable, joined, renamed, substituting
 from jaxmodels.progress import log
 from jaxmodels.settings import Settings
 
@@ -35,7 +35,7 @@ _TEXT_NAMES = (
 _STACKED = {"altup_projections.": "altup_proj.weight", "altup_unembed_projections.": "altup_unembd_proj.weight"}
 
 
-def _table(config: Gemma3nConfig) -> Table:
+def _table(config: Gemma3nConfig) -> WeightTable:
     text = renamed(transformers_table(replace(config, vision=None, audio=None)), substituting(_TEXT_NAMES))
     if config.decoder:
         for prefix, name in _STACKED.items():
@@ -91,14 +91,14 @@ def _read_tensors(config: Gemma3nConfig, tensors: Tensors) -> Tensors:
     """Fits the embedding tables to the config, since older files have no rows for the ids of the towers."""
     assert config.decoder
     tensors = resized(tensors, PER_LAYER_TABLE, config.decoder.per_layer_shape[0])
-    return resized(tensors, "token_embd.weight", config.decoder.vocabulary)
+    return resized(tensors, "token_embd.weight", config.decoder.vocab_size)
 
 
 def _marker_tokens(config: Gemma3nConfig) -> dict[int, str]:
     towers = {"image": config.vision, "audio": config.audio}
     markers = {kind: tower.tokens for kind, tower in towers.items() if tower}
     ends = {each.end: f"<end_of_{kind}>" for kind, each in markers.items()}
-    return ends | {each.slot: f"<{kind}_soft_token>" for kind, each in markers.items()}
+    return ends | {each.placeholder_id: f"<{kind}_soft_token>" for kind, each in markers.items()}
 
 
 def _write_text(config: Gemma3nConfig, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
@@ -123,7 +123,7 @@ def _write_text(config: Gemma3nConfig, tensors: Tensors) -> tuple[dict[str, Any]
             "llama.cpp assumes the released sizes and pattern of layers, so it will refuse this model or run it "
             "wrongly. jaxmodels reads it."
         )
-    return metadata, resized(tensors, PER_LAYER_TABLE, text.vocabulary)
+    return metadata, resized(tensors, PER_LAYER_TABLE, text.vocab_size)
 
 
 GGUF = GgufFormat(

@@ -8,7 +8,7 @@ from jaxmodels.models.common.family import Tensors
 from jaxmodels.models.common.gguf import GEMMA_TOWER_NAMES, tower_metadata
 from jaxmodels.models.gemma3n.config import Gemma3nConfig
 from jaxmodels.models.gemma3n.tables import transformers_table
-from jaxmodels.models.tables.links import Table, renamed, substituting
+from jaxmodels.models.tables.links import WeightTable, renamed, substituting
 
 # From transformers' names to GGUF's, applied in order. The name of a block's last norm misleads in GGUF.
 _TOWER_NAMES = (
@@ -29,7 +29,7 @@ _TOWER_NAMES = (
 )
 
 
-def mmproj_table(config: Gemma3nConfig) -> Table:
+def mmproj_table(config: Gemma3nConfig) -> WeightTable:
     """Returns the towers' table, which differs from transformers' only in its names."""
     return renamed(transformers_table(replace(config, decoder=None)), substituting(_TOWER_NAMES))
 
@@ -39,16 +39,16 @@ def write_towers(config: Gemma3nConfig, tensors: Tensors) -> tuple[dict[str, Any
     metadata: dict[str, Any] = {}
     if any(name.startswith("v.") for name in tensors):
         assert config.vision
-        width = config.vision.tower.width
+        hidden_size = config.vision.tower.hidden_size
         sizes = {"image_size": 768, "patch_size": 3, "block_count": 128, "attention.head_count": 8}
         pixels = {"image_mean": [0.0] * 3, "image_std": [1.0] * 3, "attention.layer_norm_epsilon": 1e-6}
-        metadata |= tower_metadata("vision", "gemma3nv", width, config.width, sizes | pixels)
+        metadata |= tower_metadata("vision", "gemma3nv", hidden_size, config.hidden_size, sizes | pixels)
     if any(name.startswith("a.") for name in tensors):
         assert config.audio
         tower = config.audio.tower
         sizes = {"num_mel_bins": tower.mel_bins, "block_count": tower.depth, "attention.head_count": tower.heads}
         more = sizes | {"attention.layer_norm_epsilon": 1e-5}
-        metadata |= tower_metadata("audio", "gemma3na", tower.width, config.width, more)
+        metadata |= tower_metadata("audio", "gemma3na", tower.hidden_size, config.hidden_size, more)
     for name, tensor in tensors.items():
         if re.search(r"gamma$|stem\.conv\.bias", name):
             tensors[name] = tensor.reshaped((1, tensor.size, 1, 1))

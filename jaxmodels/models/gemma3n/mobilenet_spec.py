@@ -10,7 +10,7 @@ from jaxmodels.settings import Settings
 @dataclass(frozen=True)
 class EdgeSpec:
     inputs: int
-    hidden: int
+    intermediate_size: int
     outputs: int
     stride: int
     skip: bool
@@ -20,7 +20,7 @@ class EdgeSpec:
 @dataclass(frozen=True)
 class InvertedSpec:
     inputs: int
-    hidden: int
+    intermediate_size: int
     outputs: int
     stride: int = 1
     skip: bool = False
@@ -61,7 +61,7 @@ class MobileNetSpec:
     resolution: int
 
     @property
-    def width(self) -> int:
+    def hidden_size(self) -> int:
         return self.fusion.outputs
 
 
@@ -92,13 +92,13 @@ def _released_blocks() -> list[list[dict[str, Any]]]:
     def edge(stride: int) -> dict[str, Any]:
         return {"block_type": "er", "out_chs": 128, "exp_ratio": 4, "exp_kernel_size": 3, "stride": stride}
 
-    def inverted(width: int, ratio: int, start: int = 0, stride: int = 1) -> dict[str, Any]:
+    def inverted(hidden_size: int, ratio: int, start: int = 0, stride: int = 1) -> dict[str, Any]:
         kernels = {"dw_kernel_size_start": start, "dw_kernel_size_mid": 5 if stride > 1 else 0}
-        return {"block_type": "uir", "out_chs": width, "exp_ratio": ratio, "stride": stride, **kernels}
+        return {"block_type": "uir", "out_chs": hidden_size, "exp_ratio": ratio, "stride": stride, **kernels}
 
-    def attention(width: int, heads: int, size: int, kv_stride: int) -> list[dict[str, Any]]:
+    def attention(hidden_size: int, heads: int, size: int, kv_stride: int) -> list[dict[str, Any]]:
         sizes = {"num_heads": heads, "key_dim": size, "value_dim": size, "kv_stride": kv_stride}
-        return [{"block_type": "mqa", "out_chs": width, **sizes}, inverted(width, 2)]
+        return [{"block_type": "mqa", "out_chs": hidden_size, **sizes}, inverted(hidden_size, 2)]
 
     return [
         [edge(2), edge(1), edge(1)],
@@ -124,11 +124,11 @@ def _read_block(block: Settings, inputs: int, first: bool) -> BlockSpec:
         kv_stride = block.integer("kv_stride", 1)
         kernel = block.integer("dw_kernel_size", 3)
         return MultiQuerySpec(inputs, outputs, skip, heads, key_size, value_size, kv_stride, kernel)
-    hidden = _rounded(inputs * block.number("exp_ratio"))
+    intermediate_size = _rounded(inputs * block.number("exp_ratio"))
     if kind == "er":
-        return EdgeSpec(inputs, hidden, outputs, stride, skip, block.integer("exp_kernel_size"))
+        return EdgeSpec(inputs, intermediate_size, outputs, stride, skip, block.integer("exp_kernel_size"))
     start, mid = (block.integer(f"dw_kernel_size_{place}", 0, least=0) for place in ("start", "mid"))
-    return InvertedSpec(inputs, hidden, outputs, stride, skip, start, mid)
+    return InvertedSpec(inputs, intermediate_size, outputs, stride, skip, start, mid)
 
 
 def _rounded(channels: float) -> int:

@@ -19,12 +19,12 @@ from jaxmodels.models.gemma3n.vision import MobileNetV5
 class MediaEmbedder(nnx.Module):
     """Brings a tower's output (soft tokens), and the few ids that belong to it (hard tokens), to the text's width."""
 
-    def __init__(self, tokens: MediaTokens, tower_width: int, width: int, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, tokens: MediaTokens, tower_hidden_size: int, hidden_size: int, *, rngs: nnx.Rngs) -> None:
         self.tokens = tokens
-        self.embedding = random_weight((tokens.id_count, tower_width), (), 1, rngs)
-        self.hard_embedding_norm = RMSNorm(tower_width, tokens.norm_eps)
-        self.soft_embedding_norm = RMSNorm(tower_width, tokens.norm_eps)
-        self.embedding_projection = Einsum("E,ED", (tower_width, width), (None, "embed"), rngs=rngs)
+        self.embedding = random_weight((tokens.id_count, tower_hidden_size), (), 1, rngs)
+        self.hard_embedding_norm = RMSNorm(tower_hidden_size, tokens.norm_eps)
+        self.soft_embedding_norm = RMSNorm(tower_hidden_size, tokens.norm_eps)
+        self.embedding_projection = Einsum("E,ED", (tower_hidden_size, hidden_size), (None, "embed"), rngs=rngs)
 
     def soft(self, features: Array) -> Array:
         return self._project(self.soft_embedding_norm(features))
@@ -48,25 +48,30 @@ class Gemma3n(LanguageModel):
 
     def __init__(self, config: Gemma3nConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
-        width = config.width
+        hidden_size = config.hidden_size
         if text := config.decoder:
             self.embedder = GemmaEmbedder()
-            self.embedder.add_token_table(text.vocabulary, width, rngs=rngs)
-            self.embedder.add_per_layer_table(text.per_layer_shape, width, text.norm_eps, rngs=rngs)
+            self.embedder.add_token_embeddings(text.vocab_size, hidden_size, rngs=rngs)
+            self.embedder.add_per_layer_embeddings(text.per_layer_shape, hidden_size, text.norm_eps, rngs=rngs)
             self.altup_projections, self.altup_unembed_projections = (
-                nnx.List([Einsum("D,DE", (width, width), ("embed", None), rngs=rngs) for _ in range(text.streams - 1)])
+                nnx.List(
+                    [
+                        Einsum("D,DE", (hidden_size, hidden_size), ("embed", None), rngs=rngs)
+                        for _ in range(text.streams - 1)
+                    ]
+                )
                 for _ in range(2)
             )
             self.set_layers([DecoderLayer(text, index, rngs=rngs) for index in range(len(text.attention))])
-            self.final_norm = RMSNorm(width, text.norm_eps)
+            self.final_norm = RMSNorm(hidden_size, text.norm_eps)
             self.add_head(text, rngs=rngs)
             self.logit_cap = text.logit_cap
         if vision := config.vision:
             self.vision_encoder = MobileNetV5(vision.tower, rngs=rngs)
-            self.embed_vision = MediaEmbedder(vision.tokens, vision.tower.width, width, rngs=rngs)
+            self.embed_vision = MediaEmbedder(vision.tokens, vision.tower.hidden_size, hidden_size, rngs=rngs)
         if audio := config.audio:
             self.audio_encoder = AudioEncoder(audio, rngs=rngs)
-            self.embed_audio = MediaEmbedder(audio.tokens, audio.tower.width, width, rngs=rngs)
+            self.embed_audio = MediaEmbedder(audio.tokens, audio.tower.hidden_size, hidden_size, rngs=rngs)
 
     def encode_image(self, pixels: Array) -> Array:
         features = self.vision_encoder(pixels)
@@ -76,14 +81,14 @@ class Gemma3n(LanguageModel):
         """Encodes clips into a fixed number of slots. Those past a clip's end hold the last id's embedding."""
         features, in_clip = self.audio_encoder(mel, valid)
         tokens = self.embed_audio.tokens
-        spare = ((0, 0), (0, max(tokens.slots - in_clip.shape[1], 0)))
+        spare = ((0, 0), (0, max(tokens.placeholder_count - in_clip.shape[1], 0)))
         soft = jnp.pad(self.embed_audio.soft(features), (*spare, (0, 0)))
         filler = self.embed_audio.hard(jnp.array([tokens.id_count - 1]))
-        return jnp.where(jnp.pad(in_clip, spare)[..., None], soft, filler)[:, : tokens.slots]
+        return jnp.where(jnp.pad(in_clip, spare)[..., None], soft, filler)[:, : tokens.placeholder_count]
 
     def embed(self, tokens: Array, positions: Array, soft: SoftTokens | None) -> tuple[Array, LayerInputs]:
         assert self.config.decoder
-        x = self.embedder.encode(tokens, self.dtype)
+        x = self.embedder.embed(tokens, self.dtype)
         if self.config.vision:
             x = self.embed_vision.replace_own(tokens, x)
         if self.config.audio:

@@ -32,12 +32,14 @@ class Gemma3nProcessor(Processor):
         self.size = image.section("size").integer("width", 768), image.section("size").integer("height", 768)
         self.pixels = PixelSettings.read(image, Image.Resampling.BILINEAR)
         if audio := config.audio:
-            self.longest_clip = min(self.longest_clip, audio.tokens.slots * 4 * audio.reduction * self.mel.hop_length)
+            self.longest_clip = min(
+                self.longest_clip, audio.tokens.placeholder_count * 4 * audio.reduction * self.mel.hop_length
+            )
 
     def image(self, source: ImageSource) -> Media:
         assert self.config.vision
         pixels = self.pixels.values(resize_width_first(load_image(source), *self.size, self.pixels.resample))
-        return _media("image", (pixels[None],), self.config.vision.tokens.slots, self.config.vision.tokens)
+        return _media("image", (pixels[None],), self.config.vision.tokens.placeholder_count, self.config.vision.tokens)
 
     def natural_size(self) -> tuple[int, int]:
         return self.size
@@ -53,7 +55,7 @@ class Gemma3nProcessor(Processor):
 
     def files(self) -> dict[str, Any]:
         towers = {"image": self.config.vision, "audio": self.config.audio}
-        slots = {f"{kind}_seq_length": tower.tokens.slots for kind, tower in towers.items() if tower}
+        slots = {f"{kind}_seq_length": tower.tokens.placeholder_count for kind, tower in towers.items() if tower}
         # The defaults of transformers' image processor are another model's.
         size = {"height": self.size[1], "width": self.size[0]}
         image = {"size": size, "resample": self.pixels.resample, "do_normalize": False}
@@ -82,10 +84,20 @@ def token_roles(config: Gemma3nConfig) -> dict[str, int]:
     roles: dict[str, int] = {}
     for kind, tower in {"image": config.vision, "audio": config.audio}.items():
         if tower:
-            roles |= {f"bo{kind[0]}": tower.tokens.begin, kind: tower.tokens.slot, f"eo{kind[0]}": tower.tokens.end}
+            roles |= {
+                f"bo{kind[0]}": tower.tokens.begin,
+                kind: tower.tokens.placeholder_id,
+                f"eo{kind[0]}": tower.tokens.end,
+            }
     return roles
 
 
 def _media(kind: str, arrays: tuple[np.ndarray, ...], count: int, tokens: MediaTokens) -> Media:
-    expansion: tuple[str | int, ...] = ("\n\n", tokens.begin, *[tokens.slot] * tokens.slots, tokens.end, "\n\n")
-    return Media(kind, arrays, count, tokens.slots, tokens.slot, expansion)
+    expansion: tuple[str | int, ...] = (
+        "\n\n",
+        tokens.begin,
+        *[tokens.placeholder_id] * tokens.placeholder_count,
+        tokens.end,
+        "\n\n",
+    )
+    return Media(kind, arrays, count, tokens.placeholder_count, tokens.placeholder_id, expansion)

@@ -8,7 +8,7 @@ from jaxmodels.models.tables.layers import (
     gemma_mlx_table,
     subsampler_table,
 )
-from jaxmodels.models.tables.links import TRANSPOSED, Table, in_part, link, norms, stacked, under
+from jaxmodels.models.tables.links import TRANSPOSED, WeightTable, in_part, link, norms, stacked, under
 
 _CONFORMER_NAMES = {
     "fflayer_start": "ffw_layer_start",
@@ -22,59 +22,61 @@ _CONFORMER_NAMES = {
 }
 
 
-def transformers_table(config: Gemma3nConfig) -> Table:
+def transformers_table(config: Gemma3nConfig) -> WeightTable:
     table = _decoder(config.decoder, "model" if config.text_only else "model.language_model") if config.decoder else []
     if config.vision:
-        table += in_part("vision", _vision(config.vision, config.width))
+        table += in_part("vision", _vision(config.vision, config.hidden_size))
     if config.audio:
-        table += in_part("audio", _audio(config.audio, config.width))
+        table += in_part("audio", _audio(config.audio, config.hidden_size))
     return table
 
 
-def mlx_table(config: Gemma3nConfig) -> Table:
+def mlx_table(config: Gemma3nConfig) -> WeightTable:
     """Follows mlx-vlm. mlx-lm, which drops the towers, keeps transformers' names."""
     return gemma_mlx_table(transformers_table(config))
 
 
-def _decoder(text: TextConfig, prefix: str) -> Table:
-    width = text.width
+def _decoder(text: TextConfig, prefix: str) -> WeightTable:
+    hidden_size = text.hidden_size
     streams = text.streams
     rank = text.laurel_rank
     altup = [
-        *norms(width, router_norm="router_norm"),
-        *link("modality_router", (width, streams), "modality_router.weight", TRANSPOSED),
+        *norms(hidden_size, router_norm="router_norm"),
+        *link("modality_router", (hidden_size, streams), "modality_router.weight", TRANSPOSED),
         *link("prediction_coefs", (streams,) * 3, "prediction_coefs.weight", "MAB -> (AB)M"),
         *link("correction_coefs", (streams,) * 2, "correction_coefs.weight", TRANSPOSED),
-        *link("correct_output_scale", (width,), "correct_output_scale"),
+        *link("correct_output_scale", (hidden_size,), "correct_output_scale"),
     ]
     laurel = [
-        *link("linear_left.w", (width, rank), "linear_left.weight", TRANSPOSED),
-        *link("linear_right.w", (rank, width), "linear_right.weight", TRANSPOSED),
-        *norms(width, post_laurel_norm="post_laurel_norm"),
+        *link("linear_left.w", (hidden_size, rank), "linear_left.weight", TRANSPOSED),
+        *link("linear_right.w", (rank, hidden_size), "linear_right.weight", TRANSPOSED),
+        *norms(hidden_size, post_laurel_norm="post_laurel_norm"),
     ]
     names = [f"altup_{kind}projections.{stream}" for kind in ("", "unembed_") for stream in range(streams - 1)]
-    projections = [row for name in names for row in link(f"{name}.w", (width, width), f"{name}.weight", TRANSPOSED)]
+    projections = [
+        row for name in names for row in link(f"{name}.w", (hidden_size, hidden_size), f"{name}.weight", TRANSPOSED)
+    ]
     table = gemma_decoder_table(text, prefix, under("altup", "altup", altup) + under("laurel", "laurel", laurel))
     return table + in_part("decoder", under("", prefix, projections))
 
 
-def _vision(vision: VisionConfig, width: int) -> Table:
+def _vision(vision: VisionConfig, hidden_size: int) -> WeightTable:
     tower = under("vision_encoder", "model.vision_tower.timm_model", mobilenet_table(vision.tower))
-    return tower + _media_embedder("embed_vision", vision.tokens, vision.tower.width, width)
+    return tower + _media_embedder("embed_vision", vision.tokens, vision.tower.hidden_size, hidden_size)
 
 
-def _audio(audio: AudioConfig, width: int) -> Table:
+def _audio(audio: AudioConfig, hidden_size: int) -> WeightTable:
     block = conformer_block_table(audio.tower, _CONFORMER_NAMES)
     blocks = [under("", f"conformer.{index}", block) for index in range(audio.tower.depth)]
     tower = subsampler_table(audio.tower, "conv_") + stacked("conformer.stacked_layers", blocks)
-    embedder = _media_embedder("embed_audio", audio.tokens, audio.tower.width, width)
+    embedder = _media_embedder("embed_audio", audio.tokens, audio.tower.hidden_size, hidden_size)
     return under("audio_encoder", "model.audio_tower", tower) + embedder
 
 
-def _media_embedder(name: str, tokens: MediaTokens, tower_width: int, width: int) -> Table:
+def _media_embedder(name: str, tokens: MediaTokens, tower_hidden_size: int, hidden_size: int) -> WeightTable:
     table = [
-        *link("embedding", (tokens.id_count, tower_width), "embedding.weight"),
-        *norms(tower_width, hard_embedding_norm="hard_embedding_norm", soft_embedding_norm="soft_embedding_norm"),
-        *link("embedding_projection.w", (tower_width, width), "embedding_projection.weight", TRANSPOSED),
+        *link("embedding", (tokens.id_count, tower_hidden_size), "embedding.weight"),
+        *norms(tower_hidden_size, hard_embedding_norm="hard_embedding_norm", soft_embedding_norm="soft_embedding_norm"),
+        *link("embedding_projection.w", (tower_hidden_size, hidden_size), "embedding_projection.weight", TRANSPOSED),
     ]
     return under(name, f"model.{name}", table)

@@ -42,9 +42,9 @@ class ConvNorm(nnx.Module):
 class EdgeResidual(nnx.Module):
     def __init__(self, spec: EdgeSpec, *, rngs: nnx.Rngs) -> None:
         self.skip = spec.skip
-        self.conv_exp = Conv(spec.inputs, spec.hidden, spec.kernel, spec.stride, rngs=rngs)
-        self.conv_pwl = _pointwise(spec.hidden, spec.outputs, _NARROWING, rngs)
-        self.bn1 = RMSNorm(spec.hidden)
+        self.conv_exp = Conv(spec.inputs, spec.intermediate_size, spec.kernel, spec.stride, rngs=rngs)
+        self.conv_pwl = _pointwise(spec.intermediate_size, spec.outputs, _NARROWING, rngs)
+        self.bn1 = RMSNorm(spec.intermediate_size)
         self.bn2 = RMSNorm(spec.outputs)
 
     def __call__(self, x: Array) -> Array:
@@ -58,10 +58,12 @@ class InvertedResidual(nnx.Module):
         if spec.start_kernel:
             stride = 1 if spec.mid_kernel else spec.stride
             self.dw_start = ConvNorm(Conv(spec.inputs, None, spec.start_kernel, stride, rngs=rngs), spec.inputs)
-        self.pw_exp = ConvNorm(_pointwise(spec.inputs, spec.hidden, _WIDENING, rngs), spec.hidden)
+        self.pw_exp = ConvNorm(_pointwise(spec.inputs, spec.intermediate_size, _WIDENING, rngs), spec.intermediate_size)
         if spec.mid_kernel:
-            self.dw_mid = ConvNorm(Conv(spec.hidden, None, spec.mid_kernel, spec.stride, rngs=rngs), spec.hidden)
-        self.pw_proj = ConvNorm(_pointwise(spec.hidden, spec.outputs, _NARROWING, rngs), spec.outputs)
+            self.dw_mid = ConvNorm(
+                Conv(spec.intermediate_size, None, spec.mid_kernel, spec.stride, rngs=rngs), spec.intermediate_size
+            )
+        self.pw_proj = ConvNorm(_pointwise(spec.intermediate_size, spec.outputs, _NARROWING, rngs), spec.outputs)
         if spec.layer_scale:
             self.layer_scale = nnx.Param(jnp.ones(spec.outputs))
 
@@ -114,7 +116,7 @@ class FusionAdapter(nnx.Module):
     def __init__(self, spec: MobileNetSpec, *, rngs: nnx.Rngs) -> None:
         self.resolution = spec.resolution
         self.ffn = InvertedResidual(spec.fusion, rngs=rngs)
-        self.norm = RMSNorm(spec.width)
+        self.norm = RMSNorm(spec.hidden_size)
 
     def __call__(self, fine: Array, coarse: Array) -> Array:
         batch, height, width, _ = fine.shape

@@ -30,7 +30,7 @@ class Markers:
     """The ids that open a medium in a prompt, fill its slots and close it."""
 
     begin: int
-    slot: int
+    placeholder_id: int
     end: int
 
 
@@ -43,7 +43,7 @@ class Gemma4DecoderConfig(GemmaDecoderConfig):
 @dataclass(frozen=True)
 class VisionTower:
     attention: AttentionSpec
-    hidden: int
+    intermediate_size: int
     depth: int
     standardize: bool
 
@@ -51,7 +51,7 @@ class VisionTower:
 @dataclass(frozen=True)
 class VisionConfig:
     tower: VisionTower | None
-    width: int
+    hidden_size: int
     patch: int
     pool: int
     table_size: int
@@ -79,8 +79,8 @@ class Gemma4Config(LanguageConfig):
     decoder: Gemma4DecoderConfig | None
     vision: VisionConfig | None
     audio: AudioConfig | None
-    picture_slot_ids: tuple[int, ...] = ()
-    slot_ids: tuple[int, ...] = ()
+    picture_placeholder_ids: tuple[int, ...] = ()
+    placeholder_ids: tuple[int, ...] = ()
     text_only: bool = False
     unified: bool = False
 
@@ -94,7 +94,7 @@ def read_config(settings: Settings) -> Gemma4Config:
         text = text.updated({**_UNIFIED_DEFAULTS, **text.values, "hidden_size_per_layer_input": 0})
     decoder = _read_text(text, settings.flag("tie_word_embeddings", True))
     if text_only:
-        return Gemma4Config(decoder.width, decoder, None, None, text_only=True, unified=unified)
+        return Gemma4Config(decoder.hidden_size, decoder, None, None, text_only=True, unified=unified)
     begin = settings.integer("boi_token_id", 255_999)
     end = settings.integer("eoi_token_id", 258_882)
     image = Markers(begin, settings.integer("image_token_id", 258_880), end)
@@ -106,12 +106,12 @@ def read_config(settings: Settings) -> Gemma4Config:
     )
     read_vision, read_audio = (_read_patches, _read_waveform) if unified else (_read_vision, _read_audio)
     return Gemma4Config(
-        decoder.width,
+        decoder.hidden_size,
         decoder,
         read_vision(settings.section("vision_config"), image, video) if "vision_config" in settings else None,
         read_audio(settings.section("audio_config"), audio) if "audio_config" in settings else None,
-        picture_slot_ids=(image.slot, video.slot),
-        slot_ids=(image.slot, video.slot, audio.slot),
+        picture_placeholder_ids=(image.placeholder_id, video.placeholder_id),
+        placeholder_ids=(image.placeholder_id, video.placeholder_id, audio.placeholder_id),
         unified=unified,
     )
 
@@ -121,19 +121,21 @@ def _read_text(text: Settings, tied_head: bool) -> Gemma4DecoderConfig:
     text.require_one_of("use_bidirectional_attention", None, "vision")
     text.require_one_of("pad_token_id", 0)
     text.require_one_of("attention_bias", False)
-    width = text.integer("hidden_size", 2304)
+    hidden_size = text.integer("hidden_size", 2304)
     depth = text.integer("num_hidden_layers", 30)
     types = (*layer_types(text, depth, period=6)[:-1], FULL)  # transformers makes the last layer full in any case.
     sources = kv_sources(text, types, 0)
-    hidden = text.integer("intermediate_size", 9216)
+    intermediate_size = text.integer("intermediate_size", 9216)
     doubled = text.flag("use_double_wide_mlp", False)
     return Gemma4DecoderConfig(
-        vocabulary=text.integer("vocab_size", 262_144),
-        width=width,
-        context=text.integer("max_position_embeddings", 131_072),
+        vocab_size=text.integer("vocab_size", 262_144),
+        hidden_size=hidden_size,
+        max_position_embeddings=text.integer("max_position_embeddings", 131_072),
         norm_eps=text.number("rms_norm_eps", 1e-6),
         attention=tuple(_read_attention(text, index, types[index], sources[index]) for index in range(depth)),
-        hidden=tuple(2 * hidden if doubled and source is not None else hidden for source in sources),
+        intermediate_size=tuple(
+            2 * intermediate_size if doubled and source is not None else intermediate_size for source in sources
+        ),
         tied_head=tied_head,
         per_layer_shape=(
             text.integer("vocab_size_per_layer_input", 262_144),
@@ -172,10 +174,10 @@ def _read_attention(text: Settings, index: int, kind: str, source: int | None) -
         theta = plain_rope_theta(text, rope, "rope_theta", 1e4)
         fraction = 1.0
     window = text.integer("sliding_window", 512) if kind == SLIDING else None
-    width = text.integer("hidden_size", 2304)
+    hidden_size = text.integer("hidden_size", 2304)
     eps = text.number("rms_norm_eps", 1e-6)
     return AttentionSpec(
-        width,
+        hidden_size,
         heads,
         kv_heads,
         size,
@@ -184,7 +186,7 @@ def _read_attention(text: Settings, index: int, kind: str, source: int | None) -
         window,
         source,
         eps,
-        unit_values=True,
+        value_norm=True,
         values_from_keys=values_from_keys,
     )
 
@@ -196,21 +198,21 @@ def _read_vision(vision: Settings, image: Markers, video: Markers) -> VisionConf
     attention = AttentionSpec(
         vision.integer("hidden_size", 768),
         *head_counts(vision, 12, 12),
-        head_size=vision.integer("head_dim", 64),
+        head_dim=vision.integer("head_dim", 64),
         rope_theta=vision.section("rope_parameters").number("rope_theta", 100),
         norm_eps=eps,
-        unit_values=True,
+        value_norm=True,
         clipped=vision.flag("use_clipped_linears", False),
     )
     tower = VisionTower(
         attention,
-        hidden=vision.integer("intermediate_size", 3072),
+        intermediate_size=vision.integer("intermediate_size", 3072),
         depth=vision.integer("num_hidden_layers", 16),
         standardize=vision.flag("standardize", False),
     )
     return VisionConfig(
         tower,
-        attention.width,
+        attention.hidden_size,
         patch=vision.integer("patch_size", 16),
         pool=vision.integer("pooling_kernel_size", 3),
         table_size=vision.integer("position_embedding_size", 10_240),
@@ -221,12 +223,12 @@ def _read_vision(vision: Settings, image: Markers, video: Markers) -> VisionConf
 
 
 def _read_patches(vision: Settings, image: Markers, video: Markers) -> VisionConfig:
-    width = vision.integer("mm_embed_dim", 3840)
-    if vision.integer("output_proj_dims", 3840) != width:
-        vision.refuse("output_proj_dims", f"{width}, as `mm_embed_dim` is")
+    hidden_size = vision.integer("mm_embed_dim", 3840)
+    if vision.integer("output_proj_dims", 3840) != hidden_size:
+        vision.refuse("output_proj_dims", f"{hidden_size}, as `mm_embed_dim` is")
     return VisionConfig(
         None,
-        width,
+        hidden_size,
         patch=vision.integer("patch_size", 16),
         pool=vision.integer("pooling_kernel_size", 3),
         table_size=vision.integer("mm_posemb_size", 1120),
@@ -249,7 +251,7 @@ def _read_audio(audio: Settings, markers: Markers) -> AudioConfig:
         audio.refuse("attention_chunk_size", f"{left - 1}: any other shifts transformers' relative positions")
     channels = audio.list_of("subsampling_conv_channels", int, [128, 32], count=2)
     tower = ConformerSpec(
-        width=audio.integer("hidden_size", 1024),
+        hidden_size=audio.integer("hidden_size", 1024),
         heads=audio.integer("num_attention_heads", 8),
         depth=audio.integer("num_hidden_layers", 12),
         # transformers sees 12 steps and DeepMind's code 13. No released weights have settled which is meant.

@@ -17,12 +17,12 @@ from jaxmodels.models.gemma4.config import Gemma4DecoderConfig
 class MixtureOfExperts(nnx.Module):
     """The experts that 26B-A4B has beside each MLP, between norms of their own."""
 
-    def __init__(self, width: int, spec: ExpertsSpec, eps: float, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, hidden_size: int, spec: ExpertsSpec, eps: float, *, rngs: nnx.Rngs) -> None:
         self.spec = spec
-        self.pre_norm, self.post_norm, self.router_norm = (RMSNorm(width, eps) for _ in range(3))
-        self.router = make_router(width, spec, rngs)
+        self.pre_norm, self.post_norm, self.router_norm = (RMSNorm(hidden_size, eps) for _ in range(3))
+        self.router = make_router(hidden_size, spec, rngs)
         self.per_expert_scale = nnx.Param(jnp.ones(spec.count))
-        self.experts = make_experts(width, spec, jax.nn.gelu, rngs)
+        self.experts = make_experts(hidden_size, spec, jax.nn.gelu, rngs)
 
     def __call__(self, x: Array, real: Array) -> tuple[Array, ExpertLoad]:
         logits = self.router(self.router_norm(x.astype(jnp.float32)) * x.shape[-1] ** -0.5)
@@ -33,13 +33,13 @@ class MixtureOfExperts(nnx.Module):
 
 class DecoderLayer(GemmaBlock):
     def __init__(self, config: Gemma4DecoderConfig, index: int, *, rngs: nnx.Rngs) -> None:
-        super().__init__(Attention(config.attention[index], rngs=rngs), config.hidden[index], rngs=rngs)
+        super().__init__(Attention(config.attention[index], rngs=rngs), config.intermediate_size[index], rngs=rngs)
         if per_layer_width := config.per_layer_shape[-1]:
             self.add_per_layer_input(per_layer_width, rngs=rngs)
         self.has_experts = config.experts is not None
         if config.experts:
-            self.moe = MixtureOfExperts(config.width, config.experts, config.norm_eps, rngs=rngs)
-            self.post_mlp_norm = RMSNorm(config.width, config.norm_eps)
+            self.moe = MixtureOfExperts(config.hidden_size, config.experts, config.norm_eps, rngs=rngs)
+            self.post_mlp_norm = RMSNorm(config.hidden_size, config.norm_eps)
         self.skip_scale = nnx.Param(jnp.ones(1))
 
     def __call__(self, x: Array, inputs: LayerInputs, state: LayerState) -> tuple[Array, LayerState]:

@@ -25,7 +25,7 @@ from jaxmodels.models.common.gguf import (
 from jaxmodels.models.gemma4.config import Gemma4Config, Gemma4DecoderConfig
 from jaxmodels.models.gemma4.mmproj import mmproj_table, read_towers, tower_settings, write_towers
 from jaxmodels.models.gemma4.tables import transformers_table
-from jaxmodels.models.tables.links import Table, renamed, substituting
+from jaxmodels.models.tables.links import WeightTable, renamed, substituting
 from jaxmodels.progress import log
 from jaxmodels.settings import Settings
 
@@ -54,7 +54,7 @@ _MARKERS = {
 _STILL = np.float32(1e30)
 
 
-def _table(config: Gemma4Config) -> Table:
+def _table(config: Gemma4Config) -> WeightTable:
     text = renamed(transformers_table(replace(config, vision=None, audio=None)), substituting(_TEXT_NAMES))
     # llama.cpp uses any head that a file has, so a tied one must not be written.
     return [row for row in text if not (row.unused and row.name == "output.weight")] + mmproj_table(config)
@@ -159,12 +159,12 @@ def _write_text(config: Gemma4Config, tensors: Tensors) -> tuple[dict[str, Any],
         "final_logit_softcapping": text.logit_cap or 0.0,
     }
     for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
-        metadata |= {key: full.head_size, f"{key}_swa": local.head_size}
+        metadata |= {key: full.head_dim, f"{key}_swa": local.head_dim}
     if experts := text.experts:
         metadata |= {"expert_count": experts.count, "expert_used_count": experts.top_k}
-        metadata["expert_feed_forward_length"] = experts.hidden
-    tensors = resized(tensors, PER_LAYER_TABLE, text.vocabulary) if PER_LAYER_TABLE in tensors else tensors
-    rope_factors = constant(ROPE_FACTORS, _rope_factors(full.head_size // 2, full.rope_fraction))
+        metadata["expert_feed_forward_length"] = experts.intermediate_size
+    tensors = resized(tensors, PER_LAYER_TABLE, text.vocab_size) if PER_LAYER_TABLE in tensors else tensors
+    rope_factors = constant(ROPE_FACTORS, _rope_factors(full.head_dim // 2, full.rope_fraction))
     return metadata, {ROPE_FACTORS: rope_factors, **tensors}
 
 

@@ -12,7 +12,7 @@ from jaxmodels.models.common.family import Tensors
 from jaxmodels.models.common.gguf import GEMMA_TOWER_NAMES, as_written, stored_shape, tower_metadata
 from jaxmodels.models.gemma4.config import AudioConfig, Gemma4Config, VisionConfig
 from jaxmodels.models.gemma4.tables import transformers_table
-from jaxmodels.models.tables.links import Table, renamed, substituting
+from jaxmodels.models.tables.links import WeightTable, renamed, substituting
 from jaxmodels.progress import log
 from jaxmodels.settings import Settings
 
@@ -49,7 +49,7 @@ _SCALES = "per_dim_scale.weight"
 _EPS = "attention.layer_norm_epsilon"
 
 
-def mmproj_table(config: Gemma4Config) -> Table:
+def mmproj_table(config: Gemma4Config) -> WeightTable:
     table = renamed(transformers_table(replace(config, decoder=None)), substituting(_TOWER_NAMES))
     return [row.replace(layout_text="PAD -> APD") if row.name == _POSITIONS else row for row in table]
 
@@ -71,11 +71,11 @@ def tower_settings(metadata: Settings, tensors: Tensors, beside: Settings) -> di
             _embedder_settings(shape) if unified else _vision_tower_settings(metadata, tensors, shape)
         )
     if any(name.startswith(("a.", "mm.a.")) for name in tensors):
-        width = shape("mm.a.input_projection", 2)[1]
+        hidden_size = shape("mm.a.input_projection", 2)[1]
         found["audio"] = (
-            {"audio_embed_dim": width}
+            {"audio_embed_dim": hidden_size}
             if unified
-            else _conformer_settings(metadata, tensors, shape) | {"output_proj_dims": width}
+            else _conformer_settings(metadata, tensors, shape) | {"output_proj_dims": hidden_size}
         )
     sections = {
         f"{part}_config": {**beside.section(f"{part}_config").values, **values, "model_type": f"{kind}_{part}"}
@@ -96,15 +96,15 @@ def _vision_settings(metadata: Settings) -> dict[str, Any]:
 
 
 def _embedder_settings(shape: _ShapeOf) -> dict[str, Any]:
-    _, positions, width = shape("v.position_embd", 3)
-    return {"mm_embed_dim": width, "output_proj_dims": width, "mm_posemb_size": positions}
+    _, positions, hidden_size = shape("v.position_embd", 3)
+    return {"mm_embed_dim": hidden_size, "output_proj_dims": hidden_size, "mm_posemb_size": positions}
 
 
 def _vision_tower_settings(metadata: Settings, tensors: Tensors, shape: _ShapeOf) -> dict[str, Any]:
-    _, positions, width = shape("v.position_embd", 3)
+    _, positions, hidden_size = shape("v.position_embd", 3)
     (size,) = shape("v.blk.0.attn_q_norm", 1)
     return {
-        "hidden_size": width,
+        "hidden_size": hidden_size,
         "position_embedding_size": positions,
         "num_hidden_layers": metadata.integer("clip.vision.block_count"),
         "intermediate_size": shape("v.blk.0.ffn_up", 2)[0],
@@ -118,9 +118,9 @@ def _vision_tower_settings(metadata: Settings, tensors: Tensors, shape: _ShapeOf
 
 def _conformer_settings(metadata: Settings, tensors: Tensors, shape: _ShapeOf) -> dict[str, Any]:
     """Leaves out the epsilon, which is wrong in early files."""
-    width, kernel = shape("a.blk.0.conv_dw", 2)
+    hidden_size, kernel = shape("a.blk.0.conv_dw", 2)
     return {
-        "hidden_size": width,
+        "hidden_size": hidden_size,
         "conv_kernel_size": kernel,
         "num_hidden_layers": metadata.integer("clip.audio.block_count"),
         "num_attention_heads": metadata.integer("clip.audio.attention.head_count"),
@@ -144,10 +144,10 @@ def write_towers(config: Gemma4Config, tensors: Tensors) -> tuple[dict[str, Any]
     metadata: dict[str, Any] = {}
     if _PATCHES in tensors:
         assert config.vision
-        metadata |= _vision_metadata(config.vision, config.width)
+        metadata |= _vision_metadata(config.vision, config.hidden_size)
     if "mm.a.input_projection.weight" in tensors:
         assert config.audio
-        metadata |= _audio_metadata(config.audio, config.width)
+        metadata |= _audio_metadata(config.audio, config.hidden_size)
     for name, tensor in tensors.items():
         if name in _BY_COLOUR:
             tensors[name] = _transposed_patches(tensor, (-1, 3))
@@ -158,17 +158,17 @@ def write_towers(config: Gemma4Config, tensors: Tensors) -> tuple[dict[str, Any]
         elif not tensor.shape:
             tensors[name] = tensor.reshaped((1,))
     if _PATCHES in tensors and (vision := config.vision) and vision.tower:
-        tensors[_PATCHES] = tensors[_PATCHES].reshaped((vision.width, 3, vision.patch, vision.patch))
+        tensors[_PATCHES] = tensors[_PATCHES].reshaped((vision.hidden_size, 3, vision.patch, vision.patch))
     return metadata, tensors
 
 
-def _vision_metadata(vision: VisionConfig, text_width: int) -> dict[str, Any]:
+def _vision_metadata(vision: VisionConfig, text_hidden_size: int) -> dict[str, Any]:
     tower = vision.tower
     values = {
         "image_size": 224,  # Unused, but required.
         "patch_size": vision.patch,
         "projector.scale_factor": vision.pool,
-        "feed_forward_length": tower.hidden if tower else 0,
+        "feed_forward_length": tower.intermediate_size if tower else 0,
         "block_count": tower.depth if tower else 0,
         "attention.head_count": tower.attention.heads if tower else 0,
         _EPS: vision.norm_eps,
@@ -177,22 +177,24 @@ def _vision_metadata(vision: VisionConfig, text_width: int) -> dict[str, Any]:
     }
     if spec := tower and tower.attention:
         heads = {
-            "head_dim": (spec.head_size, spec.width / spec.heads),
+            "head_dim": (spec.head_dim, spec.hidden_size / spec.heads),
             "num_key_value_heads": (spec.kv_heads, spec.heads),
         }
         _announce_unusual("vision", heads | {"rope_theta": (spec.rope_theta, 100)})
     # Without `use_gelu`, llama.cpp takes a rougher form of it.
     projector = "gemma4v" if tower else "gemma4uv"
-    return tower_metadata("vision", projector, vision.width, text_width, values) | {"use_gelu": True}
+    return tower_metadata("vision", projector, vision.hidden_size, text_hidden_size, values) | {"use_gelu": True}
 
 
-def _audio_metadata(audio: AudioConfig, text_width: int) -> dict[str, Any]:
+def _audio_metadata(audio: AudioConfig, text_hidden_size: int) -> dict[str, Any]:
     if not (tower := audio.tower):
         _announce_unusual(
             "audio", {"audio_embed_dim": (audio.output_width, 640), "rms_norm_eps": (audio.norm_eps, 1e-6)}
         )
         values = {"feed_forward_length": 0, "block_count": 0, "attention.head_count": 0, "num_mel_bins": 128}
-        return tower_metadata("audio", "gemma4ua", audio.output_width, text_width, values | {_EPS: audio.norm_eps})
+        return tower_metadata(
+            "audio", "gemma4ua", audio.output_width, text_hidden_size, values | {_EPS: audio.norm_eps}
+        )
     fixed = {
         "attention_context_left": (tower.span + 1, 13),
         "attention_logit_cap": (tower.logit_cap, 50),
@@ -203,7 +205,7 @@ def _audio_metadata(audio: AudioConfig, text_width: int) -> dict[str, Any]:
     }
     _announce_unusual("audio", fixed)
     values = {"block_count": tower.depth, "attention.head_count": tower.heads, "num_mel_bins": tower.mel_bins}
-    return tower_metadata("audio", "gemma4a", tower.width, text_width, values | {_EPS: audio.norm_eps})
+    return tower_metadata("audio", "gemma4a", tower.hidden_size, text_hidden_size, values | {_EPS: audio.norm_eps})
 
 
 def _announce_unusual(part: str, own_and_assumed: dict[str, tuple[float, float]]) -> None:

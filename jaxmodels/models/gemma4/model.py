@@ -22,7 +22,7 @@ from jaxmodels.models.gemma4.vision import PatchEmbedder, VisionEncoder
 class AudioEncoder(nnx.Module):
     def __init__(self, config: AudioConfig, tower: ConformerSpec, *, rngs: nnx.Rngs) -> None:
         norm = functools.partial(LayerNorm, eps=config.norm_eps)
-        shape = (tower.width, config.output_width)
+        shape = (tower.hidden_size, config.output_width)
         self.feature = Subsampler(tower, norm, padding=((1, 1), (1, 1)), rngs=rngs)
         self.conformer = Conformer(tower, rngs=rngs)
         self.output_projection = Dense("D,DE", shape, ("embed", None), bias=True, rngs=rngs)
@@ -35,13 +35,13 @@ class Gemma4Embedder(GemmaEmbedder):
     def __init__(self, config: Gemma4Config, *, rngs: nnx.Rngs) -> None:
         to_text = functools.partial(Einsum, "E,ED", axes=(None, "embed"), rngs=rngs)
         if text := config.decoder:
-            self.add_token_table(text.vocabulary, text.width, rngs=rngs)
+            self.add_token_embeddings(text.vocab_size, text.hidden_size, rngs=rngs)
         if text and text.per_layer_shape[-1]:
-            self.add_per_layer_table(text.per_layer_shape, text.width, text.norm_eps, rngs=rngs)
+            self.add_per_layer_embeddings(text.per_layer_shape, text.hidden_size, text.norm_eps, rngs=rngs)
         if config.vision:
-            self.mm_input_projection = to_text((config.vision.width, config.width))
+            self.mm_input_projection = to_text((config.vision.hidden_size, config.hidden_size))
         if config.audio:
-            self.audio_input_projection = to_text((config.audio.output_width, config.width))
+            self.audio_input_projection = to_text((config.audio.output_width, config.hidden_size))
 
 
 class Gemma4(LanguageModel):
@@ -53,10 +53,10 @@ class Gemma4(LanguageModel):
         self.embedder = Gemma4Embedder(config, rngs=rngs)
         if text := config.decoder:
             self.set_layers([DecoderLayer(text, index, rngs=rngs) for index in range(len(text.attention))])
-            self.final_norm = RMSNorm(text.width, text.norm_eps)
+            self.final_norm = RMSNorm(text.hidden_size, text.norm_eps)
             self.add_head(text, rngs=rngs)
             self.logit_cap = text.logit_cap
-            self.two_way_ids = config.picture_slot_ids if text.two_way_pictures else ()
+            self.bidirectional_ids = config.picture_placeholder_ids if text.two_way_pictures else ()
         if vision := config.vision:
             self.vision_encoder = (
                 VisionEncoder(vision, vision.tower, rngs=rngs) if vision.tower else PatchEmbedder(vision, rngs=rngs)
@@ -79,11 +79,11 @@ class Gemma4(LanguageModel):
         return self.embedder.audio_input_projection(rms_normalize(features, audio.norm_eps))
 
     def embed(self, tokens: Array, positions: Array, soft: SoftTokens | None) -> tuple[Array, LayerInputs]:
-        text_ids = jnp.where(jnp.isin(tokens, jnp.array(self.config.slot_ids, int)), 0, tokens)
-        x = with_soft_tokens(self.embedder.encode(text_ids, self.dtype), soft)
+        text_ids = jnp.where(jnp.isin(tokens, jnp.array(self.config.placeholder_ids, int)), 0, tokens)
+        x = with_soft_tokens(self.embedder.embed(text_ids, self.dtype), soft)
         inputs = LayerInputs(positions, positions)
-        if self.two_way_ids and soft is not None:
-            in_picture = jnp.isin(tokens, jnp.array(self.two_way_ids))
+        if self.bidirectional_ids and soft is not None:
+            in_picture = jnp.isin(tokens, jnp.array(self.bidirectional_ids))
             inputs = inputs._replace(lookahead=Lookahead.within(in_picture, soft.frame_tokens))
         if "per_layer_embeddings" in self.embedder.tables:
             inputs = inputs._replace(per_layer_input=self.embedder.per_layer_inputs(text_ids, x))

@@ -53,7 +53,9 @@ class Gemma4Processor(Processor):
         # Pillow's own order of passes is that of DeepMind's code. 12B's only reference resizes with torchvision.
         resized = resize_width_first(image, *size, resample) if self.config.unified else image.resize(size, resample)
         patches, positions, count = self._patches(self.image_pixels.values(resized), self.image_budget)
-        return Media("image", (patches[None], positions[None]), count, count, markers.slot, _marked(markers, count))
+        return Media(
+            "image", (patches[None], positions[None]), count, count, markers.placeholder_id, _marked(markers, count)
+        )
 
     def video(self, source: VideoSource) -> Media:
         """Takes evenly spaced frames, each after its timestamp. A video with few frames gives them all."""
@@ -69,7 +71,12 @@ class Gemma4Processor(Processor):
             expansion += [f"{' ' if frames else ''}{int(time // 60):02}:{int(time % 60):02} ", *_marked(markers, count)]
             frames.append([patches, positions])
         return Media(
-            "video", tuple(map(np.stack, zip(*frames, strict=True))), count, count, markers.slot, tuple(expansion)
+            "video",
+            tuple(map(np.stack, zip(*frames, strict=True))),
+            count,
+            count,
+            markers.placeholder_id,
+            tuple(expansion),
         )
 
     def audio(self, source: AudioSource) -> Media:
@@ -85,7 +92,7 @@ class Gemma4Processor(Processor):
             size = self.config.audio.output_width
             frames = np.pad(samples, (0, -len(samples) % size)).reshape(-1, size)
             count = len(frames)
-        return Media("audio", padded_frames(frames), count, count, markers.slot, _marked(markers, count))
+        return Media("audio", padded_frames(frames), count, count, markers.placeholder_id, _marked(markers, count))
 
     def set_max_image_tokens(self, limit: int) -> None:
         if not 1 <= limit <= (most := max(self.image_budget, *_TRANSFORMERS_BUDGETS)):
@@ -158,11 +165,15 @@ class Gemma4Processor(Processor):
 def token_roles(config: Gemma4Config) -> dict[str, int]:
     roles: dict[str, int] = {}
     if config.vision:
-        roles |= {"boi": config.vision.image.begin, "image": config.vision.image.slot, "eoi": config.vision.image.end}
+        roles |= {
+            "boi": config.vision.image.begin,
+            "image": config.vision.image.placeholder_id,
+            "eoi": config.vision.image.end,
+        }
     if config.audio:
         roles |= {
             "boa": config.audio.markers.begin,
-            "audio": config.audio.markers.slot,
+            "audio": config.audio.markers.placeholder_id,
             "eoa": config.audio.markers.end,
         }
     return roles
@@ -181,5 +192,5 @@ def _with_true_budget(settings: Settings) -> Settings:
     return settings.updated({"max_soft_tokens": settings.integer(_TRUE_BUDGET)}, without=("do_resize",))
 
 
-def _marked(markers: Markers, slots: int) -> tuple[int, ...]:
-    return markers.begin, *[markers.slot] * slots, markers.end
+def _marked(markers: Markers, placeholder_count: int) -> tuple[int, ...]:
+    return markers.begin, *[markers.placeholder_id] * placeholder_count, markers.end

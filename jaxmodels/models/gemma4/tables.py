@@ -21,7 +21,7 @@ from jaxmodels.models.tables.layers import (
 )
 from jaxmodels.models.tables.links import (
     TRANSPOSED,
-    Table,
+    WeightTable,
     in_part,
     layer_norms,
     linear,
@@ -82,25 +82,25 @@ def recognise(stored: TensorSet) -> list[NamingScheme[Gemma4Config]]:
     return schemes
 
 
-def transformers_table(config: Gemma4Config, experts: ExpertsForm = "fused") -> Table:
+def transformers_table(config: Gemma4Config, experts: ExpertsForm = "fused") -> WeightTable:
     prefix = "model" if config.text_only else "model.language_model"
     table = _decoder(config.decoder, prefix, experts) if config.decoder else []
     if vision := config.vision:
         encoder = _vision(vision, vision.tower) if vision.tower else _patch_embedder(vision)
-        table += in_part("vision", encoder + _to_text("mm", "vision", vision.width, config.width))
+        table += in_part("vision", encoder + _to_text("mm", "vision", vision.hidden_size, config.hidden_size))
     if audio := config.audio:
         encoder = _audio(audio, audio.tower) if audio.tower else []
-        table += in_part("audio", encoder + _to_text("audio", "audio", audio.output_width, config.width))
+        table += in_part("audio", encoder + _to_text("audio", "audio", audio.output_width, config.hidden_size))
     return table
 
 
-def module_table(config: Gemma4Config) -> Table:
+def module_table(config: Gemma4Config) -> WeightTable:
     """Follows transformers' modules, which for 12B's pictures are named otherwise than its files' tensors."""
     table = transformers_table(config)
     return renamed(table, _unified_module_name) if config.unified else table
 
 
-def orbax_table(config: Gemma4Config) -> Table:
+def orbax_table(config: Gemma4Config) -> WeightTable:
     """Follows the module's own tree, but for the experts, and the audio layers, which have keys with a slash."""
     table = []
     for row in native(transformers_table(config)):
@@ -113,37 +113,39 @@ def orbax_table(config: Gemma4Config) -> Table:
         else:
             table.append(row)
     # The release holds two tables that neither reference reads.
-    widths = {"mm": config.vision and config.vision.width, "audio": config.audio and config.audio.output_width}
-    for medium, width in () if config.unified else widths.items():
+    widths = {"mm": config.vision and config.vision.hidden_size, "audio": config.audio and config.audio.output_width}
+    for medium, hidden_size in () if config.unified else widths.items():
         name = f"embedder.{medium}_input_embedding_extra"
-        table += unused(link(name, (_EXTRA_ROWS, width or 0), name))
+        table += unused(link(name, (_EXTRA_ROWS, hidden_size or 0), name))
     return renamed(table, _orbax_name_with_experts) if config.decoder and config.decoder.experts else table
 
 
-def _orbax_table_of(stored: Collection[str], config: Gemma4Config) -> Table:
+def _orbax_table_of(stored: Collection[str], config: Gemma4Config) -> WeightTable:
     """DeepMind's package saves some weights without the `.w` that they have in the release."""
     return renamed(orbax_table(config), lambda name: bare if (bare := name.removesuffix(".w")) in stored else name)
 
 
-def _decoder(text: Gemma4DecoderConfig, prefix: str, experts: ExpertsForm) -> Table:
+def _decoder(text: Gemma4DecoderConfig, prefix: str, experts: ExpertsForm) -> WeightTable:
     in_every_layer = link("skip_scale", (1,), "layer_scalar")
     if text.experts:
-        in_every_layer += norms(text.width, post_mlp_norm="post_feedforward_layernorm_1")
-        in_every_layer += under("moe", "", _mixture(text.width, text.experts, experts))
+        in_every_layer += norms(text.hidden_size, post_mlp_norm="post_feedforward_layernorm_1")
+        in_every_layer += under("moe", "", _mixture(text.hidden_size, text.experts, experts))
     return gemma_decoder_table(text, prefix, in_every_layer)
 
 
-def _mixture(width: int, spec: ExpertsSpec, form: ExpertsForm) -> Table:
+def _mixture(hidden_size: int, spec: ExpertsSpec, form: ExpertsForm) -> WeightTable:
     return [
-        *norms(width, pre_norm="pre_feedforward_layernorm_2", post_norm="post_feedforward_layernorm_2"),
-        *link("router_norm.scale", (width,), "router.scale"),
-        *link("router.w", (width, spec.count), "router.proj.weight", TRANSPOSED),
+        *norms(hidden_size, pre_norm="pre_feedforward_layernorm_2", post_norm="post_feedforward_layernorm_2"),
+        *link("router_norm.scale", (hidden_size,), "router.scale"),
+        *link("router.w", (hidden_size, spec.count), "router.proj.weight", TRANSPOSED),
         *link("per_expert_scale", (spec.count,), "router.per_expert_scale"),
-        *under("experts", "experts.switch_glu" if form == "stacked" else "experts", experts_table(width, spec, form)),
+        *under(
+            "experts", "experts.switch_glu" if form == "stacked" else "experts", experts_table(hidden_size, spec, form)
+        ),
     ]
 
 
-def _clippable(block: Table, clipped: bool) -> Table:
+def _clippable(block: WeightTable, clipped: bool) -> WeightTable:
     """Renames a tower's projections, which transformers wraps in a module that holds their clip ranges."""
     table = []
     for row in block:
@@ -154,41 +156,43 @@ def _clippable(block: Table, clipped: bool) -> Table:
     return table
 
 
-def _vision(vision: VisionConfig, tower: VisionTower) -> Table:
-    width = vision.width
-    entry = link("input_projection.w", (3 * vision.patch**2, width), "input_proj.weight", TRANSPOSED)
-    entry += link("pos_emb", (vision.table_size, 2, width), "position_embedding_table", "PAD -> APD")
-    block = _clippable(gemma_block_table(tower.attention, tower.hidden), tower.attention.clipped)
+def _vision(vision: VisionConfig, tower: VisionTower) -> WeightTable:
+    hidden_size = vision.hidden_size
+    entry = link("input_projection.w", (3 * vision.patch**2, hidden_size), "input_proj.weight", TRANSPOSED)
+    entry += link("pos_emb", (vision.table_size, 2, hidden_size), "position_embedding_table", "PAD -> APD")
+    block = _clippable(gemma_block_table(tower.attention, tower.intermediate_size), tower.attention.clipped)
     blocks = [under("", f"encoder.layers.{index}", block) for index in range(tower.depth)]
     table = under("entry", "patch_embedder", entry) + stacked("transformer.stacked_layers", blocks)
     if tower.standardize:
-        table += link("standardize.bias", (width,), "std_bias") + link("standardize.scale", (width,), "std_scale")
+        table += link("standardize.bias", (hidden_size,), "std_bias") + link(
+            "standardize.scale", (hidden_size,), "std_scale"
+        )
     return under("vision_encoder", "model.vision_tower", table)
 
 
-def _patch_embedder(vision: VisionConfig) -> Table:
+def _patch_embedder(vision: VisionConfig) -> WeightTable:
     values = 3 * vision.token_side**2
-    width = vision.width
+    hidden_size = vision.hidden_size
     table = [
         *layer_norms(values, patch_ln1="patch_ln1"),
-        *linear("patch_dense", "patch_dense", values, width),
-        *layer_norms(width, patch_ln2="patch_ln2", pos_norm="pos_norm"),
-        *link("pos_emb", (vision.table_size, 2, width), "pos_embedding"),
+        *linear("patch_dense", "patch_dense", values, hidden_size),
+        *layer_norms(hidden_size, patch_ln2="patch_ln2", pos_norm="pos_norm"),
+        *link("pos_emb", (vision.table_size, 2, hidden_size), "pos_embedding"),
     ]
     return under("vision_encoder", "model.vision_embedder", table)
 
 
-def _audio(audio: AudioConfig, tower: ConformerSpec) -> Table:
+def _audio(audio: AudioConfig, tower: ConformerSpec) -> WeightTable:
     block = _clippable(conformer_block_table(tower, _CONFORMER_NAMES), tower.clipped)
     table = [
         *subsampler_table(tower, "layer"),
         *stacked("conformer.stacked_layers", [under("", f"layers.{i}", block) for i in range(tower.depth)]),
-        *link("output_projection.kernel", (tower.width, audio.output_width), "output_proj.weight", TRANSPOSED),
+        *link("output_projection.kernel", (tower.hidden_size, audio.output_width), "output_proj.weight", TRANSPOSED),
         *link("output_projection.bias", (audio.output_width,), "output_proj.bias"),
     ]
     return under("audio_encoder", "model.audio_tower", table)
 
 
-def _to_text(module: str, stored: str, width: int, text_width: int) -> Table:
+def _to_text(module: str, stored: str, hidden_size: int, text_hidden_size: int) -> WeightTable:
     name = f"model.embed_{stored}.embedding_projection.weight"
-    return link(f"embedder.{module}_input_projection.w", (width, text_width), name, TRANSPOSED)
+    return link(f"embedder.{module}_input_projection.w", (hidden_size, text_hidden_size), name, TRANSPOSED)

@@ -31,9 +31,9 @@ def _with_positions(x: Array, table: Array, positions: Array) -> Array:
 
 class Entry(nnx.Module):
     def __init__(self, config: VisionConfig, *, rngs: nnx.Rngs) -> None:
-        width = config.width
-        self.input_projection = Einsum("I,ID", (3 * config.patch**2, width), (None, "embed"), rngs=rngs)
-        self.pos_emb = random_weight((config.table_size, 2, width), ("embed",), width, rngs)
+        hidden_size = config.hidden_size
+        self.input_projection = Einsum("I,ID", (3 * config.patch**2, hidden_size), (None, "embed"), rngs=rngs)
+        self.pos_emb = random_weight((config.table_size, 2, hidden_size), ("embed",), hidden_size, rngs)
 
     def __call__(self, patches: Array, positions: Array) -> Array:
         table = self.pos_emb[...]
@@ -51,7 +51,7 @@ class PatchAttention(Attention):
 
 class VisionBlock(GemmaBlock):
     def __init__(self, config: VisionTower, *, rngs: nnx.Rngs) -> None:
-        super().__init__(PatchAttention(config.attention, rngs=rngs), config.hidden, rngs=rngs)
+        super().__init__(PatchAttention(config.attention, rngs=rngs), config.intermediate_size, rngs=rngs)
 
     def __call__(self, x: Array, positions: Array) -> Array:
         mask = AttentionMask.without_padding(positions[..., 0] >= 0)
@@ -68,9 +68,9 @@ class Transformer(nnx.Module):
 
 
 class Standardize(nnx.Module):
-    def __init__(self, width: int) -> None:
-        self.bias = Constant(jnp.zeros(width))
-        self.scale = Constant(jnp.ones(width))
+    def __init__(self, hidden_size: int) -> None:
+        self.bias = Constant(jnp.zeros(hidden_size))
+        self.scale = Constant(jnp.ones(hidden_size))
 
     def __call__(self, x: Array) -> Array:
         return (x - self.bias[...]) * self.scale[...]
@@ -81,13 +81,13 @@ class VisionEncoder(nnx.Module):
         self.pool = config.pool
         self.entry = Entry(config, rngs=rngs)
         self.transformer = Transformer(tower, rngs=rngs)
-        self.standardize = Standardize(config.width) if tower.standardize else None
+        self.standardize = Standardize(config.hidden_size) if tower.standardize else None
 
     def __call__(self, patches: Array, positions: Array) -> Array:
         """Encodes patches [B, T, I] in 0..1 into tokens [B, T / pool squared, D]."""
         x = self.transformer(self.entry(patches, positions), positions)
-        batch, _, width = x.shape
-        pooled = x.reshape(batch, -1, self.pool**2, width).mean(axis=2, dtype=jnp.float32) * width**0.5
+        batch, _, hidden_size = x.shape
+        pooled = x.reshape(batch, -1, self.pool**2, hidden_size).mean(axis=2, dtype=jnp.float32) * hidden_size**0.5
         return (self.standardize(pooled) if self.standardize else pooled).astype(x.dtype)
 
 
@@ -96,13 +96,13 @@ class PatchEmbedder(nnx.Module):
 
     def __init__(self, config: VisionConfig, *, rngs: nnx.Rngs) -> None:
         values = 3 * config.token_side**2
-        width = config.width
+        hidden_size = config.hidden_size
         norm = functools.partial(LayerNorm, eps=_LAYER_NORM_EPS, bias=True)
         self.patch_ln1 = norm(values)
-        self.patch_ln2 = norm(width)
-        self.pos_norm = norm(width)
-        self.patch_dense = linear(values, width, (None, "embed"), rngs=rngs)
-        self.pos_emb = random_weight((config.table_size, 2, width), ("embed",), width, rngs)
+        self.patch_ln2 = norm(hidden_size)
+        self.pos_norm = norm(hidden_size)
+        self.patch_dense = linear(values, hidden_size, (None, "embed"), rngs=rngs)
+        self.pos_emb = random_weight((config.table_size, 2, hidden_size), ("embed",), hidden_size, rngs)
 
     def __call__(self, patches: Array, positions: Array) -> Array:
         table = self.pos_emb[...]

@@ -16,10 +16,10 @@ def read_config(settings: Settings) -> LlamaConfig:
     settings.require_one_of("hidden_act", "silu")
     settings.require_one_of("attention_bias", False)
     settings.require_one_of("mlp_bias", False)
-    width = settings.integer("hidden_size")
+    hidden_size = settings.integer("hidden_size")
     depth = settings.integer("num_hidden_layers")
     heads, kv_heads = head_counts(settings, None, None)
-    size = settings.integer("head_dim", width // heads)
+    size = settings.integer("head_dim", hidden_size // heads)
     parameters = settings.section("rope_parameters")
     rope = settings.section("rope_scaling") or parameters
     rope.require_one_of("rope_type", "default", "llama3")
@@ -27,15 +27,15 @@ def read_config(settings: Settings) -> LlamaConfig:
     theta = parameters.number("rope_theta", settings.number("rope_theta", 1e4))
     rope_factors = _llama3_rope_factors(rope, theta, size) if rope.text("rope_type", "") == "llama3" else ()
     decoder = SoftmaxDecoderConfig(
-        vocabulary=settings.integer("vocab_size"),
-        width=width,
-        context=settings.integer("max_position_embeddings", 2048),
+        vocab_size=settings.integer("vocab_size"),
+        hidden_size=hidden_size,
+        max_position_embeddings=settings.integer("max_position_embeddings", 2048),
         norm_eps=settings.number("rms_norm_eps", 1e-6),
-        attention=(AttentionSpec(width, heads, kv_heads, size, theta, rope_factors=rope_factors),) * depth,
-        hidden=(settings.integer("intermediate_size"),) * depth,
+        attention=(AttentionSpec(hidden_size, heads, kv_heads, size, theta, rope_factors=rope_factors),) * depth,
+        intermediate_size=(settings.integer("intermediate_size"),) * depth,
         tied_head=settings.flag("tie_word_embeddings", False),
     )
-    return LlamaConfig(width, decoder)
+    return LlamaConfig(hidden_size, decoder)
 
 
 def _llama3_rope_factors(rope: Settings, theta: float, size: int) -> tuple[float, ...]:

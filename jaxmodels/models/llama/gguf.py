@@ -10,14 +10,14 @@ from jaxmodels.models.common.family import GgufFormat, Tensors
 from jaxmodels.models.common.gguf import DECODER_NAMES, decoder_metadata, matrix_shape, read_decoder
 from jaxmodels.models.llama.config import LlamaConfig, read_config
 from jaxmodels.models.llama.tables import transformers_table
-from jaxmodels.models.tables.links import Table, renamed, substituting
+from jaxmodels.models.tables.links import WeightTable, renamed, substituting
 from jaxmodels.settings import Settings
 
 _NAMES = (*DECODER_NAMES, (r"post_attention_layernorm", "ffn_norm"))
 _ROPE_FACTORS = "rope_freqs.weight"
 
 
-def _table(config: LlamaConfig) -> Table:
+def _table(config: LlamaConfig) -> WeightTable:
     return renamed(transformers_table(config), substituting(_NAMES))
 
 
@@ -48,7 +48,7 @@ def _read_settings(metadata: Settings, tensors: Tensors, beside: Settings) -> Se
 
 
 def _reordered(config: LlamaConfig, tensors: Tensors, head_shape: tuple[int, int]) -> Tensors:
-    size = config.decoder.attention[0].head_size
+    size = config.decoder.attention[0].head_dim
     reordered = dict(tensors)
     for name, tensor in tensors.items():
         if name.endswith(("attn_q.weight", "attn_k.weight")) and tensor.shape[0] % size == 0:
@@ -69,7 +69,7 @@ def _write_text(config: LlamaConfig, tensors: Tensors) -> tuple[dict[str, Any], 
         tensors[_ROPE_FACTORS] = LazyTensor(
             rope_factors.shape, rope_factors.dtype, _ROPE_FACTORS, lambda start, stop: rope_factors[start:stop]
         )
-    rope = {"rope.freq_base": attention.rope_theta, "rope.dimension_count": attention.head_size}
+    rope = {"rope.freq_base": attention.rope_theta, "rope.dimension_count": attention.head_dim}
     return decoder_metadata(config.decoder) | rope, tensors
 
 

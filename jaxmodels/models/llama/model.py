@@ -13,10 +13,10 @@ from jaxmodels.models.llama.config import LlamaConfig
 
 class LlamaLayer(nnx.Module):
     def __init__(self, config: SoftmaxDecoderConfig, index: int, *, rngs: nnx.Rngs) -> None:
-        self.pre_attention_norm = RMSNorm(config.width, config.norm_eps)
+        self.pre_attention_norm = RMSNorm(config.hidden_size, config.norm_eps)
         self.attn = Attention(config.attention[index], rngs=rngs)
-        self.pre_ffw_norm = RMSNorm(config.width, config.norm_eps)
-        self.mlp = FeedForward(config.width, config.hidden[index], jax.nn.silu, rngs=rngs)
+        self.pre_ffw_norm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.mlp = FeedForward(config.hidden_size, config.intermediate_size[index], jax.nn.silu, rngs=rngs)
 
     def attention_input(self, x: Array) -> Array:
         return self.pre_attention_norm(x)
@@ -31,6 +31,6 @@ class Llama(PlainDecoder):
     def __init__(self, config: LlamaConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
         decoder = config.decoder
-        self.add_token_table(decoder, rngs=rngs)
+        self.add_token_embeddings(decoder, rngs=rngs)
         self.set_layers([LlamaLayer(decoder, index, rngs=rngs) for index in range(len(decoder.attention))])
-        self.final_norm = RMSNorm(decoder.width, decoder.norm_eps)
+        self.final_norm = RMSNorm(decoder.hidden_size, decoder.norm_eps)

@@ -19,7 +19,7 @@ WITH_TOWER = {"qwen3_5": "Qwen3_5ForConditionalGeneration", "qwen3_5_moe": "Qwen
 
 @dataclass(frozen=True)
 class TextConfig(DecoderConfig):
-    """The decoder's config. With experts, `hidden` is the shared expert's width."""
+    """The decoder's config. With experts, `intermediate_size` is the shared expert's width."""
 
     rotary_axes: tuple[int, ...]
     """For each frequency of M-RoPE, whether it follows time (0), the row (1) or the column (2)."""
@@ -27,8 +27,8 @@ class TextConfig(DecoderConfig):
 
 @dataclass(frozen=True)
 class VisionConfig:
-    width: int
-    hidden: int
+    hidden_size: int
+    intermediate_size: int
     heads: int
     depth: int
     patch: int
@@ -38,7 +38,7 @@ class VisionConfig:
     """How many patches lie along the side of a token."""
     table_side: int
     rope_theta: float
-    slot_ids: tuple[int, int]
+    placeholder_ids: tuple[int, int]
     """The placeholder ids of an image and of a video."""
     enclosure: tuple[int, int]
 
@@ -54,7 +54,9 @@ def read_config(settings: Settings) -> QwenConfig:
     text_only = settings.text("model_type").endswith("_text")
     decoder = _read_text(settings if text_only else settings.section("text_config"), settings)
     has_tower = "vision_config" in settings and not text_only
-    return QwenConfig(decoder.width, decoder, _read_vision(settings, decoder.width) if has_tower else None, text_only)
+    return QwenConfig(
+        decoder.hidden_size, decoder, _read_vision(settings, decoder.hidden_size) if has_tower else None, text_only
+    )
 
 
 def _read_text(text: Settings, whole: Settings) -> TextConfig:
@@ -62,7 +64,7 @@ def _read_text(text: Settings, whole: Settings) -> TextConfig:
     text.require_one_of("attention_bias", False)
     text.require_one_of("attn_output_gate", True)
     text.require_one_of("mlp_only_layers", [])
-    width = text.integer("hidden_size")
+    hidden_size = text.integer("hidden_size")
     depth = text.integer("num_hidden_layers")
     eps = text.number("rms_norm_eps", 1e-6)
     rope = text.section("rope_parameters") or text.section("rope_scaling")
@@ -72,45 +74,46 @@ def _read_text(text: Settings, whole: Settings) -> TextConfig:
     fraction = rope.number("partial_rotary_factor", text.number("partial_rotary_factor", 0.25))
     sections = rope.list_of("mrope_section", int, [11, 11, 10], count=3)
     attention = AttentionSpec(
-        width, *head_counts(text, None, None), size, theta, norm_eps=eps, norm_offset=1, gated=True
+        hidden_size, *head_counts(text, None, None), size, theta, norm_eps=eps, norm_offset=1, gated=True
     )
     keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
     key_heads, value_heads, key_size, value_size, kernel = (text.integer(f"linear_{key}") for key in keys)
     if value_heads % key_heads:
         text.refuse("linear_num_value_heads", f"a multiple of the {key_heads} key heads")
-    delta = DeltaSpec(width, key_heads, value_heads, key_size, value_size, kernel, eps)
+    delta = DeltaSpec(hidden_size, key_heads, value_heads, key_size, value_size, kernel, eps)
     types = layer_types(text, depth, text.integer("full_attention_interval", 4), "linear_attention")
     experts = read_experts(text, "num_experts_per_tok") if "moe" in whole.text("model_type") else None
     if experts:
         text.require_one_of("norm_topk_prob", True)
     return TextConfig(
-        vocabulary=text.integer("vocab_size"),
-        width=width,
-        context=text.integer("max_position_embeddings", 32_768),
+        vocab_size=text.integer("vocab_size"),
+        hidden_size=hidden_size,
+        max_position_embeddings=text.integer("max_position_embeddings", 32_768),
         norm_eps=eps,
         attention=tuple(attention if kind == FULL else delta for kind in types),
-        hidden=(text.integer("shared_expert_intermediate_size" if experts else "intermediate_size"),) * depth,
+        intermediate_size=(text.integer("shared_expert_intermediate_size" if experts else "intermediate_size"),)
+        * depth,
         experts=experts,
         rotary_axes=tuple(j % 3 if j < 3 * sections[j % 3] else 0 for j in range(int(size * fraction) // 2)),
         tied_head=whole.flag("tie_word_embeddings", text.flag("tie_word_embeddings", False)),
     )
 
 
-def _read_vision(settings: Settings, text_width: int) -> VisionConfig:
+def _read_vision(settings: Settings, text_hidden_size: int) -> VisionConfig:
     vision = settings.section("vision_config")
     vision.require_one_of("hidden_act", "gelu_pytorch_tanh")
     vision.require_one_of("deepstack_visual_indexes", [])
-    if vision.integer("out_hidden_size") != text_width:
-        vision.refuse("out_hidden_size", f"the decoder's width, {text_width}")
-    width = vision.integer("hidden_size", 1152)
+    if vision.integer("out_hidden_size") != text_hidden_size:
+        vision.refuse("out_hidden_size", f"the decoder's width, {text_hidden_size}")
+    hidden_size = vision.integer("hidden_size", 1152)
     heads = vision.integer("num_heads", 16)
-    if width % (4 * heads):
-        vision.refuse("num_heads", f"a divisor of a quarter of the width, {width}")
+    if hidden_size % (4 * heads):
+        vision.refuse("num_heads", f"a divisor of a quarter of the width, {hidden_size}")
     if (side := math.isqrt(positions := vision.integer("num_position_embeddings", 2304))) ** 2 != positions:
         vision.refuse("num_position_embeddings", "a square number")
     return VisionConfig(
-        width=width,
-        hidden=vision.integer("intermediate_size", 4304),
+        hidden_size=hidden_size,
+        intermediate_size=vision.integer("intermediate_size", 4304),
         heads=heads,
         depth=vision.integer("depth", 27),
         patch=vision.integer("patch_size", 16),
@@ -118,7 +121,7 @@ def _read_vision(settings: Settings, text_width: int) -> VisionConfig:
         merge=vision.integer("spatial_merge_size", 2),
         table_side=side,
         rope_theta=vision.section("rope_parameters").number("rope_theta", 1e4),
-        slot_ids=(settings.integer("image_token_id", 248_056), settings.integer("video_token_id", 248_057)),
+        placeholder_ids=(settings.integer("image_token_id", 248_056), settings.integer("video_token_id", 248_057)),
         enclosure=(
             settings.integer("vision_start_token_id", 248_053),
             settings.integer("vision_end_token_id", 248_054),

@@ -29,7 +29,7 @@ from jaxmodels.models.common.gguf import (
 from jaxmodels.models.qwen3_5.config import WITH_TOWER, QwenConfig, TextConfig
 from jaxmodels.models.qwen3_5.mmproj import PROJECTOR, mmproj_table, tower_settings, write_towers
 from jaxmodels.models.qwen3_5.tables import DRAFT_HEAD, release_table
-from jaxmodels.models.tables.links import Table, renamed, substituting
+from jaxmodels.models.tables.links import WeightTable, renamed, substituting
 from jaxmodels.progress import log
 from jaxmodels.settings import Settings
 
@@ -62,7 +62,7 @@ _Function = Callable[[np.ndarray], np.ndarray]
 _Spec = TypeVar("_Spec", AttentionSpec, DeltaSpec)
 
 
-def _table(config: QwenConfig) -> Table:
+def _table(config: QwenConfig) -> WeightTable:
     text = release_table(replace(config, vision=None))
     # llama.cpp uses any head that a file has, so a tied one must not be written.
     return renamed([row for row in text if not row.unused], substituting(_NAMES)) + mmproj_table(config)
@@ -179,7 +179,7 @@ def _with_heads_reordered(text: TextConfig, tensors: Tensors, *, reading: bool) 
     orders = dict.fromkeys(("ssm_a", "ssm_dt.bias", "ssm_alpha.weight", "ssm_beta.weight"), heads)
     orders |= {"attn_gate.weight": values, "attn_qkv.weight": channels, "ssm_conv1d.weight": channels}
     # The output projection has the heads along its rows. Cut into a row for each head, it stays quantised as it is.
-    pieces = np.arange(spec.width * count).reshape(spec.width, count)[:, heads].ravel()
+    pieces = np.arange(spec.hidden_size * count).reshape(spec.hidden_size, count)[:, heads].ravel()
     for index in (index for index, each in enumerate(text.attention) if each == spec):
         for key, order in orders.items():
             if (tensor := tensors.get(name := f"blk.{index}.{key}")) and tensor.shape[0] == len(order):
@@ -196,13 +196,13 @@ def _write_text(config: QwenConfig, tensors: Tensors) -> tuple[dict[str, Any], T
     written: Tensors = {}
     for name, tensor in _with_heads_reordered(text, tensors, reading=False).items():
         count = tensor.shape[0]
-        width = tensor.shape[-1]
+        hidden_size = tensor.shape[-1]
         if "gate_up_exps" in name:
-            halves = tensor.reshaped((2 * count, tensor.shape[1] // 2, width))
+            halves = tensor.reshaped((2 * count, tensor.shape[1] // 2, hidden_size))
             for half, key in enumerate(("gate", "up")):
                 written[name.replace("gate_up", key)] = halves.with_rows(np.arange(half, 2 * count, 2))
         else:
-            written[name] = tensor.reshaped((count, width)) if "ssm_conv1d" in name else tensor
+            written[name] = tensor.reshaped((count, hidden_size)) if "ssm_conv1d" in name else tensor
     return _text_metadata(text), written
 
 
@@ -227,7 +227,7 @@ def _text_metadata(text: TextConfig) -> dict[str, Any]:
         metadata |= {
             "expert_count": experts.count,
             "expert_used_count": experts.top_k,
-            "expert_feed_forward_length": experts.hidden,
+            "expert_feed_forward_length": experts.intermediate_size,
             "expert_shared_feed_forward_length": metadata.pop("feed_forward_length"),
         }
     assumptions = {

@@ -7,7 +7,7 @@ from jaxmodels.models.common.family import Tensors
 from jaxmodels.models.common.gguf import matrix_shape, tower_metadata
 from jaxmodels.models.qwen3_5.config import QwenConfig
 from jaxmodels.models.qwen3_5.tables import tower_table
-from jaxmodels.models.tables.links import CONVOLUTION, Table, renamed, substituting
+from jaxmodels.models.tables.links import CONVOLUTION, WeightTable, renamed, substituting
 from jaxmodels.settings import Settings
 
 PROJECTOR = "qwen3vl_merger"
@@ -30,7 +30,7 @@ _KERNELS = ("v.patch_embd.weight", "v.patch_embd.weight.1")
 _PIXELS = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 
 
-def mmproj_table(config: QwenConfig) -> Table:
+def mmproj_table(config: QwenConfig) -> WeightTable:
     table = renamed(tower_table(config), substituting(_NAMES))
     return [row for row in table if row.name != _KERNELS[0]] + [
         row.replace(name=name, index=(frame,), layout_text=CONVOLUTION)
@@ -46,11 +46,11 @@ def tower_settings(metadata: Settings, tensors: Tensors) -> dict[str, Any]:
         return {}
     for key, value in _PIXELS.items():
         metadata.require_one_of(f"clip.vision.{key}", value)
-    hidden, width = matrix_shape(tensors, "v.blk.0.ffn_up.weight", metadata.source)
+    intermediate_size, hidden_size = matrix_shape(tensors, "v.blk.0.ffn_up.weight", metadata.source)
     return {
         "depth": metadata.integer("clip.vision.block_count"),
-        "hidden_size": width,
-        "intermediate_size": hidden,
+        "hidden_size": hidden_size,
+        "intermediate_size": intermediate_size,
         "num_heads": metadata.integer("clip.vision.attention.head_count"),
         "num_position_embeddings": matrix_shape(tensors, "v.position_embd.weight", metadata.source)[0],
         "out_hidden_size": metadata.integer("clip.vision.projection_dim"),
@@ -70,14 +70,14 @@ def write_towers(config: QwenConfig, tensors: Tensors) -> tuple[dict[str, Any], 
     sizes = {
         "image_size": vision.table_side * vision.patch,
         "patch_size": vision.patch,
-        "feed_forward_length": vision.hidden,
+        "feed_forward_length": vision.intermediate_size,
         "block_count": vision.depth,
         "attention.head_count": vision.heads,
         "attention.layer_norm_epsilon": 1e-6,
         "spatial_merge_size": vision.merge,
         "is_deepstack_layers": [False] * vision.depth,
     }
-    metadata = tower_metadata("vision", PROJECTOR, vision.width, config.width, sizes | _PIXELS)
+    metadata = tower_metadata("vision", PROJECTOR, vision.hidden_size, config.hidden_size, sizes | _PIXELS)
     # llama.cpp's converter names the projector of a file with one tower so.
     metadata["projector_type"] = metadata.pop("vision.projector_type")
     return metadata | {"use_gelu": True}, tensors

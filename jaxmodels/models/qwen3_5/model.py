@@ -39,12 +39,12 @@ class GridAttention(Attention):
 class MixtureOfExperts(nnx.Module):
     """The routed experts, and a shared one that has a gate of its own."""
 
-    def __init__(self, width: int, spec: ExpertsSpec, shared_hidden: int, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, hidden_size: int, spec: ExpertsSpec, shared_intermediate_size: int, *, rngs: nnx.Rngs) -> None:
         self.spec = spec
-        self.router = make_router(width, spec, rngs)
-        self.experts = make_experts(width, spec, jax.nn.silu, rngs)
-        self.shared = FeedForward(width, shared_hidden, jax.nn.silu, rngs=rngs)
-        self.shared_gate = linear(width, 1, (), bias=False, rngs=rngs)
+        self.router = make_router(hidden_size, spec, rngs)
+        self.experts = make_experts(hidden_size, spec, jax.nn.silu, rngs)
+        self.shared = FeedForward(hidden_size, shared_intermediate_size, jax.nn.silu, rngs=rngs)
+        self.shared_gate = linear(hidden_size, 1, (), bias=False, rngs=rngs)
         self.shared_gate.default_lora_target = False
 
     def __call__(self, x: Array, real: Array) -> tuple[Array, ExpertLoad]:
@@ -56,19 +56,19 @@ class MixtureOfExperts(nnx.Module):
 class DecoderLayer(nnx.Module):
     def __init__(self, config: TextConfig, index: int, *, rngs: nnx.Rngs) -> None:
         spec = config.attention[index]
-        width = config.width
-        hidden = config.hidden[index]
-        self.pre_attention_norm = _norm(width, config.norm_eps)
-        self.pre_ffw_norm = _norm(width, config.norm_eps)
+        hidden_size = config.hidden_size
+        intermediate_size = config.intermediate_size[index]
+        self.pre_attention_norm = _norm(hidden_size, config.norm_eps)
+        self.pre_ffw_norm = _norm(hidden_size, config.norm_eps)
         self.attn = (
             DeltaNet(spec, rngs=rngs)
             if isinstance(spec, DeltaSpec)
             else GridAttention(spec, config.rotary_axes, rngs=rngs)
         )
         self.mlp = (
-            MixtureOfExperts(width, config.experts, hidden, rngs=rngs)
+            MixtureOfExperts(hidden_size, config.experts, intermediate_size, rngs=rngs)
             if config.experts
-            else FeedForward(width, hidden, jax.nn.silu, rngs=rngs)
+            else FeedForward(hidden_size, intermediate_size, jax.nn.silu, rngs=rngs)
         )
 
     def attention_input(self, x: Array) -> Array:
@@ -89,11 +89,11 @@ class Qwen(PlainDecoder):
     def __init__(self, config: QwenConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
         if text := config.decoder:
-            self.add_token_table(text, rngs=rngs)
+            self.add_token_embeddings(text, rngs=rngs)
             self.set_layers([DecoderLayer(text, index, rngs=rngs) for index in range(len(text.attention))])
-            self.final_norm = _norm(text.width, text.norm_eps)
+            self.final_norm = _norm(text.hidden_size, text.norm_eps)
         if config.vision:
-            self.vision_encoder = VisionEncoder(config.vision, config.width, rngs=rngs)
+            self.vision_encoder = VisionEncoder(config.vision, config.hidden_size, rngs=rngs)
 
     def encode_image(self, patches: Array, grids: Array) -> Array:
         return self.vision_encoder(patches, grids)

@@ -164,12 +164,12 @@ class QwenProcessor(Processor):
         patches = blocks.transpose(0, 2, 5, 3, 6, 1, 4, 7, 8).reshape(len(pixels), tokens * merge**2, -1)
         padded = np.pad(patches, ((0, 0), (0, (_padded_count(tokens) - tokens) * merge**2), (0, 0)))
         grids = np.tile(np.array([down, across], np.int32) * merge, (len(pixels), 1))
-        slot = tower.slot_ids[kind == "video"]
+        placeholder_id = tower.placeholder_ids[kind == "video"]
         begin, end = tower.enclosure
         expansion: list[str | int] = []
         for stamp in stamps:
-            expansion += [stamp, begin, *[slot] * tokens, end]
-        return Media(kind, (padded, grids), tokens, tokens, slot, tuple(expansion), across, tower.enclosure)
+            expansion += [stamp, begin, *[placeholder_id] * tokens, end]
+        return Media(kind, (padded, grids), tokens, tokens, placeholder_id, tuple(expansion), across, tower.enclosure)
 
 
 def _padded_count(tokens: int) -> int:

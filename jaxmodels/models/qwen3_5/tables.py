@@ -18,7 +18,7 @@ from jaxmodels.models.tables.layers import (
 )
 from jaxmodels.models.tables.links import (
     TRANSPOSED,
-    Table,
+    WeightTable,
     convolution,
     in_part,
     layer_norms,
@@ -79,91 +79,93 @@ def recognise(stored: TensorSet) -> list[NamingScheme]:
     return [NamingScheme(format, functools.partial(release_table, form=form), ignored=DRAFT_HEAD)]
 
 
-def release_table(config: QwenConfig, form: StoredForm = _RELEASE) -> Table:
+def release_table(config: QwenConfig, form: StoredForm = _RELEASE) -> WeightTable:
     assert config.decoder
     prefix = form.decoder or ("model" if config.text_only else "model.language_model")
-    head = link("head.w", (config.decoder.vocabulary, config.width), "lm_head.weight")
+    head = link("head.w", (config.decoder.vocab_size, config.hidden_size), "lm_head.weight")
     head = under(
         "", "language_model" if prefix == "language_model.model" else "", unused(head, config.decoder.tied_head)
     )
     return in_part("decoder", under("", prefix, _decoder(config.decoder, form)) + head) + tower_table(config, form)
 
 
-def tower_table(config: QwenConfig, form: StoredForm = _RELEASE) -> Table:
-    tower = _tower(config.vision, config.width, form) if config.vision else []
+def tower_table(config: QwenConfig, form: StoredForm = _RELEASE) -> WeightTable:
+    tower = _tower(config.vision, config.hidden_size, form) if config.vision else []
     return in_part("vision", under("vision_encoder", form.tower, tower))
 
 
-def _decoder(text: TextConfig, form: StoredForm) -> Table:
-    width = text.width
-    table = link("embedder.input_embedding", (text.vocabulary, width), "embed_tokens.weight")
+def _decoder(text: TextConfig, form: StoredForm) -> WeightTable:
+    hidden_size = text.hidden_size
+    table = link("embedder.input_embedding", (text.vocab_size, hidden_size), "embed_tokens.weight")
     mlp = (
-        _mixture(width, text.experts, text.hidden[0], form)
+        _mixture(hidden_size, text.experts, text.intermediate_size[0], form)
         if text.experts
-        else feed_forward_table(width, text.hidden[0])
+        else feed_forward_table(hidden_size, text.intermediate_size[0])
     )
     rest = under("mlp", "mlp", mlp) + norms(
-        width, pre_attention_norm="input_layernorm", pre_ffw_norm="post_attention_layernorm"
+        hidden_size, pre_attention_norm="input_layernorm", pre_ffw_norm="post_attention_layernorm"
     )
     for index, spec in enumerate(text.attention):
         mixer = _delta_net(spec) if isinstance(spec, DeltaSpec) else attention_table(spec)
         table += under(f"layer_{index}", f"layers.{index}", mixer + rest)
-    table += norms(width, final_norm="norm")
+    table += norms(hidden_size, final_norm="norm")
     if not form.ones_added:
         return table
     return [row.replace(shift=-1.0) if re.search(r"(?<!output)_norm\.scale$", row.variable) else row for row in table]
 
 
-def _projection(module: str, name: str, inputs: int, outputs: int) -> Table:
+def _projection(module: str, name: str, inputs: int, outputs: int) -> WeightTable:
     return link(f"{module}.w", (inputs, outputs), f"{name}.weight", TRANSPOSED)
 
 
-def _delta_net(spec: DeltaSpec) -> Table:
-    width = spec.width
+def _delta_net(spec: DeltaSpec) -> WeightTable:
+    hidden_size = spec.hidden_size
     heads = spec.value_heads
     values = spec.value_heads * spec.value_size
     table = [
-        *_projection("qkv", "in_proj_qkv", width, spec.channels),
+        *_projection("qkv", "in_proj_qkv", hidden_size, spec.channels),
         *link("taps", (spec.kernel, spec.channels), "conv1d.weight", "KF -> F1K"),
-        *_projection("rate", "in_proj_b", width, heads),
-        *_projection("decay", "in_proj_a", width, heads),
+        *_projection("rate", "in_proj_b", hidden_size, heads),
+        *_projection("decay", "in_proj_a", hidden_size, heads),
         *link("decay_bias", (heads,), "dt_bias"),
         *(row.replace(keep_dtype=True) for row in link("log_decay_scale", (heads,), "A_log")),
-        *_projection("gate", "in_proj_z", width, values),
+        *_projection("gate", "in_proj_z", hidden_size, values),
         *norms(spec.value_size, output_norm="norm"),
-        *_projection("output", "out_proj", values, width),
+        *_projection("output", "out_proj", values, hidden_size),
     ]
     return under("attn", "linear_attn", table)
 
 
-def _mixture(width: int, spec: ExpertsSpec, shared_hidden: int, form: StoredForm) -> Table:
+def _mixture(hidden_size: int, spec: ExpertsSpec, shared_intermediate_size: int, form: StoredForm) -> WeightTable:
     return [
-        *_projection("router", "gate", width, spec.count),
+        *_projection("router", "gate", hidden_size, spec.count),
         *under(
             "experts",
             "switch_mlp" if form.experts == "stacked" else "experts",
-            experts_table(width, spec, form.experts),
+            experts_table(hidden_size, spec, form.experts),
         ),
-        *under("shared", "shared_expert", feed_forward_table(width, shared_hidden)),
-        *_projection("shared_gate", "shared_expert_gate", width, 1),
+        *under("shared", "shared_expert", feed_forward_table(hidden_size, shared_intermediate_size)),
+        *_projection("shared_gate", "shared_expert_gate", hidden_size, 1),
     ]
 
 
-def _tower(vision: VisionConfig, text_width: int, form: StoredForm) -> Table:
-    def mlp(inputs: int, hidden: int, outputs: int) -> Table:
-        return linear("up", "linear_fc1", inputs, hidden) + linear("down", "linear_fc2", hidden, outputs)
+def _tower(vision: VisionConfig, text_hidden_size: int, form: StoredForm) -> WeightTable:
+    def mlp(inputs: int, intermediate_size: int, outputs: int) -> WeightTable:
+        return linear("up", "linear_fc1", inputs, intermediate_size) + linear(
+            "down", "linear_fc2", intermediate_size, outputs
+        )
 
-    width = vision.width
-    merged = vision.width * vision.merge**2
-    block = transformer_block_table(width, vision.heads, mlp(width, vision.hidden, width))
-    kernel = (vision.frames, vision.patch, vision.patch, 3, width)
+    hidden_size = vision.hidden_size
+    merged = vision.hidden_size * vision.merge**2
+    block = transformer_block_table(hidden_size, vision.heads, mlp(hidden_size, vision.intermediate_size, hidden_size))
+    kernel = (vision.frames, vision.patch, vision.patch, 3, hidden_size)
     axes = "OTHWI" if form.channels_last else "OITHW"
     return [
         *convolution("patch_embedding", "patch_embed.proj", kernel, f"THWIO -> {axes}"),
-        *link("positions", (vision.table_side**2, width), "pos_embed.weight"),
+        *link("positions", (vision.table_side**2, hidden_size), "pos_embed.weight"),
         *stacked("stacked_layers", [under("", f"blocks.{index}", block) for index in range(vision.depth)]),
-        *layer_norms(width, merger_norm="merger.norm"),
-        *under("merger", "merger", mlp(merged, merged, text_width)),
+        *layer_norms(hidden_size, merger_norm="merger.norm"),
+        *under("merger", "merger", mlp(merged, merged, text_hidden_size)),
     ]
 
 

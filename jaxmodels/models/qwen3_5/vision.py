@@ -22,9 +22,9 @@ from jaxmodels.models.qwen3_5.config import VisionConfig
 
 class PatchEmbedding(nnx.Module):
     def __init__(self, config: VisionConfig, *, rngs: nnx.Rngs) -> None:
-        shape = (config.frames, config.patch, config.patch, 3, config.width)
+        shape = (config.frames, config.patch, config.patch, 3, config.hidden_size)
         self.kernel = random_weight(shape, (), 3 * config.frames * config.patch**2, rngs)
-        self.bias = nnx.Param(jnp.zeros(config.width))
+        self.bias = nnx.Param(jnp.zeros(config.hidden_size))
 
     def __call__(self, patches: Array) -> Array:
         kernel = self.kernel[...].reshape(patches.shape[-1], -1)
@@ -32,17 +32,17 @@ class PatchEmbedding(nnx.Module):
 
 
 class VisionEncoder(nnx.Module):
-    def __init__(self, config: VisionConfig, text_width: int, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: VisionConfig, text_hidden_size: int, *, rngs: nnx.Rngs) -> None:
         self.config = config
-        width = config.width
-        merged = config.width * config.merge**2
+        hidden_size = config.hidden_size
+        merged = config.hidden_size * config.merge**2
         self.patch_embedding = PatchEmbedding(config, rngs=rngs)
-        self.positions = random_weight((config.table_side**2, width), (), width, rngs)
-        mlp = functools.partial(MLP, width, config.hidden, width, jax.nn.gelu)
-        block = functools.partial(TransformerBlock, width, config.heads, mlp, 1e-6)
+        self.positions = random_weight((config.table_side**2, hidden_size), (), hidden_size, rngs)
+        mlp = functools.partial(MLP, hidden_size, config.intermediate_size, hidden_size, jax.nn.gelu)
+        block = functools.partial(TransformerBlock, hidden_size, config.heads, mlp, 1e-6)
         self.stacked_layers = StackedLayers(block, config.depth, rngs=rngs)
-        self.merger_norm = LayerNorm(width, bias=True)
-        self.merger = MLP(merged, merged, text_width, exact_gelu, rngs=rngs)
+        self.merger_norm = LayerNorm(hidden_size, bias=True)
+        self.merger = MLP(merged, merged, text_hidden_size, exact_gelu, rngs=rngs)
 
     def __call__(self, patches: Array, grids: Array) -> Array:
         """Encodes patches [B, T, I] into soft tokens [B, T / merge squared, text width]."""
@@ -51,7 +51,9 @@ class VisionEncoder(nnx.Module):
         real = jnp.arange(count) < grids.prod(axis=1, keepdims=True)
         coordinates = jnp.where(real[..., None], self._coordinates(count, grids), 0)
         x = (self.patch_embedding(patches) + self._resampled_positions(coordinates, grids)).astype(self.positions.dtype)
-        angles = coordinates[..., None] * inverse_frequencies(config.rope_theta, config.width // config.heads // 4)
+        angles = coordinates[..., None] * inverse_frequencies(
+            config.rope_theta, config.hidden_size // config.heads // 4
+        )
         x = self.stacked_layers(x, AttentionMask.without_padding(real), angles.reshape(batch, count, -1))
         return self.merger(self.merger_norm(x).reshape(batch, count // config.merge**2, -1))
 

@@ -47,8 +47,8 @@ _EARLY_KEYS = {
 
 @dataclass(frozen=True)
 class BackboneConfig:
-    width: int
-    hidden: int
+    hidden_size: int
+    intermediate_size: int
     patch: int
     registers: int
     runs: tuple[tuple[AttentionSpec, int], ...]
@@ -158,21 +158,21 @@ def read_config(settings: Settings) -> Sapiens2Config:
 
 
 def _backbone(settings: Settings) -> BackboneConfig:
-    width = settings.integer("hidden_size", 1024)
+    hidden_size = settings.integer("hidden_size", 1024)
     heads = settings.integer("num_attention_heads", 16)
     kv_heads = settings.list_of("num_key_value_heads_per_layer", int)
-    size = width // heads
-    if width % (4 * heads) or any(count < 1 or heads % count for count in kv_heads):
+    size = hidden_size // heads
+    if hidden_size % (4 * heads) or any(count < 1 or heads % count for count in kv_heads):
         settings.refuse("num_attention_heads", "a divisor of a quarter of the width, and a multiple of the key heads")
     theta = settings.number("rope_theta", 100)
     eps = settings.number("rms_norm_eps", 1e-6)
     return BackboneConfig(
-        width=width,
-        hidden=settings.integer("intermediate_size", 4096),
+        hidden_size=hidden_size,
+        intermediate_size=settings.integer("intermediate_size", 4096),
         patch=settings.integer("patch_size", 16),
         registers=settings.integer("num_register_tokens", 8),
         runs=tuple(
-            (AttentionSpec(width, heads, count, size, theta, norm_eps=eps, bias=True), len(list(layers)))
+            (AttentionSpec(hidden_size, heads, count, size, theta, norm_eps=eps, bias=True), len(list(layers)))
             for count, layers in itertools.groupby(kv_heads)
         ),
         periods=tuple(theta ** (4 * k / size) for k in range(size // 4)),
@@ -198,7 +198,7 @@ def _head(settings: Settings, task: str, backbone: BackboneConfig, size: tuple[i
     unnamed = all(name.startswith("LABEL_") for name in names)
     has_scale = task == "pointmap" and "scale_conv_out_channels" in head
     return HeadConfig(
-        widths=(backbone.width, *doubling, *mixing),
+        widths=(backbone.hidden_size, *doubling, *mixing),
         doublings=len(doubling),
         classes=tuple(default_class_names(count, task) if unnamed else names),
         shuffles=shuffles,
@@ -207,7 +207,7 @@ def _head(settings: Settings, task: str, backbone: BackboneConfig, size: tuple[i
 
 
 def _scale(head: Settings, backbone: BackboneConfig, size: tuple[int, ...]) -> ScaleConfig:
-    widths = (backbone.width, *head.list_of("scale_conv_out_channels", int))
+    widths = (backbone.hidden_size, *head.list_of("scale_conv_out_channels", int))
     head.require_one_of("scale_conv_kernel_sizes", [1] * (len(widths) - 1))
     inputs = head.integer("scale_final_input_size", flattened_size(widths, [side // backbone.patch for side in size]))
     return ScaleConfig(widths, (inputs, *head.list_of("scale_final_hidden_sizes", int, count=2), 1))

@@ -63,10 +63,10 @@ class ScaleBranch(nnx.Module):
 class Head(nnx.Module):
     def __init__(self, config: HeadConfig, *, rngs: nnx.Rngs) -> None:
         self.depth = len(config.widths) - 1
-        width = config.widths[0]
+        hidden_size = config.widths[0]
         mixing = functools.partial(Conv, size=3 if config.shuffles else 1, bias=True)
         doubling = ShuffledConv if config.shuffles else TransposedConv
-        self.input_conv = mixing(width, width, rngs=rngs) if config.shuffles else None
+        self.input_conv = mixing(hidden_size, hidden_size, rngs=rngs) if config.shuffles else None
         for index, widths in enumerate(itertools.pairwise(config.widths)):
             setattr(self, f"layer_{index}", (doubling if index < config.doublings else mixing)(*widths, rngs=rngs))
         self.classifier = Conv(config.widths[-1], len(config.classes), 1, bias=True, rngs=rngs)

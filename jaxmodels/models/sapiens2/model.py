@@ -31,11 +31,11 @@ class AngleAttention(Attention):
 
 class Block(nnx.Module):
     def __init__(self, config: BackboneConfig, spec: AttentionSpec, *, rngs: nnx.Rngs) -> None:
-        self.norm1 = RMSNorm(config.width, config.norm_eps)
-        self.norm2 = RMSNorm(config.width, config.norm_eps)
+        self.norm1 = RMSNorm(config.hidden_size, config.norm_eps)
+        self.norm2 = RMSNorm(config.hidden_size, config.norm_eps)
         self.attn = AngleAttention(spec, rngs=rngs)
-        self.attention_scale = nnx.Param(jnp.ones(config.width))
-        self.mlp = FeedForward(config.width, config.hidden, jax.nn.silu, bias=True, rngs=rngs)
+        self.attention_scale = nnx.Param(jnp.ones(config.hidden_size))
+        self.mlp = FeedForward(config.hidden_size, config.intermediate_size, jax.nn.silu, bias=True, rngs=rngs)
 
     def __call__(self, x: Array, angles: Array) -> Array:
         x += self.attention_scale[...] * self.attn.bidirectional(self.norm1(x), angles, AttentionMask())
@@ -45,23 +45,23 @@ class Block(nnx.Module):
 class Backbone(nnx.Module):
     def __init__(self, config: BackboneConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
-        width = config.width
-        self.patch_embedding = Conv(3, width, config.patch, config.patch, bias=True, rngs=rngs)
-        self.class_token = random_weight((1, 1, width), (), width, rngs)
-        self.register_tokens = random_weight((1, config.registers, width), (), width, rngs)
+        hidden_size = config.hidden_size
+        self.patch_embedding = Conv(3, hidden_size, config.patch, config.patch, bias=True, rngs=rngs)
+        self.class_token = random_weight((1, 1, hidden_size), (), hidden_size, rngs)
+        self.register_tokens = random_weight((1, config.registers, hidden_size), (), hidden_size, rngs)
         self.periods = Constant(jnp.array(config.periods, jnp.float32))
         for run, (spec, depth) in enumerate(config.runs):
             setattr(
                 self, f"stacked_layers_{run}", StackedLayers(functools.partial(Block, config, spec), depth, rngs=rngs)
             )
-        self.final_norm = RMSNorm(width, config.norm_eps)
+        self.final_norm = RMSNorm(hidden_size, config.norm_eps)
 
     def __call__(self, pixels: Array) -> Array:
         """Returns tokens [B, T, D]: the class token, the registers, and the patches row by row."""
         patches = self.patch_embedding(pixels.astype(self.class_token.dtype))
-        batch, rows, columns, width = patches.shape
+        batch, rows, columns, hidden_size = patches.shape
         prefix = jnp.concatenate([self.class_token[...], self.register_tokens[...]], axis=1)
-        x = jnp.concatenate([jnp.repeat(prefix, batch, axis=0), patches.reshape(batch, -1, width)], axis=1)
+        x = jnp.concatenate([jnp.repeat(prefix, batch, axis=0), patches.reshape(batch, -1, hidden_size)], axis=1)
         angles = self._angles(rows, columns)
         for run in range(len(self.config.runs)):
             x = getattr(self, f"stacked_layers_{run}")(x, angles)
@@ -97,7 +97,7 @@ class Sapiens2(nnx.Module):
         if not self.config.head:
             return tokens
         patches = tokens[:, 1 + backbone.registers :]
-        maps = self.head(patches.reshape(len(pixels), pixels.shape[1] // backbone.patch, -1, backbone.width))
+        maps = self.head(patches.reshape(len(pixels), pixels.shape[1] // backbone.patch, -1, backbone.hidden_size))
         return jax.nn.sigmoid(maps) if self.config.task == "matting" else maps
 
     def encode_image(self, pixels: Array) -> Array:

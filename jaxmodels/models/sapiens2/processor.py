@@ -39,7 +39,7 @@ class Sapiens2Processor(Processor):
         if config.vision and (self.height % config.vision.patch or self.width % config.vision.patch):
             image.refuse("size", f"a multiple of the patch size, {config.vision.patch}")
         scale = 2**config.head.doublings / config.vision.patch if config.head and config.vision else 1
-        self.head_size = round(self.width * scale), round(self.height * scale)
+        self.output_size = round(self.width * scale), round(self.height * scale)
         if config.vision and config.head and (branch := config.head.scale):
             grid = [side // config.vision.patch for side in (self.height, self.width)]
             if flattened_size(branch.widths, grid) != branch.sizes[0]:
@@ -62,7 +62,7 @@ class Sapiens2Processor(Processor):
 
     def content(self, size: tuple[int, int]) -> tuple[slice, slice]:
         """Returns the rows and columns of the head's maps that show a picture of this size, and no padding."""
-        left, top, width, height = (each * self.head_size[0] // self.width for each in self._place(size))
+        left, top, width, height = (each * self.output_size[0] // self.width for each in self._place(size))
         return slice(top, top + max(height, 1)), slice(left, left + max(width, 1))
 
     def window(self, box: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -85,7 +85,7 @@ class Sapiens2Processor(Processor):
 
     def labels(self, mask: np.ndarray) -> np.ndarray:
         """Resizes a mask to the head's resolution."""
-        return np.asarray(Image.fromarray(mask.astype(np.uint8)).resize(self.head_size, Image.Resampling.NEAREST))
+        return np.asarray(Image.fromarray(mask.astype(np.uint8)).resize(self.output_size, Image.Resampling.NEAREST))
 
     def files(self) -> dict[str, Any]:
         settings = {

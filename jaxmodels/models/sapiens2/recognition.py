@@ -97,12 +97,12 @@ def _stored_head(tensors: Mapping[str, LazyTensor], is_mlx: bool) -> dict[str, A
 
 
 def _with_stored_key_heads(settings: Settings, tensors: Mapping[str, LazyTensor]) -> Settings:
-    width = settings.integer("hidden_size", 1024)
+    hidden_size = settings.integer("hidden_size", 1024)
     heads = settings.integer("num_attention_heads", 16)
     counts = list(settings.list_of("num_key_value_heads_per_layer", int))
     for name, tensor in tensors.items():
         if (match := _KEY_BIAS.search(name)) and int(match[1]) < len(counts):
-            count = ((tensor.size - width) // 2 if match[2] else tensor.size) * heads // width
+            count = ((tensor.size - hidden_size) // 2 if match[2] else tensor.size) * heads // hidden_size
             if count > 0 and heads % count == 0:
                 counts[int(match[1])] = count
     return settings.updated({"num_key_value_heads_per_layer": counts})

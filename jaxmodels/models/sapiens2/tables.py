@@ -10,7 +10,7 @@ from jaxmodels.models.tables.layers import attention_table, feed_forward_table
 from jaxmodels.models.tables.links import (
     CONVOLUTION,
     Link,
-    Table,
+    WeightTable,
     convolution,
     in_part,
     joined,
@@ -43,13 +43,13 @@ _ORIGINAL_NAMES = substituting(
 )
 
 
-def transformers_table(config: Sapiens2Config) -> Table:
+def transformers_table(config: Sapiens2Config) -> WeightTable:
     assert config.vision
     table = in_part("vision", under("vision_encoder", "model" if config.head else "", _backbone(config.vision)))
     return table + in_part("head", _head(config.head)) if config.head else table
 
 
-def original_table(config: Sapiens2Config) -> Table:
+def original_table(config: Sapiens2Config) -> WeightTable:
     """Follows what Meta releases, which transformers also writes unless it is told otherwise."""
     table = renamed(renamed(transformers_table(config), _ORIGINAL_NAMES), _original_head_names(config))
     return _fused(table, "ffn.w12", "mlp.gate_proj", "mlp.up_proj")
@@ -75,18 +75,18 @@ def predictor_name(task: str | None) -> str:
     return "conv_seg" if task == SEGMENTATION else f"conv_{task}"
 
 
-def early_mlx_table(config: Sapiens2Config) -> Table:
+def early_mlx_table(config: Sapiens2Config) -> WeightTable:
     spatial = (CONVOLUTION, _TRANSPOSED_CONVOLUTION)
     return [
         row.replace(layout_text="HWIO -> OHWI") if row.layout_text in spatial else row for row in original_table(config)
     ]
 
 
-def mlx_table(config: Sapiens2Config) -> Table:
+def mlx_table(config: Sapiens2Config) -> WeightTable:
     return _fused(early_mlx_table(config), "attn.wqkv", "attn.wq", "attn.wk", "attn.wv")
 
 
-def _fused(table: Table, whole: str, *pieces: str) -> Table:
+def _fused(table: WeightTable, whole: str, *pieces: str) -> WeightTable:
     """Stores each block's `pieces` as the rows of one projection."""
     by_name = {row.name: row for row in table}
     fused = []
@@ -95,39 +95,39 @@ def _fused(table: Table, whole: str, *pieces: str) -> Table:
     return [row for row in table if not any(f"{piece}." in row.name for piece in pieces)] + fused
 
 
-def _backbone(config: BackboneConfig) -> Table:
-    width = config.width
+def _backbone(config: BackboneConfig) -> WeightTable:
+    hidden_size = config.hidden_size
     numbers = itertools.count()
     table = [
-        *convolution("patch_embedding", "embeddings.patch_embeddings", (config.patch, config.patch, 3, width)),
-        *link("class_token", (1, 1, width), "embeddings.cls_token"),
-        *link("register_tokens", (1, config.registers, width), "embeddings.register_tokens"),
+        *convolution("patch_embedding", "embeddings.patch_embeddings", (config.patch, config.patch, 3, hidden_size)),
+        *link("class_token", (1, 1, hidden_size), "embeddings.cls_token"),
+        *link("register_tokens", (1, config.registers, hidden_size), "embeddings.register_tokens"),
         Link("periods", (len(config.periods),), "rope_embed.periods", default=config.periods, keep_dtype=True),
-        *norms(width, final_norm="norm"),
+        *norms(hidden_size, final_norm="norm"),
     ]
     for run, (spec, depth) in enumerate(config.runs):
-        block = _block(spec, config.hidden)
+        block = _block(spec, config.intermediate_size)
         table += stacked(
             f"stacked_layers_{run}", [under("", f"model.layer.{next(numbers)}", block) for _ in range(depth)]
         )
     return table
 
 
-def _block(spec: AttentionSpec, hidden: int) -> Table:
+def _block(spec: AttentionSpec, intermediate_size: int) -> WeightTable:
     return [
         *renamed(attention_table(spec), lambda name: name.replace("self_attn", "attention")),
-        *link("attention_scale", (spec.width,), "layer_scale1.lambda1"),
-        *under("mlp", "mlp", feed_forward_table(spec.width, hidden, bias=True)),
-        *norms(spec.width, norm1="norm1", norm2="norm2"),
+        *link("attention_scale", (spec.hidden_size,), "layer_scale1.lambda1"),
+        *under("mlp", "mlp", feed_forward_table(spec.hidden_size, intermediate_size, bias=True)),
+        *norms(spec.hidden_size, norm1="norm1", norm2="norm2"),
     ]
 
 
-def _head(config: HeadConfig) -> Table:
+def _head(config: HeadConfig) -> WeightTable:
     side = 3 if config.shuffles else 1
-    width = config.widths[0]
+    hidden_size = config.widths[0]
     table = convolution("classifier", "predictor", (1, 1, config.widths[-1], len(config.classes)))
     if config.shuffles:
-        table += convolution("input_conv", "input_conv.convolution", (3, 3, width, width))
+        table += convolution("input_conv", "input_conv.convolution", (3, 3, hidden_size, hidden_size))
     for index, (inputs, outputs) in enumerate(itertools.pairwise(config.widths)):
         layer = f"layer_{index}"
         doubling = f"upsample_layers.{index}.convolution"
@@ -143,7 +143,7 @@ def _head(config: HeadConfig) -> Table:
     return table + under("head.scale", "scale_head", _scale(config.scale)) if config.scale else table
 
 
-def _scale(config: ScaleConfig) -> Table:
+def _scale(config: ScaleConfig) -> WeightTable:
     table = []
     for index, widths in enumerate(itertools.pairwise(config.widths)):
         table += convolution(f"layer_{index}", f"conv_layers.{index}.convolution", (1, 1, *widths))

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from jaxmodels.formats.tensor import LazyTensor, Shape
 from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES, QuantizedWeight, array_names, type_of
 from jaxmodels.layers.specs import CLIP_BOUNDS, LORA_MASK, LORA_NAMES
-from jaxmodels.models.tables.links import Link, Table
+from jaxmodels.models.tables.links import Link, WeightTable
 
 
-def range_links(weight: Link) -> Table:
+def range_links(weight: Link) -> WeightTable:
     """Links a weight's clip bounds, named as in Gemma 4's checkpoints. Each piece of a split weight has a copy."""
     module, _, leaf = weight.variable.rpartition(".")
     if leaf not in ("w", "kernel") or weight.unused:
@@ -21,7 +21,7 @@ def range_links(weight: Link) -> Table:
     return [shared.replace(variable=f"{module}.clip_{bound}", name=prefix + bound) for bound in CLIP_BOUNDS]
 
 
-def with_extras(table: Table, variables: Mapping[str, Shape]) -> Table:
+def with_extras(table: WeightTable, variables: Mapping[str, Shape]) -> WeightTable:
     """Adds links for those of `variables` that the table lacks, and gives packed weights the shapes that they have."""
     added = variables.keys() - {link.variable for link in table}
     extras = []
@@ -41,7 +41,7 @@ def with_extras(table: Table, variables: Mapping[str, Shape]) -> Table:
     return [each.replace(shape=shapes[each.variable]) if each.variable in shapes else each for each in table] + extras
 
 
-def stored_extras(table: Table, tensors: Mapping[str, LazyTensor]) -> dict[str, Shape]:
+def stored_extras(table: WeightTable, tensors: Mapping[str, LazyTensor]) -> dict[str, Shape]:
     """Returns the variables that a checkpoint adds. One bound implies all four, and a quantised weight its scales."""
     stray_bounds = {name for name in tensors if name.endswith(("_min", "_max"))} - {link.name for link in table}
     found: dict[str, Shape] = {}

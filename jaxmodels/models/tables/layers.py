@@ -9,7 +9,7 @@ from jaxmodels.models.common.config import GemmaDecoderConfig
 from jaxmodels.models.tables.links import (
     CONVOLUTION,
     TRANSPOSED,
-    Table,
+    WeightTable,
     in_part,
     joined,
     layer_norms,
@@ -37,17 +37,17 @@ _gemma_mlx_name = substituting(
 )
 
 
-def attention_table(spec: AttentionSpec) -> Table:
-    width = spec.width
-    size = spec.head_size
-    own = link("q_einsum.w", (spec.heads, width, size * (1 + spec.gated)), "q_proj.weight", _INTO_HEADS)
-    out = link("attn_vec_einsum.w", (spec.heads, size, width), "o_proj.weight", _OUT_OF_HEADS)
-    shared = link("kv_einsum.w", (2, spec.kv_heads, width, size), ["k_proj.weight", "v_proj.weight"], _INTO_HEADS)
+def attention_table(spec: AttentionSpec) -> WeightTable:
+    hidden_size = spec.hidden_size
+    size = spec.head_dim
+    own = link("q_einsum.w", (spec.heads, hidden_size, size * (1 + spec.gated)), "q_proj.weight", _INTO_HEADS)
+    out = link("attn_vec_einsum.w", (spec.heads, size, hidden_size), "o_proj.weight", _OUT_OF_HEADS)
+    shared = link("kv_einsum.w", (2, spec.kv_heads, hidden_size, size), ["k_proj.weight", "v_proj.weight"], _INTO_HEADS)
     if spec.values_from_keys:
-        shared = link("k_einsum.w", (spec.kv_heads, width, size), "k_proj.weight", _INTO_HEADS)
+        shared = link("k_einsum.w", (spec.kv_heads, hidden_size, size), "k_proj.weight", _INTO_HEADS)
     if spec.bias:
         own = with_bias(own, (spec.heads, size), "NH -> (NH)")
-        out = with_bias(out, (width,))
+        out = with_bias(out, (hidden_size,))
         shared = with_bias(shared, (2, spec.kv_heads, size), "NH -> (NH)")
     own += out
     if spec.norm_eps is not None:
@@ -57,12 +57,16 @@ def attention_table(spec: AttentionSpec) -> Table:
 
 
 def feed_forward_table(
-    width: int, hidden: int, names: Sequence[str] = ("gate_proj", "up_proj", "down_proj"), *, bias: bool = False
-) -> Table:
+    hidden_size: int,
+    intermediate_size: int,
+    names: Sequence[str] = ("gate_proj", "up_proj", "down_proj"),
+    *,
+    bias: bool = False,
+) -> WeightTable:
     *first, last = (f"{name}.weight" for name in names)
-    gating = link("gating_einsum.w", (2, hidden, width), first)
-    down = link("linear.w", (hidden, width), last, TRANSPOSED)
-    return with_bias(gating, (2, hidden)) + with_bias(down, (width,)) if bias else gating + down
+    gating = link("gating_einsum.w", (2, intermediate_size, hidden_size), first)
+    down = link("linear.w", (intermediate_size, hidden_size), last, TRANSPOSED)
+    return with_bias(gating, (2, intermediate_size)) + with_bias(down, (hidden_size,)) if bias else gating + down
 
 
 def experts_form(names: Iterable[str]) -> ExpertsForm:
@@ -70,13 +74,15 @@ def experts_form(names: Iterable[str]) -> ExpertsForm:
     return "fused" if found is None else "stacked" if "switch" in found[1] else "apart"
 
 
-def experts_table(width: int, spec: ExpertsSpec, form: ExpertsForm) -> Table:
+def experts_table(hidden_size: int, spec: ExpertsSpec, form: ExpertsForm) -> WeightTable:
     if form == "fused":
-        gating = link("gating_einsum.w", (spec.count, 2, spec.hidden, width), "gate_up_proj", "EGFD -> E(GF)D")
-        down = link("linear.w", (spec.count, spec.hidden, width), "down_proj", "EFD -> EDF")
+        gating = link(
+            "gating_einsum.w", (spec.count, 2, spec.intermediate_size, hidden_size), "gate_up_proj", "EGFD -> E(GF)D"
+        )
+        down = link("linear.w", (spec.count, spec.intermediate_size, hidden_size), "down_proj", "EFD -> EDF")
         return [row.replace(stacks=1) for row in gating + down]
     table = []
-    for row in feed_forward_table(width, spec.hidden):
+    for row in feed_forward_table(hidden_size, spec.intermediate_size):
         whole = row.replace(shape=(spec.count, *row.shape), stacks=1)
         each = [whole.replace(name=f"{number}.{row.name}", index=(number, *row.index)) for number in range(spec.count)]
         table += each if form == "apart" else joined(row.name, each, new_axis=True)
@@ -84,23 +90,26 @@ def experts_table(width: int, spec: ExpertsSpec, form: ExpertsForm) -> Table:
 
 
 def transformer_block_table(
-    width: int, heads: int, mlp: Table, names: Sequence[str] = ("norm1", "attn.qkv.weight", "attn.proj", "norm2")
-) -> Table:
-    fused = (3, heads, width // heads)
+    hidden_size: int,
+    heads: int,
+    mlp: WeightTable,
+    names: Sequence[str] = ("norm1", "attn.qkv.weight", "attn.proj", "norm2"),
+) -> WeightTable:
+    fused = (3, heads, hidden_size // heads)
     return [
-        *layer_norms(width, norm1=names[0], norm2=names[3]),
-        *with_bias(link("attn.qkv.w", (*fused, width), names[1], "CNHD -> (CNH)D"), fused, "CNH -> (CNH)"),
-        *linear("attn_out", names[2], width, width),
+        *layer_norms(hidden_size, norm1=names[0], norm2=names[3]),
+        *with_bias(link("attn.qkv.w", (*fused, hidden_size), names[1], "CNHD -> (CNH)D"), fused, "CNH -> (CNH)"),
+        *linear("attn_out", names[2], hidden_size, hidden_size),
         *under("mlp", "mlp", mlp),
     ]
 
 
-def gemma_block_table(spec: AttentionSpec, hidden: int) -> Table:
+def gemma_block_table(spec: AttentionSpec, intermediate_size: int) -> WeightTable:
     return [
         *attention_table(spec),
-        *under("mlp", "mlp", feed_forward_table(spec.width, hidden)),
+        *under("mlp", "mlp", feed_forward_table(spec.hidden_size, intermediate_size)),
         *norms(
-            spec.width,
+            spec.hidden_size,
             pre_attention_norm="input_layernorm",
             post_attention_norm="post_attention_layernorm",
             pre_ffw_norm="pre_feedforward_layernorm",
@@ -109,16 +118,16 @@ def gemma_block_table(spec: AttentionSpec, hidden: int) -> Table:
     ]
 
 
-def gemma_decoder_table(config: GemmaDecoderConfig, prefix: str, in_every_layer: Table) -> Table:
-    width = config.width
+def gemma_decoder_table(config: GemmaDecoderConfig, prefix: str, in_every_layer: WeightTable) -> WeightTable:
+    hidden_size = config.hidden_size
     _, layers, size = config.per_layer_shape
-    embedder = link("input_embedding", (config.vocabulary, width), "embed_tokens.weight")
+    embedder = link("input_embedding", (config.vocab_size, hidden_size), "embed_tokens.weight")
     if size:
         embedder += [
             *link("per_layer_embeddings", config.per_layer_shape, "embed_tokens_per_layer.weight", "VLP -> V(LP)"),
             *link(
                 "per_layer_model_projection.w",
-                (width, layers, size),
+                (hidden_size, layers, size),
                 "per_layer_model_projection.weight",
                 "DLP -> (LP)D",
             ),
@@ -126,67 +135,67 @@ def gemma_decoder_table(config: GemmaDecoderConfig, prefix: str, in_every_layer:
         ]
         in_every_layer = [
             *in_every_layer,
-            *link("per_layer_input_gate.w", (width, size), "per_layer_input_gate.weight", TRANSPOSED),
-            *link("per_layer_projection.w", (size, width), "per_layer_projection.weight", TRANSPOSED),
-            *norms(width, post_per_layer_input_norm="post_per_layer_input_norm"),
+            *link("per_layer_input_gate.w", (hidden_size, size), "per_layer_input_gate.weight", TRANSPOSED),
+            *link("per_layer_projection.w", (size, hidden_size), "per_layer_projection.weight", TRANSPOSED),
+            *norms(hidden_size, post_per_layer_input_norm="post_per_layer_input_norm"),
         ]
-    table = under("embedder", "", embedder) + norms(width, final_norm="norm")
-    for index, (spec, hidden) in enumerate(zip(config.attention, config.hidden, strict=True)):
-        table += under(f"layer_{index}", f"layers.{index}", gemma_block_table(spec, hidden) + in_every_layer)
-    head = link("head.w", (config.vocabulary, width), "lm_head.weight")
+    table = under("embedder", "", embedder) + norms(hidden_size, final_norm="norm")
+    for index, (spec, intermediate_size) in enumerate(zip(config.attention, config.intermediate_size, strict=True)):
+        table += under(f"layer_{index}", f"layers.{index}", gemma_block_table(spec, intermediate_size) + in_every_layer)
+    head = link("head.w", (config.vocab_size, hidden_size), "lm_head.weight")
     return in_part("decoder", under("", prefix, table) + unused(head, when=config.tied_head))
 
 
-def gemma_mlx_table(table: Table) -> Table:
+def gemma_mlx_table(table: WeightTable) -> WeightTable:
     """Gives a Gemma's table the names and layouts of mlx-vlm, whose convolutions have their inputs last."""
     # The depthwise and pointwise kernels differ only in where their axes of length 1 are, which moves no value.
     table = [row.replace(layout_text="HWIO -> OHWI") if row.layout_text == CONVOLUTION else row for row in table]
     return renamed(table, _gemma_mlx_name)
 
 
-def conformer_block_table(spec: ConformerSpec, names: Mapping[str, str]) -> Table:
+def conformer_block_table(spec: ConformerSpec, names: Mapping[str, str]) -> WeightTable:
     """Links one conformer block. The families store it under different names, which `names` gives."""
-    width = spec.width
-    heads = (spec.heads, spec.head_size)
+    hidden_size = spec.hidden_size
+    heads = (spec.heads, spec.head_dim)
 
-    def dense(module: str, name: str, shape: tuple[int, ...], layout: str = TRANSPOSED) -> Table:
+    def dense(module: str, name: str, shape: tuple[int, ...], layout: str = TRANSPOSED) -> WeightTable:
         return link(f"{module}.kernel", shape, f"{name}.weight", layout)
 
     feed_forward = [
-        *dense("ffn_layer1", "ffw_layer_1", (width, 4 * width)),
-        *dense("ffn_layer2", "ffw_layer_2", (4 * width, width)),
-        *norms(width, pre_layer_norm="pre_layer_norm", post_layer_norm="post_layer_norm"),
+        *dense("ffn_layer1", "ffw_layer_1", (hidden_size, 4 * hidden_size)),
+        *dense("ffn_layer2", "ffw_layer_2", (4 * hidden_size, hidden_size)),
+        *norms(hidden_size, pre_layer_norm="pre_layer_norm", post_layer_norm="post_layer_norm"),
     ]
     attention = [
-        *dense("query", "q_proj", (width, width)),
-        *dense("key", "k_proj", (width, width)),
-        *dense("value", "v_proj", (width, width)),
-        *link("per_dim_scale", (spec.head_size,), "per_dim_scale"),
-        *link("relative_position_embedding.pos_proj.kernel", (width, *heads), names["pos_proj"], "DNH -> (NH)D"),
+        *dense("query", "q_proj", (hidden_size, hidden_size)),
+        *dense("key", "k_proj", (hidden_size, hidden_size)),
+        *dense("value", "v_proj", (hidden_size, hidden_size)),
+        *link("per_dim_scale", (spec.head_dim,), "per_dim_scale"),
+        *link("relative_position_embedding.pos_proj.kernel", (hidden_size, *heads), names["pos_proj"], "DNH -> (NH)D"),
     ]
     around_attention = [
         *under("self_atten", names["self_atten"], attention),
-        *dense("post", names["post"], (*heads, width), _OUT_OF_HEADS),
-        *norms(width, pre_norm=names["pre_norm"], post_norm=names["post_norm"]),
+        *dense("post", names["post"], (*heads, hidden_size), _OUT_OF_HEADS),
+        *norms(hidden_size, pre_norm=names["pre_norm"], post_norm=names["post_norm"]),
     ]
     light_conv = [
-        *dense("linear_start", "linear_start", (width, 2 * width)),
-        *dense("linear_end", "linear_end", (width, width)),
-        *link("depthwise_conv1d.kernel", (spec.kernel, 1, width), "depthwise_conv1d.weight", "KIO -> OIK"),
-        *norms(width, ln="pre_layer_norm", conv_norm="conv_norm"),
+        *dense("linear_start", "linear_start", (hidden_size, 2 * hidden_size)),
+        *dense("linear_end", "linear_end", (hidden_size, hidden_size)),
+        *link("depthwise_conv1d.kernel", (spec.kernel, 1, hidden_size), "depthwise_conv1d.weight", "KIO -> OIK"),
+        *norms(hidden_size, ln="pre_layer_norm", conv_norm="conv_norm"),
     ]
     return [
         *under("fflayer_start", names["fflayer_start"], feed_forward),
         *under("trans_atten", "", around_attention),
         *under("lconv", "lconv1d", light_conv),
         *under("fflayer_end", names["fflayer_end"], feed_forward),
-        *norms(width, final_ln=names["final_ln"]),
+        *norms(hidden_size, final_ln=names["final_ln"]),
     ]
 
 
-def subsampler_table(spec: ConformerSpec, conv_prefix: str) -> Table:
+def subsampler_table(spec: ConformerSpec, conv_prefix: str) -> WeightTable:
     channels = (1, *spec.subsampling_channels)
-    shape = (spec.subsampled_bins, channels[-1], spec.width)
+    shape = (spec.subsampled_bins, channels[-1], spec.hidden_size)
     table = link("input_proj.kernel", shape, "input_proj_linear.weight", "MCD -> D(MC)")
     for i in range(2):
         name = f"{conv_prefix}{i}"

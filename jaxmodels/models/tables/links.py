@@ -89,46 +89,46 @@ class Link:
         return [size for size in shape if size != 1] == [size for size in self.stored_shape if size != 1]
 
 
-Table = list[Link]
+WeightTable = list[Link]
 
 TRANSPOSED = "IO -> OI"
 CONVOLUTION = "HWIO -> OIHW"
 
 
-def link(variable: str, shape: Shape, names: str | Sequence[str], layout: str = "") -> Table:
+def link(variable: str, shape: Shape, names: str | Sequence[str], layout: str = "") -> WeightTable:
     """Links a variable to a stored tensor. Several names split the variable along its first axis."""
     if isinstance(names, str):
         return [Link(variable, shape, names, layout)]
     return [Link(variable, shape, name, layout, (row,)) for row, name in enumerate(names)]
 
 
-def norms(width: int, **names: str) -> Table:
+def norms(features: int, **names: str) -> WeightTable:
     """Links each norm of a module to the stored module that holds its `weight`."""
-    return [Link(f"{module}.scale", (width,), f"{name}.weight") for module, name in names.items()]
+    return [Link(f"{module}.scale", (features,), f"{name}.weight") for module, name in names.items()]
 
 
-def with_bias(weight: Table, shape: Shape, layout: str = "") -> Table:
+def with_bias(weight: WeightTable, shape: Shape, layout: str = "") -> WeightTable:
     """Adds the bias of a projection, a convolution or a norm, named and split as its weight is."""
     module = weight[0].variable.rpartition(".")[0]
     names = [row.name.removesuffix("weight") + "bias" for row in weight]
     return weight + link(f"{module}.bias", shape, names if weight[0].index else names[0], layout)
 
 
-def layer_norms(width: int, **names: str) -> Table:
-    return [row for norm in norms(width, **names) for row in with_bias([norm], (width,))]
+def layer_norms(features: int, **names: str) -> WeightTable:
+    return [row for norm in norms(features, **names) for row in with_bias([norm], (features,))]
 
 
-def convolution(module: str, name: str, shape: Shape, layout: str = CONVOLUTION) -> Table:
+def convolution(module: str, name: str, shape: Shape, layout: str = CONVOLUTION) -> WeightTable:
     """Links a kernel [height, width, inputs, outputs] with its bias."""
     return with_bias(link(f"{module}.kernel", shape, f"{name}.weight", layout), shape[-1:])
 
 
-def linear(module: str, name: str, inputs: int, outputs: int, layout: str = TRANSPOSED) -> Table:
+def linear(module: str, name: str, inputs: int, outputs: int, layout: str = TRANSPOSED) -> WeightTable:
     """Links a plain projection [inputs, outputs] with its bias."""
     return with_bias(link(f"{module}.w", (inputs, outputs), f"{name}.weight", layout), (outputs,))
 
 
-def joined(name: str, table: Table, *, new_axis: bool = False) -> Table:
+def joined(name: str, table: WeightTable, *, new_axis: bool = False) -> WeightTable:
     """Stores the links one after another in one tensor, along its first axis or along a new one."""
     first = table[0].own_shape
     whole = (len(table), *first) if new_axis else (sum(row.own_shape[0] for row in table), *first[1:])
@@ -136,12 +136,12 @@ def joined(name: str, table: Table, *, new_axis: bool = False) -> Table:
     return [row.replace(name=name, within=whole, offset=offset) for row, offset in zip(table, offsets, strict=False)]
 
 
-def under(module: str, prefix: str, table: Iterable[Link]) -> Table:
+def under(module: str, prefix: str, table: Iterable[Link]) -> WeightTable:
     """Puts the variables under `module` and the stored names under `prefix`. Either may be empty."""
     return [row.replace(variable=_joined(module, row.variable), name=_joined(prefix, row.name)) for row in table]
 
 
-def stacked(module: str, layers: Sequence[Table]) -> Table:
+def stacked(module: str, layers: Sequence[WeightTable]) -> WeightTable:
     """Puts each layer's tensors in one row of the variables of a `StackedLayers`."""
     return [
         row.replace(
@@ -155,15 +155,15 @@ def stacked(module: str, layers: Sequence[Table]) -> Table:
     ]
 
 
-def in_part(part: str, table: Table) -> Table:
+def in_part(part: str, table: WeightTable) -> WeightTable:
     return [row.replace(part=part) for row in table]
 
 
-def unused(table: Table, when: bool = True) -> Table:
+def unused(table: WeightTable, when: bool = True) -> WeightTable:
     return [row.replace(unused=True) for row in table] if when else table
 
 
-def renamed(table: Table, rename: Callable[[str], str]) -> Table:
+def renamed(table: WeightTable, rename: Callable[[str], str]) -> WeightTable:
     return [row.replace(name=rename(row.name)) for row in table]
 
 
@@ -179,7 +179,7 @@ def substituting(rules: Sequence[tuple[str, str]]) -> Callable[[str], str]:
     return rename
 
 
-def native(table: Table) -> Table:
+def native(table: WeightTable) -> WeightTable:
     """Returns the table of the native format, which stores each variable whole under its own path."""
     whole = {"layout_text": "", "index": (), "within": (), "offset": 0, "shift": 0.0}
     return [row.replace(name=name, **whole) for name, row in {r.variable: r for r in table}.items()]

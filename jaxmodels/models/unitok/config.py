@@ -41,8 +41,8 @@ _NUMBERED = re.compile(rf"({'|'.join(_COUNTS)})\.(\d{{1,3}})\.")
 
 @dataclass(frozen=True)
 class TransformerConfig:
-    width: int
-    hidden: int
+    hidden_size: int
+    intermediate_size: int
     heads: int
     depth: int
 
@@ -60,7 +60,7 @@ class TowerConfig:
 
 @dataclass(frozen=True)
 class QuantizerConfig:
-    width: int
+    hidden_size: int
     latent: int
     codebooks: int
     codebook_size: int
@@ -70,8 +70,8 @@ class QuantizerConfig:
 @dataclass(frozen=True)
 class TextConfig:
     transformer: TransformerConfig
-    vocabulary: int
-    context: int
+    vocab_size: int
+    max_position_embeddings: int
     embedding: int
 
 
@@ -99,10 +99,10 @@ def read_config(settings: Settings) -> UniTokConfig:
         return settings.refuse(key, f"a multiple of {unit}") if settings.integer(key) % unit else settings.integer(key)
 
     def transformer(prefix: str, depth: str) -> TransformerConfig:
-        head_size = settings.integer("head_size", 64)
-        width = multiple(f"{prefix}hidden_size", head_size)
-        hidden = settings.integer(f"{prefix}intermediate_size")
-        return TransformerConfig(width, hidden, width // head_size, settings.integer(depth))
+        head_dim = settings.integer("head_size", 64)
+        hidden_size = multiple(f"{prefix}hidden_size", head_dim)
+        intermediate_size = settings.integer(f"{prefix}intermediate_size")
+        return TransformerConfig(hidden_size, intermediate_size, hidden_size // head_dim, settings.integer(depth))
 
     def tower(side: str) -> TowerConfig:
         keys = ("outer_channels", f"{side}_outer_layers", "inner_channels", f"{side}_inner_layers")
@@ -112,12 +112,12 @@ def read_config(settings: Settings) -> UniTokConfig:
     embedding = settings.integer("embedding_size")
     latent = multiple("latent_size", codebooks)
     rows = settings.integer("codebook_size")
-    vocabulary = settings.integer("text_vocab_size")
-    context = settings.integer("text_context", least=2)
+    vocab_size = settings.integer("text_vocab_size")
+    max_position_embeddings = settings.integer("text_context", least=2)
     return UniTokConfig(
         tower("encoder"),
         QuantizerConfig(multiple("hidden_size", latent), latent, codebooks, rows, embedding),
         tower("decoder"),
-        TextConfig(transformer("text_", "text_layers"), vocabulary, context, embedding),
+        TextConfig(transformer("text_", "text_layers"), vocab_size, max_position_embeddings, embedding),
         multiple("image_size", PATCH),
     )

@@ -28,12 +28,12 @@ class UniTok(nnx.Module):
     @on_weights_mesh
     def __call__(self, pixels: Array) -> Array:
         """Returns the picture, rebuilt from its codes."""
-        return self.decode(self.encode(pixels))
+        return self.reconstruct(self.encode(pixels))
 
     def encode(self, pixels: Array) -> Array:
         return self.quantizer.nearest(self.quantizer.pieces(self.vision_encoder(pixels)))
 
-    def decode(self, codes: Array) -> Array:
+    def reconstruct(self, codes: Array) -> Array:
         return jnp.clip(self.decoder(self._features(codes)), -1, 1)
 
     def embed_codes(self, codes: Array) -> Array:

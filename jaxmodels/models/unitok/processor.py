@@ -34,15 +34,18 @@ class UniTokProcessor(Processor):
         import ftfy  # Slow to import.
 
         assert self.config.text
-        context = self.config.text.context
-        vocabulary = self.config.text.vocabulary
+        max_position_embeddings = self.config.text.max_position_embeddings
+        vocab_size = self.config.text.vocab_size
         ids = tokenizer.encode_marked(" ".join(html.unescape(html.unescape(ftfy.fix_text(text))).split()).lower())
-        if len(ids) < 2 or not max(ids) == ids[-1] < vocabulary:
+        if len(ids) < 2 or not max(ids) == ids[-1] < vocab_size:
             raise InputError(f"{tokenizer.file} is not this model's kind of tokenizer. Give CLIP's tokenizer.json.")
-        if len(ids) > context and not self._has_warned:
+        if len(ids) > max_position_embeddings and not self._has_warned:
             self._has_warned = True
             log.warning(
-                "The model reads only the first %d tokens of a text, and '%.40s...' has %d.", context, text, len(ids)
+                "The model reads only the first %d tokens of a text, and '%.40s...' has %d.",
+                max_position_embeddings,
+                text,
+                len(ids),
             )
-        ids = [*ids[:-1][: context - 1], ids[-1]]
-        return Media("text", (np.pad(np.array(ids, np.int32), (0, context - len(ids)))[None],))
+        ids = [*ids[:-1][: max_position_embeddings - 1], ids[-1]]
+        return Media("text", (np.pad(np.array(ids, np.int32), (0, max_position_embeddings - len(ids)))[None],))

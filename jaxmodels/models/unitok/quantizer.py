@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxmodels.layers.backend import contract
 from jaxmodels.layers.norms import LayerNorm
 from jaxmodels.layers.projection.einsum import linear
-from jaxmodels.layers.transformer import FusedAttention
+from jaxmodels.layers.transformer import FusedQKVAttention
 from jaxmodels.layers.variables import keep_float32, random_weight
 from jaxmodels.models.unitok.config import QuantizerConfig
 from jaxmodels.models.unitok.towers import GeGLU
@@ -32,7 +32,7 @@ class AttentionProjection(nnx.Module):
             LayerNorm(size, 1e-5, bias=True) for size in (inputs, inputs, outputs)
         )
         self.shortcut = linear(inputs, outputs, (), rngs=rngs)
-        self.attn = FusedAttention(inputs, config.width // config.latent, config.latent, rngs=rngs)
+        self.attn = FusedQKVAttention(inputs, config.hidden_size // config.latent, config.latent, rngs=rngs)
         self.attn_out = linear(outputs, outputs, (), rngs=rngs)
         self.mlp = GeGLU(outputs, 2 * outputs, rngs=rngs)
 
@@ -46,11 +46,11 @@ class AttentionProjection(nnx.Module):
 class Quantizer(nnx.Module):
     def __init__(self, config: QuantizerConfig, *, rngs: nnx.Rngs) -> None:
         piece = config.latent // config.codebooks
-        self.to_latents = AttentionProjection(config, config.width, config.latent, rngs=rngs)
+        self.to_latents = AttentionProjection(config, config.hidden_size, config.latent, rngs=rngs)
         self.codebooks = random_weight((config.codebooks, config.codebook_size, piece), (), piece, rngs)
-        self.from_latents = AttentionProjection(config, config.latent, config.width, rngs=rngs)
-        self.embedding_norm = LayerNorm(config.width, bias=True)
-        self.embedding_projection = linear(config.width, config.embedding, rngs=rngs)
+        self.from_latents = AttentionProjection(config, config.latent, config.hidden_size, rngs=rngs)
+        self.embedding_norm = LayerNorm(config.hidden_size, bias=True)
+        self.embedding_projection = linear(config.hidden_size, config.embedding, rngs=rngs)
         keep_float32(self)
 
     def pieces(self, features: Array) -> Array:

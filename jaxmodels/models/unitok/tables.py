@@ -2,7 +2,7 @@
 
 from jaxmodels.models.tables.layers import feed_forward_table, transformer_block_table
 from jaxmodels.models.tables.links import (
-    Table,
+    WeightTable,
     convolution,
     in_part,
     layer_norms,
@@ -17,7 +17,7 @@ from jaxmodels.models.unitok.config import STEM, QuantizerConfig, TextConfig, To
 _POINTWISE = "IO -> OI11"
 
 
-def release_table(config: UniTokConfig) -> Table:
+def release_table(config: UniTokConfig) -> WeightTable:
     assert config.vision and config.quantizer and config.decoder and config.text
     return [
         *in_part("vision", under("vision_encoder", "", _encoder(config.vision))),
@@ -29,23 +29,25 @@ def release_table(config: UniTokConfig) -> Table:
     ]
 
 
-def _conv(module: str, name: str, inputs: int, outputs: int) -> Table:
+def _conv(module: str, name: str, inputs: int, outputs: int) -> WeightTable:
     return convolution(module, name, (3, 3, inputs, outputs))
 
 
-def _geglu(width: int, hidden: int) -> Table:
-    return feed_forward_table(width, hidden, ("w0", "w1", "w2"), bias=True) + layer_norms(width, norm="norm")
+def _geglu(hidden_size: int, intermediate_size: int) -> WeightTable:
+    return feed_forward_table(hidden_size, intermediate_size, ("w0", "w1", "w2"), bias=True) + layer_norms(
+        hidden_size, norm="norm"
+    )
 
 
-def _vit(config: TowerConfig) -> Table:
+def _vit(config: TowerConfig) -> WeightTable:
     vit = config.transformer
-    block = transformer_block_table(vit.width, vit.heads, _geglu(vit.width, vit.hidden))
+    block = transformer_block_table(vit.hidden_size, vit.heads, _geglu(vit.hidden_size, vit.intermediate_size))
     blocks = [under("", f"blocks.{index}", block) for index in range(vit.depth)]
-    return stacked("stacked_layers", blocks) + layer_norms(vit.width, final_norm="norm")
+    return stacked("stacked_layers", blocks) + layer_norms(vit.hidden_size, final_norm="norm")
 
 
-def _stage(inputs: int, outputs: int, depth: int, resampling: Table) -> Table:
-    def block(inputs: int) -> Table:
+def _stage(inputs: int, outputs: int, depth: int, resampling: WeightTable) -> WeightTable:
+    def block(inputs: int) -> WeightTable:
         return [
             *layer_norms(inputs, pre_norm="pre_norm"),
             *linear("expand", "conv1_1x1", inputs, 4 * outputs, _POINTWISE),
@@ -57,10 +59,10 @@ def _stage(inputs: int, outputs: int, depth: int, resampling: Table) -> Table:
     return under("first", "0", block(inputs) + resampling) + stacked("stacked_layers", rest)
 
 
-def _encoder(config: TowerConfig) -> Table:
+def _encoder(config: TowerConfig) -> WeightTable:
     outer = config.outer
     inner = config.inner
-    width = config.transformer.width
+    hidden_size = config.transformer.hidden_size
     widening = linear("shortcut", "shortcut.expand", outer, inner, _POINTWISE) if inner != outer else []
     convolutions = [
         *_conv("stem_in", "stem.conv1", 3, outer),
@@ -69,14 +71,14 @@ def _encoder(config: TowerConfig) -> Table:
         *under("outer", "stages.0", _stage(outer, outer, config.outer_depth, [])),
         *under("inner", "stages.1", _stage(outer, inner, config.inner_depth, widening)),
         *layer_norms(inner, pool_norm="pool.norm"),
-        *_conv("pool", "pool.proj", inner, width),
+        *_conv("pool", "pool.proj", inner, hidden_size),
     ]
-    transformer = link("offset", (1, 1, width), "pos_embed") + under("transformer", "", _vit(config))
+    transformer = link("offset", (1, 1, hidden_size), "pos_embed") + under("transformer", "", _vit(config))
     return under("", STEM, convolutions) + under("", "encoder", transformer)
 
 
-def _decoder(config: TowerConfig) -> Table:
-    def stage(inputs: int, outputs: int, depth: int) -> Table:
+def _decoder(config: TowerConfig) -> WeightTable:
+    def stage(inputs: int, outputs: int, depth: int) -> WeightTable:
         doubling = _conv("up", "up.conv", 4 * outputs, 4 * outputs) + _conv(
             "shortcut", "shortcut.conv", inputs, outputs
         )
@@ -86,7 +88,7 @@ def _decoder(config: TowerConfig) -> Table:
     inner = config.inner
     return [
         *under("transformer", "", _vit(config)),
-        *_conv("unpool", "up_conv1.conv", config.transformer.width, inner),
+        *_conv("unpool", "up_conv1.conv", config.transformer.hidden_size, inner),
         *under("inner", "up_conv2", stage(inner, inner, config.inner_depth)),
         *under("outer", "up_conv3", stage(inner, outer, config.outer_depth)),
         *_conv("exit_in", "up_conv4.conv1.conv", outer, outer),
@@ -95,12 +97,12 @@ def _decoder(config: TowerConfig) -> Table:
     ]
 
 
-def _quantizer(config: QuantizerConfig) -> Table:
-    width = config.width
+def _quantizer(config: QuantizerConfig) -> WeightTable:
+    hidden_size = config.hidden_size
     latent = config.latent
-    fused = (3, width // latent, latent)
+    fused = (3, hidden_size // latent, latent)
 
-    def projection(inputs: int, outputs: int) -> Table:
+    def projection(inputs: int, outputs: int) -> WeightTable:
         return [
             *layer_norms(inputs, norm1="norm1", shortcut_norm="norm3"),
             *linear("shortcut", "proj", inputs, outputs),
@@ -114,24 +116,28 @@ def _quantizer(config: QuantizerConfig) -> Table:
     books = [f"quantizer.codebooks.{k}" for k in range(config.codebooks)]
     shape = (config.codebooks, config.codebook_size)
     return [
-        *under("to_latents", "quant_proj", projection(width, latent)),
+        *under("to_latents", "quant_proj", projection(hidden_size, latent)),
         *link("codebooks", (*shape, latent // config.codebooks), [f"{book}.codebook.weight" for book in books]),
         *unused(link("usage", shape, [f"{book}.vocab_usage" for book in books])),
-        *under("from_latents", "post_quant_proj", projection(latent, width)),
-        *layer_norms(width, embedding_norm="fc_norm"),
-        *linear("embedding_projection", "projection", width, config.embedding),
+        *under("from_latents", "post_quant_proj", projection(latent, hidden_size)),
+        *layer_norms(hidden_size, embedding_norm="fc_norm"),
+        *linear("embedding_projection", "projection", hidden_size, config.embedding),
     ]
 
 
-def _text(config: TextConfig) -> Table:
+def _text(config: TextConfig) -> WeightTable:
     text = config.transformer
-    width = config.transformer.width
-    mlp = linear("up", "c_fc", width, text.hidden) + linear("down", "c_proj", text.hidden, width)
-    block = transformer_block_table(width, text.heads, mlp, ("ln_1", "attn.in_proj_weight", "attn.out_proj", "ln_2"))
+    hidden_size = config.transformer.hidden_size
+    mlp = linear("up", "c_fc", hidden_size, text.intermediate_size) + linear(
+        "down", "c_proj", text.intermediate_size, hidden_size
+    )
+    block = transformer_block_table(
+        hidden_size, text.heads, mlp, ("ln_1", "attn.in_proj_weight", "attn.out_proj", "ln_2")
+    )
     return [
-        *link("embedder.input_embedding", (config.vocabulary, width), "token_embedding.weight"),
-        *link("positions", (config.context, width), "positional_embedding"),
+        *link("embedder.input_embedding", (config.vocab_size, hidden_size), "token_embedding.weight"),
+        *link("positions", (config.max_position_embeddings, hidden_size), "positional_embedding"),
         *stacked("stacked_layers", [under("", f"transformer.resblocks.{index}", block) for index in range(text.depth)]),
-        *layer_norms(width, final_norm="ln_final"),
-        *link("projection.w", (width, config.embedding), "text_projection"),
+        *layer_norms(hidden_size, final_norm="ln_final"),
+        *link("projection.w", (hidden_size, config.embedding), "text_projection"),
     ]

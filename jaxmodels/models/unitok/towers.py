@@ -31,9 +31,9 @@ _norm = functools.partial(LayerNorm, bias=True)
 class GeGLU(FeedForward):
     """A gated MLP with a norm of its own. Unlike the rest of the model, it uses the tanh form of GELU."""
 
-    def __init__(self, width: int, hidden: int, *, rngs: nnx.Rngs) -> None:
-        super().__init__(width, hidden, jax.nn.gelu, bias=True, rngs=rngs)
-        self.norm = _norm(width)
+    def __init__(self, hidden_size: int, intermediate_size: int, *, rngs: nnx.Rngs) -> None:
+        super().__init__(hidden_size, intermediate_size, jax.nn.gelu, bias=True, rngs=rngs)
+        self.norm = _norm(hidden_size)
 
     def __call__(self, x: Array) -> Array:
         return super().__call__(self.norm(x))
@@ -104,10 +104,10 @@ class Stage(nnx.Module):
 
 class VisionTransformer(nnx.Module):
     def __init__(self, config: TransformerConfig, *, rngs: nnx.Rngs) -> None:
-        mlp = functools.partial(GeGLU, config.width, config.hidden)
-        block = functools.partial(TransformerBlock, config.width, config.heads, mlp, 1e-6)
+        mlp = functools.partial(GeGLU, config.hidden_size, config.intermediate_size)
+        block = functools.partial(TransformerBlock, config.hidden_size, config.heads, mlp, 1e-6)
         self.stacked_layers = StackedLayers(block, config.depth, rngs=rngs)
-        self.final_norm = _norm(config.width)
+        self.final_norm = _norm(config.hidden_size)
 
     def __call__(self, x: Array) -> Array:
         return self.final_norm(self.stacked_layers(x.astype(self.final_norm.scale.dtype)))
@@ -117,15 +117,15 @@ class Encoder(nnx.Module):
     def __init__(self, config: TowerConfig, *, rngs: nnx.Rngs) -> None:
         outer = config.outer
         inner = config.inner
-        width = config.transformer.width
+        hidden_size = config.transformer.hidden_size
         self.stem_in = _conv(3, outer, stride=2, rngs=rngs)
         self.stem_norm = _norm(outer)
         self.stem_out = _conv(outer, outer, rngs=rngs)
         self.outer = Stage(HalvingBlock, outer, outer, config.outer_depth, rngs=rngs)
         self.inner = Stage(HalvingBlock, outer, inner, config.inner_depth, rngs=rngs)
         self.pool_norm = _norm(inner)
-        self.pool = _conv(inner, width, stride=2, rngs=rngs)
-        self.offset = Constant(jnp.zeros((1, 1, width)))
+        self.pool = _conv(inner, hidden_size, stride=2, rngs=rngs)
+        self.offset = Constant(jnp.zeros((1, 1, hidden_size)))
         self.transformer = VisionTransformer(config.transformer, rngs=rngs)
 
     def __call__(self, pixels: Array) -> Array:
@@ -139,7 +139,7 @@ class Decoder(nnx.Module):
         outer = config.outer
         inner = config.inner
         self.transformer = VisionTransformer(config.transformer, rngs=rngs)
-        self.unpool = Up(config.transformer.width, inner, rngs=rngs)
+        self.unpool = Up(config.transformer.hidden_size, inner, rngs=rngs)
         self.inner = Stage(DoublingBlock, inner, inner, config.inner_depth, rngs=rngs)
         self.outer = Stage(DoublingBlock, inner, outer, config.outer_depth, rngs=rngs)
         self.exit_in = Up(outer, outer, rngs=rngs)
@@ -156,18 +156,18 @@ class Decoder(nnx.Module):
 class TextEncoder(nnx.Module):
     def __init__(self, config: TextConfig, *, rngs: nnx.Rngs) -> None:
         text = config.transformer
-        width = config.transformer.width
+        hidden_size = config.transformer.hidden_size
         self.embedder = Embedder()
-        self.embedder.add_token_table(config.vocabulary, width, rngs=rngs)
-        self.positions = random_weight((config.context, width), (), width, rngs)
-        mlp = functools.partial(MLP, width, text.hidden, width, exact_gelu)
-        block = functools.partial(TransformerBlock, width, text.heads, mlp, 1e-5)
+        self.embedder.add_token_embeddings(config.vocab_size, hidden_size, rngs=rngs)
+        self.positions = random_weight((config.max_position_embeddings, hidden_size), (), hidden_size, rngs)
+        mlp = functools.partial(MLP, hidden_size, text.intermediate_size, hidden_size, exact_gelu)
+        block = functools.partial(TransformerBlock, hidden_size, text.heads, mlp, 1e-5)
         self.stacked_layers = StackedLayers(block, text.depth, rngs=rngs)
-        self.final_norm = _norm(width, 1e-5)
-        self.projection = linear(width, config.embedding, bias=False, rngs=rngs)
+        self.final_norm = _norm(hidden_size, 1e-5)
+        self.projection = linear(hidden_size, config.embedding, bias=False, rngs=rngs)
 
     def __call__(self, ids: Array) -> Array:
-        x = self.embedder.encode(ids, self.positions.dtype) + self.positions[...]
+        x = self.embedder.embed(ids, self.positions.dtype) + self.positions[...]
         x = self.final_norm(self.stacked_layers(x, AttentionMask(causal=True)))
         # The end token has the largest id.
         return self.projection(jnp.take_along_axis(x, ids.argmax(axis=1)[:, None, None], axis=1)[:, 0])

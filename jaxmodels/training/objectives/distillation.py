@@ -31,12 +31,12 @@ class DistillationObjective(NextTokenObjective):
     @property
     def _vocabulary(self) -> int:
         """The sizes of one family may pad their tables to different lengths."""
-        return min(each.decoder_config.vocabulary for each in (self.checkpoint, self.reference))
+        return min(each.decoder_config.vocab_size for each in (self.checkpoint, self.reference))
 
     def example_maker(self) -> TokenExampleMaker:
         teacher = self.reference
         models = (self.checkpoint, self.reference)
-        for number in range(max(each.decoder_config.vocabulary for each in models)):
+        for number in range(max(each.decoder_config.vocab_size for each in models)):
             own, theirs = (each.tokenizer.has(number) and each.tokenizer.token(number) for each in models)
             if own and (own != theirs or number >= self._vocabulary):
                 raise InputError(
@@ -48,7 +48,7 @@ class DistillationObjective(NextTokenObjective):
     def batch_source(self, dataset: IndexedDataset, seed: int) -> PackedSequences:
         source = super().batch_source(dataset, seed)
         teacher = self.reference
-        if source.length > (context := teacher.decoder_config.context):
+        if source.length > (context := teacher.decoder_config.max_position_embeddings):
             raise InputError(f"The teacher's context is {context} tokens. Give a --sequence-length of at most that.")
         for kind in dataset.media_kinds:
             teacher.parts_for(kind)

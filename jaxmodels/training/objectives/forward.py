@@ -50,7 +50,7 @@ def _soft_tokens(module: LanguageModel, batch: TokenBatch) -> SoftTokens | None:
         if kind != "audio":
             frame_tokens = max(frame_tokens, encoded.shape[1])
         encoded = constrain(encoded.reshape(len(batch.tokens), -1, *encoded.shape[1:]))
-        frames, tokens = jnp.unstack(batch.slots[group], axis=-1)
+        frames, tokens = jnp.unstack(batch.soft_token_indices[group], axis=-1)
         # Each position picks one soft token of one of its own row's frames.
         values = jax.vmap(lambda of_row, frame, token: of_row[frame, token])(encoded, frames, tokens)
         here = SoftTokens(_sequences(batch, values), _sequences(batch, frames >= 0))

@@ -89,7 +89,7 @@ class ReconstructionObjective(Objective[PictureBatch]):
     def _padding(self, *, captions: bool) -> PictureBatch:
         config = self.checkpoint.full_config
         assert isinstance(config, UniTokConfig) and config.text
-        no_caption = np.zeros((1, config.text.context), np.int32)
+        no_caption = np.zeros((1, config.text.max_position_embeddings), np.int32)
         return PictureBatch.padding_row(self._processor, captions=no_caption if captions else None)
 
 

@@ -15,7 +15,7 @@ from jaxmodels.data.rows.row import Row
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.inputs.pictures.image import load_image
 from jaxmodels.inputs.pictures.masks import BLACK_AND_WHITE, UNLABELLED, class_number, is_black_and_white, load_mask
-from jaxmodels.layers.loss import token_logprobs
+from jaxmodels.layers.loss import logprobs_from_logits
 from jaxmodels.models.sapiens2.config import Sapiens2Config
 from jaxmodels.models.sapiens2.model import Sapiens2
 from jaxmodels.models.sapiens2.processor import Sapiens2Processor
@@ -74,7 +74,7 @@ class SegmentationObjective(Objective[PictureBatch]):
     def loss(self, module: Sapiens2, batch: PictureBatch, context: LossContext) -> Loss:
         logits = module(batch.pixels)
         labels = batch.labels.astype(jnp.int32)
-        losses = -jnp.where(labels != UNLABELLED, token_logprobs(logits, labels), 0)
+        losses = -jnp.where(labels != UNLABELLED, logprobs_from_logits(logits, labels), 0)
         if not self._per_picture:
             return Loss(losses.sum(), {})
         truth = labels[..., None] == jnp.arange(len(self._classes))

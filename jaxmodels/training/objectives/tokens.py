@@ -23,7 +23,7 @@ class TokenObjective(Objective[Batch]):
     @property
     def longest_allowed(self) -> int:
         wanted = self.recipe.sequence_length
-        context = self.checkpoint.decoder_config.context
+        context = self.checkpoint.decoder_config.max_position_embeddings
         if wanted and wanted > context:
             raise InputError(f"--sequence-length is {wanted}. Give at most the model's context, {context}.")
         return wanted or min(_DEFAULT_LENGTH, context)
@@ -62,6 +62,6 @@ class TokenObjective(Objective[Batch]):
         row.targets[:, -count:] = 0
         for group, arrays in row.media.items():  # A frame counts as real where a position refers to it.
             frames = min(arrays[0].shape[1], length)
-            row.slots[group][:, :frames] = np.arange(frames)[:, None] * [1, 0]
+            row.soft_token_indices[group][:, :frames] = np.arange(frames)[:, None] * [1, 0]
         content = f"{length} tokens, of which {count} are scored, with {', '.join(kinds) or 'no media'}"
         return row.with_target_places(room_for(count, length)), content

@@ -12,7 +12,7 @@ from jaxmodels.data.batches.prompts import Question, Questions, RepeatedQuestion
 from jaxmodels.data.batches.token_batch import TokenBatch
 from jaxmodels.errors import InputError
 from jaxmodels.inference.engine import Engine
-from jaxmodels.inference.generation import Job, Reply
+from jaxmodels.inference.generation import Generation, Reply
 from jaxmodels.inference.replies.detokenizer import Detokenizer
 from jaxmodels.inference.replies.parser import ReplyParser
 from jaxmodels.inference.replies.syntax import syntax_of
@@ -119,11 +119,11 @@ class Sampler:
         tokenizer = self._checkpoint.tokenizer
         sampling = Sampling(temperature, seed=self._recipe.seed % 2**31)
 
-        def job(number: int, question: Question) -> Job:
+        def job(number: int, question: Question) -> Generation:
             syntax = syntax_of(tokenizer, has_tools="tools" in question.row)
             parser = ReplyParser(tokenizer, syntax, question.prompt.token_ids)
             settings = GenerationSettings(sampling, question.room)
-            return Job(question.prompt, settings, parser, question.length, number % 2**31)
+            return Generation(question.prompt, settings, parser, question.length, number % 2**31)
 
         jobs = [job(number, each) for number, each in enumerate(questions, first)]
         slots = min(self._recipe.batch_size, _MOST_SLOTS_PER_SHARD * self._devices.batch_shards)

@@ -119,10 +119,10 @@ def logits(model):
         if kind in model._runner.checkpoint.uses
     }
     prompt = model._runner.prompt("What do they share?" if media else TEXT_PROMPT, request=media)
-    ids, width = np.array([prompt.token_ids]), model.module.config.decoder.width
+    ids, width = np.array([prompt.token_ids]), model.module.config.decoder.hidden_size
     soft = SoftTokens(
         np.zeros((*ids.shape, width), "f"),
-        np.isin(np.arange(ids.size), prompt.slots)[None],
+        np.isin(np.arange(ids.size), prompt.placeholders)[None],
         prompt.rope_offsets()[None, :-1],
     )
     for (_, slots), tokens in zip(prompt.placed_media(), run_frames(model.module, prompt.media), strict=True):

@@ -57,7 +57,7 @@ def test_decoder_lowers_for_accelerators(family):
     leaves, structure = jax.tree.flatten(tiny(family).module)
     flat = jax.jit(lambda leaves, ids: forward(jax.tree.unflatten(structure, leaves), ids))
     exported = jax.export.export(flat, platforms=["tpu", "cuda"])(leaves, np.zeros((2, 8), np.int32))
-    assert exported.out_avals[0].shape == (2, 8, tiny(family).module.config.decoder.vocabulary)
+    assert exported.out_avals[0].shape == (2, 8, tiny(family).module.config.decoder.vocab_size)
 
 
 @pytest.mark.parametrize("size", [1, 5, 64])

@@ -45,7 +45,7 @@ def test_a_scan_counts_each_trip():
 
 @needs_gpu_compiler
 def test_the_experts_loop_of_traced_length_is_not_free_in_either_pass():
-    spec = ExpertsSpec(count=16, top_k=4, hidden=256)
+    spec = ExpertsSpec(count=16, top_k=4, intermediate_size=256)
     experts = nnx.eval_shape(lambda: make_experts(512, spec, jax.nn.silu, nnx.Rngs(0)))
 
     def total(x, experts, routing):

@@ -15,7 +15,7 @@ from jaxmodels.checkpoint.read.variables import FLOAT32, VariableSource, stored_
 from jaxmodels.errors import InputError
 from jaxmodels.formats.tensor import LazyTensor
 from jaxmodels.layers.projection.weight_types import array_names
-from jaxmodels.models.tables.links import Link, Table, native
+from jaxmodels.models.tables.links import Link, WeightTable, native
 from jaxmodels.settings import Settings
 
 OWN_PREFIX = "adapter/"
@@ -76,7 +76,7 @@ def with_adapter(base: Checkpoint, adapter: Adapter) -> Checkpoint:
     )
 
 
-def _check_shapes(base: Checkpoint, adapter: Adapter, named: Table) -> None:
+def _check_shapes(base: Checkpoint, adapter: Adapter, named: WeightTable) -> None:
     for each in adapter.wholes:
         if not each.link.fits(each.tensor.shape):
             raise InputError(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from jaxmodels.checkpoint.read.peft.config import MERGE_IN_PEFT, AdapterConfig
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.formats.tensor import LazyTensor, is_float
-from jaxmodels.models.tables.links import Link, Table
+from jaxmodels.models.tables.links import Link, WeightTable
 from jaxmodels.progress import log
 
 PREFIX = "base_model.model."
@@ -67,7 +67,7 @@ def is_projection(link: Link) -> bool:
     return link.variable.endswith((".w", ".kernel")) and not any(link.layout.groups[2:])
 
 
-def matched(adapter: Adapter, table: Table, model: str) -> Adapter:
+def matched(adapter: Adapter, table: WeightTable, model: str) -> Adapter:
     """Fills in `factors` and `wholes`, or refuses a tensor by name. The table names transformers' modules."""
     links = {_in_any_class(link.name): link for link in table}
     pairs: dict[str, dict[str, LazyTensor]] = defaultdict(dict)

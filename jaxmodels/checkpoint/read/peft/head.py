@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxmodels.checkpoint.read.peft.contents import EMBEDDING, HEAD, Adapter
 from jaxmodels.models.common.config import GemmaDecoderConfig, LanguageConfig, ModelConfig
-from jaxmodels.models.tables.links import Table
+from jaxmodels.models.tables.links import WeightTable
 from jaxmodels.settings import Settings
 
 
@@ -15,11 +15,11 @@ def with_saved_vocabulary(settings: Settings, config: ModelConfig, adapter: Adap
     if not isinstance(config, LanguageConfig) or not config.decoder or isinstance(config.decoder, GemmaDecoderConfig):
         return settings
     tables = (each for name, each in adapter.tensors.items() if ".embed_tokens." in name and name.endswith(".weight"))
-    rows = next((table.shape[0] for table in tables if table.shape), config.decoder.vocabulary)
-    return settings if rows == config.decoder.vocabulary else _updated(settings, {"vocab_size": rows})
+    rows = next((table.shape[0] for table in tables if table.shape), config.decoder.vocab_size)
+    return settings if rows == config.decoder.vocab_size else _updated(settings, {"vocab_size": rows})
 
 
-def with_head_settled(settings: Settings, table: Table, adapter: Adapter) -> tuple[Settings, Adapter, bool]:
+def with_head_settled(settings: Settings, table: WeightTable, adapter: Adapter) -> tuple[Settings, Adapter, bool]:
     """Gives each end of a tied head the tensor that it has in PEFT, and tells whether the two have come apart.
 
     There `modules_to_save` and LoRA act on one end only, but any other tensor goes into the weight that both share.
