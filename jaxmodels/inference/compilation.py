@@ -1,8 +1,6 @@
-"""Compiling for inference: on one device, a mesh or pmap, for few distinct shapes, and cached between runs."""
+"""Compiling for inference: on one device, a mesh or pmap, and for few distinct shapes."""
 
-import contextlib
 import functools
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -10,7 +8,6 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxmodels.files import cache_folder
 from jaxmodels.layers.backend import COMPILER_OPTIONS
 from jaxmodels.parallel.sharding import Devices, constrain
 
@@ -78,17 +75,3 @@ class BatchedJit:
 def next_power_of_two(size: int, smallest: int = 1) -> int:
     """Rounds a size up to its bucket, so that few shapes are compiled."""
     return max(smallest, 1 << (size - 1).bit_length())
-
-
-def use_persistent_cache() -> None:
-    """Turns on JAX's compilation cache, unless the user has set one up or the disk is read-only.
-
-    Several hosts go without too. Only the first would write to its own disk, and on GPUs, which share out the tuning of
-    a program, the others could then wait for a host that is not compiling.
-    """
-    if jax.config.values["jax_compilation_cache_dir"] is None and jax.process_count() == 1:
-        folder = cache_folder() / "compiled"
-        with contextlib.suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            jax.config.update("jax_compilation_cache_dir", str(folder))

@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.load import load_module
+from jaxmodels.compilation_cache import use_persistent_cache
 from jaxmodels.errors import InputError, first_few
-from jaxmodels.inference.compilation import use_persistent_cache
 from jaxmodels.inference.engine import Engine, Event
 from jaxmodels.inference.generation import Generation, Reply
 from jaxmodels.inference.replies.parser import ReplyParser

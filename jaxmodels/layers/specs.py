@@ -4,11 +4,22 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 Quant = Literal["clamp", "fake", "int8", "int4"]
-"""The values of `--quant`. The first three say what clip ranges do, and the last two are weight types."""
+"""The values of `--quant`. Each stands for a `RangeMode`, and the last two for a weight type as well."""
+RangeMode = Literal["clamp", "fake", "int8"]
+"""What clip ranges do: limit the activations, also round them to 256 levels, or multiply those levels as integers."""
 CLIP_BOUNDS = ("input_min", "input_max", "output_min", "output_max")
-LORA_NAMES = ("lora_a", "lora_b", "lora_gain")
+
+# The names of a LoRA adapter's variables, as checkpoints store them.
+LORA_A = "lora_a"
+LORA_B = "lora_b"
+LORA_SCALING = "lora_gain"
+LORA_NAMES = (LORA_A, LORA_B, LORA_SCALING)
 LORA_MASK = "lora_mask"
-"""An adapter from PEFT has this further variable where it leaves out a layer or a fused half, or their ranks differ."""
+"""An adapter has this further variable where it leaves out a layer or a fused half, or where their ranks differ."""
+
+
+def range_mode_of(quant: Quant) -> RangeMode:
+    return "clamp" if quant == "int4" else quant
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ from jaxmodels.inference.towers import run_frames
 from jaxmodels.inputs.media import TOWER_OF, Media
 from jaxmodels.inputs.prompt import Prompt, content_parts, user_turn
 from jaxmodels.layers.projection.einsum import Einsum
-from jaxmodels.layers.projection.weight_types import Int4Weight
+from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES, Int4Weight
 from jaxmodels.layers.specs import Quant
 from jaxmodels.layers.variables import named
 from jaxmodels.progress import progress
@@ -113,8 +113,12 @@ def _study(
     bounded = {path for path, einsum in einsums.items() if einsum.has_finite_ranges}
     if quant == "int8":
         for path in bounded:
-            einsums[path].quant = "int8"
-    types = {path: kind for path, each in einsums.items() if (kind := each.type_under(each.weight_name, quant))}
+            einsums[path].range_mode = "int8"
+    types = {
+        path: kind
+        for path, each in einsums.items()
+        if (kind := each.usable_type(each.weight_name, QUANTIZED_TYPES.get(quant)))
+    }
     importance = {}
     if packed := [path for path, kind in types.items() if kind is Int4Weight]:
         observer = importance_observer(runner.module, packed)
@@ -152,8 +156,8 @@ def _cost(quant: Quant, einsum: Einsum, x: Array, *importance: Array) -> tuple[A
     floats = einsum.variable[...].astype(jnp.float32)
     plain = nnx.clone(einsum)
     rounded = nnx.clone(einsum)
-    plain.quant = "clamp"
-    weight_type = einsum.type_under(name, quant)
+    plain.range_mode = "clamp"
+    weight_type = einsum.usable_type(name, QUANTIZED_TYPES.get(quant))
     assert weight_type
     rounded.set_quantized(name, weight_type.quantize(floats, einsum.input_axes()[name], *importance))
     sides = {"input": x, "output": plain.before_output_range(x)}

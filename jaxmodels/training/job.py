@@ -4,9 +4,9 @@ import dataclasses
 import math
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
+from jaxmodels.compilation_cache import use_persistent_cache
 from jaxmodels.data.batches.base import BatchSource
 from jaxmodels.errors import InputError
-from jaxmodels.inference.compilation import use_persistent_cache
 from jaxmodels.parallel import hosts
 from jaxmodels.parallel.sharding import Devices
 from jaxmodels.progress import log

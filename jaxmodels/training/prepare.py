@@ -8,13 +8,13 @@ import numpy as np
 from flax import nnx
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
-from jaxmodels.checkpoint.read.load import load_module, module_and_sources, set_quant
+from jaxmodels.checkpoint.read.load import load_module, module_and_sources, set_range_mode
 from jaxmodels.checkpoint.read.quantized import check_ranges
 from jaxmodels.checkpoint.read.variables import FLOAT32, ArraySource, VariableSource
 from jaxmodels.data.index import IndexedDataset
 from jaxmodels.inputs.media import TOWERS
 from jaxmodels.layers.projection.einsum import Einsum
-from jaxmodels.layers.specs import CLIP_BOUNDS
+from jaxmodels.layers.specs import CLIP_BOUNDS, range_mode_of
 from jaxmodels.layers.variables import named, named_variables
 from jaxmodels.parallel.sharding import Devices
 from jaxmodels.progress import log
@@ -44,7 +44,7 @@ def prepare_step(
     """
     model = make_trainable(objective.checkpoint, objective.recipe, overrides or {})
     check_ranges(model.sources, objective.checkpoint.name)
-    set_quant(model.module, objective.recipe.quant, model.sources)
+    set_range_mode(model.module, range_mode_of(objective.recipe.quant), model.sources)
     reference = objective.loss_network()
     if frozen := objective.reference:
         reference = make_reference(frozen, objective.checkpoint, model, objective.recipe, overrides or {})

@@ -16,7 +16,7 @@ from jaxmodels.files import local_path
 from jaxmodels.formats.tensor import compute_dtype
 from jaxmodels.inputs.pictures.masks import Colours
 from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES
-from jaxmodels.layers.specs import LORA_NAMES, Quant
+from jaxmodels.layers.specs import LORA_A, Quant
 from jaxmodels.settings import split_names
 from jaxmodels.training.segmentation_settings import with_segmentation_settings
 
@@ -243,7 +243,7 @@ def _lpips_paths(checkpoint: Checkpoint, given: object) -> tuple[str, ...]:
 
 def _adapters_to_continue(checkpoint: Checkpoint, wanted_rank: int | None) -> tuple[list[str], int]:
     """Returns the parts that have adapters, and their rank."""
-    links = [link for link in checkpoint.present if link.variable.endswith(LORA_NAMES[0])]
+    links = [link for link in checkpoint.present if link.variable.endswith(LORA_A)]
     if wanted_rank not in (None, rank := checkpoint.adapter.config.rank if checkpoint.adapter else links[0].shape[-1]):
         raise InputError(
             f"{checkpoint.name} has LoRA adapters of rank {rank}. Leave out --lora-rank to train them on. For other "

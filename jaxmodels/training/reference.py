@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
-from jaxmodels.checkpoint.read.load import module_and_sources, set_quant
+from jaxmodels.checkpoint.read.load import module_and_sources, set_range_mode
 from jaxmodels.checkpoint.read.quantized import check_ranges
 from jaxmodels.checkpoint.read.variables import VariableSource
 from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES
+from jaxmodels.layers.specs import range_mode_of
 from jaxmodels.layers.variables import Frozen, dtype_of, named, named_variables
 from jaxmodels.training.recipe import Recipe
 from jaxmodels.training.trainable import TrainableModel
@@ -39,7 +40,7 @@ def make_reference(
     parts = [part for part in checkpoint.parts if part in student.parts]
     module, sources = module_and_sources(checkpoint, parts, quant, overrides if is_start else None, keep_quantized=True)
     check_ranges(sources, checkpoint.name)
-    set_quant(module, quant, sources)
+    set_range_mode(module, range_mode_of(quant), sources)
     has_same_files = checkpoint.origin == student.origin and checkpoint.tensors.keys() == student.tensors.keys()
     changed = model.trained.keys() | (() if is_start else overrides.keys())
     if quant != recipe.quant and recipe.quant in QUANTIZED_TYPES:

@@ -37,9 +37,13 @@ class RunData:
         self.validation: BatchSource | None = None
         options = replace(request.options, text_block=TRAINING_TEXT_BLOCK, as_version2=folder.version < 3)
         if folder.version == 1:
-            self.batches = version1.batch_source(objective, request.data, options, objective.recipe.seed)
+            self.batches = version1.batch_source(
+                objective, request.data, options, objective.recipe.seed, objective.recipe.pack
+            )
             if request.validation_data is not None:
-                self.validation = version1.batch_source(objective, request.validation_data, options, 0)
+                self.validation = version1.batch_source(
+                    objective, request.validation_data, options, 0, objective.recipe.pack
+                )
             elif request.validation_split:
                 raise InputError("This run began without --validation-split. Leave it out to resume.")
             return

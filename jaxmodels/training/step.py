@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxmodels.layers.execution import ExecutionOptions, executing
 from jaxmodels.layers.projection.einsum import Einsum
-from jaxmodels.layers.specs import LORA_NAMES
+from jaxmodels.layers.specs import LORA_A
 from jaxmodels.layers.variables import dtype_of, named, named_variables
 from jaxmodels.training.objectives.base import Loss, LossContext, Objective
 from jaxmodels.training.recipe import Recipe
@@ -151,7 +151,7 @@ class TrainStep:
     def _set_dropout(self, module: Any, weights: Arrays, numbers: tuple[Any, ...]) -> None:
         """The masks follow from the seed and these numbers, so a resumed run draws the same."""
         key = functools.reduce(jax.random.fold_in, numbers, jax.random.key(self.recipe.seed % 2**31))
-        adapted = (each for path, each in named(module, Einsum).items() if f"{path}.{LORA_NAMES[0]}" in weights)
+        adapted = (each for path, each in named(module, Einsum).items() if f"{path}.{LORA_A}" in weights)
         for number, einsum in enumerate(adapted):
             einsum.set_lora_dropout(self.recipe.lora_dropout, jax.random.fold_in(key, number))
 

@@ -16,7 +16,7 @@ from jaxmodels.checkpoint.read.variables import FLOAT32, ArraySource, VariableSo
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.formats.tensor import is_float
 from jaxmodels.layers.projection.einsum import Einsum
-from jaxmodels.layers.specs import LORA_MASK, LORA_NAMES
+from jaxmodels.layers.specs import LORA_A, LORA_B, LORA_MASK, LORA_NAMES, LORA_SCALING
 from jaxmodels.layers.stacked import StackedLayers
 from jaxmodels.layers.variables import Constant, dtype_of, named, named_variables
 from jaxmodels.models.tables.links import Link
@@ -49,7 +49,7 @@ class TrainableModel:
         sizes = dict.fromkeys(self.trained.values(), 0)
         for name, part in self.trained.items():
             sizes[part] += variables[name].size
-        adapters = sum(name.endswith(LORA_NAMES[0]) for name in self.trained)
+        adapters = sum(name.endswith(LORA_A) for name in self.trained)
         what = f"adapters on {adapters} projections" if adapters else "weights"
         total = sum(variable.size for variable in variables.values())
         return f"{what} of {', '.join(f'{part} ({size:,})' for part, size in sizes.items())}, out of {total:,} values"
@@ -71,7 +71,7 @@ def make_trainable(checkpoint: Checkpoint, recipe: Recipe, overrides: Mapping[st
         for path, (einsum, links) in _targets(checkpoint, module, parts, recipe).items():
             sources |= _adapter(path, einsum, links, recipe, sources)
             trained |= dict.fromkeys(
-                (f"{path}.{factor}" for factor in LORA_NAMES[:2]), parts[f"{path}.{einsum.weight_name}"]
+                (f"{path}.{factor}" for factor in (LORA_A, LORA_B)), parts[f"{path}.{einsum.weight_name}"]
             )
         trained |= _saved_modules(checkpoint, module, parts)
     else:
@@ -179,7 +179,7 @@ def _adapter(
     path: str, einsum: Einsum, links: list[Link], recipe: Recipe, sources: Mapping[str, VariableSource]
 ) -> dict[str, VariableSource]:
     """Returns the first values of a new adapter, or nothing where the checkpoint has one."""
-    if stored := sources.get(f"{path}.{LORA_NAMES[2]}"):
+    if stored := sources.get(f"{path}.{LORA_SCALING}"):
         alpha = float(stored.read(FLOAT32).max()) * recipe.lora_rank if recipe.lora_alpha else 0
         if not math.isclose(alpha, recipe.lora_alpha or 0, rel_tol=1e-4):
             raise InputError(f"The adapters that are trained on have an alpha of {alpha:g}. Leave out --lora-alpha.")

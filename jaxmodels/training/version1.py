@@ -39,7 +39,7 @@ from jaxmodels.training.objectives.next_token import NextTokenObjective
 _PICTURE_COLUMNS = ("image", "mask", "caption")
 
 
-def batch_source(objective: Objective, data: Data, options: DataOptions, seed: int) -> BatchSource:
+def batch_source(objective: Objective, data: Data, options: DataOptions, seed: int, pack: bool) -> BatchSource:
     *unread, path = data if isinstance(data, list | tuple) and data else [data]
     if not isinstance(path, str | os.PathLike) or options.split or options.subset or options.columns.pairs:
         raise InputError("This run began with one data file and no options for it. Give the same to resume it.")
@@ -58,7 +58,7 @@ def batch_source(objective: Objective, data: Data, options: DataOptions, seed: i
 
         return objective.batch_source(_Dataset.checked(rows, picture), seed)
     dataset = _Dataset.checked(rows, _ExampleMaker(objective.checkpoint))
-    return _Sequences(dataset, objective.length_for(int(dataset.lengths.max()) - 1), objective.recipe.pack, seed)
+    return _Sequences(dataset, objective.length_for(int(dataset.lengths.max()) - 1), pack, seed)
 
 
 class _Rows(Rows):

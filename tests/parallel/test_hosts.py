@@ -5,7 +5,7 @@ import os
 import jax
 import pytest
 
-from jaxmodels.inference.compilation import use_persistent_cache
+from jaxmodels.compilation_cache import use_persistent_cache
 from jaxmodels.parallel import hosts
 
 

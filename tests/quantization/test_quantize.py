@@ -63,7 +63,7 @@ def test_a_tower_without_ranges_is_calibrated_if_the_data_has_its_medium(quantiz
     assert "nothing for the vision tower" in notices
     model = jaxmodels.load(out, dtype="float32")
     for path, einsum in named(model.module, Einsum).items():
-        assert einsum.has_finite_ranges == (einsum.quant == "int8") == path.startswith("audio_encoder")
+        assert einsum.has_finite_ranges == (einsum.range_mode == "int8") == path.startswith("audio_encoder")
     heard = [layer for name, layer in report.items() if name.startswith("audio_encoder")]
     assert len(heard) == 1 + 2 * 11
     assert all(layer["clipped_input"] == 0 and layer["error"] < 0.05 for layer in heard)

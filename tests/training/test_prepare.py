@@ -11,7 +11,7 @@ from tests.training.rig import Rig
 
 def description(compiled):
     arrays = compiled.abstract_state.weights | compiled.abstract_frozen
-    modes = {path: each.quant for path, each in named(compiled.model.module, Einsum).items()}
+    modes = {path: each.range_mode for path, each in named(compiled.model.module, Einsum).items()}
     return {name: (each.shape, each.dtype, each.sharding) for name, each in arrays.items()}, modes
 
 

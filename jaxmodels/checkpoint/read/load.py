@@ -18,7 +18,14 @@ from jaxmodels.formats.tensor import QuantizedTensor
 from jaxmodels.layers.projection.einsum import Einsum
 from jaxmodels.layers.projection.quantizable import gives_logits, quantizable_weights
 from jaxmodels.layers.projection.weight_types import GROUP_SIZE, QUANTIZED_TYPES, Int4Weight, array_names
-from jaxmodels.layers.specs import CLIP_BOUNDS, LORA_MASK, LORA_NAMES, Quant
+from jaxmodels.layers.specs import (
+    CLIP_BOUNDS,
+    LORA_A,
+    LORA_MASK,
+    Quant,
+    RangeMode,
+    range_mode_of,
+)
 from jaxmodels.layers.variables import Frozen, dtype_of, named, named_variables, sharding_of, stays_float32
 from jaxmodels.models.common.config import ModelConfig
 from jaxmodels.models.common.family import Family
@@ -42,7 +49,7 @@ def load_module(
     module, sources = module_and_sources(checkpoint, parts, quant, overrides, keep_quantized=keep_quantized)
     announce_weight_types(checkpoint, module, quant, keep_quantized)
     check_ranges(sources, checkpoint.name)
-    set_quant(module, quant, sources)
+    set_range_mode(module, range_mode_of(quant), sources)
     variables = named_variables(module)
     abstract = {
         name: jax.ShapeDtypeStruct(each.shape, dtype_of(each, dtype), sharding=sharding_of(each, mesh))
@@ -83,12 +90,12 @@ def module_and_sources(
     for path, einsum in named(module, Einsum).items():
         if f"{path}.clip_input_min" in sources and not einsum.clipped:
             einsum.add_ranges()
-        if adapter := sources.get(f"{path}.{LORA_NAMES[0]}"):
+        if adapter := sources.get(f"{path}.{LORA_A}"):
             mask = sources.get(f"{path}.{LORA_MASK}")
             einsum.add_lora(adapter.shape[-1], mask.shape if mask else ())
     for path, owner, name in quantizable_weights(module):
         axes = owner.input_axes()[name]
-        weight_type = owner.type_under(name, quant)
+        weight_type = owner.usable_type(name, QUANTIZED_TYPES.get(quant))
         kept = keep_quantized and not stays_float32(getattr(owner, name)) and packed_weight(sources[path], axes[-1])
         if stored := stored_type(path, sources):
             owner.expect_quantized(name, stored)
@@ -127,18 +134,17 @@ def announce_weight_types(checkpoint: Checkpoint, module: nnx.Module, quant: Qua
         log.warning("The quantised %s take the memory of floats%s.", first_few(expanded), reason)
 
 
-def set_quant(module: nnx.Module, quant: Quant, sources: Mapping[str, VariableSource]) -> None:
+def set_range_mode(module: nnx.Module, mode: RangeMode, sources: Mapping[str, VariableSource]) -> None:
     """Sets what clip ranges do. An infinite range has no levels to round to, so its projection only clamps."""
-    if quant == "int4":  # It changes only the weights, and the ranges go on clamping.
+    if mode == "clamp":
         return
     clipped = {path: einsum for path, einsum in named(module, Einsum).items() if einsum.clipped}
-    if quant != "clamp":
-        for path, einsum in clipped.items():
-            if all(np.isfinite(sources[f"{path}.clip_{bound}"].read(FLOAT32)).all() for bound in CLIP_BOUNDS):
-                einsum.quant = quant
-    if unbounded := sum(einsum.quant != quant for einsum in clipped.values()):
+    for path, einsum in clipped.items():
+        if all(np.isfinite(sources[f"{path}.clip_{bound}"].read(FLOAT32)).all() for bound in CLIP_BOUNDS):
+            einsum.range_mode = mode
+    if unbounded := sum(einsum.range_mode != mode for einsum in clipped.values()):
         log.warning("%d projections have infinite ranges, and stay in float. `quantize` calibrates them.", unbounded)
-    elif quant == "fake" and not clipped:
+    elif mode == "fake" and not clipped:
         log.warning("This model has no clip ranges, so --quant fake changes nothing. `quantize` calibrates them.")
 
 

@@ -1,234 +1,56 @@
-"""Files and folders behind a URL. fsspec reads gs:// and file:// alike, with Google's usual credentials."""
+"""Checkpoints behind a URL. Orbax trees and large safetensors are read in place, and other files are cached."""
 
-import contextlib
-import hashlib
-import posixpath
-import shutil
-import tempfile
-import weakref
-from collections.abc import Collection, Iterator
-from functools import cached_property
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote, unquote
 
 from jaxmodels.checkpoint.sidecars import FETCHED_FIRST
-from jaxmodels.checkpoint.sources.streaming import RemoteFile, require_room, should_stream, streamed_tensors
+from jaxmodels.checkpoint.sources.streaming import should_stream, streamed_tensors
 from jaxmodels.errors import InputError
-from jaxmodels.files import atomic_write, cache_folder
 from jaxmodels.formats import ORBAX_MARKERS, PEFT_WEIGHTS, RUN_FILE, WEIGHT_SUFFIXES, read_tensors, safetensors
 from jaxmodels.formats.tensor import TensorSet
-from jaxmodels.progress import progress
+from jaxmodels.remote import RemotePath
 
-URL_PREFIXES = ("gs://", "file://")
-_BLOCK_BYTES = 1 << 24
 # TensorStore's default of 32 retries would keep an unreachable bucket silent for a quarter of an hour.
-_CONTEXT = {"gcs_request_retries": {"max_retries": 8, "max_delay": "16s"}}
+_TENSORSTORE_CONTEXT = {"gcs_request_retries": {"max_retries": 8, "max_delay": "16s"}}
 
 
-def is_url(name: str) -> bool:
-    return name.startswith(URL_PREFIXES)
+def fetch_sidecars(remote: RemotePath) -> Path:
+    """Returns a local folder with a remote folder's sidecars."""
+    if not remote.exists:
+        raise InputError(f"There is nothing at {remote.url}. Check the URL.")
+    for stale in {*FETCHED_FIRST} - {*remote.names}:
+        (remote.cache / stale).unlink(missing_ok=True)
+    return remote.copy({*remote.names} & {*FETCHED_FIRST})
 
 
-def child_url(folder: str, name: str) -> str:
-    """Joins a name to a URL. A file:// URL is percent-encoded, and a bucket's is not, as in `gcloud storage`."""
-    return f"{folder}/{quote(name) if folder.startswith('file://') else name}"
+def open_tensors(remote: RemotePath, only: str = "", *, weights: bool = True, step: int | None = None) -> TensorSet:
+    """Opens the tensors. Without `weights`, safetensors are not copied. `step` picks among a run's checkpoints."""
+    if not remote.is_file and {*remote.names} & {RUN_FILE, *ORBAX_MARKERS}:
+        return _orbax_tensors(remote, step)
+    names = [name for name in remote.names if remote.is_file or name.endswith(WEIGHT_SUFFIXES)]
+    names = [name for name in names if name not in PEFT_WEIGHTS]
+    if not names:
+        raise InputError(f"{remote.url} holds no Orbax, safetensors or GGUF checkpoint. Check the URL.")
+    if safetensors.INDEX in remote.names:
+        names = safetensors.shards_to_read(remote.cache / safetensors.INDEX, remote.names, only)
+        safetensors.require_shards(remote.url, names, remote.names)
+    absent = [remote.file(name) for name in names if not remote.is_cached(name)]
+    headers_will_do = not weights and all(name.endswith(".safetensors") for name in names)
+    if absent and (headers_will_do or should_stream(absent, remote.cache, remote.url)):
+        return streamed_tensors([remote.file(name) for name in names])
+    for file in remote.cache.glob("[!.]*"):
+        if file.name not in remote.names:  # It has been deleted since it was copied.
+            file.unlink()
+    folder = remote.copy(names)
+    return read_tensors(folder / names[0] if remote.is_file else folder, only)
 
 
-def _file_system(scheme: str) -> Any:
-    # Both are slow to import.
-    if scheme == "file":
-        from fsspec.implementations.local import LocalFileSystem
+def _orbax_tensors(remote: RemotePath, step: int | None) -> TensorSet:
+    import tensorstore as ts  # Slow to import.
 
-        return LocalFileSystem(auto_mkdir=True)
-    from gcsfs.core import GCSFileSystem
+    from jaxmodels.formats import orbax
 
-    return GCSFileSystem(use_listings_cache=False)
-
-
-class RemotePath:
-    """A remote file or folder. Orbax trees and large safetensors are read in place, and other files are cached."""
-
-    def __init__(self, url: str) -> None:
-        self.url = url.rstrip("/")
-        self._scheme, _, path = self.url.partition("://")
-        self._path = posixpath.normpath(unquote(path) if self._scheme == "file" else path)  # A bucket knows no "..".
-        self._local = cache_folder() / "remote" / hashlib.sha256(self.url.encode()).hexdigest()[:16]
-        self._uploaded: dict[Path, int] = {}
-        with self._explained_errors():
-            self._files = _file_system(self._scheme)
-
-    @cached_property
-    def _own_entry(self) -> dict[str, Any] | None:
-        with self._explained_errors(), contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            return self._files.info(self._path)
-        return None
-
-    @property
-    def is_file(self) -> bool:
-        return self._own_entry is not None and self._own_entry["type"] == "file"
-
-    @cached_property
-    def _entries(self) -> dict[str, dict[str, Any]]:
-        """The file itself, or what lies directly in the folder, by name."""
-        if self._own_entry is None or self.is_file:
-            return {posixpath.basename(self._path): self._own_entry} if self._own_entry else {}
-        with self._explained_errors():
-            listed = {entry["name"].rstrip("/"): entry for entry in self._files.ls(self._path, detail=True)}
-        # Consoles make a folder as an empty object, which is listed under the folder's own name.
-        return {posixpath.basename(path): entry for path, entry in listed.items() if path != self._path}
-
-    @property
-    def names(self) -> Collection[str]:
-        return self._entries.keys()
-
-    def small_files(self) -> Path:
-        """Returns a local folder with this folder's sidecars."""
-        if self._own_entry is None:
-            raise InputError(f"There is nothing at {self.url}. Check the URL.")
-        for stale in {*FETCHED_FIRST} - {*self.names}:
-            (self._local / stale).unlink(missing_ok=True)
-        return self._copy({*self.names} & {*FETCHED_FIRST})
-
-    def fetch(self, name: str) -> Path:
-        """Copies one of this folder's files into the cache, and returns the copy."""
-        return self._copy([name]) / name
-
-    def local_copy(self) -> Path:
-        """Copies the file, or the folder's sidecars, into the cache and returns the copy."""
-        return self._copy(self.names) / next(iter(self.names)) if self.is_file else self.small_files()
-
-    def glob(self, pattern: str = "") -> list[str]:
-        """Returns the URLs of the files that this URL matches, or that `pattern` matches in this folder."""
-        with self._explained_errors():
-            found = self._files.glob(f"{self._path}/{pattern}" if pattern else self._path, detail=True)
-        paths = sorted(path for path, entry in found.items() if entry["type"] == "file" and not path.endswith("/"))
-        return [f"{self._scheme}://{quote(path) if self._scheme == 'file' else path}" for path in paths]
-
-    def copy_tree(self) -> Path:
-        """Copies all that is in this folder and below it into the cache, and returns the copy."""
-        folders = {url.rpartition("/")[0] for url in self.glob("**")}
-        for url in sorted(folders):
-            inner = RemotePath(url)
-            inner._local = self._local / posixpath.relpath(inner._path, self._path)
-            inner._copy([name for name, entry in inner._entries.items() if entry["type"] == "file"])
-            for file in inner._local.glob("[!.]*"):
-                if file.is_file() and file.name not in inner.names:  # It has been deleted since it was copied.
-                    file.unlink()
-        return self._local
-
-    def checksums(self) -> dict[str, str]:
-        """Returns what the bucket says of the content of each file in this folder, which needs no download."""
-        entries = self._entries.items()
-        return {name: f"{entry['size']} {entry.get('crc32c') or entry.get('generation')}" for name, entry in entries}
-
-    def tensors(self, only: str = "", *, weights: bool = True, step: int | None = None) -> TensorSet:
-        """Opens the tensors. Without `weights`, safetensors are not copied. `step` picks among a run's checkpoints."""
-        if not self.is_file and {*self.names} & {RUN_FILE, *ORBAX_MARKERS}:
-            return self._orbax_tensors(step)
-        names = [name for name in self.names if self.is_file or name.endswith(WEIGHT_SUFFIXES)]
-        names = [name for name in names if name not in PEFT_WEIGHTS]
-        if not names:
-            raise InputError(f"{self.url} holds no Orbax, safetensors or GGUF checkpoint. Check the URL.")
-        if safetensors.INDEX in self.names:
-            names = safetensors.shards_to_read(self._local / safetensors.INDEX, self.names, only)
-            safetensors.require_shards(self.url, names, self.names)
-        absent = [self._remote_file(name) for name in names if not self._is_current(name)]
-        headers_will_do = not weights and all(name.endswith(".safetensors") for name in names)
-        if absent and (headers_will_do or should_stream(absent, self._local, self.url)):
-            return streamed_tensors([self._remote_file(name) for name in names])
-        for file in self._local.glob("[!.]*"):
-            if file.name not in self.names:  # It has been deleted since it was copied.
-                file.unlink()
-        return read_tensors(self._copy(names) / names[0] if self.is_file else self._copy(names), only)
-
-    @property
-    def orbax_path(self) -> str:
-        return self._path if self._scheme == "file" else f"{self._scheme}://{self._path}"
-
-    def mirror(self, *names: str) -> Path:
-        """Returns a local folder that holds this one's sidecars and the named files, to write in and `upload`."""
-        self._local = Path(tempfile.mkdtemp(prefix="jaxmodels-"))
-        weakref.finalize(self, shutil.rmtree, self._local, ignore_errors=True)
-        self._copy({*self.names} & {*FETCHED_FIRST, *names})
-        self._uploaded = {file: file.stat().st_mtime_ns for file in self._local.iterdir()}
-        return self._local
-
-    def upload(self, first: str | None = None) -> None:
-        """Copies what has changed in the mirror since the last time."""
-        files = [file for file in self._local.rglob("[!.]*") if file.is_file()]
-        for file in sorted(files, key=lambda file: file.name != first):
-            if self._uploaded.get(file) != (changed := file.stat().st_mtime_ns):
-                self.write(file.relative_to(self._local).as_posix(), file.read_bytes())
-                self._uploaded[file] = changed
-
-    def read(self, name: str) -> bytes | None:
-        """Reads a small file of this folder, bypassing the cache. Returns None if it is not there."""
-        with self._explained_errors(), contextlib.suppress(FileNotFoundError):
-            return self._files.cat_file(f"{self._path}/{name}")
-        return None
-
-    def write(self, name: str, content: bytes, *, replace: bool = True) -> bool:
-        """Writes a file. Without `replace`, one that exists is left alone, and the result is False."""
-        with self._explained_errors("write to"), contextlib.suppress(FileExistsError):
-            self._files.pipe_file(f"{self._path}/{name}", content, mode="overwrite" if replace else "create")
-            return True
-        return False
-
-    def delete(self, name: str) -> None:
-        with self._explained_errors("write to"), contextlib.suppress(FileNotFoundError):
-            self._files.rm_file(f"{self._path}/{name}")
-
-    def _orbax_tensors(self, step: int | None) -> TensorSet:
-        import tensorstore as ts  # Slow to import.
-
-        from jaxmodels.formats import orbax
-
-        with self._explained_errors():
-            store = ts.KvStore.open(f"{self._scheme}://{quote(self._path)}/", context=ts.Context(_CONTEXT)).result()
-            if RUN_FILE in self.names:
-                return orbax.read_run(store, self.url, step)
-            return orbax.read_tree(store, self.url)
-
-    def _remote_file(self, name: str) -> RemoteFile:
-        entry = self._entries[name]
-
-        def read(start: int, stop: int) -> bytes:
-            with self._explained_errors():
-                return self._files.cat_file(entry["name"], start, stop)
-
-        with self._explained_errors():  # A listing gives a link's own size.
-            size = self._files.size(entry["name"]) if entry.get("islink") else entry["size"]
-        return RemoteFile(self.url if self.is_file else f"{self.url}/{name}", size, read)
-
-    def _version(self, name: str) -> str:
-        return str([self._entries[name].get(key) for key in ("generation", "mtime", "size")])
-
-    def _is_current(self, name: str) -> bool:
-        stamp = self._local / f".{name}.version"
-        return (self._local / name).exists() and stamp.exists() and stamp.read_text() == self._version(name)
-
-    def _copy(self, names: Collection[str]) -> Path:
-        """Copies files into the cache in blocks, so that memory stays small and a failure repeats only one block."""
-        files = {name: self._remote_file(name) for name in sorted(names) if not self._is_current(name)}
-        require_room(size := sum(file.size for file in files.values()), self._local, self.url)
-        with progress("Copying", size, "B") as bar:
-            for name, file in files.items():
-                with atomic_write(self._local / name) as scratch, scratch.open("wb") as copy:
-                    for start in range(0, file.size, _BLOCK_BYTES):
-                        bar.update(copy.write(file.read(start, min(start + _BLOCK_BYTES, file.size))))
-                with atomic_write(self._local / f".{name}.version") as scratch:
-                    scratch.write_text(self._version(name))
-        return self._local
-
-    @contextlib.contextmanager
-    def _explained_errors(self, action: str = "read") -> Iterator[None]:
-        try:
-            yield
-        except InputError:
-            raise
-        except Exception as error:  # gcsfs, its HTTP client and Google's authentication share no base class.
-            raise InputError(
-                f"Cannot {action} {self.url} ({str(error).split(' [source')[0][:300] or type(error).__name__}). Check "
-                "the URL and your access to it; for a private bucket, run `gcloud auth application-default login`."
-            ) from error
+    with remote.explained_errors():
+        store = ts.KvStore.open(remote.tensorstore_url, context=ts.Context(_TENSORSTORE_CONTEXT)).result()
+        if RUN_FILE in remote.names:
+            return orbax.read_run(store, remote.url, step)
+        return orbax.read_tree(store, remote.url)

@@ -17,11 +17,12 @@ from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, Offl
 
 from jaxmodels.checkpoint.sidecars import FETCHED_FIRST
 from jaxmodels.checkpoint.sources.catalogue import BUNDLED_MODEL, OPEN_MODELS, terms
-from jaxmodels.checkpoint.sources.streaming import RemoteFile, should_stream, streamed_tensors
+from jaxmodels.checkpoint.sources.streaming import should_stream, streamed_tensors
 from jaxmodels.errors import InputError, first_few, first_line
 from jaxmodels.formats import PEFT_WEIGHTS, WEIGHT_SUFFIXES, read_tensors, safetensors
 from jaxmodels.formats.tensor import TensorSet
 from jaxmodels.progress import DownloadBar, log
+from jaxmodels.remote import RemoteFile
 
 Result = TypeVar("Result")
 

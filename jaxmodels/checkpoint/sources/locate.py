@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from jaxmodels.checkpoint.sources.bucket import RemotePath, is_url
+from jaxmodels.checkpoint.sources import bucket
 from jaxmodels.checkpoint.sources.catalogue import refuse_unsupported, releases
 from jaxmodels.errors import InputError
 from jaxmodels.files import folder_of
 from jaxmodels.formats import RUN_FILE, WEIGHT_SUFFIXES, read_tensors
 from jaxmodels.formats.tensor import TensorSet
+from jaxmodels.remote import RemotePath, is_url
 
 PathLike = str | os.PathLike[str]
 
@@ -71,8 +72,8 @@ def _local(path: Path, origin: str, step: int | None = None) -> Location:
 
 
 def _remote(remote: RemotePath, origin: str, *, weights: bool = True, step: int | None = None) -> Location:
-    tensors = partial(remote.tensors, weights=weights, step=step)
-    return Location(remote.small_files(), tensors, origin, remote.names, remote.fetch, remote.is_file)
+    tensors = partial(bucket.open_tensors, remote, weights=weights, step=step)
+    return Location(bucket.fetch_sidecars(remote), tensors, origin, remote.names, remote.fetch, remote.is_file)
 
 
 def _step_of_a_run(name: str) -> Location | None:
@@ -90,7 +91,11 @@ def _step_of_a_run(name: str) -> Location | None:
 
 def local_copy(source: PathLike) -> Path:
     """Returns the local path of a file or of a folder of sidecars, and fetches it first if it is behind a URL."""
-    return RemotePath(name).local_copy() if is_url(name := os.fspath(source)) else Path(source).expanduser()
+    name = os.fspath(source)
+    if not is_url(name):
+        return Path(name).expanduser()
+    remote = RemotePath(name)
+    return remote.local_copy() if remote.is_file else bucket.fetch_sidecars(remote)
 
 
 def tokenizer_of_bucket(checkpoint: PathLike, family: str) -> Path | None:

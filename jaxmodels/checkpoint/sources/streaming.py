@@ -2,30 +2,21 @@
 
 import functools
 import os
-import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import NamedTuple
 
 from jaxmodels.errors import InputError
 from jaxmodels.formats import safetensors
 from jaxmodels.formats.tensor import TensorSet
 from jaxmodels.progress import log
+from jaxmodels.remote import RemoteFile, free_bytes, require_room
 
 _LARGE_BYTES = 20e9
-_USABLE_SHARE_OF_DISK = 0.9
 _PART_BYTES = 1 << 22
 _PARTS_KEPT = 128
 _CONNECTIONS = 8
-
-
-class RemoteFile(NamedTuple):
-    name: str
-    size: int
-    read: Callable[[int, int], bytes]
-    """Fetches the bytes from a start to an exclusive stop."""
 
 
 def should_stream(absent: Sequence[RemoteFile], cache: Path, source: str) -> bool:
@@ -39,20 +30,12 @@ def should_stream(absent: Sequence[RemoteFile], cache: Path, source: str) -> boo
         reason = "JAXMODELS_STREAM is set"
     elif size > _LARGE_BYTES and jax and jax.distributed.is_initialized():
         reason = "each host needs only its share"
-    elif size > _room(cache):
+    elif size > free_bytes(cache):
         reason = f"{cache} has no room for it"
     else:
         return False
     log.info("%s (%.1f GB) is streamed and not stored, since %s.", source, size / 1e9, reason)
     return True
-
-
-def require_room(size: int, cache: Path, source: str) -> None:
-    if size and size > (room := _room(cache)):
-        raise InputError(
-            f"{source} takes {size / 1e9:.2f} GB, and {cache} has room for {room / 1e9:.2f}. Free some space, or set "
-            "HF_HOME (for the hub) or JAXMODELS_CACHE (for a bucket) to a larger disk."
-        )
 
 
 def streamed_tensors(files: Sequence[RemoteFile]) -> TensorSet:
@@ -63,11 +46,6 @@ def streamed_tensors(files: Sequence[RemoteFile]) -> TensorSet:
 
     with ThreadPool(_CONNECTIONS) as pool:
         return safetensors.joined(pool.map(open_file, files))
-
-
-def _room(cache: Path) -> float:
-    existing = next(folder for folder in (cache, *cache.absolute().parents) if folder.exists())
-    return _USABLE_SHARE_OF_DISK * shutil.disk_usage(existing).free
 
 
 def _read(file: RemoteFile, start: int, stop: int) -> bytes:

@@ -13,7 +13,7 @@ from jaxmodels.checkpoint.read.rounding import fits_bfloat16, rounded
 from jaxmodels.checkpoint.read.variables import FLOAT32, Region, VariableSource, spans_of
 from jaxmodels.formats.tensor import BFLOAT16
 from jaxmodels.layers.projection.quantizable import quantizable_weights
-from jaxmodels.layers.projection.weight_types import Int4Weight, array_names
+from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES, Int4Weight, array_names
 from jaxmodels.layers.specs import LORA_MASK, LORA_NAMES, Quant
 
 
@@ -72,7 +72,7 @@ def merged_variables(checkpoint: Checkpoint, quant: Quant | None = None) -> dict
     module, sources = module_and_sources(checkpoint, checkpoint.parts)
     for path, owner, name in quantizable_weights(module):
         axes = owner.input_axes()[name]
-        if not stored_type(path, sources) and (wanted := owner.type_under(name, quant)):
+        if not stored_type(path, sources) and (wanted := owner.usable_type(name, QUANTIZED_TYPES.get(quant))):
             stays_packed = quant == "int4" and isinstance(packed_weight(sources[path], axes[-1]), Int4Weight)
             sources |= {} if stays_packed else quantizing_sources(wanted, path, sources[path], axes)
         if weight_type := stored_type(path, sources):

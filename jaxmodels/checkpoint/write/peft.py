@@ -15,7 +15,6 @@ from jaxmodels.checkpoint.read.opening import BASE_PREFIX, open_base
 from jaxmodels.checkpoint.read.peft.contents import EMBEDDING, HEAD, PREFIX, Adapter, Whole
 from jaxmodels.checkpoint.read.variables import FLOAT32, VariableSource
 from jaxmodels.checkpoint.sidecars import PEFT_FILE
-from jaxmodels.checkpoint.sources.bucket import is_url
 from jaxmodels.checkpoint.sources.catalogue import releases
 from jaxmodels.checkpoint.write.export import warn_of_limits, why_transformers_cannot_open
 from jaxmodels.checkpoint.write.save import require_new_folder, stored_tensors
@@ -29,10 +28,11 @@ from jaxmodels.checkpoint.write.sidecars import (
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.files import atomic_write
 from jaxmodels.formats import PEFT_WEIGHTS, safetensors
-from jaxmodels.layers.specs import LORA_MASK, LORA_NAMES, Quant
+from jaxmodels.layers.specs import LORA_A, LORA_MASK, LORA_NAMES, Quant
 from jaxmodels.layers.variables import named
 from jaxmodels.models.tables.links import Link
 from jaxmodels.progress import log
+from jaxmodels.remote import is_url
 
 
 def export_peft(checkpoint: Checkpoint, out: Path, dtype: np.dtype | None = None, quant: Quant | None = None) -> int:
@@ -88,7 +88,7 @@ class _Factors(NamedTuple):
 def _factors_of(link: Link, sources: Mapping[str, VariableSource]) -> _Factors | None:
     """Returns the adapter of one of transformers' modules, which may be one layer or one fused half of an `Einsum`."""
     module, _, leaf = link.variable.rpartition(".")
-    if leaf not in ("w", "kernel") or f"{module}.{LORA_NAMES[0]}" not in sources:
+    if leaf not in ("w", "kernel") or f"{module}.{LORA_A}" not in sources:
         return None
     if len(link.index) < link.stacks:
         raise InputError(f"PEFT cannot hold the adapters on {module}. Use --to safetensors.")

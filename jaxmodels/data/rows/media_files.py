@@ -9,12 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxmodels.checkpoint.sources.bucket import RemotePath, child_url, is_url
-from jaxmodels.checkpoint.sources.locate import local_copy
 from jaxmodels.errors import InputError
 from jaxmodels.files import atomic_write, cache_folder, without_file_scheme
 from jaxmodels.inputs.embedded import name_of
 from jaxmodels.progress import progress
+from jaxmodels.remote import RemotePath, child_url, is_url
 
 _SAMPLE_BYTES = 4096
 _WEB = ("http://", "https://")
@@ -32,7 +31,8 @@ def fetch(location: str) -> Path:
     """Returns a local file. One that is behind a URL is copied into the cache, once."""
     if location.startswith(_WEB):
         return _download(location)
-    return local_copy(location) if is_url(name := without_file_scheme(location)) else Path(name)
+    name = without_file_scheme(location)
+    return RemotePath(location).local_copy() if is_url(name) else Path(name)
 
 
 def stamps(locations: Sequence[str]) -> np.ndarray:

@@ -14,7 +14,6 @@ from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any
 
-from jaxmodels.checkpoint.sources.bucket import RemotePath, child_url, is_url
 from jaxmodels.checkpoint.sources.locate import HUB_ID
 from jaxmodels.data.rows.cells import listed
 from jaxmodels.data.rows.dialects import in_standard_form
@@ -29,6 +28,7 @@ from jaxmodels.files import without_file_scheme
 from jaxmodels.inputs.embedded import name_of
 from jaxmodels.inputs.media import TOWER_OF
 from jaxmodels.progress import log
+from jaxmodels.remote import RemotePath, child_url, is_url
 from jaxmodels.results import holds_replies, holds_scores
 
 Data = Any

@@ -7,7 +7,6 @@ from flax import nnx
 
 from jaxmodels.layers.projection.weight_types import (
     GROUP_SIZE,
-    QUANTIZED_TYPES,
     FloatWeight,
     GroupedWeight,
     Int8Weight,
@@ -29,13 +28,13 @@ class Quantizable(nnx.Module):
         weight_type: type[Weight] = getattr(self, name).get_metadata().get("weight_type", FloatWeight)
         return weight_type(*(getattr(self, each)[...] for each in array_names(weight_type, name)))
 
-    def type_under(self, name: str, quant: str) -> type[QuantizedWeight] | None:
-        """Returns the type that this `--quant` gives a float weight, or None if it stays float."""
+    def usable_type(self, name: str, wanted: type[QuantizedWeight] | None) -> type[QuantizedWeight] | None:
+        """Returns the type to which a float weight is rounded: the `wanted` one, int8 where that cannot be, or None."""
         variable = getattr(self, name)
-        if quant not in QUANTIZED_TYPES or stays_float32(variable):
+        if wanted is None or stays_float32(variable):
             return None
         has_whole_groups = variable.shape[self.input_axes()[name][-1]] % GROUP_SIZE == 0
-        return QUANTIZED_TYPES[quant] if has_whole_groups and not gives_logits(variable) else Int8Weight
+        return wanted if has_whole_groups and not gives_logits(variable) else Int8Weight
 
     def set_quantized(self, name: str, weight: QuantizedWeight | GroupedWeight, *, exact: bool = False) -> None:
         """An `exact` weight's scales keep their dtype, and any other's take the compute dtype."""

@@ -12,13 +12,13 @@ import orbax.checkpoint as ocp
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.opening import edition_for
-from jaxmodels.checkpoint.sidecars import Sidecars
-from jaxmodels.checkpoint.sources.bucket import RemotePath, is_url
+from jaxmodels.checkpoint.sidecars import FETCHED_FIRST, Sidecars
 from jaxmodels.checkpoint.write.sidecars import write_sidecars
 from jaxmodels.errors import InputError
 from jaxmodels.files import PARTIAL_PREFIX, atomic_write
 from jaxmodels.formats import METRICS_FILE, RUN_FILE
 from jaxmodels.parallel import hosts
+from jaxmodels.remote import RemotePath, is_url
 from jaxmodels.settings import Settings
 from jaxmodels.training.code_fingerprints import Fingerprint
 from jaxmodels.training.profiling import tracing
@@ -62,7 +62,11 @@ class RunFolder:
     def check(self, settings: dict[str, Any]) -> None:
         """Reads the folder afresh, and refuses it unless it is empty or a run of this model and these settings."""
         self._remote = RemotePath(self.name) if is_url(self.name) else None
-        self._local = self._remote.mirror(METRICS_FILE) if self._remote else Path(self.name).expanduser().resolve()
+        self._local = (
+            self._remote.mirror({*FETCHED_FIRST, METRICS_FILE})
+            if self._remote
+            else Path(self.name).expanduser().resolve()
+        )
         if self._remote.is_file if self._remote else self._local.is_file():
             raise InputError(f"{self.name} is a file. Give --out a new folder.")
         found = self._remote.names if self._remote else [file.name for file in self._local.glob("*")]

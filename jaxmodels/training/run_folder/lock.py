@@ -9,9 +9,9 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from jaxmodels.checkpoint.sources.bucket import RemotePath, is_url
 from jaxmodels.errors import InputError
 from jaxmodels.progress import log
+from jaxmodels.remote import RemotePath, is_url
 
 LEASE_FILE = ".lease"
 RENEWAL_SECONDS = 10.0

@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from gcsfs.core import GCSFileSystem
 
-from jaxmodels.checkpoint.sources import bucket as remote
+from jaxmodels import remote
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -21,7 +21,7 @@ NAMES = ["my cat.png", "café.png", "a(1).png", "100%.png", "a%20b.png", "what?.
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxmodels.checkpoint.sources.bucket.cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr("jaxmodels.remote.cache_folder", lambda: tmp_path / "cache")
     return tmp_path / "cache"
 
 

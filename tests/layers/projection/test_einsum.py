@@ -25,7 +25,7 @@ def projection(equation, shape, bounds=None, quant="clamp", weights="float"):
         einsum.set_quantized("w", int8)
     elif weights == "rounded":
         einsum.w.set_value(int8.dequantize())
-    einsum.quant = quant
+    einsum.range_mode = quant
     return einsum
 
 
