@@ -6,11 +6,11 @@ python -m benchmarks.cpu_plan MODEL SLICE [QUANT]
 import dataclasses
 import json
 import sys
-from typing import Any
 
 import jax
 
 from jaxmodels.checkpoint.read.opening import open_without_weights
+from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.planning.plan import plan_run
 from jaxmodels.training.planning.topology import Topology
 
@@ -21,8 +21,10 @@ def main(model: str, slice_name: str, quant: str = "clamp") -> None:
     jax.config.update("jax_num_cpu_devices", topology.chips)
     checkpoint = open_without_weights(model, None, None, None, blank=False)
     media = {"image": 1, "audio": 1}
-    settings: dict[str, Any] = {"lora_rank": 16, "steps": 1000, "sequence_length": 2048, "dtype": "bfloat16"}
-    plan = plan_run(checkpoint, topology, jax.devices(), "fsdp=-1", False, media, remat="full", quant=quant, **settings)
+    config = TrainingConfig.of(
+        lora_rank=16, steps=1000, sequence_length=2048, mesh="fsdp=-1", remat="full", quant=quant
+    )
+    plan = plan_run(checkpoint, config, topology, jax.devices(), media)
     print(json.dumps(dataclasses.asdict(plan)))
 
 

@@ -18,9 +18,10 @@ from jaxmodels.data.index import IndexedDataset
 from jaxmodels.data.sources.base import DataOptions
 from jaxmodels.data.sources.opening import open_rows
 from jaxmodels.data.workers import DEFAULT_WORKERS, prefetched
+from jaxmodels.training.config.training import TrainingConfig
+from jaxmodels.training.model_defaults import fit_to_model
 from jaxmodels.training.objectives import objective_for
 from jaxmodels.training.objectives.base import Objective
-from jaxmodels.training.recipe import make_recipe
 
 _LENGTH = 2048
 
@@ -55,7 +56,7 @@ def _objective(folder: Path) -> Objective:
     (model / "config.json").write_text(
         json.dumps(config | {"vision_config": released["vision_config"], "audio_config": None})
     )
-    return objective_for(*make_recipe(open_blank(model), steps=1, sequence_length=_LENGTH))
+    return objective_for(*fit_to_model(open_blank(model), TrainingConfig.of(steps=1, sequence_length=_LENGTH)))
 
 
 def _checked(objective: Objective, file: Path, job: Generation) -> IndexedDataset:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from jaxmodels.heads.prediction import Prediction
     from jaxmodels.inference.generation import Reply
     from jaxmodels.inference.replies.parser import Delta
-    from jaxmodels.training.loop import Run
+    from jaxmodels.training.state import Run
 
 __all__ = [
     "Batch",
@@ -43,7 +43,7 @@ _MODULES = {
     "Model": "api.model",
     "Prediction": "heads.prediction",
     "Reply": "inference.generation",
-    "Run": "training.loop",
+    "Run": "training.state",
     "evaluate": "api.commands",
     "export": "api.commands",
     "finetune": "api.finetune",

@@ -1,23 +1,85 @@
 """The public `finetune`."""
 
-from os import fspath
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypedDict, Unpack
 
-from jaxmodels.checkpoint.read.checkpoint import Checkpoint
-from jaxmodels.checkpoint.read.opening import open_blank, open_checkpoint
+import optax
+from jax.typing import DTypeLike
+
 from jaxmodels.checkpoint.sources.locate import PathLike
-from jaxmodels.data.sources.base import DataOptions
+from jaxmodels.data.examples.palette import PaletteSource
+from jaxmodels.data.rows.columns import ColumnsGiven
 from jaxmodels.data.sources.opening import Data
-from jaxmodels.errors import InputError
-from jaxmodels.parallel import hosts
-from jaxmodels.parallel.sharding import Devices
-from jaxmodels.training.fitting import REMAT_CHOICES
-from jaxmodels.training.ingredients import Ingredients
-from jaxmodels.training.job import train
-from jaxmodels.training.loop import Intervals, Run
-from jaxmodels.training.profiling import profiled_steps
-from jaxmodels.training.recipe import make_recipe
-from jaxmodels.training.run_data import DataRequest
+from jaxmodels.layers.specs import Quant
+from jaxmodels.training.config.training import JobConfig, TrainingConfig
+from jaxmodels.training.rollouts.rewards import RewardSource
+from jaxmodels.training.state import Run
+from jaxmodels.training.trainer import Trainer
+
+_JOB_DEFAULTS = JobConfig()
+
+
+class FinetuneKeywords(TypedDict, total=False):
+    """Shows the settings to an editor. `training/config/` has their bounds, defaults and help."""
+
+    epochs: float | None
+    seed: int
+    adapter: PathLike | None
+
+    train: str | Sequence[str] | None
+    classes: str | Sequence[str]
+    from_scratch: bool
+    dtype: DTypeLike
+    quant: Quant | None
+
+    lora_rank: int | None
+    lora_alpha: float | None
+    lora_dropout: float
+    lora_targets: str | Sequence[str]
+
+    batch_size: int
+    sequence_length: int | None
+    pack: bool
+    max_image_tokens: int | None
+    images: int | None
+    clips: int | None
+
+    learning_rate: float | None
+    schedule: Literal["cosine", "linear", "constant"]
+    warmup_steps: int | None
+    weight_decay: float
+    max_grad_norm: float
+    optimizer: optax.GradientTransformation | None
+
+    objective: str
+    load_balancing: float | None
+    loss: Callable[..., Any] | None
+    beta: float | None
+    loss_type: Literal["sigmoid", "ipo"] | None
+    reward: RewardSource | Sequence[RewardSource] | None
+    num_generations: int | None
+    max_new_tokens: int | None
+    temperature: float | None
+    teacher: PathLike | None
+
+    palette: PaletteSource | None
+    class_weights: str | Mapping[str, float] | Sequence[float] | None
+    dice: float | bool
+    augment: bool | str | Sequence[str]
+    lpips: PathLike | Sequence[PathLike] | None
+
+    split: str | None
+    subset: str | None
+    columns: ColumnsGiven
+    skip_bad_rows: bool
+    workers: int | None
+    validation_split: float | str | None
+
+    remat: Literal["auto", "none", "matmuls", "full"]
+    validate_every: int | None
+    keep: int
+    profile: str | None
+    allow_changed_code: bool
 
 
 def finetune(
@@ -27,59 +89,31 @@ def finetune(
     out: PathLike,
     steps: int | None = None,
     validation_data: Data = None,
-    validation_split: float | str | None = None,
-    save_every: int = 100,
-    validate_every: int | None = None,
-    keep: int = 2,
-    accumulate: int = 1,
-    remat: str = "auto",
-    profile: str | None = None,
-    allow_changed_code: bool = False,
+    save_every: int = _JOB_DEFAULTS.save_every,
+    accumulate: int = _JOB_DEFAULTS.accumulate,
     mesh: str | None = None,
     pmap: bool = False,
     config: PathLike | None = None,
     tokenizer: PathLike | None = None,
-    adapter: PathLike | None = None,
-    **settings: Any,
+    **settings: Unpack[FinetuneKeywords],
 ) -> Run:
     """Trains, or resumes the run in `out`. The keywords are the flags of `jaxmodels finetune`, such as `lora_rank`.
 
     `data` is a path, a glob, a URL or a hub id, a `datasets.Dataset`, a list of rows, or a list of any of these.
     `reward` may be functions. `loss` and `optimizer` replace the cross-entropy and AdamW with your own.
     """
-    options = DataOptions.from_flags(settings)
-    validation_data = None if validation_data == "" else validation_data
-    intervals = Intervals(save_every, save_every if validate_every is None else validate_every, profiled_steps(profile))
-    if min(save_every, intervals.validate, keep, accumulate, options.workers) < 1:
-        raise InputError("save_every, validate_every, keep, accumulate and workers must be at least 1.")
-    if remat not in REMAT_CHOICES:
-        raise InputError(f"--remat is {remat!r}. Give one of {', '.join(REMAT_CHOICES)}.")
-    share, split_name = (None, validation_split) if isinstance(validation_split, str) else (validation_split, None)
-    if share is not None and validation_data is not None:
-        raise InputError("--validation-data and a share for --validation-split are two sources. Give one of the two.")
-    if validate_every and validation_data is None and validation_split is None:
-        raise InputError("--validate-every needs rows to score. Add --validation-data or --validation-split.")
-    hosts.require_joined()
-    if settings.get("from_scratch") and not adapter:  # The recipe refuses the two together.
-        opened = open_blank(checkpoint, config, tokenizer)
-    else:
-        opened = open_checkpoint(checkpoint, config, tokenizer, adapter)
-
-    def open_teacher(name: str) -> Checkpoint:
-        return open_checkpoint(name, *((config, tokenizer) if name == fspath(checkpoint) else ()))
-
-    ingredients = Ingredients.from_settings(settings, open_teacher)
-    opened, recipe = make_recipe(opened, steps=steps, validation_split=share, **settings)
-    return train(
-        opened,
-        recipe,
-        ingredients,
-        Devices.choose(mesh, pmap, max(recipe.batch_size // accumulate, 1)),
-        request=DataRequest(data, options, validation_data, split_name),
-        out=fspath(out),
-        intervals=intervals,
-        keep=keep,
+    training_config = TrainingConfig.of(
+        ckpt=checkpoint,
+        data=data,
+        out=out,
+        steps=steps,
+        validation_data=validation_data,
+        save_every=save_every,
         accumulate=accumulate,
-        remat=remat,
-        allow_changed_code=allow_changed_code,
+        mesh=mesh,
+        pmap=pmap,
+        config=config,
+        tokenizer=tokenizer,
+        **settings,
     )
+    return Trainer(training_config).train()

@@ -9,11 +9,11 @@ import click
 
 from jaxmodels.cli.checkpoints.catalogue import list_models
 from jaxmodels.cli.checkpoints.convert import convert
+from jaxmodels.cli.checkpoints.export import export
 from jaxmodels.cli.checkpoints.graft import graft
 from jaxmodels.cli.checkpoints.inspect import inspect
 from jaxmodels.cli.checkpoints.quantize import quantize
 from jaxmodels.cli.checkpoints.verify import verify
-from jaxmodels.cli.data import preview
 from jaxmodels.cli.doctor import doctor
 from jaxmodels.cli.evaluation.evaluate import evaluate
 from jaxmodels.cli.evaluation.harness import harness
@@ -23,7 +23,9 @@ from jaxmodels.cli.inference.generate import generate, transcribe
 from jaxmodels.cli.inference.pictures import classify, decode, encode, segment
 from jaxmodels.cli.inference.predict import predict
 from jaxmodels.cli.inference.serve import serve
-from jaxmodels.cli.training.finetune import export, finetune, plan
+from jaxmodels.cli.training.finetune import finetune
+from jaxmodels.cli.training.plan import plan
+from jaxmodels.cli.training.preview import preview
 from jaxmodels.errors import InputError, first_line
 from jaxmodels.files import FULL_DISK
 from jaxmodels.progress import stream_for_bars
@@ -69,7 +71,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         # JAX reports a full device by one of the last two, and tells it from others only in its text.
         if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        cure = _ways_to_save_memory((sys.argv[1:] if arguments is None else arguments)[0])
+        command = sys.argv[1] if arguments is None else arguments[0]
+        cure = _ways_to_save_memory(command)
         click.echo(f"Error: The memory is full ({first_line(error) or 'MemoryError'}). Try {cure}.", err=True)
         sys.exit(2)
 

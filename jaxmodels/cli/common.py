@@ -1,8 +1,11 @@
 """The flags that every command takes, and the two ways of printing a result."""
 
+import contextlib
 import functools
 import json
-from collections.abc import Callable, Collection, Sequence
+import os
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -90,9 +93,29 @@ def report(result: dict[str, Any], text: str, as_json: bool) -> None:
     click.echo(json.dumps(result) if as_json else text)
 
 
+@contextlib.contextmanager
+def native_output_to_stderr() -> Iterator[None]:
+    """Gloo and libtpu print to stdout from native code, which would corrupt --json."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
 def with_flags(*flags: Callable[..., Any]) -> Callable[..., Any]:
     """Makes one decorator of flags that several commands share."""
-    return lambda command: functools.reduce(lambda function, flag: flag(function), reversed(flags), command)
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        for flag in reversed(flags):
+            command = flag(command)
+        return command
+
+    return decorate
 
 
 def common_flags(
@@ -131,8 +154,11 @@ def common_flags(
         def run(**flags: Any) -> None:
             for name in filter(flags.get, unused):
                 log.warning("--%s has no effect on `%s`.", name, click.get_current_context().info_name)
-            ckpt, *others = (flags.pop(field.name) for field in fields(Common))
-            command([Common(each, *others) for each in ckpt] if several else Common(ckpt, *others), **flags)
+            shared = {field.name: flags.pop(field.name) for field in fields(Common)}
+            if several:
+                command([Common(**shared | {"ckpt": ckpt}) for ckpt in shared["ckpt"]], **flags)
+            else:
+                command(Common(**shared), **flags)
 
         return add_flags(run)
 
@@ -151,13 +177,18 @@ def check_paths(inputs: Sequence[Path | None], output: Path | None = None) -> No
         return
     if output.is_dir():
         raise InputError(f"{output} is a folder. Give the name of a file.")
-    given = filter(None, map(click.get_current_context().params.get, _MODEL_FLAGS))
-    names = (name for each in given for name in (each if isinstance(each, tuple) else [each]))
-    model_files = (Path(without_file_scheme(name)).expanduser() for name in names)
-    if any(path and path.exists() and output.samefile(path) for path in (*inputs, *model_files)):
+    if any(path and path.exists() and output.samefile(path) for path in (*inputs, *_model_paths())):
         raise InputError(f"{output} is also an input, and would be lost. Write to another place.")
     if any(map(is_checkpoint_file, (output.absolute(), output.resolve()))):
         raise InputError(f"{output} is part of a checkpoint, and would be lost. Write to another place.")
+
+
+def _model_paths() -> Iterator[Path]:
+    """Yields what the running command's flags name of a model. `--ckpt` may be repeated."""
+    params = click.get_current_context().params
+    for value in filter(None, map(params.get, _MODEL_FLAGS)):
+        names = value if isinstance(value, tuple) else [value]
+        yield from (Path(without_file_scheme(name)).expanduser() for name in names)
 
 
 def refuse_to_replace(out: Path | None, is_earlier_result: Callable[[Path], bool]) -> None:
@@ -171,5 +202,8 @@ def refuse_to_replace(out: Path | None, is_earlier_result: Callable[[Path], bool
 def format_columns(rows: Sequence[Sequence[str]], left: int) -> str:
     """Formats aligned columns, of which the first `left` are text and the rest numbers."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    formats = "  ".join(f"{{:{'<' if index < left else '>'}{width}}}" for index, width in enumerate(widths))
-    return "\n".join(formats.format(*row).rstrip() for row in rows)
+    lines = []
+    for row in rows:
+        cells = [cell.ljust(widths[at]) if at < left else cell.rjust(widths[at]) for at, cell in enumerate(row)]
+        lines.append("  ".join(cells).rstrip())
+    return "\n".join(lines)

@@ -27,9 +27,10 @@ from jaxmodels.layers.backend import AttentionMask, Lookahead, kernels
 from jaxmodels.layers.backend.cpu_attention import attend_densely
 from jaxmodels.layers.specs import Quant
 from jaxmodels.parallel.sharding import Devices
+from jaxmodels.training.config.training import TrainingConfig
+from jaxmodels.training.model_defaults import fit_to_model
 from jaxmodels.training.objectives import objective_for
-from jaxmodels.training.prepare import prepare_step
-from jaxmodels.training.recipe import make_recipe
+from jaxmodels.training.step.prepare import prepare_step
 from jaxmodels.verification.compare import relative_error
 
 MODELS = {
@@ -46,6 +47,7 @@ _FLOAT32 = 1e-3
 _BFLOAT16 = 0.06
 _INT8 = 0.1
 _KERNEL = 0.03
+_KERNEL_CALLS = {"tpu_custom_call": "splash", "__cudnn$": "cuDNN"}
 
 
 class Measurement(NamedTuple):
@@ -61,7 +63,8 @@ def one_cpu() -> Devices:
 def all_devices() -> Devices:
     """Returns a mesh that shards the weights by both FSDP and tensor parallelism, as far as the devices allow."""
     devices = jax.local_devices()
-    return Devices.choose(f"fsdp=-1,tensor={2 - len(devices) % 2}", False, 1, devices)
+    tensor = 1 if len(devices) % 2 else 2
+    return Devices.choose(f"fsdp=-1,tensor={tensor}", False, 1, devices)
 
 
 def check_family(family: str) -> Iterator[Measurement]:
@@ -72,7 +75,7 @@ def check_family(family: str) -> Iterator[Measurement]:
 
 
 def check_int8() -> Iterator[Measurement]:
-    """Compares true int8 products with fake quantisation."""
+    """Compares true int8 matmuls with fake quantisation."""
     runner = _load("gemma4", "float32", quant="int8")
     reference = _load("gemma4", "float32", one_cpu(), "fake")
     yield Measurement("against fake quantisation", _largest_error(runner, reference), _INT8)
@@ -111,29 +114,31 @@ def _attention(label: str, mask: AttentionMask, tokens: int, head_dim: int, dtyp
         plain = functools.partial(attend_densely, seen=mask.dense(*map(jnp.asarray, rounded[:2])), scale=scale)
         want = jax.device_get(_with_gradients(plain)(*(array.astype(np.float32) for array in rounded)))
     program = lowered.as_text()
-    kernel = "splash" if "tpu_custom_call" in program else "cuDNN" if "__cudnn$" in program else "unfused"
+    kernel = next((name for call, name in _KERNEL_CALLS.items() if call in program), "unfused")
     if refusals := kernels.refusals[refused_before:]:
         kernel += f", since the compiler refused the kernel: {refusals[0]}"
     limit = _FLOAT32 if dtype == jnp.float32 else _KERNEL
-    return Measurement(f"{label}, heads of {head_dim} ({kernel})", np.max([*map(relative_error, got, want)]), limit)
+    error = np.max(list(map(relative_error, got, want)))
+    return Measurement(f"{label}, heads of {head_dim} ({kernel})", error, limit)
 
 
 def check_training() -> Iterator[Measurement]:
     """Compares a sharded step with one CPU's. Gradients count too, since they can be wrong under a right loss."""
     devices = all_devices()
     opened = open_checkpoint(MODELS["gemma4"])
-    checkpoint, recipe = make_recipe(opened, steps=1, dtype="float32", batch_size=2 * devices.batch_shards)
-    tokens = np.random.default_rng(0).integers(5, 256, (recipe.batch_size, 129), np.int32)
-    batch = empty_batch(recipe.batch_size, 128, {})._replace(tokens=tokens[:, :-1], targets=tokens[:, 1:])
+    rows = 2 * devices.batch_shards
+    checkpoint, config = fit_to_model(opened, TrainingConfig.of(steps=1, dtype="float32", batch_size=rows))
+    tokens = np.random.default_rng(0).integers(5, 256, (rows, 129), np.int32)
+    batch = empty_batch(rows, 128, {})._replace(tokens=tokens[:, :-1], targets=tokens[:, 1:])
     batch.positions[:] = np.arange(128)
     batch.targets[:, :80] = -1
     batch = batch.with_target_places(48)
 
     def step(devices: Devices) -> tuple[float, np.ndarray]:
-        compiled = prepare_step(objective_for(checkpoint, recipe), devices)
+        compiled = prepare_step(objective_for(checkpoint, config), devices)
         state, metrics = compiled.run(compiled.first_state(), compiled.load(compiled.abstract_frozen), batch, False)
         moments = optax.tree.get(state.optimizer, "mu")  # After one step, these are the gradients, scaled.
-        return float(metrics.loss), np.concatenate([np.ravel(each) for each in jax.device_get(moments).values()])
+        return float(metrics.loss), np.concatenate([np.ravel(moment) for moment in jax.device_get(moments).values()])
 
     for label, got, want in zip((f"on {devices}, loss", "gradients"), step(devices), step(one_cpu()), strict=True):
         yield Measurement(label, relative_error(got, want), _FLOAT32)
@@ -156,7 +161,7 @@ def run_check(name: str) -> Check:
         f"{label} {error:.1e}" + ("" if error <= limit else f", over the limit of {limit:g}")
         for label, error, limit in measures
     )
-    return Check(name, all(each.error <= each.limit for each in measures), "; ".join(details))
+    return Check(name, all(measure.error <= measure.limit for measure in measures), "; ".join(details))
 
 
 def _load(family: str, dtype: str, devices: Devices | None = None, quant: Quant | None = None) -> Runner:
@@ -169,7 +174,7 @@ def _largest_error(runner: Runner, reference: Runner) -> float:
     media: Any = {kind: file for kind, file in _MEDIA.items() if kind in uses}
     prepared = {kind: reference.prepare_media(kind, file) for kind, file in media.items()}
     results: list[Callable[[Runner], Any]] = [
-        functools.partial(Runner.embed, media=[each]) for each in prepared.values()
+        functools.partial(Runner.embed, media=[medium]) for medium in prepared.values()
     ]
     if "segment" in uses:
         results.append(functools.partial(Runner.segmentation_logits, pictures=[prepared["image"]]))
@@ -178,8 +183,8 @@ def _largest_error(runner: Runner, reference: Runner) -> float:
     errors = [relative_error(result(runner), result(reference)) for result in results]
     if "generate" in uses:
         # Tokens drawn almost at random, whose probabilities show an error better than those of sure answers.
-        *_, (job, _) = runner.stream("What is this?", False, media | {"temperature": 100, "max_new_tokens": 16})
-        reply = job.reply
+        *_, (generation, _) = runner.stream("What is this?", False, media | {"temperature": 100, "max_new_tokens": 16})
+        reply = generation.reply
         prompt = reference.prompt("What is this?", request=media)
         whole = dataclasses.replace(prompt, token_ids=(*prompt.token_ids, *reply.token_ids))
         (scores,) = reference.session(1).score([whole])
@@ -201,7 +206,8 @@ def main(file: Path) -> None:
             events.write(json.dumps(event) + "\n")
 
     tell(checks=len(CHECKS))
-    tell(devices=[{"id": each.id, "platform": each.platform, "kind": each.device_kind} for each in jax.local_devices()])
+    devices = jax.local_devices()
+    tell(devices=[{"id": device.id, "platform": device.platform, "kind": device.device_kind} for device in devices])
     for name in CHECKS:
         tell(begun=name)
         tell(check=dataclasses.asdict(run_check(name)))

@@ -1,1 +1,1 @@
-"""Fine-tuning: a recipe and an objective are prepared into a step, which the loop runs and `plan` compiles."""
+"""Fine-tuning: a config and an objective are prepared into a step, which the `Trainer` runs and `plan` compiles."""

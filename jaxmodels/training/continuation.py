@@ -2,29 +2,25 @@
 
 import copy
 import io
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxmodels.checkpoint.sources.locate import locate
 from jaxmodels.data.index import Index, IndexedDataset
+from jaxmodels.training.config.objectives import GRPOConfig
+from jaxmodels.training.config.training import BatchConfig, TrainingConfig
 from jaxmodels.training.objectives.base import Objective
 
 SEEN_FILE = "data.seen.npy"
-
-# The settings that decide which rows are in which step.
-_ORDERING = (
-    *("seed", "validation_split", "sequence_length", "pack", "images", "clips"),
-    *("batch_size", "num_generations", "steps", "epochs"),
-)
 
 
 def seen_by_earlier_run(objective: Objective, dataset: IndexedDataset) -> np.ndarray | None:
     """Returns the keys of the pieces that the model's own run has had in its last, unfinished pass over these rows."""
     model = objective.checkpoint
     settings = model.run.section("settings").values
-    if not model.stored.step or settings.get("objective", "sft") != objective.recipe.objective:
+    if not model.stored.step or settings.get("objective", "sft") != objective.config.objective.name:
         return None
     location = locate(model.origin, weights=False)
     files = {
@@ -35,17 +31,31 @@ def seen_by_earlier_run(objective: Objective, dataset: IndexedDataset) -> np.nda
         return None
 
     earlier = copy.copy(objective)
-    ordering: dict[str, Any] = {name: settings.get(name) for name in _ORDERING}
-    earlier.recipe = replace(objective.recipe, warmup_steps=0, **ordering)
+    earlier.config = config = _with_ordering_of(settings, objective.config)
     rows = IndexedDataset(dataset.rows, objective.example_maker(), index)
     # Where the end of a text was held out, the index has only the rest.
-    if earlier.recipe.validation_split and dataset.rows.options.text_part == (0, 1):
-        rows, _ = rows.split(earlier.recipe.validation_split, earlier.recipe.seed)
+    if config.data.held_out_share and dataset.rows.options.text_part == (0, 1):
+        rows, _ = rows.split(config.data.held_out_share, config.seed)
     if SEEN_FILE in files:
         rows.seen = keys_from(files[SEEN_FILE])
-    source = earlier.batch_source(rows, earlier.recipe.seed)
-    taken = min(model.stored.step * earlier.recipe.batch_size, earlier.recipe.sequences(source.per_epoch))
+    source = earlier.batch_source(rows, config.seed)
+    taken = min(model.stored.step * config.batch.size, config.total_sequences(source.per_epoch))
     return source.seen_after(taken)
+
+
+def _with_ordering_of(recorded: Mapping[str, Any], config: TrainingConfig) -> TrainingConfig:
+    """Takes from a run's record the settings that decide which rows are in which step."""
+    objective = config.objective
+    if isinstance(objective, GRPOConfig):
+        objective = objective.replace(num_generations=recorded["num_generations"])
+    return config.replace(
+        steps=recorded["steps"],
+        epochs=recorded.get("epochs"),
+        seed=recorded["seed"],
+        batch=BatchConfig.from_keywords(recorded).replace(max_image_tokens=config.batch.max_image_tokens),
+        data=config.data.replace(validation_split=recorded.get("validation_split")),
+        objective=objective,
+    )
 
 
 def keys_from(content: bytes) -> np.ndarray:
@@ -53,5 +63,6 @@ def keys_from(content: bytes) -> np.ndarray:
 
 
 def bytes_of(keys: np.ndarray) -> bytes:
-    np.save(file := io.BytesIO(), keys)
+    file = io.BytesIO()
+    np.save(file, keys)
     return file.getvalue()

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from flax import nnx
 
 from jaxmodels.checkpoint.read.load import module_and_sources, place
 from jaxmodels.checkpoint.read.variables import VariableSource
@@ -27,28 +28,37 @@ from jaxmodels.inputs.media import TOWER_OF
 from jaxmodels.layers.projection.einsum import Einsum
 from jaxmodels.layers.variables import named, named_variables, sharding_of
 from jaxmodels.progress import log, progress
-from jaxmodels.training.recipe import make_recipe
+from jaxmodels.training.config.training import TrainingConfig
+from jaxmodels.training.lora import add_adapters
+from jaxmodels.training.model_defaults import fit_to_model
 from jaxmodels.training.run_folder.record import model_notes, write_record
-from jaxmodels.training.trainable import add_adapters
 
 
 def add_lora(runner: Runner, **settings: Any) -> None:
-    """Takes the settings of a recipe, so that it adds the very adapters that `finetune` would."""
-    if any(each.lora_rank for each in named(runner.module, Einsum).values()):
+    """Takes keywords of `finetune`, so that it adds the very adapters which that would."""
+    if _adapted_paths(runner.module):
         raise InputError("The model has adapters already. Train those, or merge them with `export` and load that.")
-    checkpoint, recipe = make_recipe(runner.checkpoint, steps=1, **settings)
-    if not recipe.lora_rank:
+    checkpoint, config = fit_to_model(runner.checkpoint, TrainingConfig.of(steps=1, **settings))
+    parts = config.weights.parts
+    if not config.lora.rank:
         raise InputError("The rank is 0. Give at least 1.")
-    if absent := [part for part in recipe.train if part not in runner.parts]:
+    if absent := [part for part in parts if part not in runner.parts]:
         raise InputError(f"The {absent[0]} part was not loaded. Add it to the `parts` of `load`.")
-    sources = add_adapters(checkpoint, runner.module, recipe)
-    variables = {name: each for name, each in named_variables(runner.module).items() if name in sources}
+    sources = add_adapters(checkpoint, runner.module, config, stored={}).first_values
+    if not sources:
+        raise InputError(f"The {' and '.join(parts)} part has no projection to adapt. Choose another.")
+    mesh = runner.devices.mesh
+    variables = {name: variable for name, variable in named_variables(runner.module).items() if name in sources}
     abstract = {
-        name: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding_of(each, runner.devices.mesh))
-        for name, each in variables.items()
+        name: jax.ShapeDtypeStruct(variable.shape, variable.dtype, sharding=sharding_of(variable, mesh))
+        for name, variable in variables.items()
     }
     for name, array in place(sources, abstract).items():
         variables[name].set_value(array)
+
+
+def _adapted_paths(module: nnx.Module) -> set[str]:
+    return {path for path, einsum in named(module, Einsum).items() if einsum.lora_rank}
 
 
 class BatchMaker:
@@ -73,7 +83,8 @@ class BatchMaker:
             widen(shapes, media_shapes(example.media))
         self._runner.require(*shapes)
         length = length or padded_length(max(example.length for example in examples) - 1)
-        return collate([[Span.whole(each, {kind: kind for kind in TOWER_OF})] for each in examples], length, shapes)
+        group_of_kind = {kind: kind for kind in TOWER_OF}
+        return collate([[Span.whole(example, group_of_kind)] for example in examples], length, shapes)
 
     def _example(self, row: Row, length: int | None) -> tuple[Row, TokenExample]:
         example = self._make(row)
@@ -94,9 +105,10 @@ def save(runner: Runner, out: Path) -> None:
     checkpoint = runner.checkpoint
     variables = named_variables(runner.module)
     known, sources = module_and_sources(checkpoint, runner.parts, runner.quant, keep_quantized=runner.keep_quantized)
-    adapted = {path for path, each in named(runner.module, Einsum).items() if each.lora_rank}
-    own = {name for name in variables if name.rpartition(".lora_")[0] in adapted} | named_variables(known).keys()
-    if foreign := sorted(variables.keys() ^ own):
+    adapted = _adapted_paths(runner.module)
+    adapter_variables = {name for name in variables if name.rpartition(".lora_")[0] in adapted}
+    expected = adapter_variables | named_variables(known).keys()
+    if foreign := sorted(variables.keys() ^ expected):
         raise InputError(f"The module's {foreign[0]} is not as the model has it, so `load` could not open the result.")
     changed = {}
     with progress("Comparing", len(variables), "variable") as bar:
@@ -106,7 +118,7 @@ def save(runner: Runner, out: Path) -> None:
             bar.update()
     if not changed:
         raise InputError(f"The weights are still those of {checkpoint.name}. Update `model.module` before you save it.")
-    if broken := [name for name, each in changed.items() if not np.isfinite(each).all()]:
+    if broken := [name for name, array in changed.items() if not np.isfinite(array).all()]:
         raise InputError(f"{broken[0]} holds NaN or infinite values, so nothing is saved. Try a lower learning rate.")
     with atomic_write(out) as scratch:
         scratch.mkdir()

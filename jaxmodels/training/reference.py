@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from flax import nnx
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.load import module_and_sources, set_range_mode
@@ -13,15 +13,16 @@ from jaxmodels.checkpoint.read.variables import VariableSource
 from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES
 from jaxmodels.layers.specs import range_mode_of
 from jaxmodels.layers.variables import Frozen, dtype_of, named, named_variables
-from jaxmodels.training.recipe import Recipe
+from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.trainable import TrainableModel
 
 PREFIX = "reference/"
+"""It marks the reference's own arrays among the step's frozen ones."""
 
 
 @dataclass(frozen=True)
 class ReferenceModel:
-    module: Any
+    module: nnx.Module
     """An abstract module, as `TrainableModel` has."""
     sources: dict[str, VariableSource]
     """Those of the variables that need arrays of their own. The others use the trained model's frozen arrays."""
@@ -31,25 +32,31 @@ def make_reference(
     checkpoint: Checkpoint,
     student: Checkpoint,
     model: TrainableModel,
-    recipe: Recipe,
+    config: TrainingConfig,
     overrides: Mapping[str, VariableSource],
 ) -> ReferenceModel:
     """Under LoRA, a reference of the same checkpoint is the frozen weights without the new adapters."""
-    is_start = checkpoint is student
-    quant = recipe.quant if is_start else checkpoint.choose_quant(None)
+    is_first_model = checkpoint is student
+    student_quant = config.weights.quant
+    quant = student_quant if is_first_model else checkpoint.choose_quant(None)
     parts = [part for part in checkpoint.parts if part in student.parts]
-    module, sources = module_and_sources(checkpoint, parts, quant, overrides if is_start else None, keep_quantized=True)
+    own_overrides = overrides if is_first_model else None
+    module, sources = module_and_sources(checkpoint, parts, quant, own_overrides, keep_quantized=True)
     check_ranges(sources, checkpoint.name)
     set_range_mode(module, range_mode_of(quant), sources)
     has_same_files = checkpoint.origin == student.origin and checkpoint.tensors.keys() == student.tensors.keys()
-    changed = model.trained.keys() | (() if is_start else overrides.keys())
-    if quant != recipe.quant and recipe.quant in QUANTIZED_TYPES:
-        changed |= named(model.module, Frozen).keys()  # The student has rounded these in its own way.
+    if not has_same_files:
+        return ReferenceModel(module, sources)
+
+    differing = set(model.trained)
+    if not is_first_model:
+        differing |= overrides.keys()
+    if quant != student_quant and student_quant in QUANTIZED_TYPES:
+        differing |= named(model.module, Frozen).keys()  # The student has rounded these in its own way.
+    compute_dtype = np.dtype(config.weights.dtype)
     shared = {
         name
         for name, variable in named_variables(module).items()
-        if has_same_files
-        and name not in changed
-        and model.dtypes.get(name) == dtype_of(variable, np.dtype(recipe.dtype))
+        if name not in differing and model.dtypes.get(name) == dtype_of(variable, compute_dtype)
     }
     return ReferenceModel(module, {name: source for name, source in sources.items() if name not in shared})

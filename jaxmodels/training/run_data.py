@@ -1,76 +1,101 @@
 """Opens a run's training and validation data, with the indexes that the run's folder keeps of them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from jaxmodels.data.batches.base import BatchSource
 from jaxmodels.data.index import Index, IndexedDataset
 from jaxmodels.data.sources.base import TRAINING_TEXT_BLOCK, DataOptions
-from jaxmodels.data.sources.opening import Data, Rows, open_rows
+from jaxmodels.data.sources.opening import Rows, open_rows
 from jaxmodels.data.sources.splits import VALIDATION_SPLITS
 from jaxmodels.errors import InputError
 from jaxmodels.parallel import hosts
 from jaxmodels.progress import log
 from jaxmodels.training import continuation, version1
+from jaxmodels.training.config.training import DataConfig
 from jaxmodels.training.objectives.base import Objective
 from jaxmodels.training.run_folder.folder import RunFolder
 
 _MOST_LEFT_OUT = 0.03
 
 
-@dataclass(frozen=True)
-class DataRequest:
-    data: Data
-    options: DataOptions
-    validation_data: Data = None
-    validation_split: str | None = None
-    """The name of the split that holds the validation rows. A share to hold out is part of the recipe."""
+def reading_options(config: DataConfig) -> DataOptions:
+    options = DataOptions.of(
+        split=config.split,
+        subset=config.subset,
+        columns=config.columns,
+        skip_bad_rows=config.skip_bad_rows,
+        workers=config.workers,
+    )
+    return replace(options, text_block=TRAINING_TEXT_BLOCK)
 
 
 class RunData:
-    def __init__(self, objective: Objective, request: DataRequest, folder: RunFolder) -> None:
+    def __init__(self, objective: Objective, folder: RunFolder) -> None:
         self._objective = objective
+        self._config = objective.config
         self._folder = folder
         self.new_files: dict[str, bytes] = {}
         """The files to add to the run's folder."""
-        self.skipped_rows = self.long_rows = 0
-        """How many rows of the training and validation data are left out: as bad ones, and for their length."""
+        self.skipped_rows = 0
+        """How many rows of the training and validation data are left out as bad ones."""
+        self.long_rows = 0
+        """How many are left out for their length."""
         self.validation: BatchSource | None = None
-        options = replace(request.options, text_block=TRAINING_TEXT_BLOCK, as_version2=folder.version < 3)
+        options = replace(reading_options(self._config.data), as_version2=folder.version < 3)
         if folder.version == 1:
-            self.batches = version1.batch_source(
-                objective, request.data, options, objective.recipe.seed, objective.recipe.pack
-            )
-            if request.validation_data is not None:
-                self.validation = version1.batch_source(
-                    objective, request.validation_data, options, 0, objective.recipe.pack
-                )
-            elif request.validation_split:
-                raise InputError("This run began without --validation-split. Leave it out to resume.")
-            return
-        dataset, held_out = self._datasets(request, options)
-        self._recall_seen(dataset)
-        if first := objective.preview(dataset):
-            log.info("%s", first)
-        self.batches = objective.batch_source(dataset, objective.recipe.seed)
-        self.validation = objective.validation_source(held_out) if held_out else None
+            self._open_as_version1(options)
+        else:
+            self._open(options)
+        self._check_parts_have_data()
 
-    def _datasets(self, request: DataRequest, options: DataOptions) -> tuple[IndexedDataset, IndexedDataset | None]:
-        rows = open_rows(request.data, options)
-        share = self._objective.recipe.validation_split
+    def _open(self, options: DataOptions) -> None:
+        dataset, held_out = self._datasets(options)
+        self._recall_seen(dataset)
+        if first_row := self._objective.preview(dataset):
+            log.info("%s", first_row)
+        self.batches: BatchSource = self._objective.batch_source(dataset, self._config.seed)
+        if held_out:
+            self.validation = self._objective.validation_source(held_out)
+
+    def _open_as_version1(self, options: DataOptions) -> None:
+        data = self._config.data
+        pack = self._config.batch.pack
+        self.batches = version1.batch_source(self._objective, data.sources, options, self._config.seed, pack)
+        if data.validation_data is not None:
+            self.validation = version1.batch_source(self._objective, data.validation_data, options, 0, pack)
+        elif data.validation_split_name:
+            raise InputError("This run began without --validation-split. Leave it out to resume.")
+
+    def _check_parts_have_data(self) -> None:
+        parts = self._config.weights.parts
+        idle = [part for part in parts if part in self.batches.idle_parts]
+        source = self.batches.dataset.source
+        names = " or ".join(idle)
+        if len(idle) == len(parts):
+            raise InputError(f"{source} has no input for the {names} tower. Add some, or train the decoder.")
+        if idle:
+            log.warning("%s has no input for the %s tower, which will learn nothing.", source, names)
+
+    def _datasets(self, options: DataOptions) -> tuple[IndexedDataset, IndexedDataset | None]:
+        """Returns the rows to train on, and any to validate on."""
+        data = self._config.data
+        rows = open_rows(data.sources, options)
+        share = data.held_out_share
         # There are too few files to hold out whole ones, so each gives its end.
         if share and rows.are_text_files and share * len(rows.tables) < 1 and not options.as_version2:
-            start = open_rows(request.data, replace(options, text_part=(0, 1 - share)))
-            end = open_rows(request.data, replace(options, text_part=(1 - share, 1)))
+            start = open_rows(data.sources, replace(options, text_part=(0, 1 - share)))
+            end = open_rows(data.sources, replace(options, text_part=(1 - share, 1)))
             return self._indexed(start, "data"), self._indexed(end, "validation")
         dataset = self._indexed(rows, "data")
         if share:
-            return dataset.split(share, self._objective.recipe.seed)
-        if request.validation_data is None and not request.validation_split:
+            return dataset.split(share, self._config.seed)
+        if data.validation_data is None and not data.validation_split_name:
             return dataset, None
-        data = request.data if request.validation_data is None else request.validation_data
-        subset = options.subset if options.subset and request.data in (data, (data,)) else None
-        options = replace(options, split=request.validation_split, subset=subset, default_splits=VALIDATION_SPLITS)
-        return dataset, self._indexed(open_rows(data, options), "validation")
+        sources = data.sources if data.validation_data is None else data.validation_data
+        # --subset belongs to --data, and so applies only where the validation rows come from the same data set.
+        subset = options.subset if options.subset and data.sources in (sources, (sources,)) else None
+        options = replace(options, split=data.validation_split_name, subset=subset, default_splits=VALIDATION_SPLITS)
+        return dataset, self._indexed(open_rows(sources, options), "validation")
 
     def _indexed(self, rows: Rows, name: str) -> IndexedDataset:
         file = f"{name}.index.npz"

@@ -16,7 +16,7 @@ from unittest import mock
 
 import user_program as program
 
-from jaxmodels.training.compiled_step import CompiledStep
+from jaxmodels.training.step.compiled_step import CompiledStep
 
 
 def pack(folder, target):

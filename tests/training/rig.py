@@ -1,5 +1,6 @@
 """The pieces of a run on a tiny model, without its loop."""
 
+import copy
 import functools
 import json
 import os
@@ -20,12 +21,12 @@ from jaxmodels.data.sources.opening import open_rows
 from jaxmodels.files import cache_folder
 from jaxmodels.inputs.prompt import user_turn
 from jaxmodels.layers.execution import ExecutionOptions
-from jaxmodels.training.compiled_step import CompiledStep
-from jaxmodels.training.ingredients import Ingredients
+from jaxmodels.training.config.training import TrainingConfig
+from jaxmodels.training.model_defaults import fit_to_model
 from jaxmodels.training.objectives import objective_for
-from jaxmodels.training.prepare import calibrated_ranges, placeholder_ranges, prepare_step
-from jaxmodels.training.recipe import make_recipe
-from jaxmodels.training.rollouts.sampler import ScoredReplies
+from jaxmodels.training.rollouts.generator import ScoredReplies
+from jaxmodels.training.step.compiled_step import CompiledStep
+from jaxmodels.training.step.prepare import calibrated_ranges, placeholder_ranges, prepare_step
 from tests.support import CLIP, SQUARE, WIDE, folder_of, tiny, write_rows, write_shapes
 
 
@@ -51,8 +52,7 @@ def usual_rows(parts):
 def objective(family, **settings):
     checkpoint = open_checkpoint(folder_of(family))
     usual = {"steps": 1, "dtype": "float32", "train": checkpoint.parts}
-    ingredients = Ingredients.from_settings(settings, open_checkpoint)
-    return objective_for(*make_recipe(checkpoint, **usual | settings), ingredients)
+    return objective_for(*fit_to_model(checkpoint, TrainingConfig.of(**usual | settings)))
 
 
 def indexed(objective, data):
@@ -71,19 +71,19 @@ def dataset(family, rows):
 class Rig:
     def __init__(self, family, rows=None, **settings):
         self.family, self.objective = family, objective(family, **settings)
-        checkpoint, recipe = self.objective.checkpoint, self.objective.recipe
+        checkpoint, config = self.objective.checkpoint, self.objective.config
         if checkpoint.family.generates:
             rows = rows or usual_rows(checkpoint.parts)
-            source = batch_source(self.objective, as_preferences(rows) if recipe.objective == "dpo" else rows)
+            source = batch_source(self.objective, as_preferences(rows) if config.objective.name == "dpo" else rows)
         else:
             shapes = write_shapes(Path(tempfile.mkdtemp(dir=cache_folder())), 8, 0)
             source = self.objective.batch_source(indexed(self.objective, shapes), 0)
-        self.dataset, self.batch = source.dataset, source.batch(range(recipe.batch_size))
-        if recipe.objective == "grpo":  # Made-up replies, which are the same on any devices.
+        self.dataset, self.batch = source.dataset, source.batch(range(config.batch.size))
+        if config.objective.name == "grpo":  # Made-up replies, which are the same on any devices.
             replies = [each.answered(range(70, 71 + number % 3)) for number, each in enumerate(self.batch.questions)]
             advantages = np.random.default_rng(0).normal(size=len(replies)).astype(np.float32)
             self.batch = ScoredReplies(source.one_to_a_row(self.batch.numbers, None, replies), advantages)
-        ranges = calibrated_ranges(checkpoint, source.dataset, {}) if recipe.quant == "fake" else {}
+        ranges = calibrated_ranges(checkpoint, source.dataset, {}) if config.weights.quant == "fake" else {}
         # Narrowed, so that they bite.
         self._ranges = {name: ArraySource(0.9 * each.read(np.float32)) for name, each in ranges.items()}
 
@@ -92,7 +92,9 @@ class Rig:
         return tiny(self.family).module
 
     def compiled(self, devices, accumulate=1):
-        compiled = prepare_step(self.objective, devices, accumulate, self._ranges)
+        objective = copy.copy(self.objective)
+        objective.config = objective.config.replace(job=objective.config.job.replace(accumulate=accumulate))
+        compiled = prepare_step(objective, devices, self._ranges)
         sources = compiled.model.sources
         for name in compiled.model.trained:
             if name.endswith("lora_b"):  # At its usual zero, the first factor would have no gradient.
@@ -106,15 +108,15 @@ class Rig:
 
 def released_step(name, devices, memory=None, **settings):
     """The step of a released size, which can be traced with no weights."""
-    checkpoint, recipe = make_recipe(open_without_weights(name, None, None, blank=False), steps=9, **settings)
-    return prepare_step(
-        objective_for(checkpoint, recipe), devices, 1, placeholder_ranges(checkpoint, recipe), memory=memory
-    )
+    model = open_without_weights(name, None, None, blank=False)
+    checkpoint, config = fit_to_model(model, TrainingConfig.of(steps=9, **settings))
+    ranges = placeholder_ranges(checkpoint, config)
+    return prepare_step(objective_for(checkpoint, config), devices, ranges, memory=memory)
 
 
 def loss_and_gradients(compiled, batch, step=0):
     arguments = compiled.load(compiled.abstract_state.weights), compiled.load(compiled.abstract_frozen)
-    gradients, sharded = functools.partial(compiled.step.gradients, step=step), compiled.shard_batch(batch)
+    gradients, sharded = functools.partial(compiled.train_step.gradients, step=step), compiled.shard_batch(batch)
     with compiled.devices.scope():
         return jax.device_get(compiled.transform(gradients)(*arguments, sharded))
 

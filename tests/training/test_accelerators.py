@@ -47,7 +47,7 @@ def test_generation_lowers_for_accelerators(family):
 def test_a_released_sizes_whole_step_lowers_for_tpu(monkeypatch, name, remat, settings, has_float32_matmuls):
     monkeypatch.setattr(ExecutionOptions, "platform", "tpu")
     step = released_step(name, Devices.choose("fsdp=2,tensor=2", False, 2), batch_size=2, **settings)
-    row, _ = step.step.objective.largest_row({"image": 1, "audio": 1}, 0.25)
+    row, _ = step.objective.largest_row({"image": 1, "audio": 1}, 0.25)
     traced = step.trace(row, replace(ExecutionOptions.for_device(jax.devices()[0], 16 << 30), remat=remat))
     program = traced.lower(lowering_platforms=("tpu",)).as_text()
     assert "tpu_custom_call" in program

@@ -11,8 +11,8 @@ import jaxmodels
 from jaxmodels import InputError
 from jaxmodels.layers.execution import ExecutionOptions
 from jaxmodels.parallel.sharding import Devices
-from jaxmodels.training import fitting
-from jaxmodels.training.compiled_step import CompiledStep
+from jaxmodels.training.step import fitting
+from jaxmodels.training.step.compiled_step import CompiledStep
 from tests.support import FIXTURES
 from tests.training.rig import TEXT_ROWS, Rig, assert_same_gradients, loss_and_gradients, released_step
 
@@ -46,7 +46,7 @@ def test_no_remat_changes_a_gradient(monkeypatch, family):
 
     def gradients(remat):
         compiled = rig.compiled(ONE)
-        compiled.step = replace(compiled.step, options=replace(compiled.step.options, remat=remat))
+        compiled.train_step = replace(compiled.train_step, options=replace(compiled.train_step.options, remat=remat))
         loss, gradients = loss_and_gradients(compiled, rig.batch)
         return loss.total, gradients
 
@@ -66,11 +66,11 @@ def test_gemma_4_e2b_keeps_what_the_chip_has_room_for(monkeypatch, gigabytes, re
 
     monkeypatch.setattr(ExecutionOptions, "platform", "cuda")
     step = released_step("gemma4", ONE, gigabytes * 10**9, batch_size=1, lora_rank=16)
-    row, _ = step.step.objective.largest_row({}, 1.0)
+    row, _ = step.objective.largest_row({}, 1.0)
     monkeypatch.setattr(jax.stages.Traced, "lower", lower)
     with pytest.raises(CompilingBegins):
         step.compile_for(row)
-    assert step.fitter.ways[0].remat == remat
+    assert step.fitter.candidates[0].remat == remat
 
 
 @pytest.mark.parametrize(("remat", "chosen"), [("auto", "none"), ("matmuls", "matmuls"), ("full", "full")])

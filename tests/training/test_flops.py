@@ -11,7 +11,7 @@ ONE = Devices.choose("data=1", False, 1)
 
 
 def flops(step, scored=1.0, **media):
-    return step.count_flops(step.step.objective.largest_row(media, scored)[0])
+    return step.count_flops(step.objective.largest_row(media, scored)[0])
 
 
 def test_smollm2_needs_six_flops_for_each_weight_that_a_token_meets():
@@ -27,7 +27,7 @@ def test_gemma_4s_skipped_layers_and_padding_do_not_count_and_a_frozen_tower_cou
     # LoRA needs 4 FLOPs for each of 2.28 billion weights, and the adapters and attention under a tenth more.
     assert 1 < flops(step) / (4 * 2.28e9 * 2048) < 1.1
     assert flops(step) / flops(step, 0.25) == pytest.approx(2.3, abs=0.05)
-    row, _ = step.step.objective.largest_row({"image": 1}, 1.0)
+    row, _ = step.objective.largest_row({"image": 1}, 1.0)
     # The tower has 16 layers of 9.4 million weights, and 2,520 patches that all see each other.
     tower = 16 * 2520 * (2 * 9_437_184 + 4 * 2520 * 768)
     assert step.count_flops(row) - flops(step) == pytest.approx(tower, rel=0.01)

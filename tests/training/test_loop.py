@@ -11,8 +11,8 @@ import pytest
 import jaxmodels
 from jaxmodels import InputError
 from jaxmodels.parallel import chips
-from jaxmodels.training.compiled_step import CompiledStep
-from jaxmodels.training.flops import FlopCounter
+from jaxmodels.training.step.compiled_step import CompiledStep
+from jaxmodels.training.step.flops import FlopCounter
 from tests.support import FIXTURES, assert_same_weights
 from tests.training.rig import TEXT_ROWS, logged, stop_at
 

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from jaxmodels import InputError
 from jaxmodels.layers.variables import named_variables
 from jaxmodels.parallel.sharding import Devices
-from jaxmodels.training.lpips import LpipsWeights
+from jaxmodels.training.objectives.lpips import LpipsWeights
 from tests.fixtures.seeded import seeded
 from tests.support import FIXTURES, error, folder_of, recorded, write_shapes
 from tests.training.rig import Rig, logged, objective, stop_at

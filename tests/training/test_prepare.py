@@ -5,7 +5,7 @@ import pytest
 from jaxmodels.layers.projection.einsum import Einsum
 from jaxmodels.layers.variables import named
 from jaxmodels.parallel.sharding import Devices
-from jaxmodels.training.prepare import placeholder_ranges, prepare_step
+from jaxmodels.training.step.prepare import placeholder_ranges, prepare_step
 from tests.training.rig import Rig
 
 
@@ -20,7 +20,7 @@ def description(compiled):
 )
 def test_placeholder_ranges_give_the_variables_and_modes_of_a_real_run(family, settings):
     rig, devices = Rig(family, **settings), Devices.choose("fsdp=2", False, 8)
-    ranges = placeholder_ranges(rig.objective.checkpoint, rig.objective.recipe)
+    ranges = placeholder_ranges(rig.objective.checkpoint, rig.objective.config)
     arrays, modes = description(prepare_step(rig.objective, devices, overrides=ranges))
     assert (arrays, modes) == description(rig.compiled(devices))
     assert settings["quant"] in modes.values()

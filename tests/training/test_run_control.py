@@ -14,10 +14,10 @@ from PIL import Image
 import jaxmodels
 from jaxmodels import InputError
 from jaxmodels.data.index import Index
-from jaxmodels.training import loop
-from jaxmodels.training.compiled_step import CompiledStep
-from jaxmodels.training.loop import TrainingLoop
-from jaxmodels.training.step import TrainStep
+from jaxmodels.training import trainer
+from jaxmodels.training.state import TrainerState
+from jaxmodels.training.step.compiled_step import CompiledStep
+from jaxmodels.training.step.train_step import TrainStep
 from jaxmodels.training.trainable import make_trainable
 from tests.support import FIXTURES, SQUARE, WIDE, weights, write_rows, write_shapes
 from tests.training.rig import TEXT_ROWS, logged, objective, stop_at
@@ -66,12 +66,12 @@ def test_the_best_checkpoint_is_kept_beside_the_latest_across_a_resume(finetune,
 )
 def test_schedules(schedule, rates):
     made = objective("llama", steps=5, warmup_steps=1, learning_rate=1, schedule=schedule)
-    assert [float(TrainStep(None, made, made.recipe).schedule(step)) for step in range(5)] == rates
+    assert [float(TrainStep(None, made).schedule(step)) for step in range(5)] == rates
 
 
 def test_the_logged_time_holds_the_wait_for_data(finetune, tmp_path, monkeypatch):
     """The clock is a counter here, which a batch advances by 9 and a step by 1."""
-    clock, arrivals, run, batches = [0.0], threading.Semaphore(), CompiledStep.run, TrainingLoop._batches
+    clock, arrivals, run, batches = [0.0], threading.Semaphore(), CompiledStep.run, TrainerState.batches
 
     def taking(seconds, result):
         clock[0] += seconds
@@ -82,15 +82,15 @@ def test_the_logged_time_holds_the_wait_for_data(finetune, tmp_path, monkeypatch
             arrivals.acquire()  # The step before ends while this batch is being made.
             yield taking(9, batch)
 
-    def arrival(metrics, read=loop._arrival):
+    def arrival(metrics, read=trainer._arrival):
         found = read(metrics)
         arrivals.release()
         return found
 
-    monkeypatch.setattr(loop, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
-    monkeypatch.setattr(loop, "_arrival", arrival)
+    monkeypatch.setattr(trainer, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(trainer, "_arrival", arrival)
     monkeypatch.setattr(CompiledStep, "run", lambda *arguments: taking(1, run(*arguments)))
-    monkeypatch.setattr(TrainingLoop, "_batches", slow_batches)
+    monkeypatch.setattr(TrainerState, "batches", slow_batches)
     finetune(steps=14, data=[{"text": "a"}] * 4, pack=False)
     assert {(row["seconds"], row["data_wait"], row["tokens_per_second"]) for row in logged(tmp_path / "run")} == {
         (10, 0.9, 0.2)
@@ -133,7 +133,7 @@ def test_going_on_from_a_runs_adapters(finetune, tmp_path, run):
 def test_lora_targets_take_pefts_names(family):
     def adapted(targets):
         made = objective(family, lora_rank=2, lora_targets=targets, train="decoder")
-        return set(make_trainable(made.checkpoint, made.recipe, {}).trained)
+        return set(make_trainable(made.checkpoint, made.config, {}).trained)
 
     assert adapted("all-linear") == adapted(()) >= adapted("q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj")
     assert adapted("up_proj") == adapted("gating_einsum")

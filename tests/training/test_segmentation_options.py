@@ -135,7 +135,7 @@ def test_a_mirror_swaps_the_classes_that_meta_swaps():
     ],
 )
 def test_spellings_of_the_options(settings, name, value):
-    assert getattr(objective("sapiens2", **{"classes": CLASSES} | settings).recipe, name) == value
+    assert getattr(objective("sapiens2", **{"classes": CLASSES} | settings).options, name) == value
 
 
 @pytest.mark.parametrize(

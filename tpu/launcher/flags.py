@@ -1,6 +1,5 @@
 """Turns a recipe and the user's flags into the command for one slice, and checks it with jaxmodels' own code."""
 
-import dataclasses
 import math
 import shlex
 import subprocess
@@ -11,6 +10,7 @@ import click
 
 from jaxmodels.cli.training.finetune import finetune
 from jaxmodels.errors import InputError
+from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.planning.topology import Topology
 from tpu.launcher.gcloud import Node
 
@@ -36,6 +36,7 @@ def parse(arguments: list[str]) -> Flags:
         raise InputError("Say how long to train, with --steps or --epochs.")
     if any(flags[name] is not None for name in ("coordinator", "processes", "process_id")):
         raise InputError("The hosts of a slice find each other. Leave out --coordinator, --processes and --process-id.")
+    TrainingConfig.from_keywords(flags)  # A value out of bounds is refused before any TPU is touched.
     return flags
 
 
@@ -60,7 +61,7 @@ def _check_mesh(flags: Flags, batch: int, accumulate: int, chips: int, node: Nod
 
     from jaxmodels.parallel.mesh import default_sizes, parse_mesh
     from jaxmodels.parallel.sharding import Devices
-    from jaxmodels.training.compiled_step import check_batch
+    from jaxmodels.training.step.compiled_step import check_batch
 
     if flags["mesh"] and flags["pmap"]:
         raise InputError("--pmap cannot go with a --mesh, which this recipe may set. Use lora, or leave out --pmap.")
@@ -75,13 +76,13 @@ def _check_mesh(flags: Flags, batch: int, accumulate: int, chips: int, node: Nod
 
 
 def check_against_model(flags: Flags) -> None:
-    """Checks the recipe against the model. It reads no weights, and for a short name nothing from the network."""
+    """Checks the flags against the model. It reads no weights, and for a short name nothing from the network."""
     from jaxmodels.checkpoint.read.opening import open_without_weights
-    from jaxmodels.training.recipe import Recipe, make_recipe
+    from jaxmodels.training.model_defaults import fit_to_model
+    from jaxmodels.training.objectives import objective_for
     from jaxmodels.training.trainable import make_trainable
 
     model = open_without_weights(flags["ckpt"], flags["config"], flags["tokenizer"], blank=flags["from_scratch"])
-    names = {field.name for field in dataclasses.fields(Recipe)}
-    if isinstance(flags["validation_split"], str):  # A split's name is no part of the recipe.
-        names.remove("validation_split")
-    make_trainable(*make_recipe(model, **{name: flags[name] for name in names if flags.get(name) is not None}), {})
+    model, config = fit_to_model(model, TrainingConfig.from_keywords(flags))
+    objective_for(model, config, reads_weights=False)  # It reads the options that depend on a model's classes.
+    make_trainable(model, config, {})

@@ -14,7 +14,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 from PIL import Image
 
-from jaxmodels.data.rows.columns import Columns
+from jaxmodels.data.rows.columns import Columns, ColumnsGiven
 from jaxmodels.data.sources.splits import TRAIN, VALIDATION_SPLITS
 from jaxmodels.data.workers import DEFAULT_WORKERS
 from jaxmodels.errors import InputError
@@ -44,6 +44,20 @@ class DataOptions:
     """Where to start and to stop reading a text file, as shares of its length."""
     as_version2: bool = False
     """Whether to read as a run folder of version 1 or 2 did, which must resume with the rows that it began with."""
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        split: str | None = None,
+        subset: str | None = None,
+        columns: ColumnsGiven = None,
+        skip_bad_rows: bool | None = None,
+        workers: int | None = None,
+    ) -> Self:
+        """Takes the flags of every command that reads data. None stands for the default."""
+        workers = DEFAULT_WORKERS if workers is None else workers
+        return cls(split, subset, Columns.parse(columns), bool(skip_bad_rows), workers)
 
     @classmethod
     def from_flags(cls, flags: dict[str, Any], **others: Any) -> Self:

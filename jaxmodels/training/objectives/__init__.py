@@ -2,7 +2,8 @@
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.heads import HEADS
-from jaxmodels.training.ingredients import Ingredients
+from jaxmodels.training.config.objectives import SFTConfig
+from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.objectives.base import Objective
 from jaxmodels.training.objectives.custom import CustomObjective
 from jaxmodels.training.objectives.distillation import DistillationObjective
@@ -12,7 +13,6 @@ from jaxmodels.training.objectives.policy_gradient import PolicyGradientObjectiv
 from jaxmodels.training.objectives.preference import PreferenceObjective
 from jaxmodels.training.objectives.reconstruction import ReconstructionObjective
 from jaxmodels.training.objectives.segmentation import SegmentationObjective
-from jaxmodels.training.recipe import Recipe
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "next-token": NextTokenObjective,
@@ -26,8 +26,9 @@ OBJECTIVES: dict[str, type[Objective]] = {
 }
 
 
-def objective_for(checkpoint: Checkpoint, recipe: Recipe, ingredients: Ingredients | None = None) -> Objective:
-    """Supervised training means something else in each kind of model, so its family names the objective."""
-    supervised = "custom" if recipe.loss else checkpoint.task or checkpoint.family.objective
-    make = OBJECTIVES[supervised if recipe.objective == "sft" else recipe.objective]
-    return make(checkpoint, recipe, ingredients or Ingredients())
+def objective_for(checkpoint: Checkpoint, config: TrainingConfig, *, reads_weights: bool = True) -> Objective:
+    name = config.objective.name
+    if isinstance(config.objective, SFTConfig):
+        # Supervised training means something else in each kind of model, so the model names the objective.
+        name = "custom" if config.objective.loss else checkpoint.task or checkpoint.family.objective
+    return OBJECTIVES[name](checkpoint, config, reads_weights)

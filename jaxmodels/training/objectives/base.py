@@ -3,7 +3,8 @@
 import abc
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from jax import Array
@@ -13,13 +14,13 @@ from jaxmodels.data.batches.base import BatchSource
 from jaxmodels.data.index import Example, IndexedDataset
 from jaxmodels.data.rows.row import Row
 from jaxmodels.parallel.sharding import Devices
-from jaxmodels.training.ingredients import Ingredients
-from jaxmodels.training.recipe import Recipe
+from jaxmodels.training.config.objectives import ObjectiveConfig
+from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.reference import ReferenceModel
-from jaxmodels.training.rollouts.sampler import Sampler
 
-Batch = TypeVar("Batch")
+BatchT = TypeVar("BatchT")
 """A named tuple of arrays with a row axis first. Its `size` property counts the real tokens or pictures."""
+ConfigT = TypeVar("ConfigT", bound=ObjectiveConfig)
 
 
 class Loss(NamedTuple):
@@ -37,13 +38,37 @@ class LossContext(NamedTuple):
     """The module of `Objective.reference` or `Objective.loss_network`, which is never trained."""
 
 
-class Objective(abc.ABC, Generic[Batch]):
+class RolloutSource(Protocol):
+    """Completes batches with the model's own replies, for an objective that trains on those."""
+
+    def batch(self, module: Any, source: Any, prompts: Any, step: int) -> tuple[Any, dict[str, Any]]:
+        """Turns a batch of the objective's `batch_source` into the one for its `loss`, with metrics to log."""
+
+    def validate(self, module: Any, source: Any, step: int) -> dict[str, float]:
+        """Scores the held-out prompts, in place of the loss. The lowest `loss` that it returns is the best."""
+
+
+@dataclass(eq=False)
+class Objective(abc.ABC, Generic[BatchT]):
     """Turns rows of data into batches on the host, and a batch into a loss under jit."""
 
-    def __init__(self, checkpoint: Checkpoint, recipe: Recipe, ingredients: Ingredients) -> None:
-        self.checkpoint = checkpoint
-        self.recipe = recipe
-        self.ingredients = ingredients
+    checkpoint: Checkpoint
+    config: TrainingConfig
+    reads_weights: bool = True
+    """False for `plan`, which opens any further model by its headers alone."""
+
+    def own_config(self, kind: type[ConfigT]) -> ConfigT:
+        """Returns the settings that only this objective has, under their type."""
+        assert isinstance(self.config.objective, kind)
+        return self.config.objective
+
+    def recorded_settings(self) -> dict[str, Any]:
+        """Returns what `run.json` holds in place of each setting that is a function, a file or a model."""
+        return {}
+
+    def code_fingerprints(self) -> dict[str, str]:
+        """Returns a digest of each setting that is the user's own code, of which the record has only the name."""
+        return {}
 
     @property
     def longest_allowed(self) -> int:
@@ -62,8 +87,7 @@ class Objective(abc.ABC, Generic[Batch]):
     def announce(self) -> None:
         """Logs what the user should know of the loss, as a job begins."""
 
-    def sampler(self, devices: Devices) -> Sampler | None:
-        """Returns what completes each batch, for an objective that trains on the model's own replies."""
+    def rollout_source(self, devices: Devices) -> RolloutSource | None:
         return None
 
     @abc.abstractmethod
@@ -87,16 +111,16 @@ class Objective(abc.ABC, Generic[Batch]):
         return None
 
     @abc.abstractmethod
-    def largest_row(self, media: Mapping[str, int], scored: float) -> tuple[Batch, str]:
+    def largest_row(self, media: Mapping[str, int], scored: float) -> tuple[BatchT, str]:
         """Returns a batch of one row for `plan` to compile, and its description.
 
         A sequence holds this many `media` of each kind, and the share `scored` of its tokens are targets.
         """
 
     @abc.abstractmethod
-    def target_count(self, batch: Batch) -> Array:
+    def target_count(self, batch: BatchT) -> Array:
         """Counts what the loss is a mean over. The step needs the whole batch's count before any gradient."""
 
     @abc.abstractmethod
-    def loss(self, module: Any, batch: Batch, context: LossContext) -> Loss:
+    def loss(self, module: Any, batch: BatchT, context: LossContext) -> Loss:
         """Runs the module on a micro-batch."""

@@ -1,13 +1,15 @@
 """Distillation: the divergence between a teacher's next-token distribution and the student's, at each target."""
 
+import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
+from jaxmodels.checkpoint.read.opening import open_checkpoint, open_without_weights
 from jaxmodels.data.batches.packing import PackedSequences
 from jaxmodels.data.batches.token_batch import TokenBatch
 from jaxmodels.data.examples.tokens import TokenExampleMaker
@@ -15,76 +17,95 @@ from jaxmodels.data.index import IndexedDataset
 from jaxmodels.errors import InputError
 from jaxmodels.layers.chunks import sum_tokens
 from jaxmodels.models.common.language_model import LanguageModel
+from jaxmodels.training.config.objectives import DistillationConfig
 from jaxmodels.training.objectives.base import Loss, LossContext
 from jaxmodels.training.objectives.forward import logits_at, targets_of
 from jaxmodels.training.objectives.next_token import NextTokenObjective
 
 
 class DistillationObjective(NextTokenObjective):
-    @property
+    @functools.cached_property
     def reference(self) -> Checkpoint:
-        if (teacher := self.ingredients.teacher) is None:
+        """The teacher."""
+        name = self.own_config(DistillationConfig).teacher
+        source = self.config.source
+        if not name:
             raise InputError("--objective distill needs a --teacher. Give it as you would a --ckpt.")
+        if not self.reads_weights:
+            teacher = open_without_weights(name, None, None, blank=False)
+        elif name == source.checkpoint:
+            teacher = open_checkpoint(name, source.config, source.tokenizer)
+        else:
+            teacher = open_checkpoint(name)
         teacher.parts_for("generate")
         return teacher
 
+    def recorded_settings(self) -> dict[str, Any]:
+        """The teacher's name may change when the run resumes, but not its weights."""
+        return {"teacher": f"weights {self.reference.fingerprints['weights']}"}
+
     @property
-    def _vocabulary(self) -> int:
-        """The sizes of one family may pad their tables to different lengths."""
-        return min(each.decoder_config.vocab_size for each in (self.checkpoint, self.reference))
+    def _vocab_sizes(self) -> tuple[int, int]:
+        """The sizes of one family may pad their embedding matrices to different lengths."""
+        return self.checkpoint.decoder_config.vocab_size, self.reference.decoder_config.vocab_size
 
     def example_maker(self) -> TokenExampleMaker:
         teacher = self.reference
-        models = (self.checkpoint, self.reference)
-        for number in range(max(each.decoder_config.vocab_size for each in models)):
-            own, theirs = (each.tokenizer.has(number) and each.tokenizer.token(number) for each in models)
-            if own and (own != theirs or number >= self._vocabulary):
+        shared_size = min(self._vocab_sizes)
+        for token_id in range(max(self._vocab_sizes)):
+            token = _token(self.checkpoint, token_id)
+            if token and (token != _token(teacher, token_id) or token_id >= shared_size):
                 raise InputError(
-                    f"The teacher {teacher.name} has another vocabulary: its token {number} is not the student's "
-                    f"{own!r}. Give a teacher with the same tokenizer, or train on its replies from `generate --data`."
+                    f"The teacher {teacher.name} has another vocabulary: its token {token_id} is not the student's "
+                    f"{token!r}. Give a teacher with the same tokenizer, or train on its replies from "
+                    "`generate --data`."
                 )
         return super().example_maker()
 
     def batch_source(self, dataset: IndexedDataset, seed: int) -> PackedSequences:
         source = super().batch_source(dataset, seed)
         teacher = self.reference
-        if source.length > (context := teacher.decoder_config.max_position_embeddings):
+        context = teacher.decoder_config.max_position_embeddings
+        if source.length > context:
             raise InputError(f"The teacher's context is {context} tokens. Give a --sequence-length of at most that.")
         for kind in dataset.media_kinds:
             teacher.parts_for(kind)
-            row = next(row for row, each in enumerate(dataset.shape_ids) if kind in dataset.index.shapes[each])
+            row = next(row for row, shape_id in enumerate(dataset.shape_ids) if kind in dataset.index.shapes[shape_id])
             self._check_media(dataset, row)
         return source
 
     def _check_media(self, dataset: IndexedDataset, row: int) -> None:
         """Both models read one batch, so they must prepare media alike."""
-        own = dataset.example(row).media
-        theirs = TokenExampleMaker(self.reference, self.recipe.max_image_tokens)(dataset.row(row)).media
-        for one, other in zip(own, theirs, strict=True):
-            if one.expansion != other.expansion or not all(map(np.array_equal, one.arrays, other.arrays)):
+        make_example = TokenExampleMaker(self.reference, self.config.batch.max_image_tokens)
+        teacher_media = make_example(dataset.row(row)).media
+        for medium, teachers in zip(dataset.example(row).media, teacher_media, strict=True):
+            if medium.expansion != teachers.expansion or not medium.same_content(teachers):
                 raise InputError(
-                    f"The teacher {self.reference.name} prepares each {one.kind} otherwise than the student. Give one "
-                    "of the same family and processor settings, or set the same budget with --max-image-tokens."
+                    f"The teacher {self.reference.name} prepares each {medium.kind} otherwise than the student. Give "
+                    "one of the same family and processor settings, or set the same budget with --max-image-tokens."
                 )
 
     def loss(self, module: LanguageModel, batch: TokenBatch, context: LossContext) -> Loss:
-        temperature = self.recipe.temperature
-        beta = self.recipe.beta
-        assert temperature and beta is not None
+        distill = self.own_config(DistillationConfig)
+        vocab_size = min(self._vocab_sizes)
         targets = targets_of(batch)
         both = [logits_at(targets, model, batch) for model in (module, context.reference)]
 
         def of_chunk(ids: Array, *sources: Array) -> tuple[Array, Array]:
             student, teacher = (
-                jax.nn.log_softmax(logits.of_chunk(source)[..., : self._vocabulary] / temperature)
+                jax.nn.log_softmax(logits.of_chunk(source)[..., :vocab_size] / distill.temperature)
                 for logits, source in zip(both, sources, strict=True)
             )
             agree = student.argmax(axis=-1) == teacher.argmax(axis=-1)
-            return jnp.where(ids >= 0, _divergence(student, teacher, beta), 0), (ids >= 0) & agree
+            return jnp.where(ids >= 0, _divergence(student, teacher, distill.beta), 0), (ids >= 0) & agree
 
         sources = (logits.source for logits in both)
         divergence, agreement = sum_tokens(of_chunk, targets.ids, *sources, needed=targets.needed)
         return Loss(divergence, {"agreement": agreement})
+
+
+def _token(model: Checkpoint, token_id: int) -> str | None:
+    return model.tokenizer.token(token_id) if model.tokenizer.has(token_id) else None
 
 
 def _divergence(student: Array, teacher: Array, beta: float) -> Array:
@@ -93,7 +114,9 @@ def _divergence(student: Array, teacher: Array, beta: float) -> Array:
     def kl(p: Array, q: Array) -> Array:
         return (jnp.exp(p) * (p - q)).sum(axis=-1)
 
-    if beta in (0, 1):
-        return kl(student, teacher) if beta else kl(teacher, student)
+    if beta == 0:
+        return kl(teacher, student)
+    if beta == 1:
+        return kl(student, teacher)
     mixture = jnp.logaddexp(student + math.log1p(-beta), teacher + math.log(beta))
     return beta * kl(teacher, mixture) + (1 - beta) * kl(student, mixture)

@@ -46,15 +46,19 @@ def _soft_tokens(module: LanguageModel, batch: TokenBatch) -> SoftTokens | None:
     for group, arrays in batch.media.items():
         kind = kind_of(group)
         with jax.named_scope(f"{kind}_tower"):
-            encoded = module.encode(kind, *(constrain(each.reshape(-1, *each.shape[2:])) for each in arrays))
+            all_frames = [constrain(array.reshape(-1, *array.shape[2:])) for array in arrays]
+            encoded = module.encode(kind, *all_frames)
         if kind != "audio":
             frame_tokens = max(frame_tokens, encoded.shape[1])
         encoded = constrain(encoded.reshape(len(batch.tokens), -1, *encoded.shape[1:]))
         frames, tokens = jnp.unstack(batch.soft_token_indices[group], axis=-1)
         # Each position picks one soft token of one of its own row's frames.
         values = jax.vmap(lambda of_row, frame, token: of_row[frame, token])(encoded, frames, tokens)
-        here = SoftTokens(_sequences(batch, values), _sequences(batch, frames >= 0))
-        soft = here if soft is None else SoftTokens(with_soft_tokens(soft.values, here), soft.mask | here.mask)
+        of_group = SoftTokens(_sequences(batch, values), _sequences(batch, frames >= 0))
+        if soft is None:
+            soft = of_group
+        else:
+            soft = SoftTokens(with_soft_tokens(soft.values, of_group), soft.mask | of_group.mask)
     if soft is None:
         return None
     return soft._replace(rope_offsets=_sequences(batch, batch.rope_offsets), frame_tokens=frame_tokens)

@@ -1,5 +1,7 @@
 """The objective of Sapiens2's pose, normal, pointmap and matting heads. `heads/` has each one's labels and loss."""
 
+import functools
+import operator
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -13,14 +15,13 @@ from jaxmodels.errors import InputError
 from jaxmodels.heads import HEADS
 from jaxmodels.inputs.pictures.image import load_image
 from jaxmodels.models.sapiens2.model import Sapiens2
-from jaxmodels.training.ingredients import Ingredients
+from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.objectives.base import Loss, LossContext, Objective
-from jaxmodels.training.recipe import Recipe
 
 
 class HeadObjective(Objective[PictureBatch]):
-    def __init__(self, checkpoint: Checkpoint, recipe: Recipe, ingredients: Ingredients) -> None:
-        super().__init__(checkpoint, recipe, ingredients)
+    def __init__(self, checkpoint: Checkpoint, config: TrainingConfig, reads_weights: bool = True) -> None:
+        super().__init__(checkpoint, config, reads_weights)
         self._task = HEADS[str(checkpoint.task)](checkpoint)
         targets, weights = (np.zeros((1, *shape), np.float32) for shape in self._task.target_shapes())
         self._padding = PictureBatch.padding_row(self._task.processor, targets=targets, weights=weights)
@@ -41,8 +42,8 @@ class HeadObjective(Objective[PictureBatch]):
 
     def loss(self, module: Sapiens2, batch: PictureBatch, context: LossContext) -> Loss:
         terms = self._task.losses(module(batch.pixels), batch.targets, batch.weights)
-        first, *others = terms.values()
-        return Loss(sum(others, first), terms if others else {})
+        total = functools.reduce(operator.add, terms.values())
+        return Loss(total, terms if len(terms) > 1 else {})
 
     def _example(self, row: Row) -> PictureExample:
         image = row.medium("image")

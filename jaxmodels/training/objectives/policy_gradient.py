@@ -1,5 +1,6 @@
 """Group relative policy optimisation (Shao et al., 2024), with the loss that is TRL's default."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,45 +18,65 @@ from jaxmodels.layers.chunks import sum_tokens
 from jaxmodels.models.common.language_model import LanguageModel
 from jaxmodels.models.common.targets import logprobs_of
 from jaxmodels.parallel.sharding import Devices
+from jaxmodels.training.config.objectives import GRPOConfig
 from jaxmodels.training.objectives.base import Loss, LossContext
 from jaxmodels.training.objectives.forward import logits_at, targets_of
 from jaxmodels.training.objectives.tokens import TokenObjective
-from jaxmodels.training.rollouts.sampler import Sampler, ScoredReplies
+from jaxmodels.training.rollouts.generator import RolloutGenerator, ScoredReplies
+from jaxmodels.training.rollouts.rewards import FunctionReward, Reward, open_reward
+from jaxmodels.training.run_folder.code_fingerprints import of_function
 
 
 class PolicyGradientObjective(TokenObjective[ScoredReplies]):
     @property
+    def _grpo(self) -> GRPOConfig:
+        return self.own_config(GRPOConfig)
+
+    @functools.cached_property
+    def _rewards(self) -> list[Reward]:
+        if not self._grpo.reward:
+            raise InputError("--objective grpo needs a --reward: FILE.py:FUNCTION, exact-match or wer.")
+        return [open_reward(source) for source in self._grpo.reward]
+
+    @property
     def reference(self) -> Checkpoint | None:
-        return self.checkpoint if self.recipe.beta else None
+        return self.checkpoint if self._grpo.beta else None
+
+    def recorded_settings(self) -> dict[str, Any]:
+        return {"reward": [reward.name for reward in self._rewards]}
+
+    def code_fingerprints(self) -> dict[str, str]:
+        digests = [of_function(reward.function) for reward in self._rewards if isinstance(reward, FunctionReward)]
+        return {"reward": " ".join(digests)} if digests else {}
 
     def example_maker(self) -> Callable[[Row], Question]:
-        if not (rewards := self.ingredients.rewards):
-            raise InputError("--objective grpo needs a --reward: FILE.py:FUNCTION, exact-match or wer.")
-        maker = QuestionMaker(self.checkpoint, self.recipe.max_image_tokens)
-        room = self.recipe.max_new_tokens
-        assert room
-        if room >= (length := self.longest_allowed):
+        rewards = self._rewards
+        maker = QuestionMaker(self.checkpoint, self.config.batch.max_image_tokens)
+        room = self._grpo.max_new_tokens
+        length = self.longest_allowed
+        if room >= length:
             raise InputError(
                 f"--max-new-tokens is {room}, and a sequence has {length} tokens. Leave room for a prompt."
             )
 
-        def question(row: Row) -> Question:
-            found = maker.question(row, room, hands_on_columns=any(each.reads_columns for each in rewards))
-            for reward in rewards:
-                reward.check(found)
-            return found
+        hands_on_columns = any(reward.reads_columns for reward in rewards)
 
-        return question
+        def make_question(row: Row) -> Question:
+            question = maker.question(row, room, hands_on_columns=hands_on_columns)
+            for reward in rewards:
+                reward.check(question)
+            return question
+
+        return make_question
 
     def batch_source(self, dataset: IndexedDataset, seed: int) -> RepeatedQuestions:
-        assert self.recipe.num_generations
-        return RepeatedQuestions(dataset, self.length_of(dataset), False, seed, repeats=self.recipe.num_generations)
+        return RepeatedQuestions(dataset, self.length_of(dataset), False, seed, repeats=self._grpo.num_generations)
 
     def shown(self, example: Question) -> Mapping[str, TokenExample]:
         return {"": example.answered([])}
 
-    def sampler(self, devices: Devices) -> Sampler:
-        return Sampler(self.checkpoint, self.recipe, self.ingredients.rewards, devices)
+    def rollout_source(self, devices: Devices) -> RolloutGenerator:
+        return RolloutGenerator(self.checkpoint, self.config, self._grpo, self._rewards, devices)
 
     def largest_row(self, media: Mapping[str, int], scored: float) -> tuple[ScoredReplies, str]:
         row, content = self.largest_sequence(media, scored)
@@ -65,9 +86,8 @@ class PolicyGradientObjective(TokenObjective[ScoredReplies]):
         return batch.sequences.mask.sum()
 
     def loss(self, module: LanguageModel, batch: ScoredReplies, context: LossContext) -> Loss:
-        temperature = self.recipe.temperature
-        beta = self.recipe.beta
-        assert temperature and beta is not None
+        temperature = self._grpo.temperature
+        beta = self._grpo.beta
         targets = targets_of(batch.sequences)
         logits = logits_at(targets, module, batch.sequences)
         reference_logprobs = jnp.zeros(targets.ids.shape)

@@ -13,6 +13,7 @@ from jaxmodels.data.examples.tokens import TokenExample
 from jaxmodels.data.index import IndexedDataset
 from jaxmodels.data.rows.row import Row
 from jaxmodels.models.common.language_model import LanguageModel
+from jaxmodels.training.config.objectives import DPOConfig
 from jaxmodels.training.objectives.base import Loss, LossContext
 from jaxmodels.training.objectives.forward import target_logprobs
 from jaxmodels.training.objectives.tokens import TokenObjective
@@ -24,7 +25,7 @@ class PreferenceObjective(TokenObjective[TokenBatch]):
         return self.checkpoint
 
     def example_maker(self) -> Callable[[Row], Pair]:
-        return PairMaker(self.checkpoint, self.recipe.max_image_tokens).pair
+        return PairMaker(self.checkpoint, self.config.batch.max_image_tokens).pair
 
     def batch_source(self, dataset: IndexedDataset, seed: int) -> PreferencePairs:
         return PreferencePairs(dataset, self.length_of(dataset), False, seed)
@@ -40,13 +41,13 @@ class PreferenceObjective(TokenObjective[TokenBatch]):
         return batch.mask.any(axis=(-2, -1)).sum()
 
     def loss(self, module: LanguageModel, batch: TokenBatch, context: LossContext) -> Loss:
-        beta = self.recipe.beta
+        dpo = self.own_config(DPOConfig)
+        beta = dpo.beta
         is_real = batch.mask.any(axis=(1, 2))
-        assert beta
         log_ratios = (target_logprobs(module, batch) - target_logprobs(context.reference, batch)).sum(axis=-1)  # [B, 2]
         chosen, rejected = jnp.unstack(beta * log_ratios, axis=1)
-        if self.recipe.loss_type == "ipo":
-            # As in TRL, by the token, so that one beta suits replies of any length.
+        if dpo.loss_type == "ipo":
+            # As in TRL, per token, so that one beta suits replies of any length.
             per_token = log_ratios / jnp.maximum(batch.mask.sum(axis=-1), 1)
             losses = jnp.square(per_token[:, 0] - per_token[:, 1] - 1 / (2 * beta))
         else:
@@ -57,4 +58,4 @@ class PreferenceObjective(TokenObjective[TokenBatch]):
             "chosen_reward": chosen,
             "rejected_reward": rejected,
         }
-        return jax.tree.map(lambda each: jnp.where(is_real, each, 0.0).sum(), Loss(losses, metrics))
+        return jax.tree.map(lambda per_pair: jnp.where(is_real, per_pair, 0.0).sum(), Loss(losses, metrics))

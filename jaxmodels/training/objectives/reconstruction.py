@@ -1,7 +1,9 @@
 """UniTok's objective: reconstruction, LPIPS, the quantiser's loss and, where pictures have captions, CLIP's loss."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,20 +20,27 @@ from jaxmodels.models.unitok.config import UniTokConfig
 from jaxmodels.models.unitok.model import UniTok
 from jaxmodels.parallel.sharding import constrain
 from jaxmodels.progress import log
-from jaxmodels.training.ingredients import Ingredients
-from jaxmodels.training.lpips import WHERE_FROM, LpipsWeights
+from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.objectives.base import Loss, LossContext, Objective
-from jaxmodels.training.recipe import Recipe
+from jaxmodels.training.objectives.lpips import WHERE_FROM, LpipsWeights
 from jaxmodels.training.reference import ReferenceModel
 
 _L1_WEIGHT = 0.2
 
 
 class ReconstructionObjective(Objective[PictureBatch]):
-    def __init__(self, checkpoint: Checkpoint, recipe: Recipe, ingredients: Ingredients) -> None:
-        super().__init__(checkpoint, recipe, ingredients)
+    def __init__(self, checkpoint: Checkpoint, config: TrainingConfig, reads_weights: bool = True) -> None:
+        super().__init__(checkpoint, config, reads_weights)
         self._processor = checkpoint.processor(checkpoint.parts)
-        self._lpips = LpipsWeights(recipe.lpips) if recipe.lpips else None
+
+    @functools.cached_property
+    def _lpips(self) -> LpipsWeights | None:
+        files = self.config.reconstruction.lpips
+        return LpipsWeights(files) if files else None
+
+    def recorded_settings(self) -> dict[str, Any]:
+        """The files may move when the run resumes, but their weights may not change."""
+        return {"lpips": f"weights {self._lpips.fingerprint()}"} if self._lpips else {}
 
     def loss_network(self) -> ReferenceModel | None:
         return self._lpips.network() if self._lpips else None
@@ -39,7 +48,7 @@ class ReconstructionObjective(Objective[PictureBatch]):
     def announce(self) -> None:
         if self._lpips and self._lpips.unused:
             log.info("Of the --lpips files, the perceptual term does not need %s.", first_few(self._lpips.unused))
-        if not self._lpips and self.recipe.train != ("text",):
+        if not self._lpips and self.config.weights.parts != ("text",):
             log.warning(
                 "The loss has no perceptual term, so the rebuilt pictures may grow blurred. To prevent that, start "
                 "the run with --lpips. %s",
@@ -104,8 +113,8 @@ def _contrastive_losses(module: UniTok, images: Array, captions: Array, axis: st
     captioned = captions.any(axis=1)
     scale = jnp.exp(jnp.clip(module.logit_scale[...], 0, math.log(100)))
 
-    def log_partition(own: Array, others: Array) -> Array:
-        logits = scale * contract("BE,CE->BC", own, gathered(others))
+    def log_partition(queries: Array, candidates: Array) -> Array:
+        logits = scale * contract("BE,CE->BC", queries, gathered(candidates))
         return jax.nn.logsumexp(jnp.where(gathered(captioned), logits, MASKED), axis=1)
 
     losses = (log_partition(images, texts) + log_partition(texts, images)) / 2 - scale * (images * texts).sum(axis=1)

@@ -1,6 +1,7 @@
 """Sapiens2's objective: cross-entropy on each labelled pixel's class, and on request the rest of Meta's recipe."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,25 +21,31 @@ from jaxmodels.models.sapiens2.config import Sapiens2Config
 from jaxmodels.models.sapiens2.model import Sapiens2
 from jaxmodels.models.sapiens2.processor import Sapiens2Processor
 from jaxmodels.progress import log
-from jaxmodels.training.ingredients import Ingredients
+from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.objectives.base import Loss, LossContext, Objective
-from jaxmodels.training.recipe import Recipe
+from jaxmodels.training.objectives.segmentation_options import SegmentationOptions
 
 _DICE_EPSILON = 1e-3
 
 
 class SegmentationObjective(Objective[PictureBatch]):
-    def __init__(self, checkpoint: Checkpoint, recipe: Recipe, ingredients: Ingredients) -> None:
-        super().__init__(checkpoint, recipe, ingredients)
-        config = checkpoint.full_config
+    def __init__(self, checkpoint: Checkpoint, config: TrainingConfig, reads_weights: bool = True) -> None:
+        super().__init__(checkpoint, config, reads_weights)
+        model_config = checkpoint.full_config
         processor = checkpoint.processor(checkpoint.parts)
-        assert isinstance(config, Sapiens2Config) and config.head and isinstance(processor, Sapiens2Processor)
+        assert isinstance(model_config, Sapiens2Config) and model_config.head
+        assert isinstance(processor, Sapiens2Processor)
         self._processor = processor
-        self._classes = config.head.classes
+        self._classes = model_config.head.classes
+        self.options = SegmentationOptions.read(config.segmentation, self._classes)
         self._padding = PictureBatch.padding_row(processor, labels=processor.labels(np.array([[UNLABELLED]]))[None])
-        self._augmenter = Augmenter(recipe.augment, processor.natural_size(), self._classes)
+        self._augmenter = Augmenter(self.options.augment, processor.natural_size(), self._classes)
         # Meta's loss is a mean over pictures, and within each over all pixels. The plain one is over labelled pixels.
-        self._per_picture = bool(recipe.class_weights or recipe.dice)
+        self._per_picture = bool(self.options.class_weights or self.options.dice)
+
+    def recorded_settings(self) -> dict[str, Any]:
+        """The record has a palette's content and not its path, so the file may move but not change on a resume."""
+        return self.options._asdict()
 
     def example_maker(self) -> Callable[[Row], PictureExample]:
         return self._example
@@ -52,10 +59,10 @@ class SegmentationObjective(Objective[PictureBatch]):
                 "and --palette, or name only your own classes in --classes.",
                 first_few(unseen, 32),
             )
-        if "mirror" in self.recipe.augment:
+        if "mirror" in self.options.augment:
             pairs = [f"{self._classes[one]} with {self._classes[other]}" for one, other in twins.items() if one < other]
             log.info("The mirror swaps %s.", first_few(pairs) or "no classes, since no name has a left or a right")
-        return ShuffledPictures(dataset, self._padding, seed, self._example if self.recipe.augment else None)
+        return ShuffledPictures(dataset, self._padding, seed, self._example if self.options.augment else None)
 
     def validation_source(self, dataset: IndexedDataset) -> ShuffledPictures:
         if absent := [self._classes[number] for number in self._absent_classes(dataset)]:
@@ -78,13 +85,13 @@ class SegmentationObjective(Objective[PictureBatch]):
         if not self._per_picture:
             return Loss(losses.sum(), {})
         truth = labels[..., None] == jnp.arange(len(self._classes))
-        if self.recipe.class_weights:
-            losses *= jnp.where(truth, jnp.array(self.recipe.class_weights), 0).sum(axis=-1)
+        if self.options.class_weights:
+            losses *= jnp.where(truth, jnp.array(self.options.class_weights), 0).sum(axis=-1)
         cross_entropy = losses.mean(axis=(1, 2)).sum()
-        if not self.recipe.dice:
+        if not self.options.dice:
             return Loss(cross_entropy, {})
         dice = _dice_losses(logits, truth, class_number("background", self._classes)).sum()
-        return Loss(cross_entropy + self.recipe.dice * dice, {"cross_entropy": cross_entropy, "dice_loss": dice})
+        return Loss(cross_entropy + self.options.dice * dice, {"cross_entropy": cross_entropy, "dice_loss": dice})
 
     def _absent_classes(self, dataset: IndexedDataset) -> list[int]:
         """Refuses masks that have nothing to tell apart."""
@@ -101,8 +108,8 @@ class SegmentationObjective(Objective[PictureBatch]):
         row.finish()
         with row.blamed():
             picture = load_image(image)
-            mask = load_mask(source, picture.size, len(self._classes), self.recipe.palette)
-            if not self.recipe.palette and is_black_and_white(mask):
+            mask = load_mask(source, picture.size, len(self._classes), self.options.palette)
+            if not self.options.palette and is_black_and_white(mask):
                 row.notes.add(BLACK_AND_WHITE)
             if rng:
                 picture, mask = self._augmenter(picture, mask, rng)

@@ -75,7 +75,8 @@ class Program:
         current: Computation = {}
         for line in text.splitlines():
             if header := _HEADER.match(line):
-                current = computations[header[2]] = entry if header[1] else {}
+                current = entry if header[1] else {}
+                computations[header[2]] = current
             elif match := _INSTRUCTION.match(line):
                 name, shape, kind, operands = match.groups()
                 if kind == "fusion-start":  # Its shape is ((operands), result, context).

@@ -1,7 +1,7 @@
 """Prices a program that XLA has compiled for a GPU, kernel by kernel. This is a lower bound, and not a measurement.
 
 A kernel takes the longer of its arithmetic at the chip's peak and its bytes at the chip's bandwidth, and a launch
-besides. A loop's body counts once for each trip, and a conditional as its dearest branch.
+besides. A loop's body counts once for each trip, and a conditional as its slowest branch.
 """
 
 import math
@@ -20,7 +20,7 @@ _HOST_TRIP_SECONDS = 1e-5
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "opt-barrier", "partition-id"}
 _READS_A_PART = {"slice", "dynamic-slice", "gather"}
 _COLLECTIVE = re.compile(r"all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute")
-# The first of these named scopes that a kernel lies in is its part of the model.
+# The first of these named scopes that a kernel is inside is its part of the model.
 _PARTS = {
     "towers": r"_tower\b",
     "attention": r"\battention\b",
@@ -105,7 +105,8 @@ class _Pricer:
             trips = int(known[1])
         else:
             # See `expected_trips`. A loop of XLA's own making has no such scope, and counts once.
-            trips = int(["1", *re.findall(r"expected_trips_(\d+)", op.scope)][-1])
+            expected = re.findall(r"expected_trips_(\d+)", op.scope)
+            trips = int(expected[-1]) if expected else 1
             yield Kernel(op, times * trips, _HOST_TRIP_SECONDS, 0, 0, "launches")
         yield from self.kernels(self.program.called(op, "body"), times * trips)
 

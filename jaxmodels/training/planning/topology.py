@@ -13,7 +13,7 @@ from jaxmodels.errors import InputError
 from jaxmodels.parallel.chips import CHIPS, GPUS
 
 
-class Generation(NamedTuple):
+class _TpuGeneration(NamedTuple):
     accelerator: str
     """The generation's name in Google Cloud."""
     cores: int
@@ -22,10 +22,10 @@ class Generation(NamedTuple):
 
 
 _GENERATIONS = {
-    "v4": Generation("v4", 2, 2048),
-    "v5e": Generation("v5litepod", 1, 256),
-    "v5p": Generation("v5p", 2, 8960),
-    "v6e": Generation("v6e", 1, 256),
+    "v4": _TpuGeneration("v4", 2, 2048),
+    "v5e": _TpuGeneration("v5litepod", 1, 256),
+    "v5p": _TpuGeneration("v5p", 2, 8960),
+    "v6e": _TpuGeneration("v6e", 1, 256),
 }
 _CHIPS_PER_HOST = 4
 # The smallest slice that the compiler describes is one host's four chips.
@@ -46,7 +46,8 @@ class Topology:
         if match := re.fullmatch(rf"({'|'.join(_GENERATIONS)})-([1-9]\d*)", text.replace("v5litepod", "v5e")):
             chip = _GENERATIONS[match[1]]
             chips, spare_cores = divmod(int(match[2]), chip.cores)
-            if not spare_cores and chips <= chip.largest_slice and (topology := cls(match[1], chips)).grid:
+            topology = cls(match[1], chips)
+            if not spare_cores and chips <= chip.largest_slice and topology.grid:
                 return topology
         raise InputError(
             f"--topology is {text}. Give v5e or v6e with {', '.join(map(str, _FLAT_GRIDS))} chips, as in v5e-8; or v4 "
@@ -100,7 +101,10 @@ class Topology:
         """Asks the compiler for the devices, in a process that `devices` has set up."""
         from jax.experimental import topologies
 
-        options: dict[str, Any] = {"chip_config_name": "megacore"} if _GENERATIONS[self.generation].cores == 2 else {}
-        options |= {"num_slices": slices} if slices > 1 else {}
+        options: dict[str, Any] = {}
+        if _GENERATIONS[self.generation].cores == 2:
+            options["chip_config_name"] = "megacore"
+        if slices > 1:
+            options["num_slices"] = slices
         described = topologies.get_topology_desc(f"{self.generation}:{self.grid}", platform="tpu", **options)
         return described.devices[: self.chips * slices]

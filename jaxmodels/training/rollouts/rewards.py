@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from jaxmodels.errors import InputError
 from jaxmodels.evaluation.tasks.normalization import answer_tokens
 from jaxmodels.inference.generation import Reply
 from jaxmodels.metrics import word_errors, words
+from jaxmodels.training.run_folder.code_fingerprints import name_of
 
 RewardSource = str | Callable[..., Any]
 
@@ -44,10 +45,16 @@ def _exact_match(reply: str, answers: Sequence[str]) -> float:
 
 
 def _word_accuracy(reply: str, answers: Sequence[str]) -> float:
-    return max(1 - word_errors(words(each), words(reply)) / len(words(each)) for each in answers)
+    return max(1 - word_errors(words(answer), words(reply)) / len(words(answer)) for answer in answers)
 
 
-_BUILT_IN = {"exact-match": (_exact_match, answer_tokens), "wer": (_word_accuracy, words)}
+class _Metric(NamedTuple):
+    score: Callable[[str, Sequence[str]], float]
+    tokenize: Callable[[str], Sequence[Any]]
+    """An answer that gives no tokens cannot be scored."""
+
+
+_BUILT_IN = {"exact-match": _Metric(_exact_match, answer_tokens), "wer": _Metric(_word_accuracy, words)}
 
 
 @dataclass(frozen=True)
@@ -56,11 +63,11 @@ class BuiltInReward:
     reads_columns = False
 
     def check(self, question: Question) -> None:
-        if not question.answers or not all(map(_BUILT_IN[self.name][1], question.answers)):
+        if not question.answers or not all(map(_BUILT_IN[self.name].tokenize, question.answers)):
             question.row.refuse("answer", f"the right reply, which --reward {self.name} needs")
 
     def __call__(self, rollouts: Rollouts) -> list[float]:
-        score = _BUILT_IN[self.name][0]
+        score = _BUILT_IN[self.name].score
         pairs = zip(rollouts.replies, rollouts.questions, strict=True)
         return [score(reply.answer, question.answers) for reply, question in pairs]
 
@@ -77,22 +84,22 @@ class FunctionReward:
     def __call__(self, rollouts: Rollouts) -> list[float]:
         """Returns NaN for each reply that the function has left out with None."""
         try:
-            found = self._called(_arguments(rollouts))
+            scores = self._called(_arguments(rollouts))
         except (Exception, SystemExit) as error:
             raise InputError(f"The reward {self.name} failed:\n{_traceback(error)}") from error
-        if not hasattr(found, "__len__") or isinstance(found, str | dict) or len(found) != len(rollouts.replies):
+        if not hasattr(scores, "__len__") or isinstance(scores, str | dict) or len(scores) != len(rollouts.replies):
             count = len(rollouts.replies)
-            raise InputError(f"The reward {self.name} returned {found!r:.80}. Return a list of {count} numbers.")
-        return [*map(self._number, found, rollouts.questions, rollouts.replies)]
+            raise InputError(f"The reward {self.name} returned {scores!r:.80}. Return a list of {count} numbers.")
+        return list(map(self._number, scores, rollouts.questions, rollouts.replies))
 
     def _called(self, arguments: dict[str, Any]) -> Any:
         parameters = inspect.signature(self.function).parameters
-        takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
-        found = self.function(**{name: each for name, each in arguments.items() if takes_all or name in parameters})
-        if not inspect.iscoroutine(found):
-            return found
+        takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+        scores = self.function(**{name: value for name, value in arguments.items() if takes_all or name in parameters})
+        if not inspect.iscoroutine(scores):
+            return scores
         with ThreadPoolExecutor(1) as thread:  # A notebook's own thread is running an event loop already.
-            return thread.submit(asyncio.run, found).result()
+            return thread.submit(asyncio.run, scores).result()
 
     def _number(self, value: Any, question: Question, reply: Reply) -> float:
         if value is None:
@@ -122,20 +129,17 @@ def open_reward(source: RewardSource) -> Reward:
         module = _import_file(Path(place).expanduser()) if place.endswith(".py") else pkgutil.resolve_name(place)
     except Exception as error:
         raise InputError(f"Cannot import {place} for --reward:\n{_traceback(error)}") from error
-    if not callable(function := getattr(module, name, None)):
+    function = getattr(module, name, None)
+    if not callable(function):
         raise InputError(f"{place} has no function `{name}`. Give --reward the name of one that it defines.")
     return FunctionReward(name, function)
-
-
-def name_of(function: Callable[..., Any]) -> str:
-    named = getattr(function, "func", function)  # A functools.partial has no name of its own.
-    return getattr(named, "__name__", type(named).__name__)
 
 
 def _import_file(file: Path) -> Any:
     spec = importlib.util.spec_from_file_location(f"_reward_{file.stem}", file)
     assert spec and spec.loader
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     sys.path.append(str(file.resolve().parent))  # So that it can import the files beside it.
     spec.loader.exec_module(module)
     return module
@@ -144,24 +148,33 @@ def _import_file(file: Path) -> Any:
 def _traceback(error: BaseException) -> str:
     """Shows the user's own frames, without those of this file and of Python's importer."""
     shown = traceback.TracebackException.from_exception(error)
-    shown.stack[:] = [each for each in shown.stack if each.filename != __file__ and "importlib" not in each.filename]
+    shown.stack[:] = [
+        frame for frame in shown.stack if frame.filename != __file__ and "importlib" not in frame.filename
+    ]
     return "".join(shown.format()).rstrip()
+
+
+def _columns_of(question: Question) -> dict[str, Any]:
+    """Returns the row's own columns, and its answer as `answer`, whatever column that came from."""
+    answer = {"answer": question.answers[0]} if question.answers else {}
+    return {**answer, **question.row.written}
 
 
 def _arguments(rollouts: Rollouts) -> dict[str, Any]:
     """Returns TRL's keywords. Each column of the data is one, with a value for each reply."""
     questions = rollouts.questions
     replies = rollouts.replies
-    rows = [{**({"answer": each.answers[0]} if each.answers else {}), **each.row.written} for each in questions]
-    columns = {name: [row.get(name) for row in rows] for name in {name for row in rows for name in row} - {"prompt"}}
+    rows = [_columns_of(question) for question in questions]
+    names = {name for row in rows for name in row} - {"prompt"}
+    columns = {name: [row.get(name) for row in rows] for name in names}
     return columns | {
-        "prompts": [each.given for each in questions],
+        "prompts": [question.given for question in questions],
         "completions": [
             text if isinstance(question.given, str) else [reply.message]
             for question, reply, text in zip(questions, replies, rollouts.texts, strict=True)
         ],
         "replies": list(replies),
-        "completion_ids": [list(each.token_ids) for each in replies],
+        "completion_ids": [list(reply.token_ids) for reply in replies],
         "trainer_state": SimpleNamespace(global_step=rollouts.step, max_steps=rollouts.last_step),
         "log_metric": lambda name, value: rollouts.metrics.update({name: float(value)}),
         "log_extra": lambda column, values: rollouts.columns.update({column: list(values)}),

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,12 +20,12 @@ from jaxmodels.formats import METRICS_FILE, RUN_FILE
 from jaxmodels.parallel import hosts
 from jaxmodels.remote import RemotePath, is_url
 from jaxmodels.settings import Settings
-from jaxmodels.training.code_fingerprints import Fingerprint
-from jaxmodels.training.profiling import tracing
+from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.run_folder.lock import LEASE_FILE, locked
 from jaxmodels.training.run_folder.metrics_log import MetricsLog
 from jaxmodels.training.run_folder.record import (
     RUN_VERSION,
+    JobRecord,
     changed_code,
     changed_model,
     changed_settings,
@@ -33,46 +33,74 @@ from jaxmodels.training.run_folder.record import (
     write_record,
 )
 from jaxmodels.training.run_folder.retention import Best, Retention
-from jaxmodels.training.step import Arrays, TrainState
+from jaxmodels.training.step.train_step import Arrays, TrainState
 
 _CHUNK_BYTES = 1 << 26
 _NAMES_OF_CODE = ("reward", "loss")
 
 
-class OwnCode(NamedTuple):
-    """The user's rewards, loss and optimiser in this job."""
-
-    fingerprints: dict[str, Fingerprint]
-    may_differ: bool = False
-    """Whether the user has asked to resume even if they are not those of the last job."""
-
-
 class RunFolder:
     """The `--out` of a run. For a URL, small files are written locally and uploaded with each checkpoint."""
 
-    def __init__(self, out: str, model: Checkpoint, keep: int = 2, code: OwnCode | None = None) -> None:
+    def __init__(self, out: str, model: Checkpoint, keep: int = 2) -> None:
         self.name = out
-        self._retention = Retention(keep)
-        self._code = code or OwnCode({})
-        self.model = model
-        """After `check`, the edition of the model that the run began with."""
         self.version = RUN_VERSION
+        self._model = model
+        self._retention = Retention(keep)
         self._fingerprints = model.fingerprints  # Now, while no other host is waiting for this one.
 
-    def check(self, settings: dict[str, Any]) -> None:
+    def as_it_began(self, config: TrainingConfig) -> tuple[Checkpoint, TrainingConfig]:
+        """Returns the edition of the model that the run began with, and the config under its version's rules."""
+        if record := self._read_record():
+            self._model = edition_for(record, self._model)
+        if self.version < 3:  # Such a run adapts fused projections as one, and ignores what its base was trained with.
+            self._model = replace(self._model, keeps_run_defaults=False)
+            config = config.replace(lora=config.lora.replace(adapts_only_named=False))
+        return self._model, config
+
+    def check(self, job: JobRecord) -> None:
         """Reads the folder afresh, and refuses it unless it is empty or a run of this model and these settings."""
-        self._remote = RemotePath(self.name) if is_url(self.name) else None
-        self._local = (
-            self._remote.mirror({*FETCHED_FIRST, METRICS_FILE})
-            if self._remote
-            else Path(self.name).expanduser().resolve()
-        )
-        if self._remote.is_file if self._remote else self._local.is_file():
-            raise InputError(f"{self.name} is a file. Give --out a new folder.")
-        found = self._remote.names if self._remote else [file.name for file in self._local.glob("*")]
-        self._names = {name for name in found if not name.startswith((PARTIAL_PREFIX, LEASE_FILE))}
-        if not self._names:
+        record = self._read_record()
+        if record is None:
             return
+        settings = dict(job.settings)
+        if self.version == 1:  # Such a run packs no media, so it keeps to any limit on that.
+            settings |= {"images": None, "clips": None}
+        if job.code_may_differ:
+            began = record.section("settings").values
+            settings |= {name: began[name] for name in _NAMES_OF_CODE if settings.get(name) and began.get(name)}
+        changes = changed_settings(record, settings, job.defaults)
+        changes = changes or changed_model(record, self._model, self._described_in)
+        if changes:
+            raise InputError(
+                f"{self.name} holds a run with other settings: {'; '.join(changes)}. "
+                "Give the same settings to resume it, or another --out to start a new one. To train on from its "
+                f"weights, also give --ckpt {self.name}."
+            )
+        changed = changed_code(record, job.code)
+        if changed and not job.code_may_differ:
+            raise InputError(
+                f"{self.name} holds a run whose {' and '.join(changed)} has changed since its last job. To go on with "
+                "the new one, add --allow-changed-code (allow_changed_code=True in Python). Or restore the old one, "
+                "or give another --out."
+            )
+
+    def _read_record(self) -> Settings | None:
+        """Lists the folder, and returns its `run.json`, or None if it is empty."""
+        self._remote = RemotePath(self.name) if is_url(self.name) else None
+        if self._remote:
+            self._local = self._remote.mirror({*FETCHED_FIRST, METRICS_FILE})
+            is_file = self._remote.is_file
+            names = list(self._remote.names)
+        else:
+            self._local = Path(self.name).expanduser().resolve()
+            is_file = self._local.is_file()
+            names = [file.name for file in self._local.glob("*")]
+        if is_file:
+            raise InputError(f"{self.name} is a file. Give --out a new folder.")
+        self._names = {name for name in names if not name.startswith((PARTIAL_PREFIX, LEASE_FILE))}
+        if not self._names:
+            return None
         if RUN_FILE not in self._names:
             raise InputError(
                 f"{self.name} holds other files than a run's, and nothing is overwritten. Give --out a new folder."
@@ -85,29 +113,7 @@ class RunFolder:
                 f"{self.name} is a run of version {self.version}, and this jaxmodels resumes up to {RUN_VERSION}. "
                 "Upgrade jaxmodels."
             )
-        if self.version == 1:  # Such a run packs no media, so it keeps to any limit on that.
-            settings = settings | {"images": None, "clips": None}
-        self.model = edition_for(record, self.model)
-        if self.version < 3:  # Such a run adapts fused projections as one, and ignores what its base was trained with.
-            settings = settings | {"adapts_only_named": False}
-            self.model = replace(self.model, keeps_run_defaults=False)
-        began = record.section("settings").values
-        renamed = [name for name in _NAMES_OF_CODE if settings.get(name) and began.get(name)]
-        if self._code.may_differ:
-            settings = settings | {name: began[name] for name in renamed}
-        changes = changed_settings(record, settings) or changed_model(record, self.model, self._described_in)
-        if changes:
-            raise InputError(
-                f"{self.name} holds a run with other settings: {'; '.join(changes)}. "
-                "Give the same settings to resume it, or another --out to start a new one. To train on from its "
-                f"weights, also give --ckpt {self.name}."
-            )
-        if (changed := changed_code(record, self._code.fingerprints)) and not self._code.may_differ:
-            raise InputError(
-                f"{self.name} holds a run whose {' and '.join(changed)} has changed since its last job. To go on with "
-                "the new one, add --allow-changed-code (allow_changed_code=True in Python). Or restore the old one, "
-                "or give another --out."
-            )
+        return record
 
     @property
     def has_begun(self) -> bool:
@@ -117,14 +123,16 @@ class RunFolder:
         """Lets the next job bring another reward unasked, since this one has failed."""
         if hosts.is_first():
             with self._saving():
-                kept = {name: each for name, each in self._code.fingerprints.items() if name != "reward"}
+                kept = {name: fingerprint for name, fingerprint in self._job.code.items() if name != "reward"}
                 note_code(self._local, kept, {})
 
     def read(self, name: str) -> bytes:
         """Returns a file of the run, or nothing if it has none of that name."""
         if name not in self._names:
             return b""
-        return (self._remote.read(name) or b"") if self._remote else (self._local / name).read_bytes()
+        if self._remote:
+            return self._remote.read(name) or b""
+        return (self._local / name).read_bytes()
 
     @property
     def best(self) -> Best | None:
@@ -137,17 +145,18 @@ class RunFolder:
         return self._local if self.has_begun else None
 
     @contextlib.contextmanager
-    def opened(self, settings: dict[str, Any], notes: dict[str, Any], files: dict[str, bytes]) -> Iterator[None]:
+    def opened(self, job: JobRecord, notes: dict[str, Any], files: dict[str, bytes]) -> Iterator[None]:
         """Locks the folder for this job, and adds the `files`. `notes` go into a new run's record."""
+        self._job = job
         with contextlib.ExitStack() as stack:
             with hosts.failing_together(), self._saving():
                 if hosts.is_first():
                     self._require_lock = stack.enter_context(locked(self.name))
-                    self.check(settings)  # Another job may have come and gone while the data was being checked.
-                    self._begin(notes, settings | self._fingerprints, files)
+                    self.check(job)  # Another job may have come and gone while the data was being checked.
+                    self._begin(notes, files)
             with hosts.failing_together():
                 if not hosts.is_first():
-                    self._join(settings)
+                    self._join()
             with self._saving():
                 root = self._remote.orbax_path if self._remote else str(self._local)
                 options = ocp.CheckpointManagerOptions(
@@ -155,10 +164,12 @@ class RunFolder:
                 )
                 self._manager = ocp.CheckpointManager(f"{root}/checkpoints", options=options)
             self.step: int = self._manager.latest_step() or 0
-            if self.step > settings["steps"]:
+            if self.step > job.settings["steps"]:
                 raise InputError(f"{self.name}/checkpoints/{self.step} is past the run's last step. Move it elsewhere.")
-            if self.step and (best := self._restore(position=ocp.args.JsonRestore())["position"].get("best")):
-                self._retention.best = Best(**best)
+            if self.step:
+                position = self._restore(position=ocp.args.JsonRestore())["position"]
+                if best := position.get("best"):
+                    self._retention.best = Best(**best)
             with hosts.failing_together(), self._saving():
                 if hosts.is_first():
                     self._metrics = stack.enter_context(contextlib.closing(MetricsLog(self._local, self.step)))
@@ -201,7 +212,7 @@ class RunFolder:
         items = ocp.args.Composite(
             weights=ocp.args.PyTreeSave(weights, save_args=chunked),
             optimizer=ocp.args.PyTreeSave(state.optimizer),
-            position=ocp.args.JsonSave(position | {"best": best and best._asdict()}),
+            position=ocp.args.JsonSave(position | {"best": best._asdict() if best else None}),
         )
         with hosts.failing_together():
             if hosts.is_first():
@@ -210,34 +221,32 @@ class RunFolder:
             self._manager.save(step, args=items, force=True)
             self._publish()
 
-    def tracing(self) -> contextlib.AbstractContextManager[None]:
-        """Profiles what runs inside it. For a URL, the first host's trace is uploaded with the next checkpoint."""
-        return tracing(self._local / "tensorboard", f"{self.name}/tensorboard")
+    @property
+    def tensorboard(self) -> Path:
+        """The local folder for profiles. For a URL, the first host's is uploaded with the next checkpoint."""
+        return self._local / "tensorboard"
 
     def log(self, step: int, values: dict[str, Any]) -> None:
         if hosts.is_first():
             with self._saving():
                 self._metrics.write(step, values)
 
-    def _begin(self, notes: dict[str, Any], settings: dict[str, Any], files: dict[str, bytes]) -> None:
+    def _begin(self, notes: dict[str, Any], files: dict[str, bytes]) -> None:
+        settings = self._job.settings | self._fingerprints
         if not self._names:
             write_record(self._local, notes, settings)
-        note_code(
-            self._local,
-            self._code.fingerprints,
-            {name: settings.get(name) for name in _NAMES_OF_CODE if name in settings},
-        )
+        note_code(self._local, self._job.code, {name: settings[name] for name in _NAMES_OF_CODE})
         if not self._described_in:
-            write_sidecars(self.model, self._local)
+            write_sidecars(self._model, self._local)
         for name, content in files.items():
             with atomic_write(self._local / name) as scratch:
                 scratch.write_bytes(content)
         if self._remote:
             self._remote.upload(first=RUN_FILE)
 
-    def _join(self, settings: dict[str, Any]) -> None:
+    def _join(self) -> None:
         """Checks on another host that it sees the record which the first host has written."""
-        self.check(settings)
+        self.check(self._job)
         if not self._names:
             raise InputError(
                 f"{self.name} is not the same folder on every host. Give --out a gs:// URL or a shared file system."

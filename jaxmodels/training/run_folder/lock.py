@@ -23,15 +23,20 @@ def locked(out: str) -> Iterator[Callable[[], None]]:
     """Yields a check, to call before each save, that raises if the folder is no longer this job's."""
     with contextlib.ExitStack() as stack:
         if not is_url(out):
-            (folder := Path(out).expanduser().resolve()).mkdir(parents=True, exist_ok=True)
-            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            folder = Path(out).expanduser().resolve()
+            folder.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise _taken(out) from None
             except OSError:  # Some network file systems cannot lock a folder.
                 out = folder.as_uri()
-        yield stack.enter_context(_leased(RemotePath(out))) if is_url(out) else lambda: None
+        if is_url(out):
+            yield stack.enter_context(_leased(RemotePath(out)))
+        else:
+            yield lambda: None
 
 
 @contextlib.contextmanager
@@ -58,7 +63,8 @@ def _leased(folder: RemotePath) -> Iterator[Callable[[], None]]:
         folder.delete(LEASE_FILE)
         if not folder.write(LEASE_FILE, owner, replace=False):
             raise _taken(folder.url)
-    (renewing := threading.Thread(target=renew, daemon=True)).start()
+    renewing = threading.Thread(target=renew, daemon=True)
+    renewing.start()
     try:
         yield check
     finally:
@@ -75,7 +81,8 @@ def _await_expiry(folder: RemotePath) -> None:
     log.info("Another job has been training in %s. Waiting up to %.0f s to see if it has ended.", folder.url, patience)
     for _ in range(_RENEWALS_MISSED):
         time.sleep(RENEWAL_SECONDS)
-        if (now := folder.read(LEASE_FILE)) is None:
+        now = folder.read(LEASE_FILE)
+        if now is None:
             return
         if now != seen:
             raise _taken(folder.url)

@@ -1,27 +1,56 @@
 """A run's record of what it began with, against which a job is compared before it may resume."""
 
-import dataclasses
 import json
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.opening import open_blank
 from jaxmodels.files import atomic_write
 from jaxmodels.formats import RUN_FILE
 from jaxmodels.settings import Settings
-from jaxmodels.training.code_fingerprints import Fingerprint, are_alike
-from jaxmodels.training.recipe import Recipe
+from jaxmodels.training.config.training import TrainingConfig
+from jaxmodels.training.objectives.base import Objective
+from jaxmodels.training.optimizer import name_of_optimizer
+from jaxmodels.training.run_folder.code_fingerprints import Fingerprint, are_alike, of_optimizer
 
 RUN_VERSION = 3
 _SAMPLE_TEXT = "Another vocabulary would number these 9 words differently.\n"
 
 
+@dataclass(frozen=True)
+class JobRecord:
+    """What a job brings, to be recorded if the run is new, and else compared with the record."""
+
+    settings: dict[str, Any]
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """What a run had whose record lacks a setting, since the setting is newer than the run."""
+    code: dict[str, Fingerprint] = field(default_factory=dict)
+    """The fingerprints of the user's own rewards, loss and optimiser."""
+    code_may_differ: bool = False
+
+    @classmethod
+    def of(cls, objective: Objective) -> Self:
+        config = objective.config
+        settings = config.recorded() | objective.recorded_settings()
+        code: dict[str, Fingerprint] = dict(objective.code_fingerprints())
+        if optimizer := config.optimizer.custom:
+            settings["optimizer"] = name_of_optimizer(optimizer)
+            code["optimizer"] = of_optimizer(optimizer)
+        if config.epochs:  # These two are known only once the data has been counted.
+            del settings["steps"], settings["warmup_steps"]
+        return cls(settings, config.recorded_defaults(), code, config.job.allow_changed_code)
+
+    def with_data(self, config: TrainingConfig, fingerprint: str) -> Self:
+        added = {"steps": config.steps, "warmup_steps": config.optimizer.warmup_steps, "data": fingerprint}
+        return replace(self, settings=self.settings | added)
+
+
 def model_notes(model: Checkpoint) -> dict[str, Any]:
     """Returns the keys of a record from which the run's first model is opened again."""
-    if model.adapter and (
-        base := model.unadapted
-    ):  # An adapter may untie the head or add tokens, and so differ in config.
+    base = model.unadapted
+    if model.adapter and base:  # An adapter may untie the head or add tokens, and so differ in config.
         return {
             "base": base.origin,
             "adapter": model.adapter.origin,
@@ -38,7 +67,7 @@ def write_record(folder: Path, notes: dict[str, Any], settings: dict[str, Any]) 
 def note_code(folder: Path, code: dict[str, Fingerprint], names: dict[str, Any]) -> None:
     """Replaces what the record says of the user's own code, and the settings that name it."""
     record = dict(Settings.read(folder / RUN_FILE).values)
-    if record.get("code", {}) != code or changed_settings(Settings(record), names):
+    if record.get("code", {}) != code or changed_settings(Settings(record), names, {}):
         _write(folder, record | {"code": code, "settings": record["settings"] | names})
 
 
@@ -53,10 +82,10 @@ def changed_code(record: Settings, code: dict[str, Fingerprint]) -> list[str]:
     return [name for name in code if name in began and not are_alike(began[name], code[name])]
 
 
-def changed_settings(record: Settings, settings: dict[str, Any]) -> list[str]:
-    """Lists the settings that have changed. One that the record lacks is newer than the run, and had its default."""
-    defaults = {each.name: each.default for each in dataclasses.fields(Recipe) if each.default != dataclasses.MISSING}
-    began, now = json.loads(json.dumps([defaults | dict(record.section("settings").values), settings]))
+def changed_settings(record: Settings, settings: dict[str, Any], defaults: dict[str, Any]) -> list[str]:
+    # Through JSON, so that a tuple equals the list that it was stored as.
+    began = json.loads(json.dumps(defaults | dict(record.section("settings").values)))
+    now = json.loads(json.dumps(settings))
     changed = (key for key in now if began.get(key) != now[key])
     return [f"{key} was {began.get(key, 'not recorded')} and is now {now[key]}" for key in changed]
 
@@ -70,9 +99,8 @@ def changed_model(record: Settings, model: Checkpoint, folder: Path | None) -> l
         changes += [name for name in now if began[name] != now[name]]
     if not changes:
         return []
-    base = (
-        " with ".join(record.text(key) for key in ("base", "adapter") if key in record) or "the one that it began with"
-    )
+    origins = [record.text(key) for key in ("base", "adapter") if key in record]
+    base = " with ".join(origins) or "the one that it began with"
     return [f"the model is no longer {base} as it was, since its {' and '.join(changes)} changed"]
 
 

@@ -22,6 +22,8 @@ class Retention(checkpoint_managers.PreservationPolicy):
     best: Best | None = None
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        steps = [each.step for each in checkpoints]
-        kept = {*sorted(steps)[-self.latest :], self.best and self.best.step}
+        steps = [checkpoint.step for checkpoint in checkpoints]
+        kept = set(sorted(steps)[-self.latest :])
+        if self.best:
+            kept.add(self.best.step)
         return [step in kept for step in steps]

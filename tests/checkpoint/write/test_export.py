@@ -15,8 +15,8 @@ from jaxmodels.checkpoint.sources.catalogue import releases
 from jaxmodels.checkpoint.write.merge import merged_variables
 from jaxmodels.inference.towers import run_frames
 from jaxmodels.models.common.language_model import SoftTokens
-from jaxmodels.training.compiled_step import CompiledStep
-from jaxmodels.training.step import StepMetrics
+from jaxmodels.training.step.compiled_step import CompiledStep
+from jaxmodels.training.step.train_step import StepMetrics
 from tests.checkpoint.sources.stand_in_hub import COMMIT, serving
 from tests.models.test_nano import media_for
 from tests.support import (

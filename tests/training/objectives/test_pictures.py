@@ -89,7 +89,7 @@ def test_unitoks_loss_is_the_sum_of_its_terms():
 def test_transformers_and_peft_give_our_sapiens2_logits(run, finetune, tmp_path):
     out = finetune(base := folder_of("sapiens2"), steps=3, lora_rank=2, learning_rate=0.02, batch_size=1).out
     for to in ("safetensors", "peft"):
-        assert run("export", "--ckpt", out, "--to", to, "--out", tmp_path / to).status == 0
+        assert run("export", "--ckpt", out, "--to", to, "--out", tmp_path / to, "--dtype", "float32").status == 0
     jobs = [{"model": tmp_path / "safetensors"}, {"model": base, "adapter": tmp_path / "peft"}]
     run_reference("sapiens2.py", [job | {"image": TALL, "out": tmp_path / f"{i}.npz"} for i, job in enumerate(jobs)])
     assert error(logits(out), logits(base)) > 0.05

@@ -13,13 +13,13 @@ import pytest
 import jaxmodels
 from jaxmodels.checkpoint.read.opening import open_checkpoint
 from jaxmodels.parallel.sharding import Devices
-from jaxmodels.training.ingredients import Ingredients
+from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.objectives.forward import target_logprobs
 from jaxmodels.training.planning.plan import plan_run
 from jaxmodels.training.planning.topology import Topology
 from jaxmodels.training.reference import PREFIX
+from jaxmodels.training.rollouts.generator import RolloutGenerator
 from jaxmodels.training.rollouts.rewards import Rollouts, open_reward
-from jaxmodels.training.rollouts.sampler import Sampler
 from tests.inference.scripted import GEMMA_CALL, marked_model, script, with_markers
 from tests.support import FIXTURES, edit_json, edit_tensors, error, tiny, write_rows
 from tests.training.rig import (
@@ -163,7 +163,7 @@ def test_a_reward_sees_gemma_4s_thought_and_its_call(settings_of, monkeypatch):
     written = f"<|channel>thought\nAsk<channel|>{GEMMA_CALL}"
     script(monkeypatch, marked_model("gemma4"), written)
     replies = [marked_model("gemma4").generate("Hi")] * 8
-    monkeypatch.setattr(Sampler, "_replies", lambda *_: replies)
+    monkeypatch.setattr(RolloutGenerator, "_replies", lambda *_: replies)
     with pytest.raises(jaxmodels.InputError):
         settings = settings_of("grpo", steps=1, data=[{"prompt": "Tide?"}] * 2, reward=judge, sequence_length=128)
         jaxmodels.finetune(with_markers("gemma4"), **settings)
@@ -238,16 +238,17 @@ def test_plan_traces_each_objective(monkeypatch, name):
     """Under LoRA the reference adds nothing to what stays on a chip."""
 
     def traced_arguments(step, row, *_):
-        return step.trace(row, step.step.options).in_avals[0]
+        return step.trace(row, step.train_step.options).in_avals[0]
 
     monkeypatch.setattr("jaxmodels.training.planning.plan._compile", traced_arguments)
-    checkpoint, chip = open_checkpoint(LLAMA, weights=False), (Topology("v5e", 1), jax.devices()[:1], None, False, {})
+    checkpoint, chip = open_checkpoint(LLAMA, weights=False), (Topology("v5e", 1), jax.devices()[:1], {})
 
     def resident(**settings):
-        arguments = plan_run(checkpoint, *chip, steps=9, lora_rank=2, sequence_length=16, exact=True, **settings)
+        config = TrainingConfig.of(steps=9, lora_rank=2, sequence_length=16, **settings)
+        arguments = plan_run(checkpoint, config, *chip, exact=True)
         return sum(each.size for each in jax.tree.leaves(arguments[:2]))
 
-    assert resident(objective=name, ingredients=Ingredients(teacher=checkpoint)) == resident()
+    assert resident(objective=name, teacher=LLAMA if name == "distill" else None) == resident()
 
 
 @pytest.mark.slow

@@ -13,8 +13,8 @@ from jaxmodels.checkpoint.write.save import stored_tensors
 from jaxmodels.data.batches.preferences import paired
 from jaxmodels.data.batches.token_batch import empty_batch
 from jaxmodels.parallel.sharding import Devices
-from jaxmodels.training.prepare import prepare_step
-from jaxmodels.training.rollouts.sampler import ScoredReplies, group_advantages
+from jaxmodels.training.rollouts.generator import ScoredReplies, group_advantages
+from jaxmodels.training.step.prepare import prepare_step
 from tests.support import FIXTURES, edit_tensors, error, recorded
 from tests.training.rig import batch_source, loss_and_gradients, objective
 

@@ -8,10 +8,9 @@ import jax
 import pytest
 
 from jaxmodels.checkpoint.read.opening import open_checkpoint, open_without_weights
-from jaxmodels.data.sources.base import DataOptions
+from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.planning.plan import plan_run
 from jaxmodels.training.planning.topology import Topology
-from jaxmodels.training.run_data import DataRequest
 from tests.support import FIXTURES, edit_json, needs_gpu_compiler, needs_libtpu, write_rows
 from tests.training.rig import TEXT_ROWS
 
@@ -102,10 +101,10 @@ def test_bad_gpu_topologies(run, flags, cure):
 
 def test_data_that_cannot_be_read_is_planned_as_all_scored(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr("jaxmodels.training.planning.plan._compile", lambda step, row, *_: row.mask.mean())
-    checkpoint, chip = open_checkpoint(FIXTURES / "llama"), (Topology("v5e", 1), jax.devices()[:1], None, False, {})
+    checkpoint, chip = open_checkpoint(FIXTURES / "llama"), (Topology("v5e", 1), jax.devices()[:1], {})
 
     def share(data):
-        return plan_run(checkpoint, *chip, steps=9, exact=True, scored=DataRequest(data, DataOptions()))
+        return plan_run(checkpoint, TrainingConfig.of(steps=9, data=data), *chip, exact=True)
 
     assert 0.1 < share(TEXT_ROWS) < 0.3
     assert share(tmp_path / "on-the-tpu.jsonl") == 1
@@ -128,8 +127,8 @@ def test_an_unknown_topology(run, name):
 @pytest.mark.parametrize("family", ["llama", "sapiens2"])
 def test_plan_compiles_a_model_without_weights_for_simulated_devices(family):
     checkpoint = open_without_weights(str(FIXTURES / family), None, None, blank=True)
-    settings = {"steps": 9, "from_scratch": True, "sequence_length": 16, "exact": True}
-    plan = plan_run(checkpoint, Topology("v5e", 1), jax.devices()[:1], None, False, {}, **settings)
+    config = TrainingConfig.of(steps=9, from_scratch=True, sequence_length=16)
+    plan = plan_run(checkpoint, config, Topology("v5e", 1), jax.devices()[:1], {}, exact=True)
     # Each weight has two moments beside it, and all three are float32.
     assert plan.resident_bytes == pytest.approx(12 * sum(each.size for each in checkpoint.tensors.values()), rel=0.01)
     assert plan.resident_bytes < plan.bytes_per_chip

@@ -19,7 +19,7 @@ Arrays = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Stacks:
+class LoRAStacks:
     members: Mapping[str, list[str]] = field(default_factory=dict)
     """The weights in each stack, which takes its first one's name."""
 

@@ -10,6 +10,7 @@ from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.data.batches.base import local_numbers
 from jaxmodels.data.batches.prompts import Question, Questions, RepeatedQuestions
 from jaxmodels.data.batches.token_batch import TokenBatch
+from jaxmodels.data.examples.tokens import TokenExample
 from jaxmodels.errors import InputError
 from jaxmodels.inference.engine import Engine
 from jaxmodels.inference.generation import Generation, Reply
@@ -22,7 +23,8 @@ from jaxmodels.models.common.language_model import LanguageModel
 from jaxmodels.parallel import hosts
 from jaxmodels.parallel.sharding import Devices
 from jaxmodels.progress import log, progress
-from jaxmodels.training.recipe import Recipe
+from jaxmodels.training.config.objectives import GRPOConfig
+from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.rollouts.rewards import Reward, Rollouts
 
 _MOST_SLOTS_PER_SHARD = 32
@@ -46,16 +48,25 @@ class _Scores(NamedTuple):
     samples: list[dict[str, Any]]
 
 
-class Sampler:
-    def __init__(self, checkpoint: Checkpoint, recipe: Recipe, rewards: Sequence[Reward], devices: Devices) -> None:
+class RolloutGenerator:
+    """GRPO's `RolloutSource`."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        config: TrainingConfig,
+        grpo: GRPOConfig,
+        rewards: Sequence[Reward],
+        devices: Devices,
+    ) -> None:
         if devices.pmap and jax.process_count() > 1:
             raise InputError("On several hosts, --objective grpo needs a mesh. Give --mesh data=-1 in place of --pmap.")
-        assert recipe.num_generations
         self._checkpoint = checkpoint
-        self._recipe = recipe
+        self._config = config
         self._rewards = rewards
         self._devices = devices
-        self._group = recipe.num_generations
+        self._group_size = grpo.num_generations
+        self._temperature = grpo.temperature
         self._has_warned = False
 
     def batch(
@@ -63,16 +74,19 @@ class Sampler:
     ) -> tuple[ScoredReplies, dict[str, Any]]:
         """Returns this host's rows of the step's batch, and what to log of it."""
         # Only the last batch of a run has padding, at its end.
-        questions = [each for each in asked.questions if each]
+        questions = [question for question in asked.questions if question]
         size = len(asked.numbers)
-        replies = self._replies(module, questions, step * size, self._recipe.temperature)
+        replies = self._replies(module, questions, step * size, self._temperature)
         scores = self._scores(self._rollouts(questions, replies, step))
         padding = size - len(questions)
         rewards = np.pad(scores.rewards, (0, padding), constant_values=np.nan)
-        advantages, deviations = group_advantages(rewards.reshape(-1, self._group))
-        examples = [each.answered(reply.token_ids) for each, reply in zip(questions, replies, strict=True)]
-        own = np.array(local_numbers(range(size), asked.local))
-        sequences = source.one_to_a_row(asked.numbers, asked.local, [[*examples, *[None] * padding][i] for i in own])
+        advantages, deviations = group_advantages(rewards.reshape(-1, self._group_size))
+        examples: list[TokenExample | None] = [
+            question.answered(reply.token_ids) for question, reply in zip(questions, replies, strict=True)
+        ]
+        examples += [None] * padding
+        local_rows = np.array(local_numbers(range(size), asked.local))
+        sequences = source.one_to_a_row(asked.numbers, asked.local, [examples[row] for row in local_rows])
         logged: dict[str, Any] = scores.metrics | {"reward_std": float(deviations.mean())}
         if not (advantages.any() or self._has_warned):
             self._has_warned = True
@@ -82,21 +96,21 @@ class Sampler:
                 step + 1,
             )
         if step % _SAMPLES_EVERY == 0:
-            logged["samples"] = scores.samples[: self._group]
-        return ScoredReplies(sequences, advantages.ravel()[own].astype(np.float32)), logged
+            logged["samples"] = scores.samples[: self._group_size]
+        return ScoredReplies(sequences, advantages.ravel()[local_rows].astype(np.float32)), logged
 
     def validate(self, module: LanguageModel, source: RepeatedQuestions, step: int) -> dict[str, float]:
         """Scores one greedy reply to each question. The loss is minus the reward, so that the lowest is the best."""
-        numbers = range(0, source.per_epoch, self._group)
-        size = self._recipe.batch_size
+        numbers = range(0, source.per_epoch, self._group_size)
+        size = self._config.batch.size
         questions = []
         replies = []
         with progress("Validating", len(numbers), "prompt") as bar:
             for start in range(0, len(numbers), size):
-                some = source.examples_of(numbers[start : start + size])
-                replies += self._replies(module, some, 0, 0)
-                questions += [each.without_media() for each in some]
-                bar.update(len(some))
+                chunk = source.examples_of(numbers[start : start + size])
+                replies += self._replies(module, chunk, first=0, temperature=0)
+                questions += [question.without_media() for question in chunk]
+                bar.update(len(chunk))
         metrics = self._scores(self._rollouts(questions, replies, step)).metrics
         return {"loss": -metrics["reward"], **metrics}
 
@@ -110,55 +124,58 @@ class Sampler:
             pieces = [detokenizer.add(token) for token in reply.token_ids if token not in stop_ids]
             return "".join(pieces) + detokenizer.flush()
 
-        return Rollouts(questions, replies, [*map(as_written, replies)], step, self._recipe.steps)
+        return Rollouts(questions, replies, [as_written(reply) for reply in replies], step, self._config.steps)
 
     def _replies(
-        self, module: LanguageModel, questions: Sequence[Question], first: int, temperature: Any
+        self, module: LanguageModel, questions: Sequence[Question], first: int, temperature: float
     ) -> list[Reply]:
         """Samples from the policy itself, so the checkpoint's own top-k, top-p and penalties do not apply."""
         tokenizer = self._checkpoint.tokenizer
-        sampling = Sampling(temperature, seed=self._recipe.seed % 2**31)
+        sampling = Sampling(temperature, seed=self._config.seed % 2**31)
 
-        def job(number: int, question: Question) -> Generation:
+        def generation_for(number: int, question: Question) -> Generation:
             syntax = syntax_of(tokenizer, has_tools="tools" in question.row)
             parser = ReplyParser(tokenizer, syntax, question.prompt.token_ids)
             settings = GenerationSettings(sampling, question.room)
             return Generation(question.prompt, settings, parser, question.length, number % 2**31)
 
-        jobs = [job(number, each) for number, each in enumerate(questions, first)]
-        slots = min(self._recipe.batch_size, _MOST_SLOTS_PER_SHARD * self._devices.batch_shards)
+        generations = [generation_for(number, question) for number, question in enumerate(questions, first)]
+        slots = min(self._config.batch.size, _MOST_SLOTS_PER_SHARD * self._devices.batch_shards)
         engine = Engine(module, self._devices, self._checkpoint.stop_ids, slots, streams=False)
-        with progress("Sampling", len(jobs), "reply") as bar:
-            for _ in engine.finish(jobs):
+        with progress("Sampling", len(generations), "reply") as bar:
+            for _ in engine.finish(generations):
                 bar.update()
-        return [each.reply for each in jobs]
+        return [generation.reply for generation in generations]
 
     def _scores(self, rollouts: Rollouts) -> _Scores:
         """The first host calls the rewards for all, since a reward need not give the same result twice."""
         with hosts.failing_together():
-            found = [reward(rollouts) for reward in self._rewards] if hosts.is_first() else []
-        found, metrics = hosts.gather([found, rollouts.metrics])[0]
-        table = np.ma.masked_invalid(found)
+            scores = [reward(rollouts) for reward in self._rewards] if hosts.is_first() else []
+        scores, metrics = hosts.gather([scores, rollouts.metrics])[0]
+        by_reward = np.ma.masked_invalid(scores)  # [rewards, replies]
+        names = [reward.name for reward in self._rewards]
         replies = rollouts.replies
-        if table.mask.all():
-            raise InputError(f"{' and '.join(self._recipe.reward)} returned None for every reply. Return numbers.")
-        rewards = table.sum(axis=0)
-        if len(table) > 1:
-            means = zip(self._recipe.reward, table.mean(axis=1).tolist(), strict=True)
+        if by_reward.mask.all():
+            raise InputError(f"{' and '.join(names)} returned None for every reply. Return numbers.")
+        rewards = by_reward.sum(axis=0)
+        if len(names) > 1:
+            means = zip(names, by_reward.mean(axis=1).tolist(), strict=True)
             metrics |= {f"reward/{name}": mean for name, mean in means if mean is not None}
         metrics |= {
             "reward": float(rewards.mean()),
-            "reply_length": float(np.mean([len(each.token_ids) for each in replies])),
-            "cut_replies": float(np.mean([each.finish_reason != "stop" for each in replies])),
+            "reply_length": float(np.mean([len(reply.token_ids) for reply in replies])),
+            "cut_replies": float(np.mean([reply.finish_reason != "stop" for reply in replies])),
         }
-        samples = [
-            {"row": question.row.place, "reasoning": reply.reasoning, "answer": reply.answer, "reward": reward}
-            | {name: str(values[index]) for name, values in rollouts.columns.items() if index < len(values)}
-            for index, (question, reply, reward) in enumerate(
-                zip(rollouts.questions, replies, rewards.tolist(), strict=True)
-            )
-        ]
+        samples = [_sample(rollouts, index, reward) for index, reward in enumerate(rewards.tolist())]
         return _Scores(rewards.filled(np.nan), metrics, samples)
+
+
+def _sample(rollouts: Rollouts, index: int, reward: float | None) -> dict[str, Any]:
+    """Describes one reply for the log, with the columns that the rewards have added."""
+    reply = rollouts.replies[index]
+    place = rollouts.questions[index].row.place
+    columns = {name: str(values[index]) for name, values in rollouts.columns.items() if index < len(values)}
+    return {"row": place, "reasoning": reply.reasoning, "answer": reply.answer, "reward": reward} | columns
 
 
 def group_advantages(rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -27,6 +27,11 @@ def are_alike(first: Fingerprint, second: Fingerprint) -> bool:
     return len(first) == len(second) and np.allclose(first, second, rtol=1e-3, atol=0)
 
 
+def name_of(function: Callable[..., Any]) -> str:
+    named = getattr(function, "func", function)  # A functools.partial has no name of its own.
+    return getattr(named, "__name__", type(named).__name__)
+
+
 def of_function(function: Callable[..., Any]) -> str:
     """Hashes its code, its constants and the functions beside it that it calls. Comments and layout do not count."""
     return hashlib.sha256("\n".join(_described(function, set())).encode()).hexdigest()[:16]
@@ -38,11 +43,11 @@ def of_optimizer(optimizer: optax.GradientTransformation) -> list[float]:
 
     def updates_at(step: jax.Array) -> list[jax.Array]:
         state = jax.tree.map(lambda leaf: step if _is_count(leaf) else leaf, optimizer.init(weights))
-        found = []
+        sizes = []
         for size in _PROBED_GRADIENTS:
             updates, state = optimizer.update({"w": size * weights["w"].T}, state, weights)
-            found.append(jnp.abs(updates["w"]).sum())
-        return found
+            sizes.append(jnp.abs(updates["w"]).sum())
+        return sizes
 
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
         probe = jax.jit(updates_at)
@@ -58,8 +63,8 @@ def _described(value: Any, visited: set[int]) -> Iterator[str]:
     if isinstance(value, str | bytes | int | float | None):
         yield repr(value)
     elif isinstance(value, tuple):
-        for each in value:
-            yield from _described(each, visited)
+        for item in value:
+            yield from _described(item, visited)
     elif isinstance(value, functools.partial):
         yield from _described((value.func, value.args, tuple(sorted(value.keywords.items()))), visited)
     elif callable(value) and id(value) not in visited:
@@ -84,20 +89,23 @@ def _described_function(function: Any, visited: set[int]) -> Iterator[str]:
         is_from_a_library = callable(value) and getattr(value, "__module__", None) != function.__module__
         if name not in counters and not is_from_a_library:
             yield from _described(value, visited)
-    yield from _described((function.__defaults__, tuple(sorted((function.__kwdefaults__ or {}).items()))), visited)
+    keyword_defaults = tuple(sorted((function.__kwdefaults__ or {}).items()))
+    yield from _described((function.__defaults__, keyword_defaults), visited)
 
 
 def _names(code: CodeType) -> Iterator[str]:
     yield from code.co_names
-    for each in code.co_consts:
-        if isinstance(each, CodeType):
-            yield from _names(each)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
 
 
 def _operations(code: CodeType) -> Iterator[Any]:
     yield code.co_code, code.co_names
-    for each in code.co_consts:
-        if isinstance(each, CodeType):
-            yield from _operations(each)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _operations(constant)
+        elif isinstance(constant, frozenset):  # Its order differs from one process to the next.
+            yield sorted(map(repr, constant))
         else:
-            yield sorted(map(repr, each)) if isinstance(each, frozenset) else each
+            yield constant

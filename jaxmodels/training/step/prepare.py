@@ -12,17 +12,17 @@ from jaxmodels.checkpoint.read.load import load_module, module_and_sources, set_
 from jaxmodels.checkpoint.read.quantized import check_ranges
 from jaxmodels.checkpoint.read.variables import FLOAT32, ArraySource, VariableSource
 from jaxmodels.data.index import IndexedDataset
-from jaxmodels.inputs.media import TOWERS
+from jaxmodels.inputs.media import TOWERS, Media
 from jaxmodels.layers.projection.einsum import Einsum
 from jaxmodels.layers.specs import CLIP_BOUNDS, range_mode_of
 from jaxmodels.layers.variables import named, named_variables
 from jaxmodels.parallel.sharding import Devices
 from jaxmodels.progress import log
 from jaxmodels.quantization.calibrate import calibrate, range_holders, range_sources
-from jaxmodels.training.compiled_step import CompiledStep
+from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.objectives.base import Objective
-from jaxmodels.training.recipe import Recipe
 from jaxmodels.training.reference import make_reference
+from jaxmodels.training.step.compiled_step import CompiledStep
 from jaxmodels.training.trainable import make_trainable
 
 _CALIBRATION_INPUTS = 32
@@ -31,36 +31,38 @@ _CALIBRATION_INPUTS = 32
 def prepare_step(
     objective: Objective,
     devices: Devices,
-    accumulate: int = 1,
     overrides: Mapping[str, VariableSource] | None = None,
     *,
-    remat: str = "auto",
     memory: int | None = None,
 ) -> CompiledStep:
-    """Builds the step for the objective's checkpoint and recipe. Of the stored values it reads only the clip ranges.
+    """Builds the step for the objective's checkpoint and config. Of the stored values it reads only the clip ranges.
 
     `overrides` add to the checkpoint's variables, or replace them. The other functions of this module make them.
     `memory` is that of a chip which is only compiled for.
     """
-    model = make_trainable(objective.checkpoint, objective.recipe, overrides or {})
-    check_ranges(model.sources, objective.checkpoint.name)
-    set_range_mode(model.module, range_mode_of(objective.recipe.quant), model.sources)
+    checkpoint = objective.checkpoint
+    config = objective.config
+    overrides = overrides or {}
+    model = make_trainable(checkpoint, config, overrides)
+    check_ranges(model.sources, checkpoint.name)
+    set_range_mode(model.module, range_mode_of(config.weights.quant), model.sources)
     reference = objective.loss_network()
-    if frozen := objective.reference:
-        reference = make_reference(frozen, objective.checkpoint, model, objective.recipe, overrides or {})
-    return CompiledStep(model, objective, devices, accumulate, reference, remat, memory)
+    if reference_checkpoint := objective.reference:
+        reference = make_reference(reference_checkpoint, checkpoint, model, config, overrides)
+    return CompiledStep(model, objective, devices, reference, memory)
 
 
-def random_weights(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, VariableSource]:
+def random_weights(checkpoint: Checkpoint, config: TrainingConfig) -> dict[str, VariableSource]:
     """Initialises the variables that have no values: all of them from scratch, or those that `--classes` brings."""
-    links = [link for link in checkpoint.table if recipe.from_scratch or link.variable in checkpoint.new_variables]
+    from_scratch = config.weights.from_scratch
+    links = [link for link in checkpoint.table if from_scratch or link.variable in checkpoint.new_variables]
     if not links:
         return {}
-    config = checkpoint.config({link.part for link in links})
-    make = checkpoint.family.module_class()
+    model_config = checkpoint.config({link.part for link in links})
+    module_class = checkpoint.family.module_class()
     # On the host, so that every kind of accelerator starts from the same values.
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        module = make(config, rngs=nnx.Rngs(recipe.seed))
+        module = module_class(model_config, rngs=nnx.Rngs(config.seed))
     variables = named_variables(module)
     return {link.variable: ArraySource(np.asarray(variables[link.variable][...])) for link in links}
 
@@ -75,7 +77,7 @@ def calibrated_ranges(
         checkpoint, checkpoint.parts_for(*dataset.media_kinds), FLOAT32, None, "clamp", initial_weights
     )
 
-    def first_inputs(kind: str) -> Iterator:
+    def first_inputs(kind: str) -> Iterator[Media]:
         media = (item for row in range(len(dataset)) for item in dataset.example(row).media)
         return itertools.islice((item for item in media if item.kind == kind), _CALIBRATION_INPUTS)
 
@@ -87,11 +89,11 @@ def calibrated_ranges(
     return range_sources(module, paths)
 
 
-def placeholder_ranges(checkpoint: Checkpoint, recipe: Recipe) -> dict[str, VariableSource]:
+def placeholder_ranges(checkpoint: Checkpoint, config: TrainingConfig) -> dict[str, VariableSource]:
     """Returns zeros for every clip range that the run would have, for `plan`, which has no values to read."""
     module, _ = module_and_sources(checkpoint, checkpoint.parts)
     einsums = {path: einsum for path, einsum in named(module, Einsum).items() if einsum.clipped}
-    if recipe.quant == "fake":
+    if config.weights.quant == "fake":
         for tower in TOWERS:
             einsums |= range_holders(module, tower)
     return {

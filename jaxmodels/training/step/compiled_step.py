@@ -4,13 +4,14 @@ import collections
 import functools
 import math
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxmodels.checkpoint.read.load import place
 from jaxmodels.errors import InputError
@@ -18,12 +19,12 @@ from jaxmodels.layers.backend import COMPILER_OPTIONS
 from jaxmodels.layers.execution import ExecutionOptions
 from jaxmodels.layers.variables import dtype_of, named_variables, sharding_of
 from jaxmodels.parallel.sharding import Devices, batch_axes
-from jaxmodels.training.fitting import Fitted, Fitter, MemoryBudget, OutOfMemory, is_out_of_memory
-from jaxmodels.training.flops import FlopCounter
 from jaxmodels.training.objectives.base import Objective
 from jaxmodels.training.reference import PREFIX, ReferenceModel
-from jaxmodels.training.stacks import Stacks
-from jaxmodels.training.step import Arrays, Batch, Control, StepMetrics, TrainState, TrainStep
+from jaxmodels.training.step.fitting import Fitted, Fitter, MemoryBudget, OutOfMemory, is_out_of_memory
+from jaxmodels.training.step.flops import FlopCounter
+from jaxmodels.training.step.stacks import LoRAStacks
+from jaxmodels.training.step.train_step import AnyBatch, Arrays, StepInputs, StepMetrics, TrainState, TrainStep
 from jaxmodels.training.trainable import TrainableModel
 
 
@@ -43,50 +44,58 @@ class CompiledStep:
         model: TrainableModel,
         objective: Objective,
         devices: Devices,
-        accumulate: int = 1,
         reference: ReferenceModel | None = None,
-        remat: str = "auto",
         memory: int | None = None,
     ) -> None:
-        recipe = objective.recipe
-        check_batch(recipe.batch_size, accumulate, devices)
+        """`memory` is that of a chip which is only compiled for."""
+        self.config = config = objective.config
+        accumulate = config.job.accumulate
+        check_batch(config.batch.size, accumulate, devices)
         assert devices.mesh is not None
+        self.mesh: Mesh = devices.mesh
         self.model = model
+        self.objective = objective
         self.devices = devices
-        self._shape = accumulate, recipe.batch_size // accumulate
-        self._replicated = NamedSharding(devices.mesh, PartitionSpec())
-        self._by_rows = NamedSharding(devices.mesh, PartitionSpec(None, batch_axes(devices.mesh, self._shape[1])))
-        self.abstract_frozen: Arrays = {
-            name: jax.ShapeDtypeStruct(each.shape, model.dtypes[name], sharding=sharding_of(each, devices.mesh))
-            for name, each in named_variables(model.module).items()
-        }
-        weights = {name: self.abstract_frozen.pop(name) for name in model.trained}
-        own = reference.sources if reference else {}
-        self._sources = collections.ChainMap(model.sources, {PREFIX + name: source for name, source in own.items()})
+        self._batch_shape = accumulate, config.micro_batch_size
+        self._replicated = NamedSharding(self.mesh, PartitionSpec())
+        self._by_rows = NamedSharding(self.mesh, PartitionSpec(None, batch_axes(self.mesh, config.micro_batch_size)))
+
+        abstract = self._abstract_variables(model.module, model.dtypes)
+        weights = {name: abstract[name] for name in model.trained}
+        self.abstract_frozen: Arrays = {name: array for name, array in abstract.items() if name not in weights}
+        self._sources = collections.ChainMap(model.sources)
         if reference:
-            for name, each in named_variables(reference.module).items():
-                if name in own:
-                    dtype = dtype_of(each, np.dtype(recipe.dtype))
-                    sharding = sharding_of(each, devices.mesh)
-                    self.abstract_frozen[PREFIX + name] = jax.ShapeDtypeStruct(each.shape, dtype, sharding=sharding)
-        axis = "data" if devices.pmap else None
+            self._add_reference(reference)
+
         # The user's own optimiser may need each weight by its name and shape.
-        stacks = Stacks() if recipe.optimizer else Stacks.of(weights)
-        self.step = TrainStep(model.module, objective, recipe, axis, reference and reference.module, stacks=stacks)
+        stacks = LoRAStacks() if config.optimizer.custom else LoRAStacks.of(weights)
+        self.train_step = TrainStep(
+            model.module,
+            objective,
+            axis="data" if devices.pmap else None,
+            reference=reference.module if reference else None,
+            stacks=stacks,
+        )
         self.abstract_state = TrainState(weights, self._abstract_optimizer(weights))
         """As a run's folder holds it, with each weight under its name. The step holds it in `stacks`."""
         self._abstract_stacked = self._abstract_stacks(weights)
         self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self._abstract_stacked)
-        self.count_flops = FlopCounter(self.step, weights, self.abstract_frozen)
+        self.count_flops = FlopCounter(self.train_step, weights, self.abstract_frozen)
 
-        device = devices.mesh.devices.flat[0] if memory else devices.mesh.local_devices[0]
-        budget = MemoryBudget(memory, self.resident_bytes) if memory else MemoryBudget.of(device, self.resident_bytes)
-        self.step = replace(self.step, options=ExecutionOptions.for_device(device, budget.total))
+        if memory:
+            device = self.mesh.devices.flat[0]
+            budget = MemoryBudget(memory, self.resident_bytes)
+        else:
+            device = self.mesh.local_devices[0]
+            budget = MemoryBudget.of(device, self.resident_bytes)
+        self.train_step = replace(self.train_step, options=ExecutionOptions.for_device(device, budget.total))
         # Under pmap, the trace is already one device's.
-        self.fitter = Fitter(self.step.options, remat, budget, 1 if devices.pmap else devices.batch_shards)
+        shards = 1 if devices.pmap else devices.batch_shards
+        self.fitter = Fitter(self.train_step.options, config.job.remat, budget, shards)
         self._train = functools.cache(self._transformed_step)
         self._options_of: dict[Any, ExecutionOptions] = {}
-        self._validate = self.transform(lambda stacked, *rest: self.step.validate(stacks.unstack(stacked), *rest))
+        """The options that fit the memory, for each shape of batch that has run."""
+        self._validate = self.transform(lambda stacked, *rest: self.train_step.validate(stacks.unstack(stacked), *rest))
 
     @property
     def resident_bytes(self) -> int:
@@ -95,7 +104,7 @@ class CompiledStep:
         return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
 
     def _transformed_step(self, options: ExecutionOptions) -> Any:
-        train = replace(self.step, options=options).train
+        train = replace(self.train_step, options=options).train
         if self.devices.pmap:
             return jax.pmap(train, "data", in_axes=(None, None, 1, 1), out_axes=None, donate_argnums=0)
         return jax.jit(
@@ -106,37 +115,38 @@ class CompiledStep:
             compiler_options=COMPILER_OPTIONS,
         )
 
-    def transform(self, function: Callable[[Arrays, Arrays, Batch], Any]) -> Callable[..., Any]:
+    def transform(self, function: Callable[[Arrays, Arrays, AnyBatch], Any]) -> Callable[..., Any]:
         """Applies jit or pmap to a function of the trained weights, the frozen ones and a batch."""
-        return (
-            jax.pmap(function, "data", in_axes=(None, None, 1), out_axes=None)
-            if self.devices.pmap
-            else jax.jit(function)
-        )
+        if self.devices.pmap:
+            return jax.pmap(function, "data", in_axes=(None, None, 1), out_axes=None)
+        return jax.jit(function)
 
     def load(self, abstract: Arrays) -> Arrays:
         return place(self._sources, abstract)
 
     def first_state(self) -> TrainState:
-        stacked = self.step.stacks.stack(self.load(self.abstract_state.weights))
+        stacked = self.train_step.stacks.stack(self.load(self.abstract_state.weights))
         weights = jax.device_put(stacked, self._shardings.weights)
         # Under jit the moments would be replicated unless told otherwise.
-        return TrainState(weights, jax.jit(self.step.optimizer.init, out_shardings=self._shardings.optimizer)(weights))
+        return TrainState(
+            weights, jax.jit(self.train_step.optimizer.init, out_shardings=self._shardings.optimizer)(weights)
+        )
 
     def resumed_state(self, saved: TrainState) -> TrainState:
-        stacked = self.step.stacks.stack(saved)
+        stacked = self.train_step.stacks.stack(saved)
         return jax.device_put(stacked, self._shardings)
 
     def run(
-        self, state: TrainState, frozen: Arrays, batch: Batch, stop: bool, step: int = 0
+        self, state: TrainState, frozen: Arrays, batch: AnyBatch, stop: bool, step: int = 0
     ) -> tuple[TrainState, StepMetrics]:
         """Starts one step, on a batch that holds this host's `local_rows`. It waits only if it has to compile."""
-        arguments = state, frozen, *self.shard_batch((batch, _control(self.local_rows.size, stop, step)))
+        sharded_batch, inputs = self.shard_batch((batch, _step_inputs(self.local_rows.size, stop, step)))
+        arguments = state, frozen, sharded_batch, inputs
         with self.devices.scope():
             if options := self._options_of.get(shapes_of(batch)):
                 return self._train(options)(*arguments)
             results = self._run_first(arguments)
-        self._options_of[shapes_of(batch)] = self.fitter.ways[0]
+        self._options_of[shapes_of(batch)] = self.fitter.candidates[0]
         return results
 
     def _run_first(self, arguments: tuple[Any, ...]) -> tuple[TrainState, StepMetrics]:
@@ -159,53 +169,72 @@ class CompiledStep:
             return train.trace(*arguments)
         # pmap has no `trace`, so one device's share is traced here.
         state, frozen, *sharded = arguments
-        own = jax.tree.map(lambda x: x[:, 0], sharded)
+        one_device = jax.tree.map(lambda x: x[:, 0], sharded)
         axes = [("data", self.devices.batch_shards)]
-        jaxpr = jax.make_jaxpr(replace(self.step, options=options).train, axis_env=axes)(state, frozen, *own)
+        jaxpr = jax.make_jaxpr(replace(self.train_step, options=options).train, axis_env=axes)(
+            state, frozen, *one_device
+        )
         return types.SimpleNamespace(jaxpr=jaxpr, lower=functools.partial(train.lower, *arguments))
 
-    def validate(self, state: TrainState, frozen: Arrays, batch: Batch) -> dict[str, float]:
+    def validate(self, state: TrainState, frozen: Arrays, batch: AnyBatch) -> dict[str, float]:
         """Returns the sums of the loss and the metrics, and the count of `targets` that they are over."""
         sharded = self.shard_batch(batch)
         with self.devices.scope():
             loss, count = jax.device_get(self._validate(state.weights, frozen, sharded))
-        return {name: float(each) for name, each in {"loss": loss.total, **loss.metrics, "targets": count}.items()}
+        sums = {"loss": loss.total, **loss.metrics, "targets": count}
+        return {name: float(total) for name, total in sums.items()}
 
     @functools.cached_property
     def local_rows(self) -> np.ndarray:
         """The numbers of the rows of a global batch that this host's devices take, as [micro-batches, rows]."""
-        rows = np.arange(np.prod(self._shape)).reshape(self._shape)
+        rows = np.arange(np.prod(self._batch_shape)).reshape(self._batch_shape)
         if self.devices.pmap:
             return np.split(rows, jax.process_count(), axis=1)[jax.process_index()]
-        regions = self._by_rows.addressable_devices_indices_map(self._shape).values()
-        return rows[:, sorted({column for region in regions if region for column in rows[0, region[1]]})]
+        regions = self._by_rows.addressable_devices_indices_map(self._batch_shape).values()
+        columns = {column for region in regions if region for column in rows[0, region[1]]}
+        return rows[:, sorted(columns)]
 
     def shard_batch(self, local: Any) -> Any:
         def shard(x: np.ndarray) -> Any:
             if self.devices.pmap:
-                return x.reshape(self._shape[0], self._replicated.num_devices, -1, *x.shape[1:])
-            parts = x.reshape(self._shape[0], -1, *x.shape[1:])
-            return jax.make_array_from_process_local_data(self._by_rows, parts, (*self._shape, *x.shape[1:]))
+                return x.reshape(self._batch_shape[0], self._replicated.num_devices, -1, *x.shape[1:])
+            parts = x.reshape(self._batch_shape[0], -1, *x.shape[1:])
+            return jax.make_array_from_process_local_data(self._by_rows, parts, (*self._batch_shape, *x.shape[1:]))
 
         return jax.tree.map(shard, local)
 
-    def compile_for(self, row: Batch) -> Fitted:
+    def compile_for(self, row: AnyBatch) -> Fitted:
         """Fits the step to the memory, for a global batch of rows like this one."""
         return self.fitter.fit(functools.partial(self.trace, row))
 
-    def trace(self, row: Batch, options: ExecutionOptions) -> Any:
+    def trace(self, row: AnyBatch, options: ExecutionOptions) -> Any:
         """Traces the step for a global batch of rows like this one, with no values at all."""
 
         def abstract(x: np.ndarray) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((*self._shape, *x.shape[1:]), x.dtype, sharding=self._by_rows)
+            return jax.ShapeDtypeStruct((*self._batch_shape, *x.shape[1:]), x.dtype, sharding=self._by_rows)
 
-        assert self.devices.mesh is not None
-        with jax.sharding.use_abstract_mesh(self.devices.mesh.abstract_mesh):
-            arguments = jax.tree.map(abstract, (row, _control(1, False, 0)))
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            arguments = jax.tree.map(abstract, (row, _step_inputs(1, False, 0)))
             return self._train(options).trace(self._abstract_stacked, self.abstract_frozen, *arguments)
 
+    def _abstract_variables(self, module: nnx.Module, dtypes: Mapping[str, np.dtype]) -> Arrays:
+        return {
+            name: jax.ShapeDtypeStruct(variable.shape, dtypes[name], sharding=sharding_of(variable, self.mesh))
+            for name, variable in named_variables(module).items()
+        }
+
+    def _add_reference(self, reference: ReferenceModel) -> None:
+        """Adds the arrays that the reference does not share with the model to the frozen ones."""
+        compute_dtype = np.dtype(self.config.weights.dtype)
+        variables = named_variables(reference.module)
+        dtypes = {name: dtype_of(variable, compute_dtype) for name, variable in variables.items()}
+        for name, array in self._abstract_variables(reference.module, dtypes).items():
+            if name in reference.sources:
+                self.abstract_frozen[PREFIX + name] = array
+        self._sources.maps.append({PREFIX + name: source for name, source in reference.sources.items()})
+
     def _abstract_stacks(self, weights: Arrays) -> TrainState:
-        stacks = self.step.stacks
+        stacks = self.train_step.stacks
         stacked = {
             name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self._replicated)
             if name in stacks.members
@@ -216,19 +245,19 @@ class CompiledStep:
 
     def _abstract_optimizer(self, weights: Arrays) -> Any:
         def placed(path: tuple[Any, ...], leaf: Any) -> jax.ShapeDtypeStruct:
-            """A moment lies under its weight's name, and is sharded as that is if it has the same shape."""
-            named = (weights[each.key] for each in path if getattr(each, "key", None) in weights)
-            sharding = next((each.sharding for each in named if each.shape == leaf.shape), self._replicated)
+            """A moment is stored under its weight's name, and is sharded as that weight is if it has its shape."""
+            owners = (weights[entry.key] for entry in path if getattr(entry, "key", None) in weights)
+            sharding = next((weight.sharding for weight in owners if weight.shape == leaf.shape), self._replicated)
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-        return jax.tree.map_with_path(placed, jax.eval_shape(self.step.optimizer.init, weights))
+        return jax.tree.map_with_path(placed, jax.eval_shape(self.train_step.optimizer.init, weights))
 
 
-def shapes_of(batch: Batch) -> tuple[Any, ...]:
+def shapes_of(batch: AnyBatch) -> tuple[Any, ...]:
     """Returns a key that differs between batches which need programs of their own."""
     leaves, structure = jax.tree.flatten(batch)
     return structure, *map(np.shape, leaves)
 
 
-def _control(rows: int, stop: bool, step: int) -> Control:
-    return Control(np.full(rows, stop), np.full(rows, step, np.int32))
+def _step_inputs(rows: int, stop: bool, step: int) -> StepInputs:
+    return StepInputs(np.full(rows, stop), np.full(rows, step, np.int32))

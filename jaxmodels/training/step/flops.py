@@ -16,11 +16,11 @@ from jaxmodels.data.batches.token_batch import TokenBatch
 from jaxmodels.layers.costs import matmul_flops
 from jaxmodels.layers.execution import ExecutionOptions, executing
 from jaxmodels.layers.projection.einsum import Einsum
-from jaxmodels.layers.specs import AttentionSpec
+from jaxmodels.layers.specs import LORA_A, AttentionSpec
 from jaxmodels.layers.variables import named
 from jaxmodels.models.common.language_model import LanguageModel
-from jaxmodels.training.rollouts.sampler import ScoredReplies
-from jaxmodels.training.step import Arrays, Batch, TrainStep
+from jaxmodels.training.rollouts.generator import ScoredReplies
+from jaxmodels.training.step.train_step import AnyBatch, Arrays, TrainStep
 
 # One dense pass, whose matmuls can all be seen.
 _PLAIN = ExecutionOptions(remat="none", kernels=False, attention_scores=1 << 60)
@@ -39,18 +39,18 @@ class FlopCounter:
         if isinstance(step.module, LanguageModel):
             self._decoders.append(_DecoderFlops(step.module, step.objective.checkpoint, weights))
             if reference := step.objective.reference:
+                assert isinstance(step.reference, LanguageModel)
                 self._decoders.append(_DecoderFlops(step.reference, reference, ()))
 
-    def __call__(self, batch: Batch) -> float:
+    def __call__(self, batch: AnyBatch) -> float:
         """Takes a batch on the host, whose first axis is its rows."""
         if not self._decoders:
             return float(batch.size) * self._of_one("picture", self._picture_loss, batch)
         sequences = batch.sequences if isinstance(batch, ScoredReplies) else batch
         total = sum(decoder(sequences) for decoder in self._decoders)
         for group, arrays in sequences.media.items():
-            frames = (
-                sequences.soft_token_indices[group][..., 0].reshape(len(sequences.tokens), -1).max(axis=1) + 1
-            ).sum()
+            frame_numbers = sequences.soft_token_indices[group][..., 0].reshape(len(sequences.tokens), -1)
+            frames = (frame_numbers.max(axis=1) + 1).sum()
             encode = functools.partial(self._tower_sum, kind_of(group))
             total += float(frames) * self._of_one(group, encode, [array[0] for array in arrays])
         return total
@@ -64,7 +64,7 @@ class FlopCounter:
                 self._traced[key] = matmul_flops(jax.value_and_grad(function), self._weights, self._frozen, first)
         return self._traced[key]
 
-    def _picture_loss(self, weights: Arrays, frozen: Arrays, batch: Batch) -> jax.Array:
+    def _picture_loss(self, weights: Arrays, frozen: Arrays, batch: AnyBatch) -> jax.Array:
         return self._step.loss(self._step.filled(weights, frozen), frozen, batch, axis=None).total
 
     def _tower_sum(self, kind: str, weights: Arrays, frozen: Arrays, arrays: list[jax.Array]) -> jax.Array:
@@ -77,15 +77,17 @@ class _DecoderFlops:
         self._module = module
         self._is_trained = bool(trained)
         config = module.decoder_config
-        self._per_token = self._per_target = 0.0
-        own = {link.variable for link in checkpoint.table if link.part == "decoder"}
+        self._per_token = 0.0
+        self._per_target = 0.0
+        decoder_variables = {link.variable for link in checkpoint.table if link.part == "decoder"}
         for path, einsum in named(module, Einsum).items():
-            if (weight := f"{path}.{einsum.weight_name}") not in own:
+            weight = f"{path}.{einsum.weight_name}"
+            if weight not in decoder_variables:
                 continue
             inputs = math.prod(einsum.input_shape)
             outputs = math.prod(einsum.output_shape)
             flops = self._matmul(inputs * outputs, weight in trained)
-            flops += self._matmul((inputs + outputs) * einsum.lora_rank, f"{path}.lora_a" in trained)
+            flops += self._matmul((inputs + outputs) * einsum.lora_rank, f"{path}.{LORA_A}" in trained)
             if einsum.stack_shape and config.experts:
                 flops *= config.experts.top_k
             if self._needs_only_targets(path):
@@ -106,15 +108,16 @@ class _DecoderFlops:
             queries = real if index < self._module.trunk_depth else scored
             if isinstance(spec, AttentionSpec):
                 pairs = np.minimum(queries + 1, spec.window or np.inf).sum()
-                products = 2 * pairs * spec.heads * spec.head_dim
+                multiply_adds = 2 * pairs * spec.heads * spec.head_dim
             else:  # The delta rule reads its state twice and writes it once.
-                products = 3 * len(queries) * spec.value_heads * spec.key_size * spec.value_size
-            total += self._matmul(products, self._is_trained)
+                multiply_adds = 3 * len(queries) * spec.value_heads * spec.key_size * spec.value_size
+            total += self._matmul(multiply_adds, self._is_trained)
         return float(total)
 
-    def _matmul(self, products: float, both_operands_learn: bool) -> float:
+    def _matmul(self, multiply_adds: float, both_operands_learn: bool) -> float:
         """Each operand that needs a gradient costs what the forward pass does."""
-        return 2 * products * (1 + self._is_trained + both_operands_learn)
+        passes = 1 + int(self._is_trained) + int(both_operands_learn)
+        return 2 * multiply_adds * passes
 
     def _needs_only_targets(self, path: str) -> bool:
         if layer := re.match(r"layer_(\d+)\.", path):

@@ -36,7 +36,7 @@ class MemoryBudget:
     """Those of the weights and the optimiser's state."""
 
     @classmethod
-    def of(cls, device: Any, resident: int) -> Self:
+    def of(cls, device: jax.Device, resident: int) -> Self:
         """Takes the smallest of the hosts' figures, since they must all compile the same step."""
         return cls(min(hosts.gather(memory_of(device) or 0)) or None, resident)
 
@@ -49,7 +49,7 @@ class MemoryBudget:
 
 class Fitted(NamedTuple):
     options: ExecutionOptions
-    compiled: Any
+    compiled: jax.stages.Compiled
     needed: int
     """The bytes of one device."""
 
@@ -69,7 +69,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 class Fitter:
-    """Holds the ways to run a step that are still worth trying, from the fastest to the leanest."""
+    """Holds the `ExecutionOptions` that are still worth trying, from the fastest to the leanest."""
 
     def __init__(self, options: ExecutionOptions, remat: str, budget: MemoryBudget, batch_shards: int) -> None:
         self._budget = budget
@@ -77,19 +77,19 @@ class Fitter:
         self._is_automatic = remat == "auto"
         levels = get_args(Remat)
         first = 0 if self._is_automatic else levels.index(remat)
-        self.ways = [replace(options, remat=level) for level in levels[first:]]
+        self.candidates = [replace(options, remat=level) for level in levels[first:]]
         if budget.total is not None:
-            lean = replace(self.ways[-1], loss_tokens=_LEAN_LOSS_TOKENS, attention_scores=_LEAN_ATTENTION_SCORES)
-            self.ways.append(lean)
+            lean = replace(self.candidates[-1], loss_tokens=_LEAN_LOSS_TOKENS, attention_scores=_LEAN_ATTENTION_SCORES)
+            self.candidates.append(lean)
 
     def fit(self, trace: Callable[[ExecutionOptions], Any]) -> Fitted:
-        """Compiles the first way that fits, or else the last. `trace` returns the step as traced with some options."""
+        """Compiles the first candidate that fits, or else the last. `trace` traces the step with some options."""
         while True:
-            options = self.ways[0]
-            is_last = len(self.ways) == 1
+            options = self.candidates[0]
+            is_last = len(self.candidates) == 1
             traced = trace(options)
             if not is_last and self._is_automatic and not self._budget.may_hold(self._working_bytes(traced)):
-                del self.ways[0]
+                del self.candidates[0]
                 continue
             try:
                 compiled = traced.lower().compile()
@@ -97,21 +97,23 @@ class Fitter:
                 self._after_refusal(error)
                 continue
             needed = _bytes_needed(compiled)
-            limit = (self._budget.total or math.inf) * (_USABLE_SHARE if self._is_automatic else 1)
+            limit = self._budget.total or math.inf
+            if self._is_automatic:
+                limit *= _USABLE_SHARE
             if is_last or needed <= limit:
                 return Fitted(options, compiled, needed)
             self.fall_back(f"it needs {needed / 1e9:.1f} GB, and there is room for {limit / 1e9:.1f}")
 
     def fall_back(self, cause: object) -> None:
-        if len(self.ways) == 1:
-            raise OutOfMemory(cause, self.ways[0]) from (cause if isinstance(cause, Exception) else None)
-        given_up = self.ways.pop(0)
+        if len(self.candidates) == 1:
+            raise OutOfMemory(cause, self.candidates[0]) from (cause if isinstance(cause, Exception) else None)
+        given_up = self.candidates.pop(0)
         log.warning(
             "The step does not fit with remat %s (%s). Compiling a leaner one.", given_up.remat, first_line(cause)
         )
 
     def _after_refusal(self, error: Exception) -> None:
-        options = self.ways[0]
+        options = self.candidates[0]
         if is_out_of_memory(error):
             self.fall_back(error)
         elif options.kernels and options.platform != "cpu":
@@ -119,7 +121,7 @@ class Fitter:
                 "The compiler refused the step (%s). Compiling it with plain attention, which is slower.",
                 first_line(error),
             )
-            self.ways = [replace(way, kernels=False) for way in self.ways]
+            self.candidates = [replace(candidate, kernels=False) for candidate in self.candidates]
         else:
             raise error
 

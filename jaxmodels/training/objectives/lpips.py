@@ -85,7 +85,7 @@ class LpipsWeights:
         self.unused: list[str] = []
         for file in files:
             self._add(file)
-        if missing := [each.name for each in self._table if each.name not in self._tensors]:
+        if missing := [link.name for link in self._table if link.name not in self._tensors]:
             what = "LPIPS's linear layers" if missing[0].startswith("lin") else "VGG-16's convolutions"
             raise InputError(f"--lpips {' and '.join(files)} lacks {what}: {first_few(missing)}. {WHERE_FROM}")
 
@@ -100,16 +100,19 @@ class LpipsWeights:
     def _add(self, file: str) -> None:
         if not Path(file).exists():
             raise InputError(f"--lpips {file} does not exist. {WHERE_FROM}")
-        links = {each.name: each for each in self._table}
+        links = {link.name: link for link in self._table}
         for stored, tensor in read_tensors(Path(file)).tensors.items():
             if _UNUSED.fullmatch(stored):
                 self.unused.append(stored)
-            elif (name := _usual_name(stored)) not in links or not links[name].fits(tensor.shape):
+                continue
+            name = _usual_name(stored)
+            if name not in links or not links[name].fits(tensor.shape):
                 raise InputError(
                     f"--lpips {file} holds {stored} of shape {list(tensor.shape)}, which LPIPS on VGG-16 does not "
                     f"have. {WHERE_FROM}"
                 )
-            elif (twin := self._tensors.setdefault(name, tensor)) is not tensor and not _are_equal(twin, tensor):
+            twin = self._tensors.setdefault(name, tensor)
+            if twin is not tensor and not _are_equal(twin, tensor):
                 raise InputError(f"{twin.file} and {tensor.file} have different values for {name}. Give --lpips one.")
 
 

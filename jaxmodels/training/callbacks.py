@@ -1,0 +1,187 @@
+"""What happens round each step: validation, the log, checkpoints, the progress bar and profiling."""
+
+import collections
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jaxmodels.data.batches.base import BatchSource
+from jaxmodels.progress import log, progress
+from jaxmodels.training.objectives.base import RolloutSource
+from jaxmodels.training.run_folder.retention import Best
+from jaxmodels.training.state import TrainerState
+
+_METRICS_IN_THE_BAR = ("loss", "accuracy", "reward")
+
+
+@dataclass(frozen=True)
+class StepEnd:
+    """A step whose metrics have reached the host. Its number is `TrainerState.step`."""
+
+    metrics: dict[str, Any]
+    """Its line of the log, to which a callback may add."""
+    is_last: bool
+    is_interrupted: bool
+    """Whether SIGTERM or Ctrl-C ends the job after it."""
+    was_compiled: bool
+
+
+class Callback:
+    """The `Trainer` calls each hook on its callbacks in order, on every host."""
+
+    @contextlib.contextmanager
+    def during_training(self, state: TrainerState) -> Iterator[None]:
+        """Surrounds the job's steps."""
+        yield
+
+    def on_step_begin(self, state: TrainerState, step: int) -> None:
+        """Runs before the devices get a step. The step before may not have ended."""
+
+    def needs_weights_after(self, state: TrainerState, step: int) -> bool:
+        """Tells whether the next step must wait for `on_step_end`, since it would overwrite this step's weights."""
+        return False
+
+    def on_step_end(self, state: TrainerState, end: StepEnd) -> None:
+        """The weights are this step's only if a callback has asked for them, or if the job ends with it."""
+
+
+class Validation(Callback):
+    """Scores the held-out rows before the first step, at intervals and at the end, and notes the best step."""
+
+    def __init__(self, source: BatchSource, interval: int, rollouts: RolloutSource | None) -> None:
+        self._source = source
+        self._interval = interval
+        self._rollouts = rollouts
+        self._initial_metrics: dict[str, float] = {}
+
+    @contextlib.contextmanager
+    def during_training(self, state: TrainerState) -> Iterator[None]:
+        if state.step == 0:
+            self._initial_metrics = {f"initial_{name}": value for name, value in self._validate(state).items()}
+        yield
+
+    def needs_weights_after(self, state: TrainerState, step: int) -> bool:
+        return step % self._interval == 0
+
+    def on_step_end(self, state: TrainerState, end: StepEnd) -> None:
+        if state.step == 1:  # The log has a line for each step and no other.
+            end.metrics.update(self._initial_metrics)
+        if end.is_interrupted or not (end.is_last or state.step % self._interval == 0):
+            return
+        end.metrics.update(self._validate(state))
+        loss = end.metrics["validation_loss"]
+        data = self._source.dataset.fingerprint
+        loss_to_beat = state.best.loss if state.best and state.best.data == data else math.inf
+        if loss < loss_to_beat:
+            state.best = Best(state.step, loss, data)
+
+    def _validate(self, state: TrainerState) -> dict[str, float]:
+        if self._rollouts:
+            with state.saving_if_a_reward_fails():
+                scores = self._rollouts.validate(state.module(), self._source, state.step)
+        else:
+            scores = self._means(state)
+        summary = ", ".join(f"{name} {score:.4f}" for name, score in scores.items())
+        log.info("Step %d: validation %s.", state.step, summary)
+        state.run.validation_losses[state.step] = scores["loss"]
+        if metrics := {name: score for name, score in scores.items() if name != "loss"}:
+            state.run.validation_metrics[state.step] = metrics
+        return {f"validation_{name}": score for name, score in scores.items()}
+
+    def _means(self, state: TrainerState) -> dict[str, float]:
+        """Returns the loss and the objective's metrics, as means over all the held-out targets."""
+        sequences = self._source.per_epoch
+        steps = range(math.ceil(sequences / state.config.batch.size))
+        totals = collections.defaultdict[str, float](float)
+        with progress("Validating", len(steps), "batch") as bar:
+            for batch in state.batches(self._source, steps, sequences):
+                with state.showing_compilation("the validation", batch):
+                    sums = state.compiled.validate(state.train_state, state.frozen, batch)
+                for name, total in sums.items():
+                    totals[name] += total
+                bar.update()
+        targets = totals.pop("targets")
+        return {name: total / targets for name, total in totals.items()}
+
+
+class Logging(Callback):
+    """Writes each step's metrics to `metrics.jsonl` and for TensorBoard."""
+
+    def on_step_end(self, state: TrainerState, end: StepEnd) -> None:
+        state.folder.log(state.step, end.metrics)
+
+
+class Checkpointing(Callback):
+    """Saves at intervals, at a new best validation loss, and when the job ends."""
+
+    def __init__(self, interval: int) -> None:
+        self._interval = interval
+
+    def needs_weights_after(self, state: TrainerState, step: int) -> bool:
+        return step % self._interval == 0
+
+    def on_step_end(self, state: TrainerState, end: StepEnd) -> None:
+        is_best = state.best is not None and state.best.step == state.step
+        if end.is_last or end.is_interrupted or is_best or state.step % self._interval == 0:
+            state.save()
+
+
+class ProgressBar(Callback):
+    def __init__(self, unit: str) -> None:
+        self._unit = unit
+
+    @contextlib.contextmanager
+    def during_training(self, state: TrainerState) -> Iterator[None]:
+        with progress("Training", state.config.steps, "step", state.step) as self._bar:
+            yield
+
+    def on_step_end(self, state: TrainerState, end: StepEnd) -> None:
+        metrics = end.metrics
+        if end.was_compiled:
+            self._bar.unpause()  # This leaves the compilation out of tqdm's estimate of the time that is left.
+        speed = metrics[f"{self._unit}_per_second"]
+        shown = [f"{name} {metrics[name]:.4f}" for name in _METRICS_IN_THE_BAR if name in metrics]
+        shown.append(f"{speed:,.1f} {self._unit}/s")
+        if "utilisation" in metrics:
+            shown.append(f"{metrics['utilisation']:.0%} utilisation")
+        shown.append(f"{metrics['data_wait']:.0%} waiting for data")
+        self._bar.set_postfix_str(", ".join(shown), refresh=False)
+        self._bar.update()
+
+
+class Profiling(Callback):
+    """Records a trace of some steps, for XProf, TensorBoard or Perfetto."""
+
+    def __init__(self, steps: range) -> None:
+        self._steps = steps
+        self._trace = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def during_training(self, state: TrainerState) -> Iterator[None]:
+        self._first = max(self._steps.start, state.step + 1)
+        with self._trace:
+            yield
+
+    def on_step_begin(self, state: TrainerState, step: int) -> None:
+        if step == self._first and step in self._steps:
+            self._trace.enter_context(self._tracing(state))
+
+    def needs_weights_after(self, state: TrainerState, step: int) -> bool:
+        """No step may straddle the start or the end of the trace."""
+        return step + 1 in (self._steps.start, self._steps.stop)
+
+    def on_step_end(self, state: TrainerState, end: StepEnd) -> None:
+        if state.step == self._steps[-1]:
+            self._trace.close()
+
+    @contextlib.contextmanager
+    def _tracing(self, state: TrainerState) -> Iterator[None]:
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level = 0  # Python's calls would crowd out the device's work, and slow the host.
+        with jax.profiler.trace(state.folder.tensorboard, profiler_options=options):
+            yield
+        log.info("Wrote a profile. Open it with `xprof %s/tensorboard`.", state.folder.name)
