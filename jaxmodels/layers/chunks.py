@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from jaxmodels.layers.execution import execution, expected_trips
 from jaxmodels.parallel.sharding import constrain, rows_per_device
@@ -20,6 +21,7 @@ ChunkFunction = Callable[..., tuple[Array, Any]]
 any further arrays [B, C], which have no gradient.
 """
 Gradients = dict[int, Array]
+"""The gradients of some of a loop's inputs, by their indices."""
 
 _FEWEST_COLUMNS = 8
 
@@ -39,12 +41,19 @@ def _in_chunks(
     function: ChunkFunction, arrays: tuple[Array, ...], needed: Array | None, *, summed: bool
 ) -> tuple[Array, Any]:
     batch, length = arrays[0].shape[:2]
-    count = -(-length // max(execution().loss_tokens // rows_per_device(batch), _FEWEST_COLUMNS))
-    if count == 1:
+    most_columns = max(execution().loss_tokens // rows_per_device(batch), _FEWEST_COLUMNS)
+    chunk_count = -(-length // most_columns)
+    if chunk_count == 1:
         values, extras = function(*map(constrain, arrays))
-        return values.sum() if summed else values, extras
-    columns = -(-length // count)
-    padded = [jnp.pad(x, ((0, 0), (0, count * columns - length), *[(0, 0)] * (x.ndim - 2)), "edge") for x in arrays]
+        return (values.sum() if summed else values), extras
+    columns = -(-length // chunk_count)
+
+    def pad_to_whole_chunks(x: Array) -> Array:
+        padding = [(0, 0)] * x.ndim
+        padding[1] = (0, chunk_count * columns - length)
+        return jnp.pad(x, padding, "edge")
+
+    padded = [pad_to_whole_chunks(x) for x in arrays]
     # Tracing finds the weights that the function reads, which a custom gradient must have as arguments.
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*(x[:, :columns] for x in padded))
 
@@ -65,92 +74,114 @@ class _Results(NamedTuple):
 
 @dataclass(frozen=True)
 class _Loop:
-    """Its inputs are one list: first the `captured` arrays that every chunk reads, and then those cut into chunks."""
+    """Its inputs are one list: first the captured arrays that every chunk reads, and then those cut into chunks."""
 
     function: Callable[[list[Array], list[Array]], tuple[Array, Any]]
-    captured: int
+    captured_count: int
     columns: int
     length: int
     summed: bool
 
     def run(
-        self, inputs: list[Array], trips: Array | None, wanted: Collection[int] = (), weights: Array | None = None
+        self, inputs: list[Array], trips: Array | None, wanted: Collection[int] = (), token_weights: Array | None = None
     ) -> _Results:
-        """Also differentiates the sum of the values, times any `weights` [B, S], by the `wanted` inputs."""
+        """Also differentiates the sum of the values, times any `token_weights` [B, S], by the `wanted` inputs."""
         batch, padded_length = inputs[-1].shape[:2]
-        if weights is None:
-            weights = jnp.ones((batch, self.length), jnp.float32)
-        weights = jnp.pad(weights, ((0, 0), (0, padded_length - self.length)))
+        if token_weights is None:
+            token_weights = jnp.ones((batch, self.length), jnp.float32)
+        token_weights = jnp.pad(token_weights, ((0, 0), (0, padded_length - self.length)))
 
-        def of_chunk(number: Array | int) -> _Results:
-            # The barrier ties the weights to this trip. XLA would otherwise cast or gather them all before the loop.
-            captured, number = lax.optimization_barrier((inputs[: self.captured], number))
+        def run_chunk(number: Array | int) -> _Results:
+            # The barrier ties the model's weights to this trip, or XLA would cast or gather them before the loop.
+            captured, number = lax.optimization_barrier((inputs[: self.captured_count], number))
             cut = functools.partial(
                 lax.dynamic_slice_in_dim, start_index=number * self.columns, slice_size=self.columns, axis=1
             )
-            own = [*captured, *map(cut, inputs[self.captured :])]
+            chunk_inputs = [*captured, *map(cut, inputs[self.captured_count :])]
 
-            def call(changing: Gradients) -> tuple[Array, Any]:
-                merged = [changing.get(index, array) for index, array in enumerate(own)]
-                return self.function(merged[: self.captured], merged[self.captured :])
+            def call(differentiated: Gradients) -> tuple[Array, Any]:
+                merged = [differentiated.get(index, array) for index, array in enumerate(chunk_inputs)]
+                return self.function(merged[: self.captured_count], merged[self.captured_count :])
 
-            values, pull_back, extras = jax.vjp(call, {index: own[index] for index in wanted}, has_aux=True)
-            return _Results(values, extras, pull_back(cut(weights))[0])
+            values, pull_back, extras = jax.vjp(call, {index: chunk_inputs[index] for index in wanted}, has_aux=True)
+            return _Results(values, extras, pull_back(cut(token_weights))[0])
 
         def add_chunk(number: Array, totals: _Results) -> _Results:
             def written(whole: Array, chunk: Array) -> Array:
                 return constrain(lax.dynamic_update_slice_in_dim(whole, chunk, number * self.columns, axis=1))
 
-            found = of_chunk(number)
-            gradients = {
-                index: (jnp.add if index < self.captured else written)(total, found.gradients[index])
-                for index, total in totals.gradients.items()
-            }
-            values, extras = jax.tree.map(written, totals[:2], found[:2])
+            results = run_chunk(number)
+            gradients = {}
+            for index, total in totals.gradients.items():
+                accumulate = jnp.add if index < self.captured_count else written
+                gradients[index] = accumulate(total, results.gradients[index])
+            values = written(totals.values, results.values)
+            extras = jax.tree.map(written, totals.extras, results.extras)
             return _Results(values, extras, gradients)
 
-        chunk = [jax.ShapeDtypeStruct((batch, self.columns, *x.shape[2:]), x.dtype) for x in inputs[self.captured :]]
-        shapes = jax.eval_shape(self.function, inputs[: self.captured], chunk)
+        chunk_shapes = [
+            jax.ShapeDtypeStruct((batch, self.columns, *x.shape[2:]), x.dtype) for x in inputs[self.captured_count :]
+        ]
+        shapes = jax.eval_shape(self.function, inputs[: self.captured_count], chunk_shapes)
         values, extras = jax.tree.map(lambda result: jnp.zeros((batch, padded_length), result.dtype), shapes)
         zeros = _Results(values, extras, {index: jnp.zeros_like(inputs[index]) for index in wanted})
         most_trips = padded_length // self.columns
         with expected_trips(most_trips):
             totals = lax.fori_loop(0, most_trips if trips is None else trips, add_chunk, zeros)
-        values, extras = jax.tree.map(lambda x: x[:, : self.length], totals[:2])
+        values, extras = jax.tree.map(lambda x: x[:, : self.length], (totals.values, totals.extras))
         return _Results(values.sum() if self.summed else values, extras, totals.gradients)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _mapped(loop: _Loop, inputs: list[Array], trips: Array | None) -> tuple[Array, Any]:
-    return loop.run(inputs, trips)[:2]
+    results = loop.run(inputs, trips)
+    return results.values, results.extras
 
 
-def _forward(loop: _Loop, inputs: list[Any], trips: Any) -> tuple[tuple[Array, Any], Any]:
-    wanted = dict.fromkeys(index for index, primal in enumerate(inputs) if primal.perturbed)
-    arrays = [primal.value for primal in inputs]
-    trips = trips and trips.value
-    if not loop.summed and any(index < loop.captured for index in wanted):
+class _Taken(NamedTuple):
+    """What the forward pass leaves if it has taken the gradients. An input that is not wanted has None."""
+
+    gradients: list[Array | None]
+
+
+class _Rerun(NamedTuple):
+    """What the forward pass leaves if the backward pass must run the loop again."""
+
+    wanted: dict[int, None]
+    """The indices of the inputs to differentiate by. A dictionary's keys stay static in a pytree."""
+    inputs: list[Array]
+    trips: Array | None
+
+
+def _forward(
+    loop: _Loop, primals: list[CustomVJPPrimal], trips_primal: CustomVJPPrimal | None
+) -> tuple[tuple[Array, Any], _Taken | _Rerun]:
+    wanted = dict.fromkeys(index for index, primal in enumerate(primals) if primal.perturbed)
+    inputs = [primal.value for primal in primals]
+    trips = None if trips_primal is None else trips_primal.value
+    if not loop.summed and any(index < loop.captured_count for index in wanted):
         # A shared weight's gradient mixes the tokens by factors that only the backward pass knows.
-        return loop.run(arrays, trips)[:2], (wanted, arrays, trips)
-    values, extras, gradients = loop.run(arrays, trips, wanted)
-    return (values, extras), (gradients, [None] * len(arrays), None)
+        results = loop.run(inputs, trips)
+        return (results.values, results.extras), _Rerun(wanted, inputs, trips)
+    results = loop.run(inputs, trips, wanted)
+    gradients = _Taken([results.gradients.get(index) for index in range(len(inputs))])
+    return (results.values, results.extras), gradients
 
 
-def _backward(loop: _Loop, saved: Any, cotangents: tuple[Any, Any]) -> tuple[list[Array | None], None]:
-    gradients, arrays, trips = saved
-    factors = cotangents[0]
+def _backward(loop: _Loop, saved: _Taken | _Rerun, cotangents: tuple[Any, Any]) -> tuple[list[Array | None], None]:
+    factors, _ = cotangents
+    input_count = len(saved.inputs if isinstance(saved, _Rerun) else saved.gradients)
+    if isinstance(factors, SymbolicZero):
+        return [None] * input_count, None
+    if isinstance(saved, _Rerun):
+        gradients = loop.run(saved.inputs, saved.trips, saved.wanted, factors).gradients
+        return [gradients.get(index) for index in range(input_count)], None
 
     def scaled(gradient: Array) -> Array:
-        own = factors if loop.summed else jnp.pad(factors, ((0, 0), (0, gradient.shape[1] - loop.length)))
-        return (gradient * jnp.expand_dims(own, range(own.ndim, gradient.ndim))).astype(gradient.dtype)
+        padded = factors if loop.summed else jnp.pad(factors, ((0, 0), (0, gradient.shape[1] - loop.length)))
+        return (gradient * jnp.expand_dims(padded, range(padded.ndim, gradient.ndim))).astype(gradient.dtype)
 
-    if isinstance(factors, jax.custom_derivatives.SymbolicZero):
-        gradients = {}
-    elif arrays[-1] is None:
-        gradients = jax.tree.map(scaled, gradients)
-    else:
-        gradients = loop.run(arrays, trips, gradients, factors).gradients
-    return [gradients.get(index) for index in range(len(arrays))], None
+    return jax.tree.map(scaled, saved.gradients), None
 
 
 _mapped.defvjp(_forward, _backward, symbolic_zeros=True)

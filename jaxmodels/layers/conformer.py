@@ -1,7 +1,8 @@
 """The conformer of the Gemma audio towers.
 
 Everything in it is causal, so padding after a clip cannot reach the clip's own steps.
-Axes: B batch, T steps, D width, F hidden, N heads, H head size, S distance back, M mel bins, C channels.
+Axes: B batch, T steps, D hidden size, F intermediate size, N heads, H head_dim, S distance back, M mel bins,
+C channels.
 """
 
 import functools
@@ -44,7 +45,7 @@ class Subsampler(nnx.Module):
         return self.input_proj(x)
 
 
-def _limit(x: Array, spec: ConformerSpec) -> Array:
+def _clip_activations(x: Array, spec: ConformerSpec) -> Array:
     return jnp.clip(x, -spec.activation_limit, spec.activation_limit)
 
 
@@ -62,8 +63,9 @@ class ConformerFeedForward(nnx.Module):
         self.ffn_layer2 = _dense(spec, 4 * spec.hidden_size, spec.hidden_size, rngs)
 
     def __call__(self, x: Array) -> Array:
-        y = self.ffn_layer2(jax.nn.silu(self.ffn_layer1(self.pre_layer_norm(_limit(x, self.spec)))))
-        return x + self.spec.residual_weight * self.post_layer_norm(_limit(y, self.spec))
+        y = self.pre_layer_norm(_clip_activations(x, self.spec))
+        y = self.ffn_layer2(jax.nn.silu(self.ffn_layer1(y)))
+        return x + self.spec.residual_weight * self.post_layer_norm(_clip_activations(y, self.spec))
 
 
 class RelativePositions(nnx.Module):
@@ -84,31 +86,43 @@ class BandedAttention(nnx.Module):
 
     def __init__(self, spec: ConformerSpec, *, rngs: nnx.Rngs) -> None:
         self.spec = spec
-        self.query, self.key, self.value = (_dense(spec, spec.hidden_size, spec.hidden_size, rngs) for _ in range(3))
+        self.query = _dense(spec, spec.hidden_size, spec.hidden_size, rngs)
+        self.key = _dense(spec, spec.hidden_size, spec.hidden_size, rngs)
+        self.value = _dense(spec, spec.hidden_size, spec.hidden_size, rngs)
         self.per_dim_scale = nnx.Param(jnp.zeros(spec.head_dim))
         self.relative_position_embedding = RelativePositions(spec, rngs=rngs)
 
     def __call__(self, x: Array) -> Array:
         spec = self.spec
         batch, steps, _ = x.shape
-        queries, keys, values = (
-            dense(x).reshape(batch, steps, spec.heads, -1).astype(jnp.float32)
-            for dense in (self.query, self.key, self.value)
-        )
+
+        def project_to_heads(dense: Dense) -> Array:
+            return dense(x).reshape(batch, steps, spec.heads, -1).astype(jnp.float32)
+
+        def with_previous_block(blocks: Array) -> Array:
+            return jnp.concatenate([jnp.roll(blocks, 1, axis=1), blocks], axis=3)
+
+        queries = project_to_heads(self.query)
+        keys = project_to_heads(self.key)
+        values = project_to_heads(self.value)
         queries *= jax.nn.softplus(self.per_dim_scale[...].astype(jnp.float32)) / (math.log(2) * spec.head_dim**0.5)
-        queries, keys, values = (
-            _blocks(each.astype(x.dtype), spec.span) for each in (queries, keys * spec.key_scale, values)
-        )
+        keys *= spec.key_scale
+
+        queries = _blocks(queries.astype(x.dtype), spec.span)
+        keys = _blocks(keys.astype(x.dtype), spec.span)
+        values = _blocks(values.astype(x.dtype), spec.span)
         # A block's queries see its own steps and those of the block before.
-        keys, values = (jnp.concatenate([jnp.roll(each, 1, axis=1), each], axis=3) for each in (keys, values))
+        keys = with_previous_block(keys)
+        values = with_previous_block(values)
+
         by_distance = contract("BCNIH,SNH->BCNIS", queries, self.relative_position_embedding(x.dtype))
         logits = contract("BCNIH,BCNJH->BCNIJ", queries, keys) + _relative_shift(by_distance)
         distances = np.arange(spec.span)[:, None] - np.arange(-spec.span, spec.span)
         steps_so_far = np.arange(queries.shape[1] * spec.span).reshape(-1, 1, spec.span, 1)
         visible = (distances >= 0) & (distances < spec.span) & (distances <= steps_so_far)
         weights = jax.nn.softmax(jnp.where(visible, soft_cap(logits, spec.logit_cap), MASKED))
-        mixed = contract("BCNIJ,BCNJH->BCNIH", weights.astype(x.dtype), values).swapaxes(2, 3)
-        return mixed.reshape(batch, -1, *mixed.shape[3:])[:, :steps].astype(x.dtype)
+        attended = contract("BCNIJ,BCNJH->BCNIH", weights.astype(x.dtype), values).swapaxes(2, 3)
+        return attended.reshape(batch, -1, *attended.shape[3:])[:, :steps].astype(x.dtype)
 
 
 def _relative_shift(by_distance: Array) -> Array:
@@ -134,8 +148,9 @@ class ConformerAttention(nnx.Module):
         self.post = Dense("NH,NHD", shape, ("heads", None, "embed"), clipped=spec.clipped, rngs=rngs)
 
     def __call__(self, x: Array) -> Array:
-        y = self.post(self.self_atten(self.pre_norm(_limit(x, self.spec))))
-        return x + self.post_norm(_limit(y, self.spec))
+        y = self.pre_norm(_clip_activations(x, self.spec))
+        y = self.post(self.self_atten(y))
+        return x + self.post_norm(_clip_activations(y, self.spec))
 
 
 class LightConv(nnx.Module):
@@ -148,8 +163,9 @@ class LightConv(nnx.Module):
         self.linear_end = _dense(spec, spec.hidden_size, spec.hidden_size, rngs)
 
     def __call__(self, x: Array) -> Array:
-        y = self.depthwise_conv1d(jax.nn.glu(self.linear_start(self.ln(x))))
-        return x + self.linear_end(jax.nn.silu(self.conv_norm(_limit(y, self.spec))))
+        y = jax.nn.glu(self.linear_start(self.ln(x)))
+        y = _clip_activations(self.depthwise_conv1d(y), self.spec)
+        return x + self.linear_end(jax.nn.silu(self.conv_norm(y)))
 
 
 class ConformerBlock(nnx.Module):
@@ -162,8 +178,11 @@ class ConformerBlock(nnx.Module):
         self.final_ln = RMSNorm(spec.hidden_size)
 
     def __call__(self, x: Array) -> Array:
-        x = self.fflayer_end(self.lconv(self.trans_atten(self.fflayer_start(x))))
-        return self.final_ln(_limit(x, self.spec))
+        x = self.fflayer_start(x)
+        x = self.trans_atten(x)
+        x = self.lconv(x)
+        x = self.fflayer_end(x)
+        return self.final_ln(_clip_activations(x, self.spec))
 
 
 class Conformer(nnx.Module):

@@ -33,7 +33,8 @@ class Conv(nnx.Module):
     def __call__(self, x: Array) -> Array:
         kernel = self.kernel[...].astype(x.dtype)
         padding = self.padding or lax.padtype_to_pads(x.shape[1:3], kernel.shape[:2], (self.stride,) * 2, "SAME")
-        y = kept((convolve_depthwise if self.depthwise else convolve)(x, kernel, self.stride, padding))
+        convolution = convolve_depthwise if self.depthwise else convolve
+        y = kept(convolution(x, kernel, self.stride, padding))
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 

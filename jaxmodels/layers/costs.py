@@ -14,15 +14,15 @@ _RECOMPUTED = "rematted_computation"
 
 def matmul_flops(function: Callable[..., Any], *arguments: Any) -> int:
     """Counts the FLOPs of the matmuls and convolutions that the results need, without those that remat repeats."""
-    return _flops(_needed(jax.make_jaxpr(function)(*arguments).jaxpr))
+    return _flops(_without_dead_code(jax.make_jaxpr(function)(*arguments).jaxpr))
 
 
 def working_bytes(jaxpr: Jaxpr) -> int:
     """Returns the most bytes that are alive at once besides the arguments. Fusion makes the true figure smaller."""
-    return _peak(_needed(jaxpr))
+    return _peak(_without_dead_code(jaxpr))
 
 
-def _needed(jaxpr: Jaxpr) -> Jaxpr:
+def _without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
     return dce_jaxpr(jaxpr, True)[0]
 
 
@@ -31,15 +31,17 @@ def _flops(jaxpr: Jaxpr) -> int:
 
 
 def _flops_of(eqn: JaxprEqn) -> int:
-    arrays: list[Any] = [variable.aval for variable in (*eqn.invars, *eqn.outvars)]
+    operands: list[Any] = [variable.aval for variable in eqn.invars]
+    results: list[Any] = [variable.aval for variable in eqn.outvars]
     match eqn.primitive.name:
         case "dot_general":
-            (summed, _), _ = eqn.params["dimension_numbers"]
-            return 2 * arrays[-1].size * math.prod(arrays[0].shape[axis] for axis in summed)
+            (summed_axes, _), _ = eqn.params["dimension_numbers"]
+            return 2 * results[0].size * math.prod(operands[0].shape[axis] for axis in summed_axes)
         case "conv_general_dilated":
-            outputs = arrays[1].shape[eqn.params["dimension_numbers"].rhs_spec[0]]
+            kernel = operands[1]
+            output_channels = kernel.shape[eqn.params["dimension_numbers"].rhs_spec[0]]
             # The gradient of a strided convolution is written with zeros between its inputs.
-            return 2 * arrays[-1].size * arrays[1].size // outputs // math.prod(eqn.params["lhs_dilation"])
+            return 2 * results[0].size * kernel.size // output_channels // math.prod(eqn.params["lhs_dilation"])
         case "cond":  # The last branch is the accelerators'.
             return _flops(eqn.params["branches"][-1].jaxpr)
     return eqn.params.get("length", 1) * sum(map(_flops, jaxprs_in_params(eqn.params)))
@@ -51,7 +53,8 @@ def _peak(jaxpr: Jaxpr) -> int:
         last_use |= {variable: number for variable in eqn.invars if isinstance(variable, Var)}
     last_use |= {variable: len(jaxpr.eqns) for variable in jaxpr.outvars if isinstance(variable, Var)}
     freed_after = [0] * (len(jaxpr.eqns) + 1)
-    alive = peak = 0
+    alive = 0
+    peak = 0
     for number, eqn in enumerate(jaxpr.eqns):
         made = 0
         # A barrier's results are its operands.
@@ -59,8 +62,10 @@ def _peak(jaxpr: Jaxpr) -> int:
             for variable in eqn.outvars:
                 made += _bytes(variable)
                 freed_after[last_use.get(variable, number)] += _bytes(variable)
-        inside = max(map(_peak, jaxprs_in_params(eqn.params)), default=0)
-        peak = max(peak, alive + (made + inside if eqn.primitive.name == "scan" else max(made, inside)))
+        inner_peak = max(map(_peak, jaxprs_in_params(eqn.params)), default=0)
+        # A scan's stacked results exist while its body runs.
+        during = made + inner_peak if eqn.primitive.name == "scan" else max(made, inner_peak)
+        peak = max(peak, alive + during)
         alive += made - freed_after[number]
     return peak
 

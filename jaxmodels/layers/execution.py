@@ -24,7 +24,7 @@ KEPT_WITHOUT_REMAT = "attention_weights"
 class ExecutionOptions:
     """The defaults suit any accelerator. They may change when a run resumes."""
 
-    device: Any = None
+    device: jax.Device | None = None
     """The device that is compiled for. It is None under the user's own `jit`, which may lower for any platform."""
     remat: Remat | None = None
     """None leaves the choice to each stack of layers, where the device's memory is not known."""
@@ -41,12 +41,12 @@ class ExecutionOptions:
 
     @classmethod
     def for_platform(cls, platform: str) -> Self:
-        if platform == "cpu":  # Small pieces are work enough, and stay nearer to its caches.
+        if platform == "cpu":  # Small chunks keep a CPU busy, and fit its caches better.
             return cls(loss_tokens=128, attention_scores=1 << 28, prefill_tokens=128, frames=1)
         return cls()
 
     @classmethod
-    def for_device(cls, device: Any, memory: int | None) -> Self:
+    def for_device(cls, device: jax.Device, memory: int | None) -> Self:
         """Sizes the chunks so that the scores and the logits each take a few percent of its `memory`."""
         options = replace(cls.for_platform(device.platform), device=device)
         if memory is None:
@@ -83,7 +83,7 @@ def expected_trips(count: int) -> contextlib.AbstractContextManager[Any]:
 
 
 def kept(x: Array) -> Array:
-    """Marks an array that is dear to compute again."""
+    """Marks an array that is expensive to compute again, so that the remat "matmuls" keeps it."""
     return checkpoint_name(x, KEPT)
 
 
@@ -97,6 +97,7 @@ def _with_remat(layer: Callable[..., Any], remat: Remat, in_scan: bool) -> Calla
     if remat == "none" and not in_scan:
         return jax.jit(layer)
     # A scan copies what it keeps into a stack and out again, which takes longer than elementwise work does.
-    names = {"none": (KEPT, KEPT_WITHOUT_REMAT), "matmuls": (KEPT,), "full": ()}[remat]
+    saved_names = {"none": (KEPT, KEPT_WITHOUT_REMAT), "matmuls": (KEPT,), "full": ()}[remat]
+    policy = jax.checkpoint_policies.save_only_these_names(*saved_names)
     # A scan also keeps XLA from merging the recomputation with the forward pass.
-    return jax.checkpoint(layer, policy=jax.checkpoint_policies.save_only_these_names(*names), prevent_cse=not in_scan)
+    return jax.checkpoint(layer, policy=policy, prevent_cse=not in_scan)

@@ -2,17 +2,18 @@
 
 Each expert takes its own tokens a block at a time, in a loop whose length depends on the routing. Over a mesh, the
 experts stay where they are and the tokens are sent to them. Axes: B batch, T tokens, R all rows' tokens,
-D width, E experts.
+D hidden size, E experts.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
+from jax.custom_derivatives import CustomVJPPrimal
 from jax.sharding import PartitionSpec
 
 from jaxmodels.layers.execution import expected_trips
@@ -21,7 +22,9 @@ from jaxmodels.layers.projection.einsum import Einsum, linear
 from jaxmodels.layers.specs import ExpertsSpec
 from jaxmodels.layers.stacked import stack_of
 from jaxmodels.layers.variables import keep_float32
-from jaxmodels.parallel.sharding import active_mesh, batch_axes, constrain, expert_axes
+from jaxmodels.parallel.sharding import active_mesh, batch_axes_besides, constrain, expert_axes
+
+Carry = TypeVar("Carry")
 
 _SMALLEST_BLOCK = 8
 _LARGEST_BLOCK = 512
@@ -47,11 +50,10 @@ def make_experts(
     hidden_size: int, spec: ExpertsSpec, activation: Callable[[Array], Array], rngs: nnx.Rngs
 ) -> FeedForward:
     """Returns one MLP whose weights have a leading axis of experts."""
-    experts = stack_of(
-        functools.partial(FeedForward, hidden_size, spec.intermediate_size, activation), spec.count, rngs
-    )
+    make_expert = functools.partial(FeedForward, hidden_size, spec.intermediate_size, activation)
+    experts = stack_of(make_expert, spec.count, rngs)
     for einsum in (experts.gating_einsum, experts.linear):
-        einsum.variable.set_metadata(axes=("experts", *[None] * len(einsum.weight_letters)))
+        einsum.variable.set_metadata(axes=("experts",) + (None,) * len(einsum.weight_letters))
         einsum.default_lora_target = False
     return experts
 
@@ -66,8 +68,10 @@ def route(logits: Array, top_k: int, real: Array) -> tuple[Array, ExpertLoad]:
 
 
 def load_balancing_loss(loads: Sequence[ExpertLoad]) -> Array:
-    """Returns the Switch Transformer's loss, over all the layers together as in transformers. An even load gives k."""
-    tokens, choices, probabilities = map(sum, zip(*loads, strict=True))
+    """Returns the Switch Transformer's loss, over all the layers together as in transformers. Even loads give top_k."""
+    tokens = sum(load.tokens for load in loads)
+    choices = sum(load.choices for load in loads)
+    probabilities = sum(load.probabilities for load in loads)
     return loads[0].choices.size * jnp.sum(choices * probabilities) / jnp.maximum(tokens, 1.0) ** 2
 
 
@@ -77,91 +81,129 @@ def run_experts(experts: FeedForward, spec: ExpertsSpec, x: Array, routing_weigh
     x = constrain(x)
     routing_weights = constrain(routing_weights)
 
-    def own_experts(weights: list[Array], x: Array, routing_weights: Array) -> Array:
+    def run_local_experts(weights: list[Array], x: Array, routing_weights: Array) -> Array:
         rows = x.reshape(-1, x.shape[-1])
         mean_load = -(-len(rows) * spec.top_k // spec.count)
-        size = min(max(1 << (mean_load - 1).bit_length(), _SMALLEST_BLOCK), _LARGEST_BLOCK, len(rows))
+        power_of_two = 1 << (mean_load - 1).bit_length()
+        block_size = min(max(power_of_two, _SMALLEST_BLOCK), _LARGEST_BLOCK, len(rows))
         # Loads vary, so an expert whose mean load is a whole block needs a second one about half of the time.
-        usual_blocks = round(routing_weights.shape[-1] * max(mean_load / size + 0.5, 1))
+        usual_blocks = round(routing_weights.shape[-1] * max(mean_load / block_size + 0.5, 1))
         with expected_trips(usual_blocks):
-            return _mix(structure, size, weights, rows, routing_weights.reshape(len(rows), -1)).reshape(x.shape)
+            return _mix(structure, block_size, weights, rows, routing_weights.reshape(len(rows), -1)).reshape(x.shape)
 
-    if (mesh := active_mesh()) is None:
-        return own_experts(weights, x, routing_weights)
-    across = expert_axes(mesh, spec.count)
-    rows = tuple(name for name in batch_axes(mesh, len(x)) or () if name not in across)
-    specs = PartitionSpec(across), PartitionSpec(rows), PartitionSpec(rows, None, across)
+    mesh = active_mesh()
+    if mesh is None:
+        return run_local_experts(weights, x, routing_weights)
+    axes_of_experts = expert_axes(mesh, spec.count)
+    axes_of_rows = batch_axes_besides(axes_of_experts, mesh, len(x))
+    weights_spec = PartitionSpec(axes_of_experts)
+    x_spec = PartitionSpec(axes_of_rows)
+    routing_spec = PartitionSpec(axes_of_rows, None, axes_of_experts)
 
-    def all_experts(*arguments: Any) -> Array:
-        return lax.psum(own_experts(*arguments), across)
+    def run_all_experts(weights: list[Array], x: Array, routing_weights: Array) -> Array:
+        return lax.psum(run_local_experts(weights, x, routing_weights), axes_of_experts)
 
-    sharded = jax.shard_map(all_experts, in_specs=specs, out_specs=specs[1], check_vma=False)
+    sharded = jax.shard_map(
+        run_all_experts, in_specs=(weights_spec, x_spec, routing_spec), out_specs=x_spec, check_vma=False
+    )
     return constrain(sharded(weights, x, routing_weights))
 
 
-def _loop_over_blocks(routing_weights: Array, size: int, body: Callable[[Array, Array, Any], Any], first: Any) -> Any:
+class _Block(NamedTuple):
+    """One expert's weights, and a block of the tokens that are routed to it."""
+
+    weights: list[Array]
+    x: Array
+    routing_weights: Array
+
+
+class _Differentiable(NamedTuple):
+    """The inputs of `_mix` that get a gradient, or those gradients."""
+
+    trained_weights: dict[int, Array]
+    x: Array
+    routing_weights: Array
+
+
+def _loop_over_blocks(
+    routing_weights: Array, block_size: int, body: Callable[[Array, Array, Carry], Carry], initial: Carry
+) -> Carry:
     """Calls `body(expert, rows, carry)` for each block. A block that is not full ends in rows past the last."""
-    ranks = jnp.cumsum(routing_weights.T != 0, axis=1)
-    blocks = -(-ranks[:, -1] // size)
-    ends = jnp.cumsum(blocks)
+    routed_so_far = jnp.cumsum(routing_weights.T != 0, axis=1)  # [E, R]
+    block_counts = -(-routed_so_far[:, -1] // block_size)
+    block_ends = jnp.cumsum(block_counts)
 
-    def step(number: Array, carry: Any) -> Any:
-        expert = jnp.sum(ends <= number)
-        before = (number - ends[expert] + blocks[expert]) * size + jnp.arange(size)
-        return body(expert, jnp.sum(ranks[expert] <= before[:, None], axis=1), carry)
+    def step(number: Array, carry: Carry) -> Carry:
+        expert = jnp.sum(block_ends <= number)
+        number_within_expert = number - block_ends[expert] + block_counts[expert]
+        ranks = number_within_expert * block_size + jnp.arange(block_size)
+        rows = jnp.sum(routed_so_far[expert] <= ranks[:, None], axis=1)
+        return body(expert, rows, carry)
 
-    return lax.fori_loop(0, ends[-1], step, first)
-
-
-def _block(weights: list[Array], x: Array, routing_weights: Array, expert: Array, rows: Array) -> tuple[Any, ...]:
-    routing_weight = routing_weights.at[rows, expert].get(mode="fill", fill_value=0)
-    return [each[expert] for each in weights], x.at[rows].get(mode="clip"), routing_weight
+    return lax.fori_loop(0, block_ends[-1], step, initial)
 
 
-def _apply(structure: Any, weights: list[Array], x: Array, routing_weight: Array) -> Array:
-    return jax.tree.unflatten(structure, weights)(x) * routing_weight[:, None]
+def _take_block(weights: list[Array], x: Array, routing_weights: Array, expert: Array, rows: Array) -> _Block:
+    block_routing = routing_weights.at[rows, expert].get(mode="fill", fill_value=0)
+    return _Block([stack[expert] for stack in weights], x.at[rows].get(mode="clip"), block_routing)
+
+
+def _run_block(structure: Any, block: _Block) -> Array:
+    expert = jax.tree.unflatten(structure, block.weights)
+    return expert(block.x) * block.routing_weights[:, None]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _mix(structure: Any, size: int, weights: list[Array], x: Array, routing_weights: Array) -> Array:
+def _mix(structure: Any, block_size: int, weights: list[Array], x: Array, routing_weights: Array) -> Array:
     """Sums the experts' outputs for x [R, D] by their routing weights [R, E]. JAX cannot differentiate this loop."""
 
-    def add(expert: Array, rows: Array, total: Array) -> Array:
-        return total.at[rows].add(_apply(structure, *_block(weights, x, routing_weights, expert, rows)), mode="drop")
+    def add_block(expert: Array, rows: Array, total: Array) -> Array:
+        block = _take_block(weights, x, routing_weights, expert, rows)
+        return total.at[rows].add(_run_block(structure, block), mode="drop")
 
-    return _loop_over_blocks(routing_weights, size, add, jnp.zeros(x.shape, jnp.float32)).astype(x.dtype)
+    return _loop_over_blocks(routing_weights, block_size, add_block, jnp.zeros(x.shape, jnp.float32)).astype(x.dtype)
 
 
-def _mix_forward(structure: Any, size: int, weights: list[Any], x: Any, routing_weights: Any) -> tuple[Array, Any]:
+def _mix_forward(
+    structure: Any,
+    block_size: int,
+    weights: list[CustomVJPPrimal],
+    x: CustomVJPPrimal,
+    routing_weights: CustomVJPPrimal,
+) -> tuple[Array, tuple[list[Array], _Differentiable]]:
+    all_weights = [weight.value for weight in weights]
     # Frozen experts get no gradient, which would be as large as they are.
-    trained = {index: each.value for index, each in enumerate(weights) if each.perturbed}
-    arguments = [each.value for each in weights], x.value, routing_weights.value
-    return _mix(structure, size, *arguments), (trained, *arguments)
+    trained_weights = {index: weight.value for index, weight in enumerate(weights) if weight.perturbed}
+    y = _mix(structure, block_size, all_weights, x.value, routing_weights.value)
+    return y, (all_weights, _Differentiable(trained_weights, x.value, routing_weights.value))
 
 
-def _mix_backward(structure: Any, size: int, saved: Any, gradient: Array) -> tuple[Any, ...]:
-    trained, weights, x, routing_weights = saved
+def _mix_backward(
+    structure: Any, block_size: int, saved: tuple[list[Array], _Differentiable], gradient: Array
+) -> tuple[list[Array | None], Array, Array]:
+    weights, inputs = saved
 
-    def add(expert: Array, rows: Array, totals: Any) -> Any:
-        own, *inputs = _block(weights, x, routing_weights, expert, rows)
+    def add_block(expert: Array, rows: Array, totals: _Differentiable) -> _Differentiable:
+        block = _take_block(weights, inputs.x, inputs.routing_weights, expert, rows)
 
-        def apply(changing: dict[int, Array], *inputs: Array) -> Array:
-            return _apply(structure, [changing.get(index, each) for index, each in enumerate(own)], *inputs)
+        def run(trained_weights: dict[int, Array], x: Array, routing_weights: Array) -> Array:
+            merged_weights = [trained_weights.get(index, weight) for index, weight in enumerate(block.weights)]
+            return _run_block(structure, _Block(merged_weights, x, routing_weights))
 
-        pull_back = jax.vjp(apply, {index: own[index] for index in trained}, *inputs)[1]
-        of_weights, of_x, of_routing = pull_back(gradient.at[rows].get(mode="clip").astype(jnp.float32))
-        return (
-            jax.tree.map(lambda total, part: total.at[expert].add(part), totals[0], of_weights),
-            totals[1].at[rows].add(of_x, mode="drop"),
-            totals[2].at[rows, expert].add(of_routing, mode="drop"),
+        trained_weights = {index: block.weights[index] for index in inputs.trained_weights}
+        _, pull_back = jax.vjp(run, trained_weights, block.x, block.routing_weights)
+        block_gradient = gradient.at[rows].get(mode="clip").astype(jnp.float32)
+        weight_gradients, x_gradient, routing_gradient = pull_back(block_gradient)
+        return _Differentiable(
+            jax.tree.map(lambda total, term: total.at[expert].add(term), totals.trained_weights, weight_gradients),
+            totals.x.at[rows].add(x_gradient, mode="drop"),
+            totals.routing_weights.at[rows, expert].add(routing_gradient, mode="drop"),
         )
 
-    zeros = jax.tree.map(lambda each: jnp.zeros(each.shape, jnp.float32), (trained, x, routing_weights))
-    totals = _loop_over_blocks(routing_weights, size, add, zeros)
-    of_weights, *others = jax.tree.map(
-        lambda total, each: total.astype(each.dtype), totals, (trained, x, routing_weights)
-    )
-    return [of_weights.get(index) for index in range(len(weights))], *others
+    zeros = jax.tree.map(lambda array: jnp.zeros(array.shape, jnp.float32), inputs)
+    totals = _loop_over_blocks(inputs.routing_weights, block_size, add_block, zeros)
+    totals = jax.tree.map(lambda total, array: total.astype(array.dtype), totals, inputs)
+    return [totals.trained_weights.get(index) for index in range(len(weights))], totals.x, totals.routing_weights
 
 
 _mix.defvjp(_mix_forward, _mix_backward, symbolic_zeros=True)

@@ -1,4 +1,4 @@
-"""The gated MLP. Axes: D width, F hidden, G gate or value."""
+"""The gated MLP. Axes: D hidden size, F intermediate size, G gate or value."""
 
 import functools
 from collections.abc import Callable

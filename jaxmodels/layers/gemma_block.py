@@ -1,4 +1,4 @@
-"""What the blocks of both Gemmas are made of. Axes: D width, P per-layer width."""
+"""What the blocks of both Gemmas are made of. Axes: D hidden size, P per-layer size."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ from jaxmodels.layers.projection.einsum import Einsum
 
 
 class GemmaBlock(nnx.Module):
-    """Attention and a gated MLP, each between two norms. A family wires up the attention."""
+    """Attention and a gated MLP, each between two norms. A subclass's `__call__` wires them up."""
 
     def __init__(
         self,
@@ -34,9 +34,6 @@ class GemmaBlock(nnx.Module):
 
     def attention_input(self, x: Array) -> Array:
         return self.pre_attention_norm(x)
-
-    def feed_forward(self, x: Array) -> Array:
-        return x + self.post_ffw_norm(self.mlp(self.pre_ffw_norm(x)))
 
     def add_per_layer_input(self, size: int, *, rngs: nnx.Rngs) -> None:
         hidden_size = self.attn.spec.hidden_size

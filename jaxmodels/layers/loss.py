@@ -15,11 +15,14 @@ _LARGEST_SAFE_LOGIT = 60
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def logprobs_from_logits(logits: Array, tokens: Array, bound: float | None = None) -> Array:
     """A `bound` on the logits' size, such as a soft cap, spares the pass over them that finds the largest."""
-    return jnp.subtract(*_chosen_and_log_partition(logits, tokens, bound))
+    chosen, log_partition = _chosen_and_log_partition(logits, tokens, bound)
+    return jnp.subtract(chosen, log_partition)
 
 
 @logprobs_from_logits.defjvp
-def _token_logprobs_jvp(bound: float | None, primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
+def _logprobs_jvp(
+    bound: float | None, primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
     """Written out, so that the backward pass reads the logits once."""
     logits, tokens = primals
     chosen, log_partition = _chosen_and_log_partition(logits, tokens, bound)
@@ -35,7 +38,7 @@ def _chosen_and_log_partition(logits: Array, tokens: Array, bound: float | None)
     is_safe = bound is not None and bound <= _LARGEST_SAFE_LOGIT
     shift = jnp.zeros(logits.shape[:-1]) if is_safe else logits.max(axis=-1)
 
-    def apart(*terms: Array) -> tuple[Array, ...]:
+    def in_two_passes(*terms: Array) -> tuple[Array, ...]:
         return tuple(term.sum(axis=-1) for term in terms)
 
     def in_one_pass(*terms: Array) -> tuple[Array, ...]:
@@ -43,6 +46,7 @@ def _chosen_and_log_partition(logits: Array, tokens: Array, bound: float | None)
         return jax.lax.reduce(terms, (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), (logits.ndim - 1,))
 
     # A masked sum, unlike a gather, needs no more than a sum across the devices that share the vocabulary.
-    terms = jnp.where(_one_hot(logits, tokens), logits, 0), jnp.exp(logits - shift[..., None])
-    chosen, partition = for_platform(*terms, cuda=in_one_pass, default=apart)
+    masked_logits = jnp.where(_one_hot(logits, tokens), logits, 0)
+    exponentials = jnp.exp(logits - shift[..., None])
+    chosen, partition = for_platform(masked_logits, exponentials, cuda=in_one_pass, default=in_two_passes)
     return chosen, shift + jnp.log(partition)

@@ -18,13 +18,13 @@ def _normalized_jvp(eps: float, primals: tuple[Array, Array], tangents: tuple[Ar
     """Keeps only the input. A GPU then has one kernel for each pass, where a kept factor would give it three."""
 
     @jax.checkpoint
-    def tangent(x: Array, scale: Array, of_x: Array, of_scale: Array) -> Array:
-        wide = x.astype(jnp.float32)
-        unit = _unit_rms(wide, eps)
-        # This is the factor in `unit`. Spelt alike, XLA would share it, and so split the kernel.
-        moved = of_x * lax.rsqrt(eps - jnp.mean(-wide * wide, axis=-1, keepdims=True))
-        of_unit = moved - unit * jnp.mean(unit * moved, axis=-1, keepdims=True)
-        return (of_unit * scale + unit * of_scale).astype(x.dtype)
+    def tangent(x: Array, scale: Array, x_tangent: Array, scale_tangent: Array) -> Array:
+        x_float32 = x.astype(jnp.float32)
+        unit = _unit_rms(x_float32, eps)
+        # This equals the rsqrt in `_unit_rms`. Were both written alike, XLA would share it and so split the kernel.
+        scaled_tangent = x_tangent * lax.rsqrt(eps - jnp.mean(-x_float32 * x_float32, axis=-1, keepdims=True))
+        unit_tangent = scaled_tangent - unit * jnp.mean(unit * scaled_tangent, axis=-1, keepdims=True)
+        return (unit_tangent * scale + unit * scale_tangent).astype(x.dtype)
 
     return _normalized(*primals, eps), tangent(*primals, *tangents)
 
@@ -47,7 +47,9 @@ class RMSNorm(nnx.Module):
         self.scale = nnx.Param(jnp.full(features, 1.0 - offset, jnp.float32))
 
     def __call__(self, x: Array) -> Array:
-        scale = self.scale[...].astype(jnp.float32) + self.offset if self.offset else self.scale[...]
+        scale = self.scale[...]
+        if self.offset:
+            scale = scale.astype(jnp.float32) + self.offset
         return _normalized(x, scale, self.eps)
 
 

@@ -10,13 +10,17 @@ from jaxmodels.parallel.sharding import constrain
 def take_places(x: Array, places: Array, batch_axis: int = 0) -> Array:
     """Takes [..., B, T, ...] to [..., B, S, ...]."""
 
-    def of_row(row: Array, places: Array) -> Array:
+    def take_from_row(row: Array, places: Array) -> Array:
         return jnp.take(row, places, axis=batch_axis, mode="clip")
 
-    return constrain(jax.vmap(of_row, (batch_axis, 0), batch_axis)(x, places), batch_axis)
+    return constrain(jax.vmap(take_from_row, (batch_axis, 0), batch_axis)(x, places), batch_axis)
 
 
 def put_places(x: Array, places: Array, length: int) -> Array:
     """Takes [B, S, ...] back to [B, T, ...], with zeros at the other places. A place may come twice."""
-    row = jnp.zeros_like(x, shape=(length, *x.shape[2:]))
-    return constrain(jax.vmap(lambda values, places: row.at[places].set(values, mode="drop"))(x, places))
+    zeros = jnp.zeros_like(x, shape=(length, *x.shape[2:]))
+
+    def put_in_row(values: Array, places: Array) -> Array:
+        return zeros.at[places].set(values, mode="drop")
+
+    return constrain(jax.vmap(put_in_row)(x, places))

@@ -62,7 +62,7 @@ class DeltaSpec:
 
     @property
     def channels(self) -> int:
-        """The width of the fused projection, which holds all queries, then all keys, then all values."""
+        """The output size of the fused projection, which holds all queries, then all keys, then all values."""
         return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
 

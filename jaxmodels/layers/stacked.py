@@ -15,7 +15,8 @@ from jaxmodels.parallel.sharding import constrain
 
 def stack_of(make: Callable[..., nnx.Module], count: int, rngs: nnx.Rngs) -> Any:
     """Returns one module whose variables all have a leading axis of `count`."""
-    return jax.vmap(lambda key: make(rngs=nnx.Rngs(key)))(jax.random.split(rngs.params(), count))
+    keys = jax.random.split(rngs.params(), count)
+    return jax.vmap(lambda key: make(rngs=nnx.Rngs(key)))(keys)
 
 
 class StackedLayers(nnx.Module):
@@ -34,14 +35,17 @@ class StackedLayers(nnx.Module):
             if self.is_trained and options.remat == "none" and options.platform == "cuda":
                 return self._unrolled(x, *shared)
             call = rematerialized(call_block, in_scan=True)
-            return jax.lax.scan(lambda x, block: (call(block, x, *shared), None), x, self.block)[0]
+            x, _ = jax.lax.scan(lambda x, block: (call(block, x, *shared), None), x, self.block)
+            return x
 
     def _unrolled(self, x: Array, *shared: Any) -> Array:
         stacks, structure = jax.tree.flatten(self.block)
-        for arrays in zip(*map(jnp.unstack, stacks), strict=True):
-            x = rematerialized(call_block)(jax.tree.unflatten(structure, arrays), x, *shared)
+        unstacked = [jnp.unstack(stack) for stack in stacks]
+        for block_arrays in zip(*unstacked, strict=True):
+            block = jax.tree.unflatten(structure, block_arrays)
+            x = rematerialized(call_block)(block, x, *shared)
         return x
 
 
-def call_block(block: Any, x: Array, *shared: Any) -> Array:
+def call_block(block: nnx.Module, x: Array, *shared: Any) -> Array:
     return constrain(materialized(block)(x, *shared))

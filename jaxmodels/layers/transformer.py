@@ -1,6 +1,6 @@
 """The plain transformer block, with LayerNorms and biases.
 
-Axes: D width, C query, key or value, N heads, H head size.
+Axes: D hidden size, C query, key or value, N heads, H head_dim.
 """
 
 from collections.abc import Callable
@@ -20,23 +20,23 @@ _SEES_ALL = AttentionMask()
 
 def exact_gelu(x: Array) -> Array:
     """Computes GELU with erf, as PyTorch does. JAX's own uses erfc, which is half as fast on a CPU."""
-    wide = x.astype(jnp.float32)
-    return (wide / 2 * (1 + jax.lax.erf(wide * 2**-0.5))).astype(x.dtype)
+    x_float32 = x.astype(jnp.float32)
+    return (x_float32 / 2 * (1 + jax.lax.erf(x_float32 * 2**-0.5))).astype(x.dtype)
 
 
 class FusedQKVAttention(nnx.Module):
     """Attention with one fused QKV projection. It returns the heads side by side, as [B, T, N * H]."""
 
-    def __init__(self, hidden_size: int, heads: int, size: int, *, rngs: nnx.Rngs) -> None:
-        self.qkv = Einsum("D,CNHD", (3, heads, size, hidden_size), ("heads", None, "embed"), bias=True, rngs=rngs)
+    def __init__(self, hidden_size: int, heads: int, head_dim: int, *, rngs: nnx.Rngs) -> None:
+        self.qkv = Einsum("D,CNHD", (3, heads, head_dim, hidden_size), ("heads", None, "embed"), bias=True, rngs=rngs)
 
     def __call__(self, x: Array, mask: AttentionMask = _SEES_ALL, angles: Array | None = None) -> Array:
         queries, keys, values = jnp.unstack(self.qkv(x), axis=2)
         if angles is not None:
             queries = rotate(queries, angles)
             keys = rotate(keys, angles)
-        mixed = attend(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), mask, queries.shape[-1] ** -0.5)
-        return mixed.reshape(*x.shape[:2], -1)
+        attended = attend(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), mask, queries.shape[-1] ** -0.5)
+        return attended.reshape(*x.shape[:2], -1)
 
 
 class MLP(nnx.Module):

@@ -60,5 +60,8 @@ GPUS = {
 
 def chip_of(device_kind: str) -> Chip | None:
     """Returns the first chip whose name the kind holds as whole words, so that an L40 is not taken for an L4."""
-    words = f" {device_kind.replace('-', ' ')} "
-    return next((chip for chip in CHIPS.values() if any(f" {kind} " in words for kind in chip.kinds)), None)
+    padded_kind = f" {device_kind.replace('-', ' ')} "
+    for chip in CHIPS.values():
+        if any(f" {kind} " in padded_kind for kind in chip.kinds):
+            return chip
+    return None

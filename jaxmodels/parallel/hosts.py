@@ -51,7 +51,8 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
 def _is_own_name_for_loopback(host: str) -> bool:
     """Debian and Ubuntu give a machine's own name the address 127.0.1.1."""
     with contextlib.suppress(OSError):
-        return host not in ("localhost", address := socket.gethostbyname(host)) and address.startswith("127.")
+        address = socket.gethostbyname(host)
+        return host not in ("localhost", address) and address.startswith("127.")
     return False
 
 
@@ -59,7 +60,8 @@ def _gpus_of_a_whole_slurm_node() -> list[int] | None:
     """Returns all the GPUs of a node that has a single Slurm task. JAX would give that task only one."""
     tasks = os.environ.get("SLURM_NTASKS")
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if tasks and gpus and tasks == os.environ.get("SLURM_STEP_NUM_NODES") and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
+    has_one_task_per_node = bool(tasks) and tasks == os.environ.get("SLURM_STEP_NUM_NODES")
+    if gpus and has_one_task_per_node and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
         return list(range(len(gpus.split(","))))
     return None
 
@@ -89,10 +91,8 @@ def gather(value: Any) -> list[Any]:
         return [value]
     data = json.dumps(value).encode()
     longest = int(multihost_utils.process_allgather(np.int32(len(data))).max())
-    return [
-        json.loads(row.tobytes())
-        for row in multihost_utils.process_allgather(np.frombuffer(data.ljust(longest), np.uint8))
-    ]
+    rows = multihost_utils.process_allgather(np.frombuffer(data.ljust(longest), np.uint8))
+    return [json.loads(row.tobytes()) for row in rows]
 
 
 @contextlib.contextmanager

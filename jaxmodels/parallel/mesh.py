@@ -7,7 +7,6 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -23,45 +22,48 @@ MESH_AXES = ("data", "fsdp", "tensor")
 
 def parse_mesh(text: str, devices: int) -> dict[str, int]:
     """Returns the size of each axis. One may be given as -1, which takes the devices that the others leave."""
-    given: dict[str, int] = {}
+    stated_sizes: dict[str, int] = {}
     for entry in text.split(","):
         match = re.fullmatch(rf"({'|'.join(MESH_AXES)})=([1-9]\d*|-1)", entry.strip())
-        if not match or match[1] in given or (match[2] == "-1" and -1 in given.values()):
+        if not match or match[1] in stated_sizes or (match[2] == "-1" and -1 in stated_sizes.values()):
             raise InputError(
                 f"--mesh has '{entry}'. Give each axis once, as in data=2,fsdp=2,tensor=2, and at most one as -1."
             )
-        given[match[1]] = int(match[2])
-    fixed = abs(math.prod(given.values()))
-    sizes = {axis: given.get(axis, 1) for axis in MESH_AXES}
-    sizes = {axis: math.ceil(devices / fixed) if size == -1 else size for axis, size in sizes.items()}
-    wanted = math.prod(sizes.values())
-    if wanted > devices or (wanted < devices and jax.process_count() > 1):
-        raise InputError(f"--mesh {text} takes {wanted} devices, and there are {devices}. Give sizes of that product.")
+        stated_sizes[match[1]] = int(match[2])
+    stated_devices = abs(math.prod(stated_sizes.values()))
+    sizes = {axis: stated_sizes.get(axis, 1) for axis in MESH_AXES}
+    sizes = {axis: math.ceil(devices / stated_devices) if size == -1 else size for axis, size in sizes.items()}
+    mesh_devices = math.prod(sizes.values())
+    if mesh_devices > devices or (mesh_devices < devices and jax.process_count() > 1):
+        raise InputError(
+            f"--mesh {text} takes {mesh_devices} devices, and there are {devices}. Give sizes of that product."
+        )
     return sizes
 
 
-def default_sizes(batch: int, devices: Sequence[Any]) -> dict[str, int]:
+def default_sizes(batch: int, devices: Sequence[jax.Device]) -> dict[str, int]:
     """Gives each slice a copy of the model, with FSDP as far as the batch divides and tensor parallelism beyond."""
     slices = _slice_count(devices)
-    rows = math.gcd(max(batch // slices, 1), len(devices) // slices)
-    return {"data": slices, "fsdp": rows, "tensor": len(devices) // slices // rows}
+    fsdp = math.gcd(max(batch // slices, 1), len(devices) // slices)
+    return {"data": slices, "fsdp": fsdp, "tensor": len(devices) // slices // fsdp}
 
 
-def build_mesh(sizes: dict[str, int], devices: Sequence[Any]) -> Mesh:
+def build_mesh(sizes: dict[str, int], devices: Sequence[jax.Device]) -> Mesh:
     shape = tuple(sizes.values())
     count = math.prod(sizes.values())
     if count < len(devices):
-        grid = np.reshape(devices[:count], shape)  # Part of a slice need not be a box, which JAX's layouts require.
-    elif (slices := _slice_count(devices)) == 1:
+        # Part of a slice need not be a box, which JAX's layouts require.
+        grid = np.reshape(devices[:count], shape)
+    elif _slice_count(devices) == 1:
         grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     else:
-        across = _across_slices(sizes, slices)
+        across = _across_slices(sizes, _slice_count(devices))
         within = tuple(size // share for size, share in zip(shape, across, strict=True))
         grid = mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
     return Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * len(shape))
 
 
-def _slice_count(devices: Sequence[Any]) -> int:
+def _slice_count(devices: Sequence[jax.Device]) -> int:
     _, counts = np.unique([getattr(device, "slice_index", 0) for device in devices], return_counts=True)
     if len(set(counts)) > 1:
         raise InputError(f"The nodes or slices have {', '.join(map(str, counts))} devices. Give each the same number.")
@@ -85,8 +87,9 @@ def _across_slices(sizes: dict[str, int], slices: int) -> list[int]:
 def spare_threads_for_simulated_devices() -> None:
     """Adds threads to XLA's CPU client, which must not have started yet.
 
-    It starts one thread a device, and a collective blocks it, so a mesh can deadlock.
+    The client starts one thread a device, and a collective blocks that thread, so a mesh can deadlock.
     """
     flag = re.search(r"force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
-    if (count := int(flag[1]) if flag else jax.config.values["jax_num_cpu_devices"]) > 1:
+    count = int(flag[1]) if flag else jax.config.values["jax_num_cpu_devices"]
+    if count > 1:
         os.environ.setdefault("PJRT_NPROC", str(max(8 * count, os.cpu_count() or 1)))

@@ -3,12 +3,12 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar, cast
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxmodels.errors import InputError
 from jaxmodels.parallel.mesh import build_mesh, default_sizes, parse_mesh, spare_threads_for_simulated_devices
@@ -17,7 +17,7 @@ Axes = tuple[str | None, ...]
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 _BATCH_AXES = ("data", "fsdp")
-# Embedding tables are sharded by rows alone, so that a lookup moves the rows it finds and never the table.
+# Embedding matrices are sharded by rows alone, so that a lookup moves the rows it finds and never the matrix.
 _MESH_AXES_OF = {
     "embed": ("fsdp",),
     "heads": ("tensor",),
@@ -31,39 +31,41 @@ def weight_sharding(axes: Axes, shape: tuple[int, ...], mesh: Mesh | None) -> Sh
     """Maps logical axes to mesh axes, and replicates what does not divide. `axes` names the last axes of `shape`."""
     if mesh is None:
         return jax.sharding.make_single_device_sharding(jax.local_devices()[0])
-    free = dict(mesh.shape)
-    named = zip((None,) * (len(shape) - len(axes)) + axes, shape, strict=True)
-    return NamedSharding(mesh, PartitionSpec(*(_take(free, axis, size) or None for axis, size in named)))
+    free_axes = dict(mesh.shape)
+    logical_axes = (None,) * (len(shape) - len(axes)) + axes
+    spec = [_claim_mesh_axes(free_axes, axis, size) or None for axis, size in zip(logical_axes, shape, strict=True)]
+    return NamedSharding(mesh, PartitionSpec(*spec))
 
 
-def expert_axes(mesh: Any, count: int) -> tuple[str, ...]:
-    return _take(dict(mesh.shape), "experts", count)
+def expert_axes(mesh: Mesh | AbstractMesh, count: int) -> tuple[str, ...]:
+    return _claim_mesh_axes(dict(mesh.shape), "experts", count)
 
 
-def _take(free: dict[str, int], axis: str | None, size: int) -> tuple[str, ...]:
-    taken = []
-    for name in _MESH_AXES_OF.get(axis or "", ()):
-        if name in free and size % free[name] == 0:
-            size //= free.pop(name)
-            taken.append(name)
-    return tuple(taken)
+def _claim_mesh_axes(free_axes: dict[str, int], logical_axis: str | None, size: int) -> tuple[str, ...]:
+    """Returns the mesh axes that a logical axis of this size is sharded over, and removes them from `free_axes`."""
+    claimed = []
+    for name in _MESH_AXES_OF.get(logical_axis or "", ()):
+        if name in free_axes and size % free_axes[name] == 0:
+            size //= free_axes.pop(name)
+            claimed.append(name)
+    return tuple(claimed)
 
 
-def active_mesh() -> Any:
+def active_mesh() -> AbstractMesh | None:
     """Returns the mesh that the current trace is partitioned over. There is none on one device or inside pmap."""
     mesh = jax.sharding.get_abstract_mesh()
     return None if mesh.empty or mesh.size == 1 or not mesh.are_all_axes_auto else mesh
 
 
 def on_weights_mesh(method: Method) -> Method:
-    """Decorates a method that users call under their own `jit`, so that it enters the mesh that the weights lie on.
+    """Decorates a method that users call under their own `jit`, so that it enters the weights' mesh.
 
     Without that, `constrain` would do nothing, and kernels would fail to split.
     """
-    jitted = jax.jit(method)  # Only under jit can an argument that lies on one device be constrained to a mesh.
+    jitted = jax.jit(method)  # Only under jit can an argument that is on one device be constrained to a mesh.
 
     @functools.wraps(method)
-    def call(module: Any, *arguments: Any, **keywords: Any) -> Any:
+    def call(module: object, *arguments: Any, **keywords: Any) -> Any:
         if jax.sharding.get_abstract_mesh().empty:
             mesh = jax.typeof(jax.tree.leaves(module)[0]).sharding.mesh
             if mesh.size > 1:
@@ -74,16 +76,28 @@ def on_weights_mesh(method: Method) -> Method:
     return cast(Method, call)
 
 
-def batch_axes(mesh: Any, rows: int) -> tuple[str, ...] | None:
+def batch_axes(mesh: Mesh | AbstractMesh, rows: int) -> tuple[str, ...] | None:
+    """Returns the mesh axes that a batch of this many rows is sharded over, or None if they do not divide it."""
     names = tuple(name for name in _BATCH_AXES if name in mesh.shape)
-    return names if names and rows % math.prod(mesh.shape[name] for name in names) == 0 else None
+    return names if names and rows % _device_count(mesh, names) == 0 else None
+
+
+def batch_axes_besides(used_axes: tuple[str, ...], mesh: Mesh | AbstractMesh, rows: int) -> tuple[str, ...]:
+    """Returns the batch's mesh axes, without those that a weight is sharded over in the same `shard_map`."""
+    names = batch_axes(mesh, rows) or ()
+    return tuple(name for name in names if name not in used_axes)
+
+
+def _device_count(mesh: Mesh | AbstractMesh, names: tuple[str, ...]) -> int:
+    return math.prod(mesh.shape[name] for name in names)
 
 
 def rows_per_device(rows: int) -> int:
     """Returns how many of a batch's rows each device holds in the current trace."""
     mesh = active_mesh()
-    names = batch_axes(mesh, rows) if mesh else None
-    return rows // math.prod(mesh.shape[name] for name in names or ())
+    if mesh is None:
+        return rows
+    return rows // _device_count(mesh, batch_axes(mesh, rows) or ())
 
 
 def constrain(x: jax.Array, batch_axis: int | None = 0) -> jax.Array:
@@ -91,38 +105,52 @@ def constrain(x: jax.Array, batch_axis: int | None = 0) -> jax.Array:
 
     Do this after every layer: left to itself, the partitioner has returned a right loss with wrong gradients.
     """
-    if (mesh := active_mesh()) is None:
-        return x
-    spec = () if batch_axis is None else (*[None] * batch_axis, batch_axes(mesh, x.shape[batch_axis]))
-    return jax.lax.with_sharding_constraint(x, PartitionSpec(*spec))
-
-
-def look_up(take: Callable[[Any, jax.Array], jax.Array], tables: Any, ids: jax.Array) -> jax.Array:
-    """Computes `take(tables, ids)` for tables that are sharded by rows, which the partitioner would all-gather."""
     mesh = active_mesh()
-    size = len(jax.tree.leaves(tables)[0])
-    if mesh is None or not (across := _take(dict(mesh.shape), "vocab", size)):
-        return take(tables, ids)
-    apart = tuple(name for name in batch_axes(mesh, len(ids)) or () if name not in across)
-    if ids.size // math.prod(mesh.shape[name] for name in apart) > size:
-        return take(tables, ids)  # The rows would outweigh the table.
-
-    def from_own_rows(tables: Any, ids: jax.Array) -> jax.Array:
-        shard, row = divmod(ids, len(jax.tree.leaves(tables)[0]))
-        found = take(tables, row)
-        own = shard == jax.lax.axis_index(across)
-        return jax.lax.psum(found * own.reshape(*ids.shape, *[1] * (found.ndim - ids.ndim)), across)
-
-    specs = PartitionSpec(across), PartitionSpec(apart)
-    return constrain(jax.shard_map(from_own_rows, in_specs=specs, out_specs=specs[1], check_vma=False)(tables, ids))
+    if mesh is None:
+        return x
+    if batch_axis is None:
+        return jax.lax.with_sharding_constraint(x, PartitionSpec())
+    leading_axes = [None] * batch_axis
+    return jax.lax.with_sharding_constraint(x, PartitionSpec(*leading_axes, batch_axes(mesh, x.shape[batch_axis])))
 
 
-def memory_of(device: Any) -> int | None:
+def look_up(take: Callable[[Any, jax.Array], jax.Array], matrix: Any, ids: jax.Array) -> jax.Array:
+    """Computes `take(matrix, ids)` for an embedding matrix, which the partitioner would all-gather.
+
+    `matrix` is a pytree of arrays that are sharded by rows.
+    """
+    mesh = active_mesh()
+    if mesh is None:
+        return take(matrix, ids)
+    vocab_size = len(jax.tree.leaves(matrix)[0])
+    vocab_axes = _claim_mesh_axes(dict(mesh.shape), "vocab", vocab_size)
+    if not vocab_axes:
+        return take(matrix, ids)
+    ids_axes = batch_axes_besides(vocab_axes, mesh, len(ids))
+    if ids.size // _device_count(mesh, ids_axes) > vocab_size:
+        return take(matrix, ids)  # The rows would outweigh the matrix.
+
+    def take_from_shard(matrix_shard: Any, ids: jax.Array) -> jax.Array:
+        rows_per_shard = len(jax.tree.leaves(matrix_shard)[0])
+        shard, row = divmod(ids, rows_per_shard)
+        embeddings = take(matrix_shard, row)
+        is_local = shard == jax.lax.axis_index(vocab_axes)
+        is_local = is_local.reshape(ids.shape + (1,) * (embeddings.ndim - ids.ndim))
+        return jax.lax.psum(embeddings * is_local, vocab_axes)
+
+    ids_spec = PartitionSpec(ids_axes)
+    sharded_take = jax.shard_map(
+        take_from_shard, in_specs=(PartitionSpec(vocab_axes), ids_spec), out_specs=ids_spec, check_vma=False
+    )
+    return constrain(sharded_take(matrix, ids))
+
+
+def memory_of(device: jax.Device) -> int | None:
     """Returns the bytes that JAX may use on an accelerator, or None for a CPU, which does not say."""
     return (device.memory_stats() or {}).get("bytes_limit")
 
 
-def _is_accelerator(device: Any) -> bool:
+def _is_accelerator(device: jax.Device) -> bool:
     """Tells whether sharding over such devices pays. A host's CPU devices share its cores, so there it does not."""
     return device.platform != "cpu"
 
@@ -136,16 +164,19 @@ class Devices:
     pmap: bool = False
 
     @classmethod
-    def choose(cls, mesh: str | None, pmap: bool, batch: int | None, devices: Any = None) -> Self:
+    def choose(
+        cls, mesh: str | None, pmap: bool, batch: int | None, devices: Sequence[jax.Device] | None = None
+    ) -> Self:
         """Follows --mesh and --pmap. `batch` is None for inference, whose default is tensor parallelism."""
         if mesh and pmap:
             raise InputError("Give --mesh or --pmap, not both.")
+        is_default_inference = batch is None and not mesh
         if devices is None:
             spare_threads_for_simulated_devices()
-            devices = jax.local_devices() if pmap or (batch is None and not mesh) else jax.devices()
+            devices = jax.local_devices() if pmap or is_default_inference else jax.devices()
         if pmap:
             return cls(Mesh(devices, ("data",)), pmap=True)
-        if batch is None and not mesh and (len(devices) == 1 or not _is_accelerator(devices[0])):
+        if is_default_inference and (len(devices) == 1 or not _is_accelerator(devices[0])):
             return cls()
         sizes = parse_mesh(mesh, len(devices)) if mesh else default_sizes(batch or 1, devices)
         return cls(build_mesh(sizes, devices))
@@ -163,7 +194,9 @@ class Devices:
     def __str__(self) -> str:
         if self.pmap:
             return f"pmap over {self.batch_shards} devices"
-        return ",".join(f"{name}={size}" for name, size in self.mesh.shape.items()) if self.mesh else "one device"
+        if self.mesh is None:
+            return "one device"
+        return ",".join(f"{name}={size}" for name, size in self.mesh.shape.items())
 
 
 ONE_DEVICE = Devices()

@@ -1,6 +1,6 @@
 """What a decoder layer reads besides its activations: its inputs, keys and values, KV cache or recurrent state.
 
-Axes: B batch, T new tokens, S slots, K key heads, H head size.
+Axes: B batch, T new tokens, S cache entries, K key heads, H head_dim.
 """
 
 from typing import NamedTuple, Self
@@ -43,21 +43,21 @@ class RowKeysValues(NamedTuple):
         return cls(keys.swapaxes(1, 2), values.swapaxes(1, 2), segment_ids)
 
     def mask(self, inputs: LayerInputs, window: int | None) -> AttentionMask:
-        own_ids = self.segment_ids
+        query_segments = self.segment_ids
         if inputs.places is not None:
-            own_ids = jnp.take_along_axis(own_ids, inputs.places, axis=1, mode="clip")
-        return _causal(
-            inputs, window, query_segments=own_ids, key_segments=self.segment_ids, query_places=inputs.places
+            query_segments = jnp.take_along_axis(query_segments, inputs.places, axis=1, mode="clip")
+        return _causal_mask(
+            inputs, window, query_segments=query_segments, key_segments=self.segment_ids, query_places=inputs.places
         )
 
 
-def _causal(inputs: LayerInputs, window: int | None, **arrays: Array | None) -> AttentionMask:
+def _causal_mask(inputs: LayerInputs, window: int | None, **arrays: Array | None) -> AttentionMask:
     # Layers without a window stay causal, even within a picture.
     return AttentionMask(causal=True, window=window, lookahead=inputs.lookahead if window else None, **arrays)
 
 
 class KVCache(NamedTuple):
-    """A ring buffer that holds position p in slot p modulo S. A sliding layer's is no longer than its window."""
+    """A ring buffer that holds position p in entry p modulo S. A sliding layer's is no longer than its window."""
 
     keys: Array  # [B, K, S, H]
     values: Array  # [B, K, S, H]
@@ -65,35 +65,36 @@ class KVCache(NamedTuple):
 
     @classmethod
     def empty(cls, spec: AttentionSpec, batch: int, length: int, dtype: DTypeLike) -> Self:
-        slots = min(length, spec.window or length)
-        shape = (batch, spec.kv_heads, slots, spec.head_dim)
-        return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.full((batch, slots), -1, jnp.int32))
+        entries = min(length, spec.window or length)
+        shape = (batch, spec.kv_heads, entries, spec.head_dim)
+        return cls(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.full((batch, entries), -1, jnp.int32))
 
     def mask(self, inputs: LayerInputs, window: int | None) -> AttentionMask:
-        return _causal(inputs, window, query_places=inputs.positions, key_places=self.positions)
+        return _causal_mask(inputs, window, query_places=inputs.positions, key_places=self.positions)
 
     def extend(self, keys: Array, values: Array, positions: Array, window: int | None) -> tuple["KVCache", "KVCache"]:
         """Adds keys and values [B, T, K, H], and returns what their queries attend to and the new cache."""
-        seen = written = self._write(keys, values, positions)
-        if positions.shape[1] > 1 and self.positions.shape[1] == window:
-            # The later of the new tokens overwrite slots that the earlier ones still have to see.
-            seen = KVCache(
-                jnp.concatenate([self.keys, keys.swapaxes(1, 2)], axis=2),
-                jnp.concatenate([self.values, values.swapaxes(1, 2)], axis=2),
-                jnp.concatenate([self.positions, positions], axis=1),
-            )
-        return seen, written
+        new_cache = self._write(keys, values, positions)
+        if positions.shape[1] <= 1 or self.positions.shape[1] != window:
+            return new_cache, new_cache
+        # The later of the new tokens overwrite entries that the earlier ones still have to see.
+        visible = KVCache(
+            jnp.concatenate([self.keys, keys.swapaxes(1, 2)], axis=2),
+            jnp.concatenate([self.values, values.swapaxes(1, 2)], axis=2),
+            jnp.concatenate([self.positions, positions], axis=1),
+        )
+        return visible, new_cache
 
     def _write(self, keys: Array, values: Array, positions: Array) -> "KVCache":
-        batch, heads, size, _ = self.keys.shape
-        kept = (positions >= 0) & (positions > positions.max(axis=1, keepdims=True) - size)
-        slots = jnp.where(kept, positions % size, size)  # Out of bounds, and so dropped.
+        batch, heads, capacity, _ = self.keys.shape
+        is_written = (positions >= 0) & (positions > positions.max(axis=1, keepdims=True) - capacity)
+        entries = jnp.where(is_written, positions % capacity, capacity)  # Out of bounds, and so dropped.
         rows = jnp.arange(batch)[:, None]
-        index = (rows[..., None], jnp.arange(heads), slots[..., None])
+        index = (rows[..., None], jnp.arange(heads), entries[..., None])
         return KVCache(
             self.keys.at[index].set(keys, mode="drop"),
             self.values.at[index].set(values, mode="drop"),
-            self.positions.at[rows, slots].set(positions, mode="drop"),
+            self.positions.at[rows, entries].set(positions, mode="drop"),
         )
 
 

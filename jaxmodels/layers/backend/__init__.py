@@ -7,9 +7,9 @@ from jaxmodels.layers.backend.attention import attend
 from jaxmodels.layers.backend.compiler import COMPILER_OPTIONS, gradients_together, materialized
 from jaxmodels.layers.backend.convolutions import Padding, convolve, convolve_depthwise, convolve_doubled
 from jaxmodels.layers.backend.cpu_attention import MASKED
+from jaxmodels.layers.backend.grouped_weights import project_grouped
 from jaxmodels.layers.backend.mask import AttentionMask, Lookahead
-from jaxmodels.layers.backend.packed import project_grouped
-from jaxmodels.layers.backend.products import contract, project, project_scaled, solve_unit_lower, weighted_sum
+from jaxmodels.layers.backend.matmul import contract, project, project_scaled, solve_unit_lower, weighted_sum
 
 __all__ = [
     "COMPILER_OPTIONS",

@@ -1,6 +1,6 @@
 """Attention, which computes as few scores as its mask allows.
 
-Axes: B batch, T queries, S keys, N query heads, K key heads, G queries to a key head, H head size.
+Axes: B batch, T queries, S keys, N query heads, K key heads, G queries to a key head, H head_dim.
 """
 
 import functools
@@ -17,7 +17,7 @@ from jaxmodels.layers.backend import cpu_attention, kernels
 from jaxmodels.layers.backend.compiler import by_platform
 from jaxmodels.layers.backend.cpu_attention import MASKED
 from jaxmodels.layers.backend.mask import AttentionMask
-from jaxmodels.layers.backend.products import contract
+from jaxmodels.layers.backend.matmul import contract
 from jaxmodels.layers.execution import KEPT_WITHOUT_REMAT, execution, kept
 from jaxmodels.layers.places import put_places, take_places
 from jaxmodels.parallel.sharding import rows_per_device
@@ -98,23 +98,24 @@ def _band_of(mask: AttentionMask, length: int) -> _Band | None:
 def _banded(queries: Array, keys: Array, values: Array, mask: AttentionMask, scale: float, band: _Band) -> Array:
     """Makes a row of each block of queries and its band of keys, so that the cost is linear in the length."""
     batch, tokens = queries.shape[:2]
-    count = -(-tokens // band.block)
+    block_count = -(-tokens // band.block)
 
-    def blocks(x: Array) -> Array:
-        """Reshapes [B, T, ...] to [B * count, block, ...]."""
-        return _padded(x, 0, -tokens % band.block).reshape(batch * count, band.block, *x.shape[2:])
+    def to_blocks(x: Array) -> Array:
+        """Reshapes [B, T, ...] to [B * block_count, block, ...]."""
+        return _pad_tokens(x, 0, -tokens % band.block).reshape(batch * block_count, band.block, *x.shape[2:])
 
-    def bands(x: Array, fill: int = 0) -> Array:
-        """Copies [B, S, ...] to [B * count, width, ...]."""
-        padded = _padded(x, band.before * band.block, band.after * band.block + -tokens % band.block, fill)
+    def to_bands(x: Array, fill: int = 0) -> Array:
+        """Copies [B, S, ...] to [B * block_count, width, ...]."""
+        padded = _pad_tokens(x, band.before * band.block, band.after * band.block + -tokens % band.block, fill)
         padded = padded.reshape(batch, -1, band.block, *x.shape[2:])
-        shifted = [padded[:, shift : shift + count] for shift in range(band.width // band.block)]
-        return jnp.concatenate(shifted, axis=2).reshape(batch * count, band.width, *x.shape[2:])
+        shifted = [padded[:, shift : shift + block_count] for shift in range(band.width // band.block)]
+        return jnp.concatenate(shifted, axis=2).reshape(batch * block_count, band.width, *x.shape[2:])
 
-    mask = mask.with_places(queries, keys).map_queries(blocks).map_keys(functools.partial(bands, fill=-1))
-    keys, values = (bands(x.swapaxes(1, 2)).swapaxes(1, 2) for x in (keys, values))
-    mixed = _unfused(blocks(queries), keys, values, mask, scale)
-    return mixed.reshape(batch, -1, *mixed.shape[2:])[:, :tokens]
+    mask = mask.with_places(queries, keys).map_queries(to_blocks).map_keys(functools.partial(to_bands, fill=-1))
+    keys = to_bands(keys.swapaxes(1, 2)).swapaxes(1, 2)
+    values = to_bands(values.swapaxes(1, 2)).swapaxes(1, 2)
+    attended = _unfused(to_blocks(queries), keys, values, mask, scale)
+    return attended.reshape(batch, -1, *attended.shape[2:])[:, :tokens]
 
 
 def _in_quarters(queries: Array, keys: Array, values: Array, mask: AttentionMask, scale: float) -> Array:
@@ -124,10 +125,10 @@ def _in_quarters(queries: Array, keys: Array, values: Array, mask: AttentionMask
     mask = mask.with_places(queries, keys)
 
     def quarter(start: int) -> Array:
-        own = slice(start, start + size)
-        seen = slice(start + size)
-        own_mask = mask.map_queries(lambda x: x[:, own]).map_keys(lambda x: x[:, seen])
-        return _unfused(queries[:, own], keys[:, :, seen], values[:, :, seen], own_mask, scale)
+        query_range = slice(start, start + size)
+        key_range = slice(start + size)
+        quarter_mask = mask.map_queries(lambda x: x[:, query_range]).map_keys(lambda x: x[:, key_range])
+        return _unfused(queries[:, query_range], keys[:, :, key_range], values[:, :, key_range], quarter_mask, scale)
 
     return jnp.concatenate([quarter(start) for start in range(0, tokens, size)], axis=1)
 
@@ -144,72 +145,79 @@ def _unfused(queries: Array, keys: Array, values: Array, mask: AttentionMask, sc
 def _by_query_blocks(queries: Array, keys: Array, values: Array, mask: AttentionMask, scale: float) -> Array:
     """Takes as many queries at a time as the device has room for. The backward pass then scores them again."""
     batch, tokens, heads, _ = queries.shape
-    slots = keys.shape[2]
+    key_count = keys.shape[2]
 
     def attend_block(queries: Array, mask: AttentionMask) -> Array:
-        seen = mask.dense(queries, keys)
+        visible = mask.dense(queries, keys)
         cpu = functools.partial(cpu_attention.attend_densely, scale=scale)
         default = functools.partial(_attend_densely, scale=scale)
-        return by_platform(queries, keys, values, seen, cpu=cpu, default=default)
+        return by_platform(queries, keys, values, visible, cpu=cpu, default=default)
 
-    count = -(-rows_per_device(batch) * heads * tokens * slots // execution().attention_scores)
-    size = _SMALLEST_BLOCK * -(-tokens // (count * _SMALLEST_BLOCK))
-    if size >= tokens:
+    score_count = rows_per_device(batch) * heads * tokens * key_count
+    block_count = -(-score_count // execution().attention_scores)
+    block_size = _SMALLEST_BLOCK * -(-tokens // (block_count * _SMALLEST_BLOCK))
+    if block_size >= tokens:
         return attend_block(queries, mask)
     mask = mask.with_places(queries, keys)
 
-    def blocks(x: Array) -> Array:
-        return _padded(x, 0, -tokens % size).reshape(batch, -1, size, *x.shape[2:]).swapaxes(0, 1)
+    def to_blocks(x: Array) -> Array:
+        return _pad_tokens(x, 0, -tokens % block_size).reshape(batch, -1, block_size, *x.shape[2:]).swapaxes(0, 1)
 
-    stacked_queries = blocks(queries)
-    stacked_mask = mask.map_queries(blocks)
+    stacked_queries = to_blocks(queries)
+    stacked_mask = mask.map_queries(to_blocks)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def attend_numbered(block: tuple[Array, Array]) -> Array:
         queries, number = block
         return attend_block(queries, stacked_mask.map_queries(lambda x: x[number]))
 
-    mixed = lax.map(attend_numbered, (stacked_queries, jnp.arange(len(stacked_queries)))).swapaxes(0, 1)
-    return mixed.reshape(batch, -1, *mixed.shape[3:])[:, :tokens]
+    attended = lax.map(attend_numbered, (stacked_queries, jnp.arange(len(stacked_queries)))).swapaxes(0, 1)
+    return attended.reshape(batch, -1, *attended.shape[3:])[:, :tokens]
 
 
-def _attend_densely(queries: Array, keys: Array, values: Array, seen: Array | None, scale: float) -> Array:
-    batch, tokens, heads, size = queries.shape
-    grouped = queries.reshape(batch, tokens, keys.shape[1], -1, size)
+def _attend_densely(queries: Array, keys: Array, values: Array, visible: Array | None, scale: float) -> Array:
+    batch, tokens, heads, head_dim = queries.shape
+    grouped = queries.reshape(batch, tokens, keys.shape[1], -1, head_dim)
     logits = contract("BTKGH,BKSH->BKTGS", grouped, keys) * scale
-    if seen is not None:
-        logits += jnp.where(seen, 0, jnp.float32(MASKED))[:, None, :, None]
-    return _mix(logits, values).swapaxes(1, 2).reshape(batch, tokens, heads, -1)
+    if visible is not None:
+        logits += jnp.where(visible, 0, jnp.float32(MASKED))[:, None, :, None]
+    return _softmax_average(logits, values).swapaxes(1, 2).reshape(batch, tokens, heads, -1)
 
 
 @jax.custom_jvp
-def _mix(logits: Array, values: Array) -> Array:
+def _softmax_average(logits: Array, values: Array) -> Array:
     """Weighs the values by a float32 softmax. The backward pass needs only its rounded result, and no sum over it."""
-    return _weighted(jax.nn.softmax(logits).astype(values.dtype), values)
+    return _weighted_values(jax.nn.softmax(logits).astype(values.dtype), values)
 
 
-@_mix.defjvp
-def _mix_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+@_softmax_average.defjvp
+def _softmax_average_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     logits, values = primals
     # Without the barrier, XLA skips the rounding for the backward pass, and keeps float32 weights for it.
     weights = lax.optimization_barrier(jax.nn.softmax(logits).astype(values.dtype))
     weights = checkpoint_name(weights, KEPT_WITHOUT_REMAT)
-    mixed = kept(_weighted(weights, values))
+    attended = kept(_weighted_values(weights, values))
 
     # The checkpoint keeps these float32 copies out of the saved arrays.
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def tangent(weights: Array, values: Array, mixed: Array, of_logits: Array, of_values: Array) -> Array:
-        moved = weights * of_logits
-        renormalised = (moved.sum(axis=-1, keepdims=True) * mixed).astype(values.dtype)
-        return _weighted(moved.astype(values.dtype), values) - renormalised + _weighted(weights, of_values)
+    def tangent(weights: Array, values: Array, attended: Array, logits_tangent: Array, values_tangent: Array) -> Array:
+        weighted_tangent = weights * logits_tangent
+        renormalised = (weighted_tangent.sum(axis=-1, keepdims=True) * attended).astype(values.dtype)
+        return (
+            _weighted_values(weighted_tangent.astype(values.dtype), values)
+            - renormalised
+            + _weighted_values(weights, values_tangent)
+        )
 
-    return mixed, tangent(weights, values, mixed, *tangents)
+    return attended, tangent(weights, values, attended, *tangents)
 
 
-def _weighted(weights: Array, values: Array) -> Array:
+def _weighted_values(weights: Array, values: Array) -> Array:
     return contract("BKTGS,BKSH->BKTGH", weights, values, values.dtype)
 
 
-def _padded(x: Array, before: int, after: int, fill: int = 0) -> Array:
+def _pad_tokens(x: Array, before: int, after: int, fill: int = 0) -> Array:
     """Pads the second axis."""
-    return jnp.pad(x, ((0, 0), (before, after), *[(0, 0)] * (x.ndim - 2)), constant_values=fill)
+    padding = [(0, 0)] * x.ndim
+    padding[1] = (before, after)
+    return jnp.pad(x, padding, constant_values=fill)

@@ -49,7 +49,9 @@ def gradients_together(values: Tree) -> Tree:
     """
     options = execution()
     # A GPU's compiler schedules them well where nothing is rematerialised, and the barrier would cost it fusions.
-    return values if options.platform == "cuda" and options.remat == "none" else _with_tied_gradients(values)
+    if options.platform == "cuda" and options.remat == "none":
+        return values
+    return _with_tied_gradients(values)
 
 
 @jax.custom_jvp
@@ -57,11 +59,12 @@ def _with_tied_gradients(values: Any) -> Any:
     return values
 
 
-def _tied(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
+def _tie_tangents(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
     leaves, structure = jax.tree.flatten(tangents[0])
-    moving = {index: each for index, each in enumerate(leaves) if not isinstance(each, SymbolicZero)}
-    tied = jax.lax.optimization_barrier(moving)
-    return primals[0], jax.tree.unflatten(structure, [tied.get(index, each) for index, each in enumerate(leaves)])
+    nonzero = {index: leaf for index, leaf in enumerate(leaves) if not isinstance(leaf, SymbolicZero)}
+    tied = jax.lax.optimization_barrier(nonzero)
+    tied_leaves = [tied.get(index, leaf) for index, leaf in enumerate(leaves)]
+    return primals[0], jax.tree.unflatten(structure, tied_leaves)
 
 
-_with_tied_gradients.defjvp(_tied, symbolic_zeros=True)
+_with_tied_gradients.defjvp(_tie_tangents, symbolic_zeros=True)

@@ -22,10 +22,15 @@ def convolve(x: Array, kernel: Array, stride: int, padding: Padding, groups: int
 def convolve_doubled(x: Array, kernel: Array) -> Array:
     """Doubles the height and width: a 4 by 4 kernel slides over x with zeros put between its pixels.
 
-    Each of an output square's four pixels meets only four of the taps, so no product with a zero is made.
+    Each of an output square's four pixels meets only four of the taps, so no tap is multiplied by a zero.
     """
-    phases = [[convolve(x, kernel[p::2, q::2], 1, ((1 - p, p), (1 - q, q))) for q in range(2)] for p in range(2)]
-    y = jnp.stack([jnp.stack(row, axis=3) for row in phases], axis=2)
+
+    def phase(row: int, column: int) -> Array:
+        return convolve(x, kernel[row::2, column::2], 1, ((1 - row, row), (1 - column, column)))
+
+    top = [phase(0, 0), phase(0, 1)]
+    bottom = [phase(1, 0), phase(1, 1)]
+    y = jnp.stack([jnp.stack(top, axis=3), jnp.stack(bottom, axis=3)], axis=2)
     return y.reshape(len(x), 2 * x.shape[1], 2 * x.shape[2], -1)
 
 
@@ -35,7 +40,8 @@ def convolve_depthwise(x: Array, kernel: Array, stride: int, padding: Padding) -
     def shifted_sums(x: Array, kernel: Array) -> Array:
         # Twenty times as fast on a CPU as XLA's grouped convolution.
         padded = lax.optimization_barrier(jnp.pad(x.astype(jnp.float32), ((0, 0), *padding, (0, 0))))
-        height, width = (padded.shape[1 + axis] - kernel.shape[axis] + 1 for axis in range(2))
+        height = padded.shape[1] - kernel.shape[0] + 1
+        width = padded.shape[2] - kernel.shape[1] + 1
         taps = [
             padded[:, i : i + height : stride, j : j + width : stride] * kernel[i, j, 0].astype(jnp.float32)
             for i in range(kernel.shape[0])

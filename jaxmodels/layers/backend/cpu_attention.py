@@ -1,6 +1,6 @@
 """Attention under a dense mask, as a CPU runs it fastest.
 
-Axes: B batch, T queries, S keys, N query heads, K key heads, G queries to a key head, R = G * T, H head size.
+Axes: B batch, T queries, S keys, N query heads, K key heads, G queries to a key head, R = G * T, H head_dim.
 """
 
 import functools
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmodels.layers.backend.compiler import materialized
-from jaxmodels.layers.backend.products import contract
+from jaxmodels.layers.backend.matmul import contract
 
 # Finite, so that a wholly masked row gives finite values and gradients.
 MASKED = -1e30
@@ -31,17 +31,19 @@ class _PartialSoftmax(NamedTuple):
 
 def attend_densely(queries: Array, keys: Array, values: Array, seen: Array | None, scale: float) -> Array:
     batch, tokens, heads, _ = queries.shape
-    kv_heads, slots = keys.shape[1:3]
+    kv_heads, key_count = keys.shape[1:3]
 
     def all_heads(queries: Array, keys: Array, values: Array) -> Array:
-        _, total, mixed = _unnormalised(queries, keys, values, seen, scale)
-        return _like_queries(mixed / total, queries)
+        _, total, weighted_values = _unnormalised(queries, keys, values, seen, scale)
+        return _like_queries(weighted_values / total, queries)
 
     def one_head(head: Array) -> Array:
-        shared = (lax.dynamic_index_in_dim(x, head // (heads // kv_heads), 1) for x in (keys, values))
-        return all_heads(lax.dynamic_index_in_dim(queries, head, 2), *shared)[:, :, 0]
+        query_head = lax.dynamic_index_in_dim(queries, head, 2)
+        key_head = lax.dynamic_index_in_dim(keys, head // (heads // kv_heads), 1)
+        value_head = lax.dynamic_index_in_dim(values, head // (heads // kv_heads), 1)
+        return all_heads(query_head, key_head, value_head)[:, :, 0]
 
-    if math.prod((batch, tokens, slots)) < _LARGE_SCORES:
+    if math.prod((batch, tokens, key_count)) < _LARGE_SCORES:
         return all_heads(queries, keys, values)
     return jnp.moveaxis(lax.map(jax.checkpoint(one_head), jnp.arange(heads)), 0, 2)
 
@@ -51,33 +53,39 @@ def attend_to_cache(queries: Array, keys: Array, values: Array, seen: Array | No
     if seen is None or keys.shape[2] <= _KEY_BLOCK or keys.shape[2] % _KEY_BLOCK:
         return attend_densely(queries, keys, values, seen, scale)
 
-    def part(number: Array | int) -> _PartialSoftmax:
+    def attend_block(number: Array | int) -> _PartialSoftmax:
         block = functools.partial(lax.dynamic_slice_in_dim, start_index=number * _KEY_BLOCK, slice_size=_KEY_BLOCK)
         return _unnormalised(queries, block(keys, axis=2), block(values, axis=2), block(seen, axis=2), scale)
 
-    def merged(number: Array, old: _PartialSoftmax) -> _PartialSoftmax:
+    def merge_block(number: Array, old: _PartialSoftmax) -> _PartialSoftmax:
         """Merges blocks of attention by online softmax."""
-        new = part(number)
-        top = jnp.maximum(old.max_logit, new.max_logit)
+        new = attend_block(number)
+        max_logit = jnp.maximum(old.max_logit, new.max_logit)
 
-        def rescaled_sum(of_old: Array, of_new: Array) -> Array:
-            return of_old * jnp.exp(old.max_logit - top) + of_new * jnp.exp(new.max_logit - top)
+        def rescaled_sum(old_term: Array, new_term: Array) -> Array:
+            return old_term * jnp.exp(old.max_logit - max_logit) + new_term * jnp.exp(new.max_logit - max_logit)
 
         total = rescaled_sum(old.total, new.total)
-        return _PartialSoftmax(top, total, rescaled_sum(old.weighted_values, new.weighted_values))
+        return _PartialSoftmax(max_logit, total, rescaled_sum(old.weighted_values, new.weighted_values))
 
-    last = jnp.where(seen.any(axis=(0, 1)), jnp.arange(seen.shape[2]), 0).max()
-    empty = _PartialSoftmax(*map(jnp.full_like, jax.eval_shape(part, 0), (MASKED, 0, 0)))
-    _, total, mixed = lax.fori_loop(0, last // _KEY_BLOCK + 1, merged, empty)
-    return _like_queries(mixed / total, queries)
+    last_visible = jnp.where(seen.any(axis=(0, 1)), jnp.arange(seen.shape[2]), 0).max()
+    shapes = jax.eval_shape(attend_block, 0)
+    empty = _PartialSoftmax(
+        max_logit=jnp.full_like(shapes.max_logit, MASKED),
+        total=jnp.full_like(shapes.total, 0),
+        weighted_values=jnp.full_like(shapes.weighted_values, 0),
+    )
+    _, total, weighted_values = lax.fori_loop(0, last_visible // _KEY_BLOCK + 1, merge_block, empty)
+    return _like_queries(weighted_values / total, queries)
 
 
 def _unnormalised(queries: Array, keys: Array, values: Array, seen: Array | None, scale: float) -> _PartialSoftmax:
     """With the mask added to the logits, and no transposition in between, a CPU fuses all this into one kernel."""
-    batch, tokens, _, size = queries.shape
-    rows, keys, values = materialized((queries.swapaxes(1, 2).reshape(batch, keys.shape[1], -1, size), keys, values))
+    batch, tokens, _, head_dim = queries.shape
+    rows = queries.swapaxes(1, 2).reshape(batch, keys.shape[1], -1, head_dim)
+    rows, keys, values = materialized((rows, keys, values))
     if tokens == 1:
-        # A CPU transposes a product's second operand, which must not be the whole cache.
+        # A CPU transposes a matmul's second operand, which must not be the whole cache.
         logits = materialized(contract("BKSH,BKRH->BKSR", keys, rows)).swapaxes(2, 3) * scale
     else:
         logits = contract("BKRH,BKSH->BKRS", rows, keys) * scale
@@ -91,6 +99,6 @@ def _unnormalised(queries: Array, keys: Array, values: Array, seen: Array | None
     return _PartialSoftmax(max_logit, total, weighted_values)
 
 
-def _like_queries(mixed: Array, queries: Array) -> Array:
+def _like_queries(weighted_values: Array, queries: Array) -> Array:
     batch, tokens, heads, _ = queries.shape
-    return mixed.astype(queries.dtype).reshape(batch, heads, tokens, -1).swapaxes(1, 2)
+    return weighted_values.astype(queries.dtype).reshape(batch, heads, tokens, -1).swapaxes(1, 2)

@@ -41,8 +41,13 @@ def can_use_splash(queries: Array, keys: Array, values: Array, mask: AttentionMa
 
 
 def can_use_cudnn(queries: Array, keys: Array, values: Array, mask: AttentionMask) -> bool:
-    size = queries.shape[-1]
-    if not _may_fuse("cuda", queries) or size % 8 or size > _largest_cudnn_head() or values.shape[-1] != size:
+    head_dim = queries.shape[-1]
+    if (
+        not _may_fuse("cuda", queries)
+        or head_dim % 8
+        or head_dim > _largest_cudnn_head()
+        or values.shape[-1] != head_dim
+    ):
         return False
     return _compiles(cudnn_attention, jax.local_devices()[0], queries, keys, values, mask)
 
@@ -61,10 +66,12 @@ def _largest_cudnn_head() -> int:
     if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
         return 0
     major = int(device.compute_capability.split(".")[0])
-    return 256 if major == 9 else 128 if major >= 8 else 0
+    if major == 9:  # Hopper.
+        return 256
+    return 128 if major >= 8 else 0
 
 
-def _compiles(kernel: Kernel, device: Any, *arguments: Any) -> bool:
+def _compiles(kernel: Kernel, device: jax.Device, *arguments: Array | AttentionMask) -> bool:
     """Compiles the kernel and its gradient for one row of these shapes, once, and says so if that fails."""
     leaves, structure = jax.tree.flatten(arguments)
     shapes = tuple(jax.ShapeDtypeStruct((1, *leaf.shape[1:]), leaf.dtype) for leaf in leaves)
@@ -74,14 +81,16 @@ def _compiles(kernel: Kernel, device: Any, *arguments: Any) -> bool:
 
 
 @functools.cache
-def _try_compiling(kernel: Kernel, device: Any, structure: Any, shapes: tuple[jax.ShapeDtypeStruct, ...]) -> bool:
-    def total(queries: Array, keys: Array, values: Array, mask: AttentionMask) -> Array:
+def _try_compiling(
+    kernel: Kernel, device: jax.Device, structure: Any, shapes: tuple[jax.ShapeDtypeStruct, ...]
+) -> bool:
+    def summed_output(queries: Array, keys: Array, values: Array, mask: AttentionMask) -> Array:
         return kernel(queries, keys, values, mask, scale=1.0).astype(jnp.float32).sum()
 
     arguments = jax.tree.unflatten(structure, shapes)
     on_device = jax.sharding.make_single_device_sharding(device)
     try:
-        jax.jit(jax.value_and_grad(total, (0, 1, 2)), in_shardings=on_device).lower(*arguments).compile()
+        jax.jit(jax.value_and_grad(summed_output, (0, 1, 2)), in_shardings=on_device).lower(*arguments).compile()
     except Exception as error:  # Pallas, Mosaic, cuDNN and XLA each refuse with errors of their own.
         refusals.append(first_line(error))
         log.warning(
@@ -123,14 +132,15 @@ def splash_attention(
         return jax.vmap(kernel)((queries * scale).swapaxes(1, 2), keys, values, segments).swapaxes(1, 2)
 
     def under_dense_mask(queries: Array, keys: Array, values: Array, mask: AttentionMask) -> Array:
-        def of_row(row: tuple[Array, ...]) -> Array:
-            *arrays, seen = row
-            kernel = make_kernel(seen[None], queries, keys)
+        def attend_row(row: tuple[Array, ...]) -> Array:
+            row_queries, row_keys, row_values, visible = row
+            kernel = make_kernel(visible[None], queries, keys)
             # The kernel's one scalar says that its mask is dynamic. Splash branches on it, so it must not be traced.
-            return jax.tree.map(lambda leaf: leaf if leaf.ndim else True, kernel)(*arrays)
+            kernel = jax.tree.map(lambda leaf: leaf if leaf.ndim else True, kernel)
+            return kernel(row_queries, row_keys, row_values)
 
-        seen = mask.dense(queries, keys)
-        return jax.lax.map(of_row, ((queries * scale).swapaxes(1, 2), keys, values, seen)).swapaxes(1, 2)
+        visible = mask.dense(queries, keys)
+        return jax.lax.map(attend_row, ((queries * scale).swapaxes(1, 2), keys, values, visible)).swapaxes(1, 2)
 
     kernel = under_static_mask if mask.lookahead is None else under_dense_mask
     # A tower's length is seldom a multiple of a block, and padding it to a small one would leave the blocks small.
@@ -139,21 +149,21 @@ def splash_attention(
 
 
 def cudnn_attention(queries: Array, keys: Array, values: Array, mask: AttentionMask, *, scale: float) -> Array:
-    slots = keys.shape[2]
+    key_count = keys.shape[2]
     sees_all = not mask.causal and mask.key_segments is None
 
     def on_one_chip(queries: Array, keys: Array, values: Array, mask: AttentionMask) -> Array:
         attention = functools.partial(jax.nn.dot_product_attention, scale=scale, implementation="cudnn")
         arrays = queries, keys.swapaxes(1, 2), values.swapaxes(1, 2)
-        seen = mask.dense(queries, keys)
-        if seen is None:
+        visible = mask.dense(queries, keys)
+        if visible is None:
             return attention(*arrays)
         if sees_all:  # Only the padding is hidden, which a length says more cheaply.
-            return attention(*arrays, key_value_seq_lengths=jnp.full(len(keys), slots, jnp.int32))
+            return attention(*arrays, key_value_seq_lengths=jnp.full(len(keys), key_count, jnp.int32))
         # A query of padding may see no key, and cuDNN's gradient need not then be finite.
-        seen |= ~seen.any(axis=-1, keepdims=True)
+        visible |= ~visible.any(axis=-1, keepdims=True)
         is_causal = mask.causal and mask.lookahead is None and mask.query_places is None
-        return attention(*arrays, mask=seen[:, None], is_causal=is_causal)
+        return attention(*arrays, mask=visible[:, None], is_causal=is_causal)
 
     return _on_each_chip(functools.partial(_padded_to, _CUDNN_MULTIPLE, on_one_chip), queries, keys, values, mask)
 
@@ -161,31 +171,33 @@ def cudnn_attention(queries: Array, keys: Array, values: Array, mask: AttentionM
 def _padded_to(multiple: int, kernel: Kernel, queries: Array, keys: Array, values: Array, mask: AttentionMask) -> Array:
     """Pads both lengths. The new keys get a segment of their own, and the new queries repeat the last one's mask."""
     batch, tokens = queries.shape[:2]
-    slots = keys.shape[2]
-    more_queries = -tokens % multiple
-    more_keys = -slots % multiple
-    if not (more_queries or more_keys):
+    key_count = keys.shape[2]
+    query_padding = -tokens % multiple
+    key_padding = -key_count % multiple
+    if not (query_padding or key_padding):
         return kernel(queries, keys, values, mask)
     if mask.key_segments is None:
-        query_segments, key_segments = (jnp.zeros((batch, count), jnp.int32) for count in (tokens, slots))
+        query_segments = jnp.zeros((batch, tokens), jnp.int32)
+        key_segments = jnp.zeros((batch, key_count), jnp.int32)
         mask = replace(mask, query_segments=query_segments, key_segments=key_segments)
-    mask = mask.map_queries(lambda x: jnp.pad(x, ((0, 0), (0, more_queries)), mode="edge"))
-    mask = mask.map_keys(lambda x: jnp.pad(x, ((0, 0), (0, more_keys)), constant_values=-1))
-    queries = jnp.pad(queries, ((0, 0), (0, more_queries), (0, 0), (0, 0)))
-    keys, values = (jnp.pad(x, ((0, 0), (0, 0), (0, more_keys), (0, 0))) for x in (keys, values))
+    mask = mask.map_queries(lambda x: jnp.pad(x, ((0, 0), (0, query_padding)), mode="edge"))
+    mask = mask.map_keys(lambda x: jnp.pad(x, ((0, 0), (0, key_padding)), constant_values=-1))
+    queries = jnp.pad(queries, ((0, 0), (0, query_padding), (0, 0), (0, 0)))
+    keys, values = (jnp.pad(x, ((0, 0), (0, 0), (0, key_padding), (0, 0))) for x in (keys, values))
     return kernel(queries, keys, values, mask)[:, :tokens]
 
 
 def _on_each_chip(kernel: Kernel, queries: Array, keys: Array, values: Array, mask: AttentionMask) -> Array:
     """Runs a kernel under shard_map, since the partitioner cannot split it. The mask is split by the batch alone."""
-    if (mesh := active_mesh()) is None:
+    mesh = active_mesh()
+    if mesh is None:
         return kernel(queries, keys, values, mask)
-    ways = mesh.shape.get("tensor", 1)
+    tensor_shards = mesh.shape.get("tensor", 1)
     rows = batch_axes(mesh, len(queries))
-    split_keys = ways > 1 and keys.shape[1] % ways == 0
+    split_keys = tensor_shards > 1 and keys.shape[1] % tensor_shards == 0
     # One key head serves every share of the query heads.
-    split_queries = split_keys or (ways > 1 and keys.shape[1] == 1 and queries.shape[2] % ways == 0)
-    of_queries = PartitionSpec(rows, None, "tensor" if split_queries else None)
-    of_keys = PartitionSpec(rows, "tensor" if split_keys else None)
-    specs = (of_queries, of_keys, of_keys, PartitionSpec(rows))
-    return jax.shard_map(kernel, in_specs=specs, out_specs=of_queries, check_vma=False)(queries, keys, values, mask)
+    split_queries = split_keys or (tensor_shards > 1 and keys.shape[1] == 1 and queries.shape[2] % tensor_shards == 0)
+    query_spec = PartitionSpec(rows, None, "tensor" if split_queries else None)
+    key_spec = PartitionSpec(rows, "tensor" if split_keys else None)
+    specs = (query_spec, key_spec, key_spec, PartitionSpec(rows))
+    return jax.shard_map(kernel, in_specs=specs, out_specs=query_spec, check_vma=False)(queries, keys, values, mask)

@@ -46,26 +46,26 @@ class AttentionMask:
     query_places: Array | None = None  # [B, T]
     """Where each query stands among the keys, if query i does not stand at key i."""
     key_places: Array | None = None  # [B, S]
-    """The same for the keys of a KV cache, with -1 in an empty slot."""
+    """The same for the keys of a KV cache, with -1 in an empty entry."""
 
     @classmethod
     def without_padding(cls, real: Array) -> Self:
         """Lets every token see the `real` [B, T] ones. Where none is real, all are seen, which keeps kernels finite."""
-        seen = real | ~real.any(axis=1, keepdims=True)
-        return cls(query_segments=jnp.ones(real.shape, jnp.int32), key_segments=seen.astype(jnp.int32))
+        visible = real | ~real.any(axis=1, keepdims=True)
+        return cls(query_segments=jnp.ones(real.shape, jnp.int32), key_segments=visible.astype(jnp.int32))
 
     def with_places(self, queries: Array, keys: Array) -> Self:
         """Spells out the places of a causal mask, so that it can be cut into blocks."""
         if not self.causal:
             return self
 
-        def given_or_in_order(places: Array | None, count: int) -> Array:
+        def places_or_in_order(places: Array | None, count: int) -> Array:
             return jnp.broadcast_to(jnp.arange(count), (len(queries), count)) if places is None else places
 
         return replace(
             self,
-            query_places=given_or_in_order(self.query_places, queries.shape[1]),
-            key_places=given_or_in_order(self.key_places, keys.shape[2]),
+            query_places=places_or_in_order(self.query_places, queries.shape[1]),
+            key_places=places_or_in_order(self.key_places, keys.shape[2]),
         )
 
     def map_queries(self, function: Callable[[Array], Array]) -> Self:
@@ -80,16 +80,16 @@ class AttentionMask:
 
     def dense(self, queries: Array, keys: Array) -> Array | None:
         """Returns whether each of the queries [B, T, ...] sees each of the keys [B, K, S, H], or None if all do."""
-        seen = None
+        visible = None
         if self.causal:
             placed = self.with_places(queries, keys)
             assert placed.query_places is not None and placed.key_places is not None
             distances = placed.query_places[:, :, None] - placed.key_places[:, None]
             ahead = 0 if self.lookahead is None else self.lookahead.counts[..., None]
-            seen = (distances >= -ahead) & (placed.key_places[:, None] >= 0)
+            visible = (distances >= -ahead) & (placed.key_places[:, None] >= 0)
             if self.window is not None:
-                seen &= distances < self.window
+                visible &= distances < self.window
         if self.query_segments is not None and self.key_segments is not None:
             same_segment = self.query_segments[:, :, None] == self.key_segments[:, None]
-            seen = same_segment if seen is None else seen & same_segment
-        return seen
+            visible = same_segment if visible is None else visible & same_segment
+        return visible

@@ -1,1 +1,1 @@
-"""Matrix weights: the one projection and the embedding tables, with weight types, clip ranges and LoRA."""
+"""Matrix weights: the one projection and the embeddings, with weight types, clip ranges and LoRA."""

@@ -71,11 +71,8 @@ class Einsum(Quantizable, Adaptable):
         return self.clipped and all(np.isfinite(getattr(self, f"clip_{bound}")[...]).all() for bound in CLIP_BOUNDS)
 
     def input_axes(self) -> dict[str, tuple[int, ...]]:
-        return {
-            self.weight_name: tuple(
-                self.weight_letters.index(axis) - len(self.weight_letters) for axis in self.input_letters
-            )
-        }
+        rank = len(self.weight_letters)
+        return {self.weight_name: tuple(self.weight_letters.index(axis) - rank for axis in self.input_letters)}
 
     def add_ranges(self) -> None:
         self.clipped = True
@@ -84,12 +81,13 @@ class Einsum(Quantizable, Adaptable):
             setattr(self, f"clip_{bound}", ClipRange(unbounded))
 
     def range(self, side: str) -> Range:
-        return Range(*(getattr(self, f"clip_{side}_{end}")[...] for end in ("min", "max")))
+        return Range(getattr(self, f"clip_{side}_min")[...], getattr(self, f"clip_{side}_max")[...])
 
     def __call__(self, x: Array) -> Array:
         # Rounding to a range's levels needs the unrounded sums.
         dtype = jnp.float32 if self.clipped and self.range_mode != "clamp" else x.dtype
-        return self._limit(kept(self.before_output_range(x, dtype)), "output").astype(x.dtype)
+        y = kept(self.before_output_range(x, dtype))
+        return self._limit(y, "output").astype(x.dtype)
 
     def before_output_range(self, raw: Array, dtype: DTypeLike = jnp.float32) -> Array:
         """Returns the output with the input's clip range applied, but not yet the output's."""
@@ -97,10 +95,10 @@ class Einsum(Quantizable, Adaptable):
         weight = self.weight(self.weight_name)
         # In this order, the backward pass adds the adapter's gradient inside the weight's matmul, where it is free.
         adapted = self.lora_output(x, dtype) if self.lora_rank else None
-        # A small change would be lost if it were added to a product that has been rounded to bfloat16.
+        # A small change would be lost if it were added to a result that has been rounded to bfloat16.
         y = weight.project(x, self.input_letters, self.weight_letters, jnp.float32 if self.lora_rank else dtype)
         if self.clipped and self.range_mode == "int8" and isinstance(weight, Int8Weight):
-            y = _with_value(y, self._integer_product(raw, weight))
+            y = _with_value(y, self._integer_matmul(raw, weight))
         if adapted is not None:
             y = (y + adapted).astype(dtype)
         return y if self.bias is None else y + self.bias[...]
@@ -108,15 +106,17 @@ class Einsum(Quantizable, Adaptable):
     def _limit(self, x: Array, side: str) -> Array:
         if not self.clipped:
             return x
-        return self.range(side).fake_quantize(x) if self.range_mode in ("fake", "int8") else self.range(side).clamp(x)
+        clip_range = self.range(side)
+        return clip_range.fake_quantize(x) if self.range_mode in ("fake", "int8") else clip_range.clamp(x)
 
-    def _integer_product(self, x: Array, weight: Int8Weight) -> Array:
-        limits = self.range("input")
+    def _integer_matmul(self, x: Array, weight: Int8Weight) -> Array:
+        input_range = self.range("input")
         w = weight.values
-        products = project((limits.level(x) - 128).astype(jnp.int8), w, self.input_letters, self.weight_letters)
+        levels = (input_range.level(x) - 128).astype(jnp.int8)
+        integer_result = project(levels, w, self.input_letters, self.weight_letters)
         # Zero-point correction: in an asymmetric range, the integer 0 does not stand for the value 0.
-        sums = w.sum(self.input_axes()[self.weight_name], dtype=jnp.int32)
-        unscaled = limits.step * products + (limits.low + 128 * limits.step) * sums
+        weight_sums = w.sum(self.input_axes()[self.weight_name], dtype=jnp.int32)
+        unscaled = input_range.step * integer_result + (input_range.low + 128 * input_range.step) * weight_sums
         return unscaled * weight.output_scale(self.input_letters, self.weight_letters)
 
 

@@ -1,4 +1,4 @@
-"""Embedding tables. Axes: V vocabulary, D width, L layers, P per-layer width."""
+"""Embedding matrices. Axes: V vocabulary, D hidden size, L layers, P per-layer size."""
 
 import jax.numpy as jnp
 from flax import nnx
@@ -14,13 +14,13 @@ from jaxmodels.parallel.sharding import look_up
 
 
 class Embedder(Quantizable):
-    """A token embedding table, which is also the output head unless the family has its own."""
+    """A token embedding matrix, which is also the output head unless the family has its own."""
 
-    tables: tuple[str, ...] = ()
-    """The names of the tables that it has been given. A model that is loaded without its decoder has none."""
+    matrix_names: tuple[str, ...] = ()
+    """The embedding matrices that it has been given. A model that is loaded without its decoder has none."""
 
     def add_token_embeddings(self, vocab_size: int, hidden_size: int, *, rngs: nnx.Rngs) -> None:
-        self.tables += ("input_embedding",)
+        self.matrix_names += ("input_embedding",)
         self.input_embedding = random_weight((vocab_size, hidden_size), ("vocab", None), hidden_size, rngs)
 
     def embed(self, ids: Array, dtype: DTypeLike) -> Array:
@@ -31,15 +31,18 @@ class Embedder(Quantizable):
         return self.weight("input_embedding").project(x, "D", "VD")
 
     def input_axes(self) -> dict[str, tuple[int, ...]]:
-        return dict.fromkeys(self.tables, (-1,))
+        return dict.fromkeys(self.matrix_names, (-1,))
 
-    def _rows(self, table: str, ids: Array, dtype: DTypeLike) -> Array:
-        return look_up(lambda table, ids: _take_rows(table, ids).astype(dtype), self.weight(table), ids)
+    def _rows(self, name: str, ids: Array, dtype: DTypeLike) -> Array:
+        return look_up(lambda matrix, ids: _take_rows(matrix, ids).astype(dtype), self.weight(name), ids)
 
 
-def _take_rows(table: Weight, ids: Array) -> Array:
-    # A TPU stores the per-layer table layer by layer, and would copy all of it to look up whole rows.
-    return table.rows((ids[..., None], jnp.arange(table.values.shape[1])) if table.values.ndim == 3 else ids)
+def _take_rows(matrix: Weight, ids: Array) -> Array:
+    if matrix.values.ndim != 3:
+        return matrix.rows(ids)
+    # A TPU stores the per-layer embeddings layer by layer, and would copy them all to look up whole rows.
+    layer_count = matrix.values.shape[1]
+    return matrix.rows((ids[..., None], jnp.arange(layer_count)))
 
 
 class GemmaEmbedder(Embedder):
@@ -49,22 +52,23 @@ class GemmaEmbedder(Embedder):
         self, shape: tuple[int, int, int], hidden_size: int, eps: float, *, rngs: nnx.Rngs
     ) -> None:
         _, layers, size = shape
-        self.tables += ("per_layer_embeddings",)
+        self.matrix_names += ("per_layer_embeddings",)
         self.per_layer_embeddings = random_weight(shape, ("vocab", None, None), size, rngs)
         self.per_layer_model_projection = Einsum("D,DLP", (hidden_size, layers, size), ("embed", None, None), rngs=rngs)
         self.per_layer_projection_norm = RMSNorm(size, eps)
 
     def embed(self, ids: Array, dtype: DTypeLike) -> Array:
-        return _times_root_width(super().embed(ids, dtype))
+        return _times_sqrt_size(super().embed(ids, dtype))
 
     def per_layer_inputs(self, ids: Array, x: Array) -> Array:
         """Returns each layer's input [..., L, P], from the ids and their embeddings `x`, soft tokens included."""
         projected = self.per_layer_projection_norm(self.per_layer_model_projection(x) * x.shape[-1] ** -0.5)
-        inputs = (projected + _times_root_width(self._rows("per_layer_embeddings", ids, x.dtype))) * 2**-0.5
+        looked_up = _times_sqrt_size(self._rows("per_layer_embeddings", ids, x.dtype))
+        inputs = (projected + looked_up) * 2**-0.5
         # Without the barrier, XLA repeats this work inside every layer.
         return lax.optimization_barrier(inputs)
 
 
-def _times_root_width(x: Array) -> Array:
-    # The references round the factor to the table's dtype: 45.25 for 45.2548 in bfloat16.
+def _times_sqrt_size(x: Array) -> Array:
+    # The references round the factor to the embeddings' dtype: 45.25 for 45.2548 in bfloat16.
     return x * jnp.asarray(x.shape[-1] ** 0.5, x.dtype)

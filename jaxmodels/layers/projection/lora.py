@@ -80,7 +80,8 @@ class Adaptable(nnx.Module):
             b = b * self.lora_mask[...]
         low_rank = kept(project(x, a.astype(x.dtype), self.input_letters, f"{self.input_letters}k", x.dtype))
         output_letters = self.weight_letters.replace(self.input_letters, "")
-        return project(low_rank, (b * self.lora_gain[...]).astype(x.dtype), "k", f"k{output_letters}", dtype)
+        scaled_b = (b * self.lora_gain[...]).astype(x.dtype)
+        return project(low_rank, scaled_b, "k", f"k{output_letters}", dtype)
 
     def _survives_dropout(self, shape: tuple[int, ...]) -> Array:
         key = jax.random.wrap_key_data(self.lora_key[...])

@@ -26,7 +26,7 @@ class Quantizable(nnx.Module):
 
     def weight(self, name: str) -> Weight:
         weight_type: type[Weight] = getattr(self, name).get_metadata().get("weight_type", FloatWeight)
-        return weight_type(*(getattr(self, each)[...] for each in array_names(weight_type, name)))
+        return weight_type(*(getattr(self, array_name)[...] for array_name in array_names(weight_type, name)))
 
     def usable_type(self, name: str, wanted: type[QuantizedWeight] | None) -> type[QuantizedWeight] | None:
         """Returns the type to which a float weight is rounded: the `wanted` one, int8 where that cannot be, or None."""
@@ -39,8 +39,9 @@ class Quantizable(nnx.Module):
     def set_quantized(self, name: str, weight: QuantizedWeight | GroupedWeight, *, exact: bool = False) -> None:
         """An `exact` weight's scales keep their dtype, and any other's take the compute dtype."""
         axes = getattr(self, name).get_metadata().get("axes", ())
-        for each, array in zip(array_names(type(weight), name), weight, strict=True):
-            setattr(self, each, Frozen(array, axes=axes, weight_type=type(weight), exact=exact or each == name))
+        for array_name, array in zip(array_names(type(weight), name), weight, strict=True):
+            keeps_dtype = exact or array_name == name
+            setattr(self, array_name, Frozen(array, axes=axes, weight_type=type(weight), exact=keeps_dtype))
 
     def expect_quantized(self, name: str, weight_type: type[QuantizedWeight]) -> None:
         """Prepares an abstract module to be loaded with a weight of this type."""
@@ -49,11 +50,12 @@ class Quantizable(nnx.Module):
 
 
 def gives_logits(weight: nnx.Variable) -> bool:
-    """Tells whether it is the token table or the head, in which four bits would cost the most."""
+    """Tells whether it is the token embedding matrix or the head, in which four bits would cost the most."""
     return weight.get_metadata().get("axes") == ("vocab", None)
 
 
 def quantizable_weights(module: nnx.Module) -> Iterator[tuple[str, Quantizable, str]]:
     """Yields each quantisable weight's path, the module that owns it, and its name there."""
     for path, owner in named(module, Quantizable).items():
-        yield from ((f"{path}.{name}", owner, name) for name in owner.input_axes())
+        for name in owner.input_axes():
+            yield f"{path}.{name}", owner, name

@@ -2,8 +2,9 @@
 
 A weight type is a named tuple of NumPy or JAX arrays, with the methods `project`, `rows` and `dequantize`. A quantised
 one also has `array_specs`. Its first field, `values`, is stored under the weight's name, and each other field as
-`NAME_FIELD`, such as `w_scale`. `inspect` needs those names and must start quickly, so JAX is imported only inside
-`project`.
+`NAME_FIELD`, such as `w_scale`. The arrays are typed `Any`, since the same code runs on either kind.
+
+This file has the layouts, and `layers/backend/` has the matmuls, which know no weight type by name.
 """
 
 from typing import Any, NamedTuple, Self
@@ -15,17 +16,22 @@ GROUP_SIZE = 32
 """How many of a 4-bit weight's inputs share a scale and an offset."""
 
 
+class ArraySpec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+
+
 class FloatWeight(NamedTuple):
     values: Any
 
     def project(self, x: Any, input_letters: str, weight_letters: str, dtype: Any = "float32") -> Any:
-        """Returns the product with `x`, in `dtype`. The letters name the axes, such as "D" and "NDH"."""
-        from jaxmodels.layers.backend import project
+        """Returns the matmul with `x`, in `dtype`. The letters name the axes, such as "D" and "NDH"."""
+        from jaxmodels.layers.backend import project  # JAX is slow to import, and `inspect` needs this file.
 
         return project(x, self.values.astype(x.dtype), input_letters, weight_letters, dtype)
 
     def rows(self, index: Any) -> Any:
-        """Looks up rows of an embedding table."""
+        """Looks up rows of an embedding matrix."""
         return self.values[index]
 
     def dequantize(self) -> Any:
@@ -55,13 +61,13 @@ class Int8Weight(NamedTuple):
         return _exact_in_bfloat16(largest * ((1 + 2**-8) / 127))
 
     @staticmethod
-    def array_specs(shape: tuple[int, ...], input_axes: tuple[int, ...]) -> list[tuple[tuple[int, ...], str]]:
+    def array_specs(shape: tuple[int, ...], input_axes: tuple[int, ...]) -> list[ArraySpec]:
         """Returns the shape and dtype of each array, for a float weight of this shape."""
         scale_shape = tuple(1 if axis - len(shape) in input_axes else size for axis, size in enumerate(shape))
-        return [(shape, "int8"), (scale_shape, "float32")]
+        return [ArraySpec(shape, "int8"), ArraySpec(scale_shape, "float32")]
 
     def project(self, x: Any, input_letters: str, weight_letters: str, dtype: Any = "float32") -> Any:
-        from jaxmodels.layers.backend import project_scaled
+        from jaxmodels.layers.backend import project_scaled  # JAX is slow to import.
 
         scales = self.output_scale(input_letters, weight_letters)
         return project_scaled(x, self.values, scales, input_letters, weight_letters).astype(dtype)
@@ -111,43 +117,51 @@ class Int4Weight(NamedTuple):
         """
         axis = input_axes[-1] % floats.ndim
         groups = _split(floats, axis, GROUP_SIZE)
-        within = {"axis": axis + 1, "keepdims": True}
-        low = groups.min(**within)
-        high = groups.max(**within)
+        per_group = {"axis": axis + 1, "keepdims": True}
+        low = groups.min(**per_group)
+        high = groups.max(**per_group)
         levels = ((groups - low) / ((high - low) / 15).clip(min=1e-30)).round()
-        sizes = abs(groups) + (groups**2).mean(**within) ** 0.5 + 1e-20
-        shares = _split(sizes.reshape(floats.shape) * importance, axis, GROUP_SIZE)
-        shares /= shares.sum(**within)
-        mean_level, mean_value = ((shares * each).sum(**within) for each in (levels, groups))
+
+        magnitudes = abs(groups) + (groups**2).mean(**per_group) ** 0.5 + 1e-20
+        error_weights = _split(magnitudes.reshape(floats.shape) * importance, axis, GROUP_SIZE)
+        error_weights /= error_weights.sum(**per_group)
+
+        mean_level = (error_weights * levels).sum(**per_group)
+        mean_value = (error_weights * groups).sum(**per_group)
         levels -= mean_level
-        covariance, variance = ((shares * levels * each).sum(**within) for each in (groups - mean_value, levels))
+        centred_values = groups - mean_value
+        covariance = (error_weights * levels * centred_values).sum(**per_group)
+        variance = (error_weights * levels * levels).sum(**per_group)
         scale = (covariance / variance.clip(min=1e-30)).clip(min=1e-30)
         offset = mean_value - scale * mean_level
         return _exact_in_bfloat16(scale.squeeze(axis + 1)), _exact_in_bfloat16(offset.squeeze(axis + 1))
 
     @staticmethod
-    def array_specs(shape: tuple[int, ...], input_axes: tuple[int, ...]) -> list[tuple[tuple[int, ...], str]]:
-        def one_for_each(count: int) -> tuple[int, ...]:
-            return tuple(
-                size // count if axis - len(shape) == input_axes[-1] else size for axis, size in enumerate(shape)
-            )
+    def array_specs(shape: tuple[int, ...], input_axes: tuple[int, ...]) -> list[ArraySpec]:
+        def shape_with_one_entry_per(input_count: int) -> tuple[int, ...]:
+            sizes = list(shape)
+            sizes[input_axes[-1]] //= input_count
+            return tuple(sizes)
 
-        return [(one_for_each(2), "uint8"), *[(one_for_each(GROUP_SIZE), "bfloat16")] * 2]
+        values = ArraySpec(shape_with_one_entry_per(2), "uint8")
+        per_group = ArraySpec(shape_with_one_entry_per(GROUP_SIZE), "bfloat16")
+        return [values, per_group, per_group]
 
     def project(self, x: Any, input_letters: str, weight_letters: str, dtype: Any = "float32") -> Any:
-        from jaxmodels.layers.backend import project_grouped
+        from jaxmodels.layers.backend import project_grouped  # JAX is slow to import.
 
         return project_grouped(x, self, input_letters, weight_letters).astype(dtype)
 
     def rows(self, index: Any) -> Any:
-        return Int4Weight(*(each[index] for each in self)).dequantize()
+        return Int4Weight(self.values[index], self.scale[index], self.offset[index]).dequantize()
 
     def dequantize(self) -> Any:
         shape = self.values.shape
         axis = grouped_axis(shape, self.scale.shape)
         shifts = np.array([0, 4], np.uint8).reshape(2, *[1] * (len(shape) - axis))
-        levels = _split(self.values, axis, 1, GROUP_SIZE // 2) >> shifts & 15
-        scale, offset = (_split(each, axis, 1, 1).astype("float32") for each in (self.scale, self.offset))
+        levels = (_split(self.values, axis, 1, GROUP_SIZE // 2) >> shifts) & 15
+        scale = _split(self.scale, axis, 1, 1).astype("float32")
+        offset = _split(self.offset, axis, 1, 1).astype("float32")
         return (levels * scale + offset).reshape(*shape[:axis], -1, *shape[axis + 1 :])
 
     @staticmethod
@@ -165,17 +179,18 @@ class GroupedInt8Weight(NamedTuple):
     offset: Any
 
     def project(self, x: Any, input_letters: str, weight_letters: str, dtype: Any = "float32") -> Any:
-        from jaxmodels.layers.backend import project_grouped
+        from jaxmodels.layers.backend import project_grouped  # JAX is slow to import.
 
         return project_grouped(x, self, input_letters, weight_letters).astype(dtype)
 
     def rows(self, index: Any) -> Any:
-        return GroupedInt8Weight(*(each[index] for each in self)).dequantize()
+        return GroupedInt8Weight(self.values[index], self.scale[index], self.offset[index]).dequantize()
 
     def dequantize(self) -> Any:
         axis = grouped_axis(self.values.shape, self.scale.shape)
         levels = _split(self.values, axis, self.values.shape[axis] // self.scale.shape[axis])
-        scale, offset = (_split(each, axis, 1).astype("float32") for each in (self.scale, self.offset))
+        scale = _split(self.scale, axis, 1).astype("float32")
+        offset = _split(self.offset, axis, 1).astype("float32")
         return (levels * scale + offset).reshape(self.values.shape)
 
     @staticmethod
@@ -206,8 +221,13 @@ QUANTIZED_TYPES: dict[str, type[QuantizedWeight]] = {"int4": Int4Weight, "int8":
 
 def type_of(dtype: np.dtype) -> type[QuantizedWeight] | None:
     """Returns the quantised type whose values have this dtype. No two may share one."""
-    kinds = QUANTIZED_TYPES.values() if dtype.kind in "iu" else ()
-    return next((each for each in kinds if each.array_specs((GROUP_SIZE,), (-1,))[0][1] == dtype.name), None)
+    if dtype.kind not in "iu":
+        return None
+    for weight_type in QUANTIZED_TYPES.values():
+        _, values_dtype = weight_type.array_specs((GROUP_SIZE,), (-1,))[0]
+        if values_dtype == dtype.name:
+            return weight_type
+    return None
 
 
 def array_names(weight_type: type[Weight], name: str) -> list[str]:

@@ -43,7 +43,7 @@ def test_a_group_of_equal_values_is_exact(value):
 @pytest.mark.parametrize(("rows", "byte_groups"), [(1, None), (1, 16), (1, 32), (5, None), (5, 32), (40, None)])
 def test_products_and_gradients_are_the_expanded_weights(monkeypatch, inputs, letters, shape, rows, byte_groups):
     monkeypatch.setattr(single_row, "_SMALLEST_WEIGHT", 0)
-    monkeypatch.setattr(backend.packed, "_BLOCK_VALUES", 1300 if letters == "GFD" else 500)
+    monkeypatch.setattr(backend.grouped_weights, "_BLOCK_VALUES", 1300 if letters == "GFD" else 500)
     floats, axes = random(*shape), axes_of(inputs, letters)
     weight, x = Int4Weight.quantize(floats, axes), random(rows, *(shape[axis] for axis in axes))
     assert 0.06 < error(weight.dequantize(), floats) < 0.08

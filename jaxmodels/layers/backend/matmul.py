@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matmuls, with each platform's fastest way to run them."""
 
 import functools
 import math
@@ -39,94 +39,109 @@ def _widening_einsum_jvp(equation: str, primals: tuple[Array, Array], tangents: 
     """Narrow tangents make the backward pass round the float32 cotangent, which would make its matmuls float32."""
     a, b = primals
     pairs = [(tangents[0], b), (a, tangents[1])]
-    moving = [pair for pair in pairs if not any(isinstance(operand, SymbolicZero) for operand in pair)]
-    first, *others = (contract(equation, *pair, a.dtype) for pair in moving)
-    return _widening_einsum(equation, a, b), sum(others, first).astype(jnp.float32)
+    nonzero_pairs = [pair for pair in pairs if not any(isinstance(operand, SymbolicZero) for operand in pair)]
+    terms = [contract(equation, *pair, a.dtype) for pair in nonzero_pairs]
+    return _widening_einsum(equation, a, b), sum(terms[1:], terms[0]).astype(jnp.float32)
 
 
 _widening_einsum.defjvp(_widening_einsum_jvp, symbolic_zeros=True)
 
 
-def project(x: Array, w: Array, inputs: str, weights: str, dtype: DTypeLike | None = None) -> Array:
-    """Contracts the last axes of `x`, named by `inputs`, with `w`. The other axes of `w` follow in their order.
+def project(x: Array, w: Array, input_letters: str, weight_letters: str, dtype: DTypeLike | None = None) -> Array:
+    """Contracts the last axes of `x`, named by `input_letters`, with `w`. The other axes of `w` follow in order.
 
     The result has 32 bits, unless a `dtype` is given.
     """
 
     def on_cpu(x: Array, w: Array) -> Array:
-        y = _project_on_cpu(x, w, inputs, weights)
+        y = _project_on_cpu(x, w, input_letters, weight_letters)
         return y.astype(dtype or y.dtype)
 
-    equation = f"...{inputs},{weights}->...{weights.replace(inputs, '')}"
+    equation = f"...{input_letters},{weight_letters}->...{weight_letters.replace(input_letters, '')}"
     return by_platform(x, w, cpu=on_cpu, default=functools.partial(contract, equation, dtype=dtype))
 
 
-@functools.partial(jax.jit, static_argnames=("inputs", "weights"))
-def _project_on_cpu(x: Array, w: Array, inputs: str, weights: str) -> Array:
+@functools.partial(jax.jit, static_argnames=("input_letters", "weight_letters"))
+def _project_on_cpu(x: Array, w: Array, input_letters: str, weight_letters: str) -> Array:
     """Projects with plain matrices, since XLA would copy a weight of any other rank into a transposed one."""
-    start = weights.index(inputs)
+    start = weight_letters.index(input_letters)
     before = w.shape[:start]
-    after = w.shape[start + len(inputs) :]
-    batch = x.shape[: x.ndim - len(inputs)]
-    groups = math.prod(before)
+    after = w.shape[start + len(input_letters) :]
+    batch = x.shape[: x.ndim - len(input_letters)]
+    matrices = math.prod(before)
     outputs = math.prod(after)
     rows = x.reshape(math.prod(batch), -1)
-    w = w.reshape(groups, -1, outputs)
+    w = w.reshape(matrices, -1, outputs)
+    # The bfloat16 kernel of XLA's matmul library needs over 8 rows.
+    fewest_rows = 9 if w.dtype == jnp.bfloat16 else 2
     if single_row.suits(len(rows), w) and x.dtype != jnp.int8:
         y = single_row.inputs_last(rows[0], w[..., 0]) if outputs == 1 else single_row.outputs_last(rows[0], w)
     elif len(rows) == 1 and w.dtype != jnp.float32:
         # With one row of a narrow type, jax 0.10 copies every weight to float32. With two, it does not.
         y = _project_on_cpu(jnp.concatenate([rows, jnp.zeros_like(rows)]), w, "I", "GIO")[0]
-    elif outputs == 1 and (8 if w.dtype == jnp.bfloat16 else 1) < len(rows) <= FEW_ROWS:
-        # The library packs its second operand, which had better be the rows. Its bfloat16 kernel wants over 8.
+    elif outputs == 1 and fewest_rows <= len(rows) <= FEW_ROWS:
+        # XLA's matmul library repacks its second operand, so that should be the few rows and not the weight.
         y = lax.optimization_barrier(contract("OI,RI->OR", w[..., 0], rows)).T
     elif outputs == 1:
         y = contract("RI,OI->RO", rows, w[..., 0])
-    elif groups == 1 or len(rows) >= outputs:
-        y = contract(
-            "RI,IO->RO", rows, lax.optimization_barrier(jnp.concatenate(jnp.unstack(w), axis=1)) if groups > 1 else w[0]
-        )
+    elif matrices == 1:
+        y = contract("RI,IO->RO", rows, w[0])
+    elif len(rows) >= outputs:
+        side_by_side = lax.optimization_barrier(jnp.concatenate(jnp.unstack(w), axis=1))
+        y = contract("RI,IO->RO", rows, side_by_side)
     else:
-        # Repeating a few rows costs less than bringing the weight's groups side by side.
-        y = contract("GRI,GIO->GRO", jnp.broadcast_to(rows, (groups, *rows.shape)), w).swapaxes(0, 1)
+        # Repeating a few rows costs less than bringing the weight's matrices side by side.
+        y = contract("GRI,GIO->GRO", jnp.broadcast_to(rows, (matrices, *rows.shape)), w).swapaxes(0, 1)
     return lax.optimization_barrier(y).reshape(*batch, *before, *after)
 
 
-def input_gradient(gradient: Array, w: Array, inputs: str, weights: str) -> Array:
+def input_gradient(gradient: Array, w: Array, input_letters: str, weight_letters: str) -> Array:
     """Takes the gradient of `project`'s output back to its input."""
-    return contract(f"...{weights.replace(inputs, '')},{weights}->...{inputs}", gradient, w, gradient.dtype)
+    return contract(
+        f"...{weight_letters.replace(input_letters, '')},{weight_letters}->...{input_letters}",
+        gradient,
+        w,
+        gradient.dtype,
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
-def project_scaled(x: Array, w: Array, scales: Array, inputs: str, weights: str) -> Array:
+def project_scaled(x: Array, w: Array, scales: Array, input_letters: str, weight_letters: str) -> Array:
     """Projects as `project` does, for float activations and an int8 weight with a scale for each output."""
 
     def widened(x: Array, w: Array) -> Array:
-        return project(x, w.astype(x.dtype), inputs, weights)
+        return project(x, w.astype(x.dtype), input_letters, weight_letters)
 
     def as_two_int8_digits(x: Array, w: Array) -> Array:
-        if single_row.suits(math.prod(x.shape[: -len(inputs)]), w):
-            return _project_on_cpu(x, w, inputs, weights)
-        # A CPU would widen the weights into a copy, which takes ten times as long as an integer product. So each
+        if single_row.suits(math.prod(x.shape[: -len(input_letters)]), w):
+            return _project_on_cpu(x, w, input_letters, weight_letters)
+        # A CPU would widen the weights into a copy, which takes ten times as long as an integer matmul. So each
         # token is written as two int8 digits, whose 16 bits keep small values beside a decoder's outliers.
         x = x.astype(jnp.float32)
-        axes = tuple(range(-len(inputs), 0))
-        unit = jnp.maximum(jnp.abs(x).max(axes, keepdims=True), 1e-30) / 127
-        high = jnp.round(x / unit)
-        digits = jnp.stack([high, jnp.round((x / unit - high) * 254)]).astype(jnp.int8)
-        coarse, fine = project(digits, w, inputs, weights)
-        return (coarse + fine / 254) * unit.reshape(*x.shape[: axes[0]], *[1] * scales.ndim)
+        input_axes = tuple(range(-len(input_letters), 0))
+        unit = jnp.maximum(jnp.abs(x).max(input_axes, keepdims=True), 1e-30) / 127
+        high_digit = jnp.round(x / unit)
+        low_digit = jnp.round((x / unit - high_digit) * 254)
+        digits = jnp.stack([high_digit, low_digit]).astype(jnp.int8)
+        coarse, fine = project(digits, w, input_letters, weight_letters)
+        unit_shape = x.shape[: -len(input_letters)] + (1,) * scales.ndim
+        return (coarse + fine / 254) * unit.reshape(unit_shape)
 
     return by_platform(x, w, cpu=as_two_int8_digits, default=widened) * scales
 
 
-def _scaled_forward(x: Array, w: Array, scales: Array, inputs: str, weights: str) -> tuple[Array, tuple[Array, ...]]:
-    return project_scaled(x, w, scales, inputs, weights), (w, scales, jnp.zeros((), x.dtype))
+def _scaled_forward(
+    x: Array, w: Array, scales: Array, input_letters: str, weight_letters: str
+) -> tuple[Array, tuple[Array, ...]]:
+    return project_scaled(x, w, scales, input_letters, weight_letters), (w, scales, jnp.zeros((), x.dtype))
 
 
-def _scaled_backward(inputs: str, weights: str, saved: tuple[Array, ...], gradient: Array) -> tuple[Array, None, None]:
+def _scaled_backward(
+    input_letters: str, weight_letters: str, saved: tuple[Array, ...], gradient: Array
+) -> tuple[Array, None, None]:
     w, scales, like_x = saved
-    return input_gradient((gradient * scales).astype(like_x.dtype), w.astype(like_x.dtype), inputs, weights), None, None
+    scaled_gradient = (gradient * scales).astype(like_x.dtype)
+    return input_gradient(scaled_gradient, w.astype(like_x.dtype), input_letters, weight_letters), None, None
 
 
 project_scaled.defvjp(_scaled_forward, _scaled_backward)
@@ -140,25 +155,26 @@ def weighted_sum(weights: Array, rows: Array) -> Array:
         return (weights[..., None, :] * matrix.T).sum(axis=-1)
 
     # On a CPU, jax 0.10 compiles `by_elements` to wrong results.
-    arguments = weights.astype(jnp.float32), rows.reshape(len(rows), -1).astype(jnp.float32)
-    mixed = for_platform(*arguments, cpu=functools.partial(contract, "...N,NO->...O"), default=by_elements)
+    weights = weights.astype(jnp.float32)
+    matrix = rows.reshape(len(rows), -1).astype(jnp.float32)
+    mixed = for_platform(weights, matrix, cpu=functools.partial(contract, "...N,NO->...O"), default=by_elements)
     return mixed.reshape(*weights.shape[:-1], *rows.shape[1:])
 
 
-def solve_unit_lower(matrices: Array, sides: Array) -> Array:
+def solve_unit_lower(matrices: Array, right_sides: Array) -> Array:
     """Solves float32 systems [..., n, n] that have ones on the diagonal. Only what is below it is read."""
 
-    def by_doubling(matrices: Array, sides: Array) -> Array:
+    def by_doubling(matrices: Array, right_sides: Array) -> Array:
         # LAPACK waits for the CPU's thread pool, and hangs once each thread is running one of several devices.
         # So the inverses of the diagonal blocks are merged in pairs, which is as stable as substitution.
         size = matrices.shape[-1]
-        product = functools.partial(contract, "...ij,...jk->...ik")
+        matmul = functools.partial(contract, "...ij,...jk->...ik")
         inverse = jnp.broadcast_to(jnp.eye(size), matrices.shape)
         for level in range((size - 1).bit_length()):
             blocks = jnp.arange(size) >> level
             joining = jnp.where((blocks[:, None] == blocks + 1) & (blocks % 2 == 0), matrices, 0)
-            inverse -= product(inverse, product(joining, inverse)) if level else joining
-        return product(inverse, sides)
+            inverse -= matmul(inverse, matmul(joining, inverse)) if level else joining
+        return matmul(inverse, right_sides)
 
     by_substitution = functools.partial(lax.linalg.triangular_solve, left_side=True, lower=True, unit_diagonal=True)
-    return for_platform(matrices, sides, cpu=by_doubling, default=by_substitution)
+    return for_platform(matrices, right_sides, cpu=by_doubling, default=by_substitution)
