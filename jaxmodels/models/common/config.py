@@ -20,9 +20,9 @@ class DecoderConfig:
     attention: tuple[AttentionSpec | DeltaSpec, ...]
     """Each layer's kind of attention, with its sizes."""
     intermediate_size: tuple[int, ...]
-    """Each layer's MLP width."""
+    """Each layer's MLP size."""
     tied_head: bool
-    """Whether the token table is also the output head."""
+    """Whether the token embedding matrix is also the output head."""
     experts: ExpertsSpec | None = field(default=None, kw_only=True)
 
 
@@ -36,7 +36,7 @@ class SoftmaxDecoderConfig(DecoderConfig):
 @dataclass(frozen=True)
 class GemmaDecoderConfig(SoftmaxDecoderConfig):
     per_layer_shape: tuple[int, int, int]
-    """The vocabulary, layers and width of the per-layer embeddings. A width of 0 means that there are none."""
+    """The per-layer embeddings' vocabulary size, layer count and size. A size of 0 means that there are none."""
     logit_cap: float | None
 
 
@@ -45,7 +45,8 @@ class ModelConfig:
     """A family's config. It has a field named after each part, which is None if that part is absent or not loaded."""
 
     def without(self, parts: Collection[str]) -> Self:
-        return replace(self, **{each.name: None for each in fields(self) if each.name in parts})
+        dropped = {part.name: None for part in fields(self) if part.name in parts}
+        return replace(self, **dropped)
 
     def allows(self, use: str) -> bool:
         """Tells whether this model has one of its family's uses, given the parts that the use needs."""
@@ -55,7 +56,7 @@ class ModelConfig:
 @dataclass(frozen=True)
 class LanguageConfig(ModelConfig):
     hidden_size: int
-    """The decoder's width, which the towers need even when they are loaded without it."""
+    """The decoder's hidden size, which the towers need even when they are loaded without it."""
     decoder: DecoderConfig | None
 
 
@@ -68,14 +69,18 @@ def head_counts(settings: Settings, heads: int | None, kv_heads: int | None) -> 
 
 
 def read_experts(settings: Settings, top_k_key: str) -> ExpertsSpec:
-    spec = ExpertsSpec(*map(settings.integer, ("num_experts", top_k_key, "moe_intermediate_size")))
+    spec = ExpertsSpec(
+        count=settings.integer("num_experts"),
+        top_k=settings.integer(top_k_key),
+        intermediate_size=settings.integer("moe_intermediate_size"),
+    )
     if spec.top_k > spec.count:
         settings.refuse(top_k_key, f"at most the {spec.count} experts")
     return spec
 
 
 def layer_types(settings: Settings, depth: int, period: int, other_type: str = SLIDING) -> tuple[str, ...]:
-    default = [other_type if (index + 1) % period else FULL for index in range(depth)]
+    default = [FULL if (index + 1) % period == 0 else other_type for index in range(depth)]
     types = settings.list_of("layer_types", str, default, count=depth)
     if not set(types) <= {other_type, FULL}:
         settings.refuse("layer_types", f"a list of {other_type} and {FULL}")
@@ -84,12 +89,12 @@ def layer_types(settings: Settings, depth: int, period: int, other_type: str = S
 
 def kv_sources(settings: Settings, types: tuple[str, ...], shared_by_default: int) -> list[int | None]:
     """Returns each layer's KV source. The last layers share those of the last layer of their type that has its own."""
-    shared = settings.integer("num_kv_shared_layers", shared_by_default, least=0)
-    owners = max(len(types) - shared, 0)
-    last_owner = {kind: index for index, kind in enumerate(types[:owners])}
+    shared_count = settings.integer("num_kv_shared_layers", shared_by_default, least=0)
+    owner_count = max(len(types) - shared_count, 0)
+    last_owner = {kind: index for index, kind in enumerate(types[:owner_count])}
     if not set(types) <= last_owner.keys():
         settings.refuse("num_kv_shared_layers", "small enough to leave a layer of each type with keys of its own")
-    return [None if index < owners else last_owner[kind] for index, kind in enumerate(types)]
+    return [None if index < owner_count else last_owner[kind] for index, kind in enumerate(types)]
 
 
 def plain_rope_theta(settings: Settings, parameters: Settings, old_key: str, default: float) -> float:

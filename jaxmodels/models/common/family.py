@@ -68,10 +68,10 @@ class GgufFormat(Generic[Config]):
     """A pattern for the names of unused tensors that are too many to list."""
 
     def owns_mmproj(self, metadata: Mapping[str, Any]) -> bool:
+        if self.write_towers is None:
+            return False
         projectors = (str(value) for key, value in metadata.items() if key.endswith("projector_type"))
-        return bool(self.write_towers) and all(
-            each.startswith(self.projector or self.architecture) for each in projectors
-        )
+        return all(projector.startswith(self.projector or self.architecture) for projector in projectors)
 
 
 @dataclass(frozen=True)
@@ -135,12 +135,14 @@ class Family(Generic[Config]):
 
     def module_table(self, config: Config) -> WeightTable:
         """Returns a table with the names of transformers' modules, which PEFT uses."""
-        return (self.peft_table or self.schemes["safetensors"].table)(config)
+        make_table = self.peft_table or self.schemes["safetensors"].table
+        return make_table(config)
 
     def schemes_for(self, stored: TensorSet) -> list[NamingScheme[Config]]:
         if stored.format == "gguf":
-            is_own = self.gguf and self.gguf.owns_mmproj(stored.metadata)
-            return [scheme for scheme in self.schemes.values() if is_own and scheme.format == "gguf"]
+            if self.gguf is None or not self.gguf.owns_mmproj(stored.metadata):
+                return []
+            return [scheme for scheme in self.schemes.values() if scheme.format == "gguf"]
         schemes = self.recognise(stored) if self.recognise else self.schemes.values()
         # PyTorch and MLX name their tensors as safetensors files do, so only the layouts tell them apart.
         alike = ("safetensors", "pytorch", "mlx")

@@ -1,6 +1,7 @@
 """What the families' GGUF files share: the names of their tensors, and the keys of their sizes."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,7 @@ GEMMA_TOWER_NAMES = (
     (r"lconv1d\.conv_norm", "norm_conv"),
     (r"lconv1d\.pre_layer_norm", "conv_norm"),
 )
-PER_LAYER_TABLE = "per_layer_token_embd.weight"
+PER_LAYER_EMBEDDINGS = "per_layer_token_embd.weight"
 ROPE_FACTORS = "rope_freqs.weight"
 SUPPRESSED_IDS = "tokenizer.ggml.suppress_tokens"
 _COUNTS = {
@@ -66,7 +67,8 @@ _COUNTS = {
 
 
 def stored_shape(tensors: Tensors, name: str, rank: int, source: str) -> Shape:
-    if len(shape := tensors[name].shape if name in tensors else ()) != rank:
+    shape = tensors[name].shape if name in tensors else ()
+    if len(shape) != rank:
         kind = {1: "vector", 2: "matrix"}.get(rank, "tensor")
         raise InputError(f"{source} lacks the {kind} {name}. Download or copy it again.")
     return shape
@@ -81,9 +83,10 @@ def constant(name: str, values: np.ndarray) -> LazyTensor:
 
 
 def resized(tensors: Tensors, name: str, rows: int) -> Tensors:
-    """Cuts or extends an embedding table. New rows repeat the first, as in transformers."""
-    numbers = np.arange(rows)
-    return tensors | {name: tensors[name].with_rows(np.where(numbers < tensors[name].shape[0], numbers, 0))}
+    """Cuts or extends an embedding matrix. New rows repeat the first, as in transformers."""
+    matrix = tensors[name]
+    row_numbers = np.arange(rows)
+    return tensors | {name: matrix.with_rows(np.where(row_numbers < matrix.shape[0], row_numbers, 0))}
 
 
 def follow_fusions(table: WeightTable, tensors: Tensors) -> WeightTable:
@@ -91,13 +94,16 @@ def follow_fusions(table: WeightTable, tensors: Tensors) -> WeightTable:
     adapted: WeightTable = []
     fused: dict[str, WeightTable] = {}
     for row in table:
+        qkv_name = re.sub(r"attn_[qkv]\.", "attn_qkv.", row.name)
         if "gate_up_exps" in row.name and row.name.replace("gate_up", "gate") in tensors:
             adapted += _half_of_experts(row, 0, "gate") + _half_of_experts(row, 1, "up")
-        elif (name := re.sub(r"attn_[qkv]\.", "attn_qkv.", row.name)) != row.name and name in tensors:
-            fused.setdefault(name, []).append(row)
+        elif qkv_name != row.name and qkv_name in tensors:
+            fused.setdefault(qkv_name, []).append(row)
         else:
             adapted.append(row)
-    return adapted + [row for name, rows in fused.items() for row in joined(name, rows)]
+    for qkv_name, rows in fused.items():
+        adapted += joined(qkv_name, rows)
+    return adapted
 
 
 def _half_of_experts(both: Link, half: int, name: str) -> WeightTable:
@@ -108,7 +114,8 @@ def _half_of_experts(both: Link, half: int, name: str) -> WeightTable:
 def read_counts(metadata: Settings, tensors: Tensors, architecture: str) -> dict[str, Any]:
     """Returns those of the decoder's keys of config.json that do not depend on the kind of a layer."""
     metadata.require_one_of(f"{architecture}.rope.scaling.type", "none")
-    return {key: metadata.integer(f"{architecture}.{name}") for key, name in _COUNTS.items()} | {
+    counts = {key: metadata.integer(f"{architecture}.{name}") for key, name in _COUNTS.items()}
+    return counts | {
         "vocab_size": matrix_shape(tensors, "token_embd.weight", metadata.source)[0],
         "rms_norm_eps": as_written(metadata.number(f"{architecture}.attention.layer_norm_rms_epsilon")),
     }
@@ -126,6 +133,16 @@ def read_decoder(
     }
 
 
+def marker_ids(metadata: Settings, markers: Mapping[str, str]) -> dict[str, int]:
+    """Returns the id of each of config.json's `markers` whose spelling is in the file's vocabulary."""
+    vocabulary = metadata.list_of("tokenizer.ggml.tokens", str, [])
+    return {key: vocabulary.index(token) for key, token in markers.items() if token in vocabulary}
+
+
+def without_rope_factors(tensors: Tensors) -> Tensors:
+    return {name: tensor for name, tensor in tensors.items() if name != ROPE_FACTORS}
+
+
 def as_written(number: float) -> float:
     """Recovers the decimal number that was rounded to float32."""
     return float(f"{number:.7g}")
@@ -133,11 +150,14 @@ def as_written(number: float) -> float:
 
 def decoder_metadata(decoder: DecoderConfig) -> dict[str, Any]:
     """Returns the decoder's sizes as GGUF metadata, without the architecture in front of each key."""
-    attention = next(each for each in decoder.attention if isinstance(each, AttentionSpec))
-    intermediate_size = decoder.intermediate_size
-    counts = len(decoder.attention), decoder.hidden_size, decoder.max_position_embeddings, attention.heads
-    return dict(zip(_COUNTS.values(), counts, strict=True)) | {
-        "feed_forward_length": intermediate_size[0] if len(set(intermediate_size)) == 1 else list(intermediate_size),
+    attention = next(spec for spec in decoder.attention if isinstance(spec, AttentionSpec))
+    mlp_sizes = decoder.intermediate_size
+    return {
+        "block_count": len(decoder.attention),
+        "embedding_length": decoder.hidden_size,
+        "context_length": decoder.max_position_embeddings,
+        "attention.head_count": attention.heads,
+        "feed_forward_length": mlp_sizes[0] if len(set(mlp_sizes)) == 1 else list(mlp_sizes),
         "attention.head_count_kv": attention.kv_heads,
         "attention.key_length": attention.head_dim,
         "attention.value_length": attention.head_dim,
@@ -148,9 +168,8 @@ def decoder_metadata(decoder: DecoderConfig) -> dict[str, Any]:
 def local_and_full(decoder: SoftmaxDecoderConfig) -> tuple[AttentionSpec, AttentionSpec]:
     """Returns the first layer with a window and the first without. Either stands for the other if there is none."""
     layers = decoder.attention
-    local, full = (
-        next((each for each in layers if (each.window is None) == kind), layers[0]) for kind in (False, True)
-    )
+    local = next((layer for layer in layers if layer.window is not None), layers[0])
+    full = next((layer for layer in layers if layer.window is None), layers[0])
     return local, full
 
 
@@ -167,14 +186,14 @@ def gemma_metadata(decoder: GemmaDecoderConfig) -> dict[str, Any]:
 
 
 def tower_metadata(
-    kind: str, projector: str, hidden_size: int, text_hidden_size: int, more: dict[str, Any]
+    kind: str, projector: str, hidden_size: int, text_hidden_size: int, extra_keys: dict[str, Any]
 ) -> dict[str, Any]:
     """Returns an mmproj's keys for its "vision" or "audio" tower."""
     values = {
         "embedding_length": hidden_size,
         "feed_forward_length": 4 * hidden_size,
         "projection_dim": text_hidden_size,
-        **more,
+        **extra_keys,
     }
     values["projector_type"] = projector
     return {f"has_{kind}_encoder": True} | {f"{kind}.{key}": value for key, value in values.items()}

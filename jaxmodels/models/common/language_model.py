@@ -1,8 +1,8 @@
 """The base class of the language models, with what generation, scoring and training need from them."""
 
 import abc
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, cast
 
 import chex
 import jax
@@ -12,6 +12,8 @@ from flax import nnx
 from jax import Array
 
 from jaxmodels.layers.attention.cache import DeltaCache, KVCache, LayerInputs, LayerState
+from jaxmodels.layers.attention.delta_net import DeltaNet
+from jaxmodels.layers.attention.grouped_query import Attention
 from jaxmodels.layers.backend import gradients_together
 from jaxmodels.layers.execution import rematerialized
 from jaxmodels.layers.experts import ExpertLoad
@@ -24,7 +26,8 @@ from jaxmodels.layers.variables import named
 from jaxmodels.models.common.config import DecoderConfig, LanguageConfig
 from jaxmodels.parallel.sharding import constrain, on_weights_mesh
 
-# Up to this many values in all the MLPs, the matmuls' results take about a gigabyte, and are kept by default.
+# While all the MLPs together have no more activations than this, the matmuls' results take about a gigabyte, and the
+# default remat keeps them.
 _FEW_ACTIVATIONS = 1 << 25
 
 Cache = tuple[KVCache | DeltaCache | None, ...]
@@ -47,7 +50,7 @@ class DecoderOutput(NamedTuple):
 
 
 class Trunk(NamedTuple):
-    """A pass as far as every token is needed. No later layer passes anything from one token to another."""
+    """The forward pass through the layers that need every token. The later ones, the tail, can run on any subset."""
 
     x: Array
     """The input of the layer `depth`."""
@@ -63,6 +66,17 @@ class Trunk(NamedTuple):
     @property
     def expert_loads(self) -> tuple[ExpertLoad, ...]:
         return tuple(state.expert_load for state in self.states if state.expert_load)
+
+
+class Layer(Protocol):
+    """What `LanguageModel` needs of a family's decoder layer."""
+
+    @property
+    def attn(self) -> Attention | DeltaNet: ...
+
+    def attention_input(self, x: Array, /) -> Array: ...
+
+    def __call__(self, x: Array, inputs: LayerInputs, state: LayerState, /) -> tuple[Array, LayerState]: ...
 
 
 class LanguageModel(nnx.Module):
@@ -122,7 +136,8 @@ class LanguageModel(nnx.Module):
         depth = len(layers) if all_layers else self.trunk_depth
         with jax.named_scope("embedding"):
             x, inputs = self.embed(tokens, positions, soft)
-        states = [LayerState(cache[index] if cache else None, None) for index in range(len(layers))]
+        layer_caches = cache or (None,) * len(layers)
+        states = [LayerState(layer_caches[index], None) for index in range(len(layers))]
         x = self._run_layers(layers[:depth], 0, x, inputs, states, has_cache=cache is not None)
         if depth < len(layers) and layers[depth].attn.spec.kv_source is None:
             call = rematerialized(_make_keys_values) if cache is None else _make_keys_values
@@ -139,7 +154,8 @@ class LanguageModel(nnx.Module):
             x = take_places(x, places, _batch_axis(x))
             inputs = jax.tree.map(lambda array: take_places(array, places), inputs)._replace(places=places)
         has_cache = any(cache is not None for cache in trunk.cache)
-        return self.finish(self._run_layers(layers, trunk.depth, x, inputs, list(trunk.states), has_cache=has_cache))
+        x = self._run_layers(layers, trunk.depth, x, inputs, list(trunk.states), has_cache=has_cache)
+        return self.finish(x)
 
     def add_head(self, config: DecoderConfig, *, rngs: nnx.Rngs) -> None:
         self.tied_head = config.tied_head
@@ -152,7 +168,7 @@ class LanguageModel(nnx.Module):
         return soft_cap(logits, self.logit_cap)
 
     def encode(self, kind: str, *arrays: Array) -> Array:
-        """Runs a tower on what the family's processor prepared, and returns soft tokens [B, slots, D]."""
+        """Runs a tower on what the family's processor prepared, and returns soft tokens [B, placeholders, D]."""
         return getattr(self, f"encode_{kind}")(*arrays)
 
     @property
@@ -165,7 +181,7 @@ class LanguageModel(nnx.Module):
         return self.final_norm.scale.dtype
 
     @property
-    def layers(self) -> list[Any]:
+    def layers(self) -> list[Layer]:
         return [getattr(self, f"layer_{index}") for index in range(len(self.decoder_config.attention))]
 
     def set_layers(self, layers: Sequence[nnx.Module]) -> None:
@@ -177,7 +193,7 @@ class LanguageModel(nnx.Module):
 
     def _run_layers(
         self,
-        layers: Sequence[Any],
+        layers: Sequence[Layer],
         first: int,
         x: Array,
         inputs: LayerInputs,
@@ -186,9 +202,12 @@ class LanguageModel(nnx.Module):
         has_cache: bool,
     ) -> Array:
         """Runs layers from the index `first`, and updates their `states`. A scan would make a CPU copy each weight."""
-        few = inputs.positions.size * sum(self.decoder_config.intermediate_size) <= _FEW_ACTIVATIONS
         # Only a pass without a cache is ever differentiated.
-        call = _traced_once if has_cache else rematerialized(_call, default="matmuls" if few else "full")
+        if has_cache:
+            call: Callable[..., tuple[Array, LayerState]] = _traced_once
+        else:
+            mlp_activations = inputs.positions.size * sum(self.decoder_config.intermediate_size)
+            call = rematerialized(_call, default="matmuls" if mlp_activations <= _FEW_ACTIVATIONS else "full")
         per_layer: Sequence[Array | None] = [None] * len(layers)
         if inputs.per_layer_input is not None:
             per_layer = jnp.unstack(inputs.per_layer_input, axis=2)[first : first + len(layers)]
@@ -197,12 +216,14 @@ class LanguageModel(nnx.Module):
                 per_layer = jax.lax.optimization_barrier(per_layer)
         for index, layer in enumerate(layers, first):
             state = states[index]
-            if (source := layer.attn.spec.kv_source) is not None:
-                state = state._replace(keys_values=states[source].keys_values)
-            own_inputs = inputs._replace(per_layer_input=per_layer[index - first])
-            layer, x = (layer, x) if has_cache else gradients_together((layer, x))
+            kv_source = layer.attn.spec.kv_source
+            if kv_source is not None:
+                state = state._replace(keys_values=states[kv_source].keys_values)
+            layer_inputs = inputs._replace(per_layer_input=per_layer[index - first])
+            if not has_cache:
+                layer, x = gradients_together((layer, x))
             with jax.named_scope(f"layer_{index}"):
-                x, states[index] = call(layer, x, own_inputs, state)
+                x, states[index] = call(layer, x, layer_inputs, state)
         return x
 
 
@@ -215,23 +236,26 @@ class PlainDecoder(LanguageModel):
         self.add_head(config, rngs=rngs)
 
     def embed(self, tokens: Array, positions: Array, soft: SoftTokens | None) -> tuple[Array, LayerInputs]:
-        return with_soft_tokens(self.embedder.embed(tokens, self.dtype), soft), LayerInputs(positions, positions)
+        x = with_soft_tokens(self.embedder.embed(tokens, self.dtype), soft)
+        return x, LayerInputs(positions, rope_positions=positions)
 
 
 def _batch_axis(x: Array) -> int:
     return x.ndim - 3  # Gemma 3n's streams come before it.
 
 
-def _call(layer: Any, x: Array, inputs: LayerInputs, state: LayerState) -> tuple[Array, LayerState]:
+def _call(layer: Layer, x: Array, inputs: LayerInputs, state: LayerState) -> tuple[Array, LayerState]:
     x, state = layer(constrain(x, _batch_axis(x)), inputs, state)
     return constrain(x, _batch_axis(x)), state
 
 
-def _make_keys_values(layer: Any, x: Array, inputs: LayerInputs, state: LayerState) -> LayerState:
-    return layer.attn.with_keys_values(layer.attention_input(constrain(x, _batch_axis(x))), inputs, state)
+def _make_keys_values(layer: Layer, x: Array, inputs: LayerInputs, state: LayerState) -> LayerState:
+    assert isinstance(layer.attn, Attention)  # `trunk_depth` includes a last DeltaNet in the trunk.
+    attention_input = layer.attention_input(constrain(x, _batch_axis(x)))
+    return layer.attn.with_keys_values(attention_input, inputs, state)
 
 
-def _with_dropout_at(layer: Any, places: Array, row_length: int) -> Any:
+def _with_dropout_at(layer: Any, places: Array, row_length: int) -> Layer:
     if not any(einsum.lora_dropout for einsum in named(layer, Einsum).values()):
         return layer
     layer = nnx.clone(layer)
@@ -245,5 +269,7 @@ def _with_dropout_at(layer: Any, places: Array, row_length: int) -> Any:
 _traced_once = jax.jit(_call)
 
 
-def with_soft_tokens(x: Any, soft: SoftTokens | None) -> Array:
-    return x if soft is None else jnp.where(soft.mask[..., None], soft.values.astype(x.dtype), x)
+def with_soft_tokens(x: Array | np.ndarray, soft: SoftTokens | None) -> Array:
+    if soft is None:
+        return cast(Array, x)
+    return jnp.where(soft.mask[..., None], soft.values.astype(x.dtype), x)

@@ -23,7 +23,7 @@ class Targets(NamedTuple):
     ids: Array  # [B, S], -1 past a row's last
     places: Array | None  # [B, S], or None if they have stayed where they were
     length: int
-    """That of the rows."""
+    """The rows' length, T."""
     needed: Array | None = None
     """The most targets in a row, where the shapes do not bound that. It sets the length of a loop."""
 
@@ -33,7 +33,8 @@ class Targets(NamedTuple):
         length = ids.shape[1]
         if places is None:
             places = jnp.argsort(ids < 0, axis=1, stable=True)
-            return cls(take_places(ids, places), places, length, (ids >= 0).sum(axis=1).max())
+            gathered_ids = take_places(ids, places)
+            return cls(gathered_ids, places, length, needed=(ids >= 0).sum(axis=1).max())
         if places.shape[1] == length:
             return cls(ids, None, length)
         return cls(take_places(ids, places), places, length)
@@ -71,8 +72,10 @@ class LazyLogits(NamedTuple):
         """Returns the log-probabilities of a chunk's targets, and 0 where there is none."""
         logits = self.of_chunk(source)
         with jax.named_scope("loss"):
-            logits = logits if temperature == 1 else logits / temperature
-            return jnp.where(ids >= 0, logprobs_from_logits(logits, ids, self.cap and self.cap / temperature), 0)
+            if temperature != 1:
+                logits = logits / temperature
+            bound = None if self.cap is None else self.cap / temperature
+            return jnp.where(ids >= 0, logprobs_from_logits(logits, ids, bound), 0)
 
 
 def logprobs_of(logits: LazyLogits, targets: Targets, temperature: float = 1.0) -> Array:
@@ -81,4 +84,5 @@ def logprobs_of(logits: LazyLogits, targets: Targets, temperature: float = 1.0) 
     def of_chunk(source: Array, ids: Array) -> tuple[Array, None]:
         return logits.logprobs(source, ids, temperature), None
 
-    return map_tokens(of_chunk, logits.source, targets.ids, needed=targets.needed)[0]
+    logprobs, _ = map_tokens(of_chunk, logits.source, targets.ids, needed=targets.needed)
+    return logprobs

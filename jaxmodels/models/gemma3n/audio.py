@@ -24,7 +24,8 @@ class CumulativeNorm(nnx.Module):
 
         # Each frame's distance is from its own running mean, which is not the textbook running variance.
         centred = x - running_mean(x.astype(jnp.float32))
-        return (centred * lax.rsqrt(running_mean(jnp.square(centred)) + self.eps) * self.scale[...]).astype(x.dtype)
+        variance = running_mean(jnp.square(centred))
+        return (centred * lax.rsqrt(variance + self.eps) * self.scale[...]).astype(x.dtype)
 
 
 class AudioEncoder(nnx.Module):

@@ -59,6 +59,12 @@ class Gemma3nConfig(LanguageConfig):
     audio: AudioConfig | None
     text_only: bool = False
 
+    @property
+    def media_tokens(self) -> dict[str, MediaTokens]:
+        """The ids of each kind of input that has a tower."""
+        towers = {"image": self.vision, "audio": self.audio}
+        return {kind: tower.tokens for kind, tower in towers.items() if tower}
+
 
 def read_config(settings: Settings) -> Gemma3nConfig:
     tied_head = settings.flag("tie_word_embeddings", True)
@@ -76,7 +82,7 @@ def _read_text(text: Settings, tied_head: bool) -> TextConfig:
     text.require_one_of("tie_word_embeddings", tied_head)
     hidden_size = text.integer("hidden_size", 2048)
     depth = text.integer("num_hidden_layers", 35)
-    eps = text.number("rms_norm_eps", 1e-6)
+    norm_eps = text.number("rms_norm_eps", 1e-6)
     heads, kv_heads = head_counts(text, 8, 2)
     types = layer_types(text, depth, period=5)
     rope = text.section("rope_parameters")
@@ -85,20 +91,29 @@ def _read_text(text: Settings, tied_head: bool) -> TextConfig:
         FULL: plain_rope_theta(text, rope.section(FULL), "rope_theta", 1e6),
     }
     windows = {SLIDING: text.integer("sliding_window", 512), FULL: None}
-    size = text.integer("head_dim", 256)
+    head_dim = text.integer("head_dim", 256)
     attention = tuple(
         AttentionSpec(
-            hidden_size, heads, kv_heads, size, thetas[kind], 1.0, windows[kind], source, eps, value_norm=True
+            hidden_size,
+            heads,
+            kv_heads,
+            head_dim,
+            rope_theta=thetas[kind],
+            window=windows[kind],
+            kv_source=source,
+            norm_eps=norm_eps,
+            value_norm=True,
         )
         for kind, source in zip(types, kv_sources(text, types, 15), strict=True)
     )
-    default_sparsity = [0.95 if index < 10 < depth else 0.0 for index in range(depth)]
-    uncapped = text.values.get("final_logit_softcapping", 30) is None
+    sparse_layers = 10 if depth > 10 else 0
+    default_sparsity = [0.95 if index < sparse_layers else 0.0 for index in range(depth)]
+    is_uncapped = text.values.get("final_logit_softcapping", 30) is None
     return TextConfig(
         vocab_size=text.integer("vocab_size", 262_400),
         hidden_size=hidden_size,
         max_position_embeddings=text.integer("max_position_embeddings", 32_768),
-        norm_eps=eps,
+        norm_eps=norm_eps,
         attention=attention,
         intermediate_size=text.list_of("intermediate_size", int, 16_384, count=depth),
         tied_head=tied_head,
@@ -111,7 +126,7 @@ def _read_text(text: Settings, tied_head: bool) -> TextConfig:
         streams=text.integer("altup_num_inputs", 4),
         scale_corrected=text.flag("altup_correct_scale", True),
         laurel_rank=text.integer("laurel_rank", 64),
-        logit_cap=None if uncapped else text.number("final_logit_softcapping", 30),
+        logit_cap=None if is_uncapped else text.number("final_logit_softcapping", 30),
     )
 
 

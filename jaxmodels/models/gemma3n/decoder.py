@@ -1,4 +1,4 @@
-"""Gemma 3n's decoder layer. Axes: A AltUp streams, B batch, T tokens, D width, R rank."""
+"""Gemma 3n's decoder layer. Axes: A AltUp streams, B batch, T tokens, D hidden size, R rank."""
 
 from dataclasses import dataclass
 from statistics import NormalDist
@@ -25,10 +25,10 @@ class SparseGelu:
 
     def __call__(self, gate: Array) -> Array:
         if self.sparsity > 0:
-            wide = gate.astype(jnp.float32)
+            gate_float32 = gate.astype(jnp.float32)
             deviations = NormalDist().inv_cdf(self.sparsity)
-            cutoff = wide.mean(axis=-1, keepdims=True) + deviations * wide.std(axis=-1, keepdims=True)
-            gate = jax.nn.relu(wide - cutoff).astype(gate.dtype)
+            cutoff = gate_float32.mean(axis=-1, keepdims=True) + deviations * gate_float32.std(axis=-1, keepdims=True)
+            gate = jax.nn.relu(gate_float32 - cutoff).astype(gate.dtype)
         return jax.nn.gelu(gate)
 
 
@@ -48,7 +48,9 @@ class AltUp(nnx.Module):
 
     def predict(self, streams: Array) -> Array:
         mixing = weighted_sum(self._route(streams[0]), self.prediction_coefs[...])  # [B, T, A to, A from]
-        mixed = sum(jnp.moveaxis(mixing[..., i], -1, 0)[..., None] * stream for i, stream in enumerate(streams))
+        mixed = sum(
+            jnp.moveaxis(mixing[..., source], -1, 0)[..., None] * stream for source, stream in enumerate(streams)
+        )
         return (streams + mixed).astype(streams.dtype)
 
     def correct(self, predictions: Array, computed: Array) -> Array:
@@ -90,8 +92,11 @@ class DecoderLayer(GemmaBlock):
         normed = self.pre_attention_norm(predictions[0])
         attended, state = self.attn(normed, inputs, state)
         x = (predictions[0] + self.post_attention_norm(attended) + self.laurel(normed)) * 2**-0.5
-        streams = self.altup.correct(predictions, self.feed_forward(x))
+        x = x + self.post_ffw_norm(self.mlp(self.pre_ffw_norm(x)))
+        streams = self.altup.correct(predictions, x)
 
-        active = streams[0] * self.altup.correct_output_scale[...] if self.scale_corrected else streams[0]
+        active = streams[0]
+        if self.scale_corrected:
+            active = active * self.altup.correct_output_scale[...]
         addition = self.gated_per_layer_input(active, inputs.per_layer_input)
         return jnp.concatenate([streams[:1], streams[1:] + addition]), state

@@ -11,13 +11,13 @@ from jaxmodels.models.common.config import FULL, SLIDING
 from jaxmodels.models.common.family import GgufFormat, Tensors
 from jaxmodels.models.common.gguf import (
     GEMMA_NAMES,
-    PER_LAYER_TABLE,
+    PER_LAYER_EMBEDDINGS,
     gemma_metadata,
     matrix_shape,
     read_decoder,
     resized,
 )
-from jaxmodels.models.gemma3n.config import Gemma3nConfig
+from jaxmodels.models.gemma3n.config import Gemma3nConfig, TextConfig
 from jaxmodels.models.gemma3n.mmproj import mmproj_table, write_towers
 from jaxmodels.models.gemma3n.tables import transformers_table
 from jaxmodels.models.tables.links import WeightTable, joined, renamed, substituting
@@ -51,14 +51,19 @@ def _read_settings(metadata: Settings, tensors: Tensors, beside: Settings) -> Se
         return matrix_shape(tensors, f"{name}.weight", metadata.source)
 
     def number(default: float, *keys: str) -> float:
-        return metadata.number(next((f"gemma3n.{key}" for key in keys if f"gemma3n.{key}" in metadata), ""), default)
+        """Reads the first of these keys that the file has."""
+        for key in keys:
+            if f"gemma3n.{key}" in metadata:
+                return metadata.number(f"gemma3n.{key}", default)
+        return float(default)
 
     metadata.require_one_of("gemma3n.altup.active_idx", 0)
     text = read_decoder(metadata, tensors, "gemma3n")
-    limits.require_within(limits.LAYERS, depth := text["num_hidden_layers"], "layers", metadata.source)
+    depth = text["num_hidden_layers"]
+    limits.require_within(limits.LAYERS, depth, "layers", metadata.source)
     sliding = metadata.list_of("gemma3n.attention.sliding_window_pattern", bool, count=depth)
     quantiles = metadata.list_of("gemma3n.activation_sparsity_scale", float, count=depth)
-    # Newer files pad the per-layer table with a row for each id of the towers, which the model never reads.
+    # Newer files pad the per-layer embeddings with a row for each id of the towers, which the model never reads.
     rows, columns = shape("per_layer_token_embd")
     text |= {
         "model_type": "gemma3n_text",
@@ -68,11 +73,11 @@ def _read_settings(metadata: Settings, tensors: Tensors, beside: Settings) -> Se
         "laurel_rank": shape("blk.0.laurel_l")[0],
         "altup_num_inputs": shape("blk.0.altup_router")[0],
         "altup_correct_scale": metadata.flag("gemma3n.altup.correct_scale", True),
-        "layer_types": [SLIDING if each else FULL for each in sliding],
+        "layer_types": [SLIDING if is_sliding else FULL for is_sliding in sliding],
         "sliding_window": metadata.integer("gemma3n.attention.sliding_window"),
         # Early files have this as a float.
         "num_kv_shared_layers": int(min(max(metadata.number("gemma3n.attention.shared_kv_layers"), 0), depth)),
-        "activation_sparsity_pattern": [round(NormalDist().cdf(each), 6) for each in quantiles],
+        "activation_sparsity_pattern": [round(NormalDist().cdf(quantile), 6) for quantile in quantiles],
         "final_logit_softcapping": number(30, "final_logit_softcapping"),
         "rope_theta": number(1e6, "rope.freq_base"),
         "rope_local_base_freq": number(1e4, "rope.freq_base_swa", "rope.freq_base_local"),
@@ -80,25 +85,35 @@ def _read_settings(metadata: Settings, tensors: Tensors, beside: Settings) -> Se
     if not any(name.startswith("mm.") for name in tensors):
         return Settings(text | {"architectures": ["Gemma3nForCausalLM"]}, metadata.source)
     audio = beside.section("audio_config")
-    text["vocab_size"] = max(
-        text["vocab_size"], audio.integer("vocab_offset", 262_272) + audio.integer("vocab_size", 128)
-    )
-    whole = {"model_type": "gemma3n", "architectures": ["Gemma3nForConditionalGeneration"], "text_config": text}
-    return Settings({**beside.values, **whole}, metadata.source)
+    end_of_audio_ids = audio.integer("vocab_offset", 262_272) + audio.integer("vocab_size", 128)
+    text["vocab_size"] = max(text["vocab_size"], end_of_audio_ids)
+    top_level = {"model_type": "gemma3n", "architectures": ["Gemma3nForConditionalGeneration"], "text_config": text}
+    return Settings({**beside.values, **top_level}, metadata.source)
 
 
 def _read_tensors(config: Gemma3nConfig, tensors: Tensors) -> Tensors:
-    """Fits the embedding tables to the config, since older files have no rows for the ids of the towers."""
+    """Fits the embedding matrices to the config, since older files have no rows for the ids of the towers."""
     assert config.decoder
-    tensors = resized(tensors, PER_LAYER_TABLE, config.decoder.per_layer_shape[0])
+    tensors = resized(tensors, PER_LAYER_EMBEDDINGS, config.decoder.per_layer_shape[0])
     return resized(tensors, "token_embd.weight", config.decoder.vocab_size)
 
 
 def _marker_tokens(config: Gemma3nConfig) -> dict[int, str]:
-    towers = {"image": config.vision, "audio": config.audio}
-    markers = {kind: tower.tokens for kind, tower in towers.items() if tower}
-    ends = {each.end: f"<end_of_{kind}>" for kind, each in markers.items()}
-    return ends | {each.placeholder_id: f"<{kind}_soft_token>" for kind, each in markers.items()}
+    ends = {tokens.end: f"<end_of_{kind}>" for kind, tokens in config.media_tokens.items()}
+    return ends | {tokens.placeholder_id: f"<{kind}_soft_token>" for kind, tokens in config.media_tokens.items()}
+
+
+def _has_released_layers(text: TextConfig) -> bool:
+    kv_owner_count = sum(layer.kv_source is None for layer in text.attention)
+    if (kv_owner_count, text.per_layer_shape[-1], text.laurel_rank, text.streams) != (20, 256, 64, 4):
+        return False
+    for index, (layer, sparsity) in enumerate(zip(text.attention, text.sparsity, strict=True)):
+        is_sliding = layer.window is not None
+        released_is_sliding = index % 5 < 4
+        released_sparsity = 0.95 if index < 10 else 0.0
+        if is_sliding != released_is_sliding or sparsity != released_sparsity:
+            return False
+    return True
 
 
 def _write_text(config: Gemma3nConfig, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
@@ -110,20 +125,15 @@ def _write_text(config: Gemma3nConfig, tensors: Tensors) -> tuple[dict[str, Any]
         "altup.active_idx": 0,
         "altup.num_inputs": text.streams,
         "altup.correct_scale": text.scale_corrected,
-        "activation_sparsity_scale": [NormalDist().inv_cdf(each) if each else -math.inf for each in text.sparsity],
+        "activation_sparsity_scale": [NormalDist().inv_cdf(share) if share else -math.inf for share in text.sparsity],
         "final_logit_softcapping": text.logit_cap or 1e9,
     }
-    layers = text.attention
-    sliding = metadata["attention.sliding_window_pattern"]
-    shared = metadata["attention.shared_kv_layers"]
-    pattern = [(index % 5 < 4, 0.95 * (index < 10)) for index in range(len(layers))]
-    sizes = len(layers) - shared, text.per_layer_shape[-1], text.laurel_rank, text.streams
-    if sizes != (20, 256, 64, 4) or list(zip(sliding, text.sparsity, strict=True)) != pattern:
+    if not _has_released_layers(text):
         log.warning(
             "llama.cpp assumes the released sizes and pattern of layers, so it will refuse this model or run it "
             "wrongly. jaxmodels reads it."
         )
-    return metadata, resized(tensors, PER_LAYER_TABLE, text.vocab_size)
+    return metadata, resized(tensors, PER_LAYER_EMBEDDINGS, text.vocab_size)
 
 
 GGUF = GgufFormat(

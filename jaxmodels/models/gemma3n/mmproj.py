@@ -47,8 +47,8 @@ def write_towers(config: Gemma3nConfig, tensors: Tensors) -> tuple[dict[str, Any
         assert config.audio
         tower = config.audio.tower
         sizes = {"num_mel_bins": tower.mel_bins, "block_count": tower.depth, "attention.head_count": tower.heads}
-        more = sizes | {"attention.layer_norm_epsilon": 1e-5}
-        metadata |= tower_metadata("audio", "gemma3na", tower.hidden_size, config.hidden_size, more)
+        audio_keys = sizes | {"attention.layer_norm_epsilon": 1e-5}
+        metadata |= tower_metadata("audio", "gemma3na", tower.hidden_size, config.hidden_size, audio_keys)
     for name, tensor in tensors.items():
         if re.search(r"gamma$|stem\.conv\.bias", name):
             tensors[name] = tensor.reshaped((1, tensor.size, 1, 1))

@@ -74,17 +74,17 @@ def read_mobilenet(vision: Settings) -> MobileNetSpec:
         arguments.require_one_of(key, None)
     channels = stem = arguments.integer("stem_size", 64)
     stages = []
-    widths = []
+    stage_channels = []
     for number, stage in enumerate(arguments.list_of("block_args", list, _released_blocks())):
         blocks: list[BlockSpec] = []
         for values in stage:
             block = Settings(values, arguments.source, f"{arguments.prefix}block_args.{number}.{len(blocks)}.")
-            blocks.append(_read_block(block, channels, first=not blocks))
+            blocks.append(_read_block(block, channels, is_first=not blocks))
             channels = blocks[-1].outputs
         stages.append(tuple(_runs(tuple(blocks))))
-        widths.append(channels)
-    fused = sum(widths[-2:])
-    fusion = InvertedSpec(fused, _rounded(2 * fused), 2048, layer_scale=False)
+        stage_channels.append(channels)
+    fused_channels = sum(stage_channels[-2:])
+    fusion = InvertedSpec(fused_channels, _rounded(2 * fused_channels), 2048, layer_scale=False)
     return MobileNetSpec(stem, tuple(stages), fusion, arguments.integer("msfa_output_resolution", 16))
 
 
@@ -92,23 +92,26 @@ def _released_blocks() -> list[list[dict[str, Any]]]:
     def edge(stride: int) -> dict[str, Any]:
         return {"block_type": "er", "out_chs": 128, "exp_ratio": 4, "exp_kernel_size": 3, "stride": stride}
 
-    def inverted(hidden_size: int, ratio: int, start: int = 0, stride: int = 1) -> dict[str, Any]:
+    def inverted(channels: int, ratio: int, start: int = 0, stride: int = 1) -> dict[str, Any]:
         kernels = {"dw_kernel_size_start": start, "dw_kernel_size_mid": 5 if stride > 1 else 0}
-        return {"block_type": "uir", "out_chs": hidden_size, "exp_ratio": ratio, "stride": stride, **kernels}
+        return {"block_type": "uir", "out_chs": channels, "exp_ratio": ratio, "stride": stride, **kernels}
 
-    def attention(hidden_size: int, heads: int, size: int, kv_stride: int) -> list[dict[str, Any]]:
-        sizes = {"num_heads": heads, "key_dim": size, "value_dim": size, "kv_stride": kv_stride}
-        return [{"block_type": "mqa", "out_chs": hidden_size, **sizes}, inverted(hidden_size, 2)]
+    def attention(channels: int, heads: int, head_dim: int, kv_stride: int) -> list[dict[str, Any]]:
+        sizes = {"num_heads": heads, "key_dim": head_dim, "value_dim": head_dim, "kv_stride": kv_stride}
+        return [{"block_type": "mqa", "out_chs": channels, **sizes}, inverted(channels, 2)]
 
     return [
         [edge(2), edge(1), edge(1)],
-        [inverted(256, 6, 3, stride=2), *2 * [inverted(256, 4, 5), inverted(256, 4, 3)]],
-        [inverted(640, 6, 5, stride=2), *7 * [inverted(640, 4, 5)], inverted(640, 1), *14 * attention(640, 12, 64, 2)],
-        [inverted(1280, 6, 5, stride=2), *19 * attention(1280, 16, 96, 1)],
+        [inverted(256, 6, 3, stride=2)] + 2 * [inverted(256, 4, 5), inverted(256, 4, 3)],
+        [inverted(640, 6, 5, stride=2)]
+        + 7 * [inverted(640, 4, 5)]
+        + [inverted(640, 1)]
+        + 14 * attention(640, 12, 64, 2),
+        [inverted(1280, 6, 5, stride=2)] + 19 * attention(1280, 16, 96, 1),
     ]
 
 
-def _read_block(block: Settings, inputs: int, first: bool) -> BlockSpec:
+def _read_block(block: Settings, inputs: int, is_first: bool) -> BlockSpec:
     block.require_one_of("block_type", "er", "uir", "mqa")
     block.require_one_of("act_layer", None)
     block.require_one_of("pw_kernel_size", 1)
@@ -116,19 +119,26 @@ def _read_block(block: Settings, inputs: int, first: bool) -> BlockSpec:
         block.require_one_of(absent, 0)
     kind = block.text("block_type")
     outputs = _rounded(block.integer("out_chs"))
-    stride = block.integer("stride", 1) if first else 1  # timm strides only a stage's first block.
+    stride = block.integer("stride", 1) if is_first else 1  # timm strides only a stage's first block.
     skip = inputs == outputs and stride == 1 and not block.flag("noskip", False)
     if kind == "mqa":
         block.require_one_of("stride", 1)
-        heads, key_size, value_size = (block.integer(key) for key in ("num_heads", "key_dim", "value_dim"))
-        kv_stride = block.integer("kv_stride", 1)
-        kernel = block.integer("dw_kernel_size", 3)
-        return MultiQuerySpec(inputs, outputs, skip, heads, key_size, value_size, kv_stride, kernel)
+        return MultiQuerySpec(
+            inputs,
+            outputs,
+            skip,
+            heads=block.integer("num_heads"),
+            key_size=block.integer("key_dim"),
+            value_size=block.integer("value_dim"),
+            kv_stride=block.integer("kv_stride", 1),
+            kernel=block.integer("dw_kernel_size", 3),
+        )
     intermediate_size = _rounded(inputs * block.number("exp_ratio"))
     if kind == "er":
         return EdgeSpec(inputs, intermediate_size, outputs, stride, skip, block.integer("exp_kernel_size"))
-    start, mid = (block.integer(f"dw_kernel_size_{place}", 0, least=0) for place in ("start", "mid"))
-    return InvertedSpec(inputs, intermediate_size, outputs, stride, skip, start, mid)
+    start_kernel = block.integer("dw_kernel_size_start", 0, least=0)
+    mid_kernel = block.integer("dw_kernel_size_mid", 0, least=0)
+    return InvertedSpec(inputs, intermediate_size, outputs, stride, skip, start_kernel, mid_kernel)
 
 
 def _rounded(channels: float) -> int:

@@ -1,4 +1,4 @@
-"""Gemma 3n's top-level module. Axes: A AltUp streams, B batch, T tokens, D width, E tower width."""
+"""Gemma 3n's top-level module. Axes: A AltUp streams, B batch, T tokens, D hidden size, E a tower's hidden size."""
 
 import jax.numpy as jnp
 from flax import nnx
@@ -11,13 +11,13 @@ from jaxmodels.layers.projection.embedder import GemmaEmbedder
 from jaxmodels.layers.variables import random_weight
 from jaxmodels.models.common.language_model import LanguageModel, SoftTokens, with_soft_tokens
 from jaxmodels.models.gemma3n.audio import AudioEncoder
-from jaxmodels.models.gemma3n.config import Gemma3nConfig, MediaTokens
+from jaxmodels.models.gemma3n.config import Gemma3nConfig, MediaTokens, TextConfig
 from jaxmodels.models.gemma3n.decoder import DecoderLayer
 from jaxmodels.models.gemma3n.vision import MobileNetV5
 
 
 class MediaEmbedder(nnx.Module):
-    """Brings a tower's output (soft tokens), and the few ids that belong to it (hard tokens), to the text's width."""
+    """Brings a tower's output (soft tokens), and the few ids that belong to it (hard tokens), to the decoder's size."""
 
     def __init__(self, tokens: MediaTokens, tower_hidden_size: int, hidden_size: int, *, rngs: nnx.Rngs) -> None:
         self.tokens = tokens
@@ -32,10 +32,10 @@ class MediaEmbedder(nnx.Module):
     def hard(self, rows: Array) -> Array:
         return self._project(self.hard_embedding_norm(self.embedding[...][rows]))
 
-    def replace_own(self, ids: Array, x: Array) -> Array:
+    def with_hard_tokens(self, ids: Array, x: Array) -> Array:
         rows = ids - self.tokens.first_id
-        own = (rows >= 0) & (rows < self.tokens.id_count)
-        return jnp.where(own[..., None], self.hard(jnp.where(own, rows, 0)), x)
+        is_hard_token = (rows >= 0) & (rows < self.tokens.id_count)
+        return jnp.where(is_hard_token[..., None], self.hard(jnp.where(is_hard_token, rows, 0)), x)
 
     def _project(self, x: Array) -> Array:
         return rms_normalize(self.embedding_projection(x), self.tokens.norm_eps)
@@ -53,15 +53,8 @@ class Gemma3n(LanguageModel):
             self.embedder = GemmaEmbedder()
             self.embedder.add_token_embeddings(text.vocab_size, hidden_size, rngs=rngs)
             self.embedder.add_per_layer_embeddings(text.per_layer_shape, hidden_size, text.norm_eps, rngs=rngs)
-            self.altup_projections, self.altup_unembed_projections = (
-                nnx.List(
-                    [
-                        Einsum("D,DE", (hidden_size, hidden_size), ("embed", None), rngs=rngs)
-                        for _ in range(text.streams - 1)
-                    ]
-                )
-                for _ in range(2)
-            )
+            self.altup_projections = _stream_projections(text, rngs)
+            self.altup_unembed_projections = _stream_projections(text, rngs)
             self.set_layers([DecoderLayer(text, index, rngs=rngs) for index in range(len(text.attention))])
             self.final_norm = RMSNorm(hidden_size, text.norm_eps)
             self.add_head(text, rngs=rngs)
@@ -78,33 +71,46 @@ class Gemma3n(LanguageModel):
         return self.embed_vision.soft(features * features.shape[-1] ** 0.5)
 
     def encode_audio(self, mel: Array, valid: Array) -> Array:
-        """Encodes clips into a fixed number of slots. Those past a clip's end hold the last id's embedding."""
+        """Encodes clips into a fixed number of soft tokens. Those past a clip's end hold the last id's embedding."""
         features, in_clip = self.audio_encoder(mel, valid)
         tokens = self.embed_audio.tokens
-        spare = ((0, 0), (0, max(tokens.placeholder_count - in_clip.shape[1], 0)))
-        soft = jnp.pad(self.embed_audio.soft(features), (*spare, (0, 0)))
+        missing = max(tokens.placeholder_count - in_clip.shape[1], 0)
+        soft = jnp.pad(self.embed_audio.soft(features), ((0, 0), (0, missing), (0, 0)))
         filler = self.embed_audio.hard(jnp.array([tokens.id_count - 1]))
-        return jnp.where(jnp.pad(in_clip, spare)[..., None], soft, filler)[:, : tokens.placeholder_count]
+        in_clip = jnp.pad(in_clip, ((0, 0), (0, missing)))
+        return jnp.where(in_clip[..., None], soft, filler)[:, : tokens.placeholder_count]
 
     def embed(self, tokens: Array, positions: Array, soft: SoftTokens | None) -> tuple[Array, LayerInputs]:
         assert self.config.decoder
         x = self.embedder.embed(tokens, self.dtype)
         if self.config.vision:
-            x = self.embed_vision.replace_own(tokens, x)
+            x = self.embed_vision.with_hard_tokens(tokens, x)
         if self.config.audio:
-            x = self.embed_audio.replace_own(tokens, x)
+            x = self.embed_audio.with_hard_tokens(tokens, x)
         x = with_soft_tokens(x, soft)
         text_ids = jnp.where(tokens < self.config.decoder.per_layer_shape[0], tokens, 0)
-        streams = jnp.stack([x, *(_match_rms(x, project(x)) for project in self.altup_projections)])
-        return streams, LayerInputs(positions, positions, per_layer_input=self.embedder.per_layer_inputs(text_ids, x))
+        further_streams = [_match_rms(x, project(x)) for project in self.altup_projections]
+        streams = jnp.stack([x, *further_streams])
+        per_layer_input = self.embedder.per_layer_inputs(text_ids, x)
+        return streams, LayerInputs(positions, rope_positions=positions, per_layer_input=per_layer_input)
 
     def finish(self, x: Array) -> Array:
-        first, *others = x
-        pairs = zip(self.altup_unembed_projections, others, strict=True)
-        merged = jnp.stack([first, *(_match_rms(first, project(stream)) for project, stream in pairs)])
-        return self.final_norm(merged.mean(axis=0))
+        first_stream, *further_streams = x
+        unembedded = [
+            _match_rms(first_stream, project(stream))
+            for project, stream in zip(self.altup_unembed_projections, further_streams, strict=True)
+        ]
+        return self.final_norm(jnp.stack([first_stream, *unembedded]).mean(axis=0))
+
+
+def _stream_projections(text: TextConfig, rngs: nnx.Rngs) -> nnx.List:
+    """Returns a projection for each AltUp stream but the first."""
+    shape = (text.hidden_size, text.hidden_size)
+    return nnx.List([Einsum("D,DE", shape, ("embed", None), rngs=rngs) for _ in range(text.streams - 1)])
 
 
 def _match_rms(target: Array, x: Array) -> Array:
-    target_power, power = (jnp.square(each.astype(jnp.float32)).mean(axis=-1, keepdims=True) for each in (target, x))
-    return (x * jnp.sqrt(target_power / jnp.maximum(power, 1e-5))).astype(x.dtype)
+    def mean_square(values: Array) -> Array:
+        return jnp.square(values.astype(jnp.float32)).mean(axis=-1, keepdims=True)
+
+    return (x * jnp.sqrt(mean_square(target) / jnp.maximum(mean_square(x), 1e-5))).astype(x.dtype)

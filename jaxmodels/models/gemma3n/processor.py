@@ -25,21 +25,20 @@ class Gemma3nProcessor(Processor):
     def __init__(self, config: Gemma3nConfig, settings: Settings) -> None:
         self.config = config
         self._settings = settings
-        self.mel = _RELEASED_MEL.updated(
-            settings.section("feature_extractor"), config.audio.tower.mel_bins if config.audio else None
-        )
+        mel_bins = config.audio.tower.mel_bins if config.audio else None
+        self.mel = _RELEASED_MEL.updated(settings.section("feature_extractor"), mel_bins)
         image = settings.section("image_processor")
         self.size = image.section("size").integer("width", 768), image.section("size").integer("height", 768)
         self.pixels = PixelSettings.read(image, Image.Resampling.BILINEAR)
         if audio := config.audio:
-            self.longest_clip = min(
-                self.longest_clip, audio.tokens.placeholder_count * 4 * audio.reduction * self.mel.hop_length
-            )
+            most_frames = audio.tokens.placeholder_count * 4 * audio.reduction
+            self.longest_clip = min(self.longest_clip, most_frames * self.mel.hop_length)
 
     def image(self, source: ImageSource) -> Media:
         assert self.config.vision
-        pixels = self.pixels.values(resize_width_first(load_image(source), *self.size, self.pixels.resample))
-        return _media("image", (pixels[None],), self.config.vision.tokens.placeholder_count, self.config.vision.tokens)
+        tokens = self.config.vision.tokens
+        resized = resize_width_first(load_image(source), *self.size, self.pixels.resample)
+        return _media("image", (self.pixels.values(resized)[None],), tokens.placeholder_count, tokens)
 
     def natural_size(self) -> tuple[int, int]:
         return self.size
@@ -54,8 +53,7 @@ class Gemma3nProcessor(Processor):
         return _media("audio", padded_frames(mel), math.ceil(len(mel) / frames_per_token), tokens)
 
     def files(self) -> dict[str, Any]:
-        towers = {"image": self.config.vision, "audio": self.config.audio}
-        slots = {f"{kind}_seq_length": tower.tokens.placeholder_count for kind, tower in towers.items() if tower}
+        lengths = {f"{kind}_seq_length": tokens.placeholder_count for kind, tokens in self.config.media_tokens.items()}
         # The defaults of transformers' image processor are another model's.
         size = {"height": self.size[1], "width": self.size[0]}
         image = {"size": size, "resample": self.pixels.resample, "do_normalize": False}
@@ -64,7 +62,7 @@ class Gemma3nProcessor(Processor):
             "image_processor": {"image_processor_type": "SiglipImageProcessor", **image},
             "feature_extractor": {"feature_extractor_type": "Gemma3nAudioFeatureExtractor"},
         }
-        return completed(self._settings, defaults, slots) if slots else {}
+        return completed(self._settings, defaults, lengths) if lengths else {}
 
     def transformers_limit(self) -> str | None:
         if self.config.vision:
@@ -82,22 +80,12 @@ class Gemma3nProcessor(Processor):
 
 def token_roles(config: Gemma3nConfig) -> dict[str, int]:
     roles: dict[str, int] = {}
-    for kind, tower in {"image": config.vision, "audio": config.audio}.items():
-        if tower:
-            roles |= {
-                f"bo{kind[0]}": tower.tokens.begin,
-                kind: tower.tokens.placeholder_id,
-                f"eo{kind[0]}": tower.tokens.end,
-            }
+    for kind, tokens in config.media_tokens.items():
+        roles |= {f"bo{kind[0]}": tokens.begin, kind: tokens.placeholder_id, f"eo{kind[0]}": tokens.end}
     return roles
 
 
 def _media(kind: str, arrays: tuple[np.ndarray, ...], count: int, tokens: MediaTokens) -> Media:
-    expansion: tuple[str | int, ...] = (
-        "\n\n",
-        tokens.begin,
-        *[tokens.placeholder_id] * tokens.placeholder_count,
-        tokens.end,
-        "\n\n",
-    )
+    placeholders = [tokens.placeholder_id] * tokens.placeholder_count
+    expansion: tuple[str | int, ...] = ("\n\n", tokens.begin, *placeholders, tokens.end, "\n\n")
     return Media(kind, arrays, count, tokens.placeholder_count, tokens.placeholder_id, expansion)

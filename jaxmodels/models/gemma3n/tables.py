@@ -23,7 +23,8 @@ _CONFORMER_NAMES = {
 
 
 def transformers_table(config: Gemma3nConfig) -> WeightTable:
-    table = _decoder(config.decoder, "model" if config.text_only else "model.language_model") if config.decoder else []
+    prefix = "model" if config.text_only else "model.language_model"
+    table = _decoder(config.decoder, prefix) if config.decoder else []
     if config.vision:
         table += in_part("vision", _vision(config.vision, config.hidden_size))
     if config.audio:
@@ -52,10 +53,11 @@ def _decoder(text: TextConfig, prefix: str) -> WeightTable:
         *link("linear_right.w", (rank, hidden_size), "linear_right.weight", TRANSPOSED),
         *norms(hidden_size, post_laurel_norm="post_laurel_norm"),
     ]
-    names = [f"altup_{kind}projections.{stream}" for kind in ("", "unembed_") for stream in range(streams - 1)]
-    projections = [
-        row for name in names for row in link(f"{name}.w", (hidden_size, hidden_size), f"{name}.weight", TRANSPOSED)
-    ]
+    projections = []
+    for module in ("altup_projections", "altup_unembed_projections"):
+        for stream in range(streams - 1):
+            name = f"{module}.{stream}"
+            projections += link(f"{name}.w", (hidden_size, hidden_size), f"{name}.weight", TRANSPOSED)
     table = gemma_decoder_table(text, prefix, under("altup", "altup", altup) + under("laurel", "laurel", laurel))
     return table + in_part("decoder", under("", prefix, projections))
 

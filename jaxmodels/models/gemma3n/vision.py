@@ -48,7 +48,8 @@ class EdgeResidual(nnx.Module):
         self.bn2 = RMSNorm(spec.outputs)
 
     def __call__(self, x: Array) -> Array:
-        y = self.bn2(self.conv_pwl(jax.nn.gelu(self.bn1(self.conv_exp(x)))))
+        y = jax.nn.gelu(self.bn1(self.conv_exp(x)))
+        y = self.bn2(self.conv_pwl(y))
         return x + y if self.skip else y
 
 
@@ -60,15 +61,15 @@ class InvertedResidual(nnx.Module):
             self.dw_start = ConvNorm(Conv(spec.inputs, None, spec.start_kernel, stride, rngs=rngs), spec.inputs)
         self.pw_exp = ConvNorm(_pointwise(spec.inputs, spec.intermediate_size, _WIDENING, rngs), spec.intermediate_size)
         if spec.mid_kernel:
-            self.dw_mid = ConvNorm(
-                Conv(spec.intermediate_size, None, spec.mid_kernel, spec.stride, rngs=rngs), spec.intermediate_size
-            )
+            depthwise = Conv(spec.intermediate_size, None, spec.mid_kernel, spec.stride, rngs=rngs)
+            self.dw_mid = ConvNorm(depthwise, spec.intermediate_size)
         self.pw_proj = ConvNorm(_pointwise(spec.intermediate_size, spec.outputs, _NARROWING, rngs), spec.outputs)
         if spec.layer_scale:
             self.layer_scale = nnx.Param(jnp.ones(spec.outputs))
 
     def __call__(self, x: Array) -> Array:
-        y = jax.nn.gelu(self.pw_exp(self.dw_start(x) if self.spec.start_kernel else x))
+        y = self.dw_start(x) if self.spec.start_kernel else x
+        y = jax.nn.gelu(self.pw_exp(y))
         if self.spec.mid_kernel:
             y = jax.nn.gelu(self.dw_mid(y))
         y = self.pw_proj(y)
@@ -88,7 +89,9 @@ class SharedHead(nnx.Module):
         self.proj = _pointwise(spec.inputs, size, ("embed", None), rngs)
 
     def __call__(self, x: Array) -> Array:
-        y = self.proj(self.norm(self.down_conv(x)) if self.strided else x)
+        if self.strided:
+            x = self.norm(self.down_conv(x))
+        y = self.proj(x)
         return y.reshape(len(y), 1, -1, y.shape[-1])
 
 
@@ -105,8 +108,8 @@ class MultiQueryAttention(nnx.Module):
     def __call__(self, x: Array) -> Array:
         normed = self.norm(x)
         queries = self.query(normed.reshape(len(x), -1, x.shape[-1]))
-        mixed = attend(queries, self.key(normed), self.value(normed), AttentionMask(), self.spec.key_size**-0.5)
-        y = self.output(mixed).reshape(*x.shape[:-1], -1) * self.layer_scale[...]
+        attended = attend(queries, self.key(normed), self.value(normed), AttentionMask(), self.spec.key_size**-0.5)
+        y = self.output(attended).reshape(*x.shape[:-1], -1) * self.layer_scale[...]
         return x + y if self.spec.skip else y
 
 

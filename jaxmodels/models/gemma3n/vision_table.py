@@ -22,9 +22,8 @@ def mobilenet_table(spec: MobileNetSpec) -> WeightTable:
             module = f"stages.{stage}.{number}"
             repeats = [_once(run, names) for _ in range(run.repeats)]
             table += stacked(module, repeats) if run.repeats > 1 else under(module, "", repeats[0])
-    return table + under(
-        "msfa", "msfa", under("ffn", "ffn", _inverted(spec.fusion)) + norms(spec.hidden_size, norm="norm")
-    )
+    fusion = under("ffn", "ffn", _inverted(spec.fusion)) + norms(spec.hidden_size, norm="norm")
+    return table + under("msfa", "msfa", fusion)
 
 
 def _once(run: RepeatedBlocks, names: Iterator[str]) -> WeightTable:

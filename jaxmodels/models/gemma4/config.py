@@ -27,7 +27,7 @@ _UNIFIED_DEFAULTS = {
 
 @dataclass(frozen=True)
 class Markers:
-    """The ids that open a medium in a prompt, fill its slots and close it."""
+    """The ids that open a medium in a prompt, stand for its soft tokens and close it."""
 
     begin: int
     placeholder_id: int
@@ -36,7 +36,7 @@ class Markers:
 
 @dataclass(frozen=True)
 class Gemma4DecoderConfig(GemmaDecoderConfig):
-    two_way_pictures: bool
+    bidirectional_pictures: bool
     """Whether a picture's tokens all see each other in the sliding layers."""
 
 
@@ -54,7 +54,8 @@ class VisionConfig:
     hidden_size: int
     patch: int
     pool: int
-    table_size: int
+    position_count: int
+    """How many position embeddings each of the two axes has."""
     norm_eps: float
     image: Markers
     video: Markers
@@ -68,7 +69,7 @@ class VisionConfig:
 @dataclass(frozen=True)
 class AudioConfig:
     tower: ConformerSpec | None
-    output_width: int
+    output_size: int
     """Without a tower, this is how many samples make a token."""
     norm_eps: float
     markers: Markers
@@ -104,12 +105,19 @@ def read_config(settings: Settings) -> Gemma4Config:
         settings.integer("audio_token_id", 258_881),
         settings.integer("eoa_token_index", 258_883),
     )
-    read_vision, read_audio = (_read_patches, _read_waveform) if unified else (_read_vision, _read_audio)
+    vision_config = None
+    if "vision_config" in settings:
+        read_vision = _read_patches if unified else _read_vision
+        vision_config = read_vision(settings.section("vision_config"), image, video)
+    audio_config = None
+    if "audio_config" in settings:
+        read_audio = _read_waveform if unified else _read_audio
+        audio_config = read_audio(settings.section("audio_config"), audio)
     return Gemma4Config(
         decoder.hidden_size,
         decoder,
-        read_vision(settings.section("vision_config"), image, video) if "vision_config" in settings else None,
-        read_audio(settings.section("audio_config"), audio) if "audio_config" in settings else None,
+        vision_config,
+        audio_config,
         picture_placeholder_ids=(image.placeholder_id, video.placeholder_id),
         placeholder_ids=(image.placeholder_id, video.placeholder_id, audio.placeholder_id),
         unified=unified,
@@ -126,7 +134,7 @@ def _read_text(text: Settings, tied_head: bool) -> Gemma4DecoderConfig:
     types = (*layer_types(text, depth, period=6)[:-1], FULL)  # transformers makes the last layer full in any case.
     sources = kv_sources(text, types, 0)
     intermediate_size = text.integer("intermediate_size", 9216)
-    doubled = text.flag("use_double_wide_mlp", False)
+    is_double_wide = text.flag("use_double_wide_mlp", False)
     return Gemma4DecoderConfig(
         vocab_size=text.integer("vocab_size", 262_144),
         hidden_size=hidden_size,
@@ -134,7 +142,7 @@ def _read_text(text: Settings, tied_head: bool) -> Gemma4DecoderConfig:
         norm_eps=text.number("rms_norm_eps", 1e-6),
         attention=tuple(_read_attention(text, index, types[index], sources[index]) for index in range(depth)),
         intermediate_size=tuple(
-            2 * intermediate_size if doubled and source is not None else intermediate_size for source in sources
+            2 * intermediate_size if is_double_wide and source is not None else intermediate_size for source in sources
         ),
         tied_head=tied_head,
         per_layer_shape=(
@@ -144,25 +152,27 @@ def _read_text(text: Settings, tied_head: bool) -> Gemma4DecoderConfig:
         ),
         logit_cap=text.number("final_logit_softcapping") if "final_logit_softcapping" in text else None,
         experts=read_experts(text, "top_k_experts") if text.flag("enable_moe_block", False) else None,
-        two_way_pictures="use_bidirectional_attention" in text,
+        bidirectional_pictures="use_bidirectional_attention" in text,
     )
 
 
 def _read_attention(text: Settings, index: int, kind: str, source: int | None) -> AttentionSpec:
     heads, kv_heads = head_counts(text, 8, 4)
-    size = text.integer("head_dim", 256)
+    head_dim = text.integer("head_dim", 256)
     values_from_keys = kind == FULL and text.flag("attention_k_eq_v", False)
     if "per_layer_config" in text:
         layers = text.section("per_layer_config")
         # transformers pads the layers' numbers with zeros once there are more than ten.
-        own = layers.section(next((key for key in layers.values if key.lstrip("0") == str(index).lstrip("0")), ""))
-        for key in own.values.keys() - {"head_dim", "num_key_value_heads"}:
-            own.require_one_of(key, None)
-        size = own.integer("head_dim", size)
-        kv_heads = own.integer("num_key_value_heads", kv_heads)
+        layer_keys = (key for key in layers.values if key.lstrip("0") == str(index).lstrip("0"))
+        overrides = layers.section(next(layer_keys, ""))
+        for key in overrides.values.keys() - {"head_dim", "num_key_value_heads"}:
+            overrides.require_one_of(key, None)
+        head_dim = overrides.integer("head_dim", head_dim)
+        kv_heads = overrides.integer("num_key_value_heads", kv_heads)
     elif kind == FULL:
-        size = text.integer("global_head_dim", 512)
-        kv_heads = text.integer("num_global_key_value_heads", kv_heads) if values_from_keys else kv_heads
+        head_dim = text.integer("global_head_dim", 512)
+        if values_from_keys:
+            kv_heads = text.integer("num_global_key_value_heads", kv_heads)
     if heads % kv_heads:
         text.refuse("num_attention_heads", f"a multiple of the {kv_heads} key heads of layer {index}")
     rope = text.section("rope_parameters").section(kind)
@@ -180,12 +190,12 @@ def _read_attention(text: Settings, index: int, kind: str, source: int | None) -
         hidden_size,
         heads,
         kv_heads,
-        size,
-        theta,
-        fraction,
-        window,
-        source,
-        eps,
+        head_dim,
+        rope_theta=theta,
+        rope_fraction=fraction,
+        window=window,
+        kv_source=source,
+        norm_eps=eps,
         value_norm=True,
         values_from_keys=values_from_keys,
     )
@@ -195,9 +205,12 @@ def _read_vision(vision: Settings, image: Markers, video: Markers) -> VisionConf
     vision.require_one_of("hidden_activation", "gelu_pytorch_tanh")
     vision.require_one_of("attention_bias", False)
     eps = vision.number("rms_norm_eps", 1e-6)
+    hidden_size = vision.integer("hidden_size", 768)
+    heads, kv_heads = head_counts(vision, 12, 12)
     attention = AttentionSpec(
-        vision.integer("hidden_size", 768),
-        *head_counts(vision, 12, 12),
+        hidden_size,
+        heads,
+        kv_heads,
         head_dim=vision.integer("head_dim", 64),
         rope_theta=vision.section("rope_parameters").number("rope_theta", 100),
         norm_eps=eps,
@@ -215,7 +228,7 @@ def _read_vision(vision: Settings, image: Markers, video: Markers) -> VisionConf
         attention.hidden_size,
         patch=vision.integer("patch_size", 16),
         pool=vision.integer("pooling_kernel_size", 3),
-        table_size=vision.integer("position_embedding_size", 10_240),
+        position_count=vision.integer("position_embedding_size", 10_240),
         norm_eps=eps,
         image=image,
         video=video,
@@ -231,7 +244,7 @@ def _read_patches(vision: Settings, image: Markers, video: Markers) -> VisionCon
         hidden_size,
         patch=vision.integer("patch_size", 16),
         pool=vision.integer("pooling_kernel_size", 3),
-        table_size=vision.integer("mm_posemb_size", 1120),
+        position_count=vision.integer("mm_posemb_size", 1120),
         norm_eps=vision.number("rms_norm_eps", 1e-6),
         image=image,
         video=video,

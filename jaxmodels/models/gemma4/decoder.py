@@ -19,7 +19,9 @@ class MixtureOfExperts(nnx.Module):
 
     def __init__(self, hidden_size: int, spec: ExpertsSpec, eps: float, *, rngs: nnx.Rngs) -> None:
         self.spec = spec
-        self.pre_norm, self.post_norm, self.router_norm = (RMSNorm(hidden_size, eps) for _ in range(3))
+        self.pre_norm = RMSNorm(hidden_size, eps)
+        self.post_norm = RMSNorm(hidden_size, eps)
+        self.router_norm = RMSNorm(hidden_size, eps)
         self.router = make_router(hidden_size, spec, rngs)
         self.per_expert_scale = nnx.Param(jnp.ones(spec.count))
         self.experts = make_experts(hidden_size, spec, jax.nn.gelu, rngs)
@@ -34,8 +36,8 @@ class MixtureOfExperts(nnx.Module):
 class DecoderLayer(GemmaBlock):
     def __init__(self, config: Gemma4DecoderConfig, index: int, *, rngs: nnx.Rngs) -> None:
         super().__init__(Attention(config.attention[index], rngs=rngs), config.intermediate_size[index], rngs=rngs)
-        if per_layer_width := config.per_layer_shape[-1]:
-            self.add_per_layer_input(per_layer_width, rngs=rngs)
+        if per_layer_size := config.per_layer_shape[-1]:
+            self.add_per_layer_input(per_layer_size, rngs=rngs)
         self.has_experts = config.experts is not None
         if config.experts:
             self.moe = MixtureOfExperts(config.hidden_size, config.experts, config.norm_eps, rngs=rngs)
@@ -45,13 +47,15 @@ class DecoderLayer(GemmaBlock):
     def __call__(self, x: Array, inputs: LayerInputs, state: LayerState) -> tuple[Array, LayerState]:
         attended, state = self.attn(self.attention_input(x), inputs, state)
         x += self.post_attention_norm(attended)
+
+        mlp_output = self.mlp(self.pre_ffw_norm(x))
         if self.has_experts:
-            dense = self.post_mlp_norm(self.mlp(self.pre_ffw_norm(x)))
+            dense = self.post_mlp_norm(mlp_output)
             routed, load = self.moe(x, inputs.positions >= 0)
-            x = x + self.post_ffw_norm(dense + routed)
+            mlp_output = dense + routed
             state = state._replace(expert_load=load)
-        else:
-            x = self.feed_forward(x)
+        x += self.post_ffw_norm(mlp_output)
+
         if inputs.per_layer_input is not None:
             x += self.gated_per_layer_input(x, inputs.per_layer_input)
         return x * self.skip_scale[...], state

@@ -11,16 +11,18 @@ from jaxmodels.models.common.config import FULL, SLIDING
 from jaxmodels.models.common.family import GgufFormat, Tensors
 from jaxmodels.models.common.gguf import (
     GEMMA_NAMES,
-    PER_LAYER_TABLE,
+    PER_LAYER_EMBEDDINGS,
     ROPE_FACTORS,
     constant,
     follow_fusions,
     gemma_metadata,
     local_and_full,
+    marker_ids,
     matrix_shape,
     read_counts,
     resized,
     stored_shape,
+    without_rope_factors,
 )
 from jaxmodels.models.gemma4.config import Gemma4Config, Gemma4DecoderConfig
 from jaxmodels.models.gemma4.mmproj import mmproj_table, read_towers, tower_settings, write_towers
@@ -50,8 +52,8 @@ _MARKERS = {
     "audio_token_id": "<|audio|>",
     "eoa_token_index": "<audio|>",
 }
-# llama.cpp rotates every pair of a head. It stills those that should not turn by dividing their angles by this.
-_STILL = np.float32(1e30)
+# llama.cpp rotates every pair of a head. A pair that should not turn has its angle divided by this factor.
+_NO_ROTATION = np.float32(1e30)
 
 
 def _table(config: Gemma4Config) -> WeightTable:
@@ -64,29 +66,32 @@ def _read_settings(metadata: Settings, tensors: Tensors, beside: Settings) -> Se
     text = _decoder_settings(metadata, tensors)
     # No file says how pictures attend. Of the releases, those without per-layer inputs let them look both ways.
     released = {"use_bidirectional_attention": None if text["hidden_size_per_layer_input"] else "vision"}
-    if (described := beside.section("text_config")) and beside.text("model_type", "") == "gemma4":
+    described = beside.section("text_config")
+    if described and beside.text("model_type", "") == "gemma4":
         released = {key: described.values.get(key) for key in released}
     text |= released
-    if not (towers := tower_settings(metadata, tensors, beside)):
+    towers = tower_settings(metadata, tensors, beside)
+    if not towers:
         return Settings(text | {"model_type": "gemma4_text", "architectures": ["Gemma4ForCausalLM"]}, metadata.source)
     kind = towers["model_type"]
-    tokens = metadata.list_of("tokenizer.ggml.tokens", str, [])
-    whole = {
+    top_level = {
         "architectures": [ARCHITECTURES[kind]],
         "text_config": text | {"model_type": f"{kind}_text"},
         "tie_word_embeddings": text["tie_word_embeddings"],
-        **{key: tokens.index(token) for key, token in _MARKERS.items() if token in tokens},
+        **marker_ids(metadata, _MARKERS),
     }
-    return Settings({**beside.values, **towers, **whole}, metadata.source)
+    return Settings({**beside.values, **towers, **top_level}, metadata.source)
 
 
 def _decoder_settings(metadata: Settings, tensors: Tensors) -> dict[str, Any]:
     text = read_counts(metadata, tensors, "gemma4")
-    limits.require_within(limits.LAYERS, depth := text["num_hidden_layers"], "layers", metadata.source)
-    first, last = (matrix_shape(tensors, f"blk.{i}.ffn_up.weight", metadata.source)[0] for i in (0, depth - 1))
+    depth = text["num_hidden_layers"]
+    limits.require_within(limits.LAYERS, depth, "layers", metadata.source)
+    first_mlp_size, _ = matrix_shape(tensors, "blk.0.ffn_up.weight", metadata.source)
+    last_mlp_size, _ = matrix_shape(tensors, f"blk.{depth - 1}.ffn_up.weight", metadata.source)
     text |= _attention_settings(metadata, tensors, depth) | {
-        "intermediate_size": first,
-        "use_double_wide_mlp": last == 2 * first,
+        "intermediate_size": first_mlp_size,
+        "use_double_wide_mlp": last_mlp_size == 2 * first_mlp_size,
         "hidden_size_per_layer_input": metadata.integer("gemma4.embedding_length_per_layer_input", least=0),
         "vocab_size_per_layer_input": text["vocab_size"],
         "final_logit_softcapping": metadata.number("gemma4.final_logit_softcapping", 30) or None,
@@ -107,32 +112,33 @@ def _attention_settings(metadata: Settings, tensors: Tensors, depth: int) -> dic
     if sliding[-1]:
         metadata.refuse("gemma4.attention.sliding_window_pattern", "a list that ends in false, as every Gemma 4's does")
     kv_heads = metadata.list_of("gemma4.attention.head_count_kv", int, count=depth)
-    full = sliding.index(False)
-    sizes = {suffix: metadata.integer(f"gemma4.attention.key_length{suffix}") for suffix in ("", "_swa")}
-    for suffix, size in sizes.items():
-        metadata.require_one_of(f"gemma4.rope.dimension_count{suffix}", size)
+    first_full = sliding.index(False)
+    first_sliding = sliding.index(True) if any(sliding) else first_full
+    head_dims = {suffix: metadata.integer(f"gemma4.attention.key_length{suffix}") for suffix in ("", "_swa")}
+    for suffix, head_dim in head_dims.items():
+        metadata.require_one_of(f"gemma4.rope.dimension_count{suffix}", head_dim)
     return {
-        "layer_types": [SLIDING if each else FULL for each in sliding],
+        "layer_types": [SLIDING if is_sliding else FULL for is_sliding in sliding],
         "sliding_window": metadata.integer("gemma4.attention.sliding_window"),
         "num_kv_shared_layers": metadata.integer("gemma4.attention.shared_kv_layers", 0, least=0),
-        "head_dim": sizes["_swa"],
-        "global_head_dim": sizes[""],
-        "num_key_value_heads": kv_heads[sliding.index(any(sliding))],
-        "num_global_key_value_heads": kv_heads[full],
-        "attention_k_eq_v": not any(f"blk.{full}.attn_{name}.weight" in tensors for name in ("v", "qkv")),
+        "head_dim": head_dims["_swa"],
+        "global_head_dim": head_dims[""],
+        "num_key_value_heads": kv_heads[first_sliding],
+        "num_global_key_value_heads": kv_heads[first_full],
+        "attention_k_eq_v": not any(f"blk.{first_full}.attn_{name}.weight" in tensors for name in ("v", "qkv")),
         "rope_parameters": {
             SLIDING: {"rope_type": "default", "rope_theta": metadata.number("gemma4.rope.freq_base_swa", 1e4)},
             FULL: {
                 "rope_type": "proportional",
                 "rope_theta": metadata.number("gemma4.rope.freq_base", 1e4),
-                "partial_rotary_factor": _rotated_fraction(tensors, sizes[""] // 2, metadata.source),
+                "partial_rotary_factor": _rotated_fraction(tensors, head_dims[""] // 2, metadata.source),
             },
         },
     }
 
 
 def _rope_factors(pairs: int, fraction: float) -> np.ndarray:
-    return np.where(np.arange(pairs) < int(fraction * pairs), np.float32(1), _STILL)
+    return np.where(np.arange(pairs) < int(fraction * pairs), np.float32(1), _NO_ROTATION)
 
 
 def _rotated_fraction(tensors: Tensors, pairs: int, source: str) -> float:
@@ -145,7 +151,7 @@ def _rotated_fraction(tensors: Tensors, pairs: int, source: str) -> float:
 
 
 def _read_tensors(config: Gemma4Config, tensors: Tensors) -> Tensors:
-    return read_towers({name: each for name, each in tensors.items() if name != ROPE_FACTORS})
+    return read_towers(without_rope_factors(tensors))
 
 
 def _write_text(config: Gemma4Config, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
@@ -163,7 +169,8 @@ def _write_text(config: Gemma4Config, tensors: Tensors) -> tuple[dict[str, Any],
     if experts := text.experts:
         metadata |= {"expert_count": experts.count, "expert_used_count": experts.top_k}
         metadata["expert_feed_forward_length"] = experts.intermediate_size
-    tensors = resized(tensors, PER_LAYER_TABLE, text.vocab_size) if PER_LAYER_TABLE in tensors else tensors
+    if PER_LAYER_EMBEDDINGS in tensors:
+        tensors = resized(tensors, PER_LAYER_EMBEDDINGS, text.vocab_size)
     rope_factors = constant(ROPE_FACTORS, _rope_factors(full.head_dim // 2, full.rope_fraction))
     return metadata, {ROPE_FACTORS: rope_factors, **tensors}
 
@@ -177,8 +184,8 @@ def _check_layers(text: Gemma4DecoderConfig) -> None:
             "GGUF. Use safetensors."
         )
     sharing = [layer for layer in text.attention if layer.kv_source is not None]
-    owners = len(text.attention) - len(sharing)
-    if any(layer.kv_source != owners - (2 if layer.window else 1) for layer in sharing):
+    owner_count = len(text.attention) - len(sharing)
+    if any(layer.kv_source != owner_count - (2 if layer.window else 1) for layer in sharing):
         log.warning(
             "llama.cpp assumes that the shared keys come from a sliding layer and the full one after it. This model's "
             "do not, so only jaxmodels runs it rightly."

@@ -48,6 +48,9 @@ _BY_COLOUR = (_PATCHES, "v.patch_norm.1.weight", "v.patch_norm.1.bias")
 _SCALES = "per_dim_scale.weight"
 _EPS = "attention.layer_norm_epsilon"
 
+_ShapeOf = Callable[[str, int], Shape]
+"""Returns the shape of a module's weight, which must have that rank."""
+
 
 def mmproj_table(config: Gemma4Config) -> WeightTable:
     table = renamed(transformers_table(replace(config, decoder=None)), substituting(_TOWER_NAMES))
@@ -56,35 +59,31 @@ def mmproj_table(config: Gemma4Config) -> WeightTable:
 
 def tower_settings(metadata: Settings, tensors: Tensors, beside: Settings) -> dict[str, Any]:
     """Returns the keys of config.json for the towers that there are. What no shape tells stays as it is `beside`."""
-    unified = any(
-        metadata.text(f"clip.{kind}.projector_type", "").startswith("gemma4u") for kind in ("vision", "audio")
-    )
+    projectors = (metadata.text(f"clip.{part}.projector_type", "") for part in ("vision", "audio"))
+    unified = any(projector.startswith("gemma4u") for projector in projectors)
     kind = "gemma4_unified" if unified else "gemma4"
     source = f"The mmproj beside {metadata.source}"
 
     def shape(name: str, rank: int) -> Shape:
         return stored_shape(tensors, f"{name}.weight", rank, source)
 
-    found = {}
+    towers = {}
     if any(name.startswith("v.") for name in tensors):
-        found["vision"] = _vision_settings(metadata) | (
-            _embedder_settings(shape) if unified else _vision_tower_settings(metadata, tensors, shape)
-        )
+        towers["vision"] = _vision_settings(metadata)
+        towers["vision"] |= _embedder_settings(shape) if unified else _vision_tower_settings(metadata, tensors, shape)
     if any(name.startswith(("a.", "mm.a.")) for name in tensors):
-        hidden_size = shape("mm.a.input_projection", 2)[1]
-        found["audio"] = (
-            {"audio_embed_dim": hidden_size}
-            if unified
-            else _conformer_settings(metadata, tensors, shape) | {"output_proj_dims": hidden_size}
-        )
+        output_size = shape("mm.a.input_projection", 2)[1]
+        if unified:
+            towers["audio"] = {"audio_embed_dim": output_size}
+        else:
+            towers["audio"] = _conformer_settings(metadata, tensors, shape) | {"output_proj_dims": output_size}
+    if not towers:
+        return {}
     sections = {
         f"{part}_config": {**beside.section(f"{part}_config").values, **values, "model_type": f"{kind}_{part}"}
-        for part, values in found.items()
+        for part, values in towers.items()
     }
-    return sections and sections | {"model_type": kind}
-
-
-_ShapeOf = Callable[[str, int], Shape]
+    return {**sections, "model_type": kind}
 
 
 def _vision_settings(metadata: Settings) -> dict[str, Any]:
@@ -102,15 +101,15 @@ def _embedder_settings(shape: _ShapeOf) -> dict[str, Any]:
 
 def _vision_tower_settings(metadata: Settings, tensors: Tensors, shape: _ShapeOf) -> dict[str, Any]:
     _, positions, hidden_size = shape("v.position_embd", 3)
-    (size,) = shape("v.blk.0.attn_q_norm", 1)
+    (head_dim,) = shape("v.blk.0.attn_q_norm", 1)
     return {
         "hidden_size": hidden_size,
         "position_embedding_size": positions,
         "num_hidden_layers": metadata.integer("clip.vision.block_count"),
         "intermediate_size": shape("v.blk.0.ffn_up", 2)[0],
-        "head_dim": size,
-        "num_attention_heads": shape("v.blk.0.attn_q", 2)[0] // size,
-        "num_key_value_heads": shape("v.blk.0.attn_k", 2)[0] // size,
+        "head_dim": head_dim,
+        "num_attention_heads": shape("v.blk.0.attn_q", 2)[0] // head_dim,
+        "num_key_value_heads": shape("v.blk.0.attn_k", 2)[0] // head_dim,
         "standardize": "v.std_scale" in tensors,
         "use_clipped_linears": "v.blk.0.attn_q.input_max" in tensors,
     }
@@ -157,7 +156,8 @@ def write_towers(config: Gemma4Config, tensors: Tensors) -> tuple[dict[str, Any]
             tensors[name] = tensor.reshaped((tensor.shape[0], tensor.shape[-1]))
         elif not tensor.shape:
             tensors[name] = tensor.reshaped((1,))
-    if _PATCHES in tensors and (vision := config.vision) and vision.tower:
+    vision = config.vision
+    if _PATCHES in tensors and vision and vision.tower:
         tensors[_PATCHES] = tensors[_PATCHES].reshaped((vision.hidden_size, 3, vision.patch, vision.patch))
     return metadata, tensors
 
@@ -175,27 +175,27 @@ def _vision_metadata(vision: VisionConfig, text_hidden_size: int) -> dict[str, A
         "image_mean": [0.0] * 3,
         "image_std": [1.0] * 3,
     }
-    if spec := tower and tower.attention:
-        heads = {
+    if tower:
+        spec = tower.attention
+        assumed = {
             "head_dim": (spec.head_dim, spec.hidden_size / spec.heads),
             "num_key_value_heads": (spec.kv_heads, spec.heads),
+            "rope_theta": (spec.rope_theta, 100),
         }
-        _announce_unusual("vision", heads | {"rope_theta": (spec.rope_theta, 100)})
-    # Without `use_gelu`, llama.cpp takes a rougher form of it.
+        _warn_if_unusual("vision", assumed)
+    # Without `use_gelu`, llama.cpp takes a rougher approximation of GELU.
     projector = "gemma4v" if tower else "gemma4uv"
     return tower_metadata("vision", projector, vision.hidden_size, text_hidden_size, values) | {"use_gelu": True}
 
 
 def _audio_metadata(audio: AudioConfig, text_hidden_size: int) -> dict[str, Any]:
-    if not (tower := audio.tower):
-        _announce_unusual(
-            "audio", {"audio_embed_dim": (audio.output_width, 640), "rms_norm_eps": (audio.norm_eps, 1e-6)}
-        )
+    tower = audio.tower
+    if tower is None:
+        assumed = {"audio_embed_dim": (audio.output_size, 640), "rms_norm_eps": (audio.norm_eps, 1e-6)}
+        _warn_if_unusual("audio", assumed)
         values = {"feed_forward_length": 0, "block_count": 0, "attention.head_count": 0, "num_mel_bins": 128}
-        return tower_metadata(
-            "audio", "gemma4ua", audio.output_width, text_hidden_size, values | {_EPS: audio.norm_eps}
-        )
-    fixed = {
+        return tower_metadata("audio", "gemma4ua", audio.output_size, text_hidden_size, values | {_EPS: audio.norm_eps})
+    assumed = {
         "attention_context_left": (tower.span + 1, 13),
         "attention_logit_cap": (tower.logit_cap, 50),
         "conv_kernel_size": (tower.kernel, 5),
@@ -203,18 +203,21 @@ def _audio_metadata(audio: AudioConfig, text_hidden_size: int) -> dict[str, Any]
         "residual_weight": (tower.residual_weight, 0.5),
         "rms_norm_eps": (audio.norm_eps, 1e-6),
     }
-    _announce_unusual("audio", fixed)
+    _warn_if_unusual("audio", assumed)
     values = {"block_count": tower.depth, "attention.head_count": tower.heads, "num_mel_bins": tower.mel_bins}
     return tower_metadata("audio", "gemma4a", tower.hidden_size, text_hidden_size, values | {_EPS: audio.norm_eps})
 
 
-def _announce_unusual(part: str, own_and_assumed: dict[str, tuple[float, float]]) -> None:
-    for key, (own, assumed) in own_and_assumed.items():
-        if own != assumed:
+def _warn_if_unusual(part: str, actual_and_assumed: dict[str, tuple[float, float]]) -> None:
+    for key, (actual, assumed) in actual_and_assumed.items():
+        if actual != assumed:
             log.warning(
                 "llama.cpp assumes that `%s_config.%s` is %g, and not this model's %g. jaxmodels runs the file rightly "
                 "with its config.json.",
-                *(part, key, assumed, own),
+                part,
+                key,
+                assumed,
+                actual,
             )
 
 

@@ -1,4 +1,4 @@
-"""Gemma 4's top-level module. Axes: D width, E a tower's width."""
+"""Gemma 4's top-level module. Axes: D hidden size, E a tower's output size."""
 
 import functools
 
@@ -22,7 +22,7 @@ from jaxmodels.models.gemma4.vision import PatchEmbedder, VisionEncoder
 class AudioEncoder(nnx.Module):
     def __init__(self, config: AudioConfig, tower: ConformerSpec, *, rngs: nnx.Rngs) -> None:
         norm = functools.partial(LayerNorm, eps=config.norm_eps)
-        shape = (tower.hidden_size, config.output_width)
+        shape = (tower.hidden_size, config.output_size)
         self.feature = Subsampler(tower, norm, padding=((1, 1), (1, 1)), rngs=rngs)
         self.conformer = Conformer(tower, rngs=rngs)
         self.output_projection = Dense("D,DE", shape, ("embed", None), bias=True, rngs=rngs)
@@ -41,7 +41,7 @@ class Gemma4Embedder(GemmaEmbedder):
         if config.vision:
             self.mm_input_projection = to_text((config.vision.hidden_size, config.hidden_size))
         if config.audio:
-            self.audio_input_projection = to_text((config.audio.output_width, config.hidden_size))
+            self.audio_input_projection = to_text((config.audio.output_size, config.hidden_size))
 
 
 class Gemma4(LanguageModel):
@@ -56,11 +56,12 @@ class Gemma4(LanguageModel):
             self.final_norm = RMSNorm(text.hidden_size, text.norm_eps)
             self.add_head(text, rngs=rngs)
             self.logit_cap = text.logit_cap
-            self.bidirectional_ids = config.picture_placeholder_ids if text.two_way_pictures else ()
-        if vision := config.vision:
-            self.vision_encoder = (
-                VisionEncoder(vision, vision.tower, rngs=rngs) if vision.tower else PatchEmbedder(vision, rngs=rngs)
-            )
+            self.bidirectional_ids = config.picture_placeholder_ids if text.bidirectional_pictures else ()
+        vision = config.vision
+        if vision and vision.tower:
+            self.vision_encoder: VisionEncoder | PatchEmbedder = VisionEncoder(vision, vision.tower, rngs=rngs)
+        elif vision:
+            self.vision_encoder = PatchEmbedder(vision, rngs=rngs)
         if config.audio and config.audio.tower:
             self.audio_encoder = AudioEncoder(config.audio, config.audio.tower, rngs=rngs)
 
@@ -79,12 +80,13 @@ class Gemma4(LanguageModel):
         return self.embedder.audio_input_projection(rms_normalize(features, audio.norm_eps))
 
     def embed(self, tokens: Array, positions: Array, soft: SoftTokens | None) -> tuple[Array, LayerInputs]:
-        text_ids = jnp.where(jnp.isin(tokens, jnp.array(self.config.placeholder_ids, int)), 0, tokens)
+        is_placeholder = jnp.isin(tokens, jnp.array(self.config.placeholder_ids, int))
+        text_ids = jnp.where(is_placeholder, 0, tokens)
         x = with_soft_tokens(self.embedder.embed(text_ids, self.dtype), soft)
-        inputs = LayerInputs(positions, positions)
+        inputs = LayerInputs(positions, rope_positions=positions)
         if self.bidirectional_ids and soft is not None:
             in_picture = jnp.isin(tokens, jnp.array(self.bidirectional_ids))
             inputs = inputs._replace(lookahead=Lookahead.within(in_picture, soft.frame_tokens))
-        if "per_layer_embeddings" in self.embedder.tables:
+        if "per_layer_embeddings" in self.embedder.matrix_names:
             inputs = inputs._replace(per_layer_input=self.embedder.per_layer_inputs(text_ids, x))
         return x, inputs

@@ -1,7 +1,7 @@
 """Gemma 4's image, video and audio preprocessing."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -25,6 +25,14 @@ _TRUE_BUDGET = "jaxmodels_soft_tokens"
 _LONGEST_WAVEFORM = 9_600_000
 
 
+class _Patches(NamedTuple):
+    """One frame's patches, in pooling order and padded to the budget."""
+
+    values: np.ndarray
+    positions: np.ndarray
+    token_count: int
+
+
 class Gemma4Processor(Processor):
     kinds = ("image", "audio", "video")
 
@@ -35,11 +43,11 @@ class Gemma4Processor(Processor):
         audio = config.audio
         self.mel = _RELEASED_MEL.updated(extractor, audio.tower.mel_bins if audio and audio.tower else None)
         if audio and not audio.tower:
-            extractor.require_one_of("audio_samples_per_token", audio.output_width)
-        image, video = (_with_true_budget(settings.section(f"{kind}_processor")) for kind in ("image", "video"))
-        self.image_pixels, self.video_pixels = (
-            PixelSettings.read(each, Image.Resampling.BICUBIC) for each in (image, video)
-        )
+            extractor.require_one_of("audio_samples_per_token", audio.output_size)
+        image = _with_true_budget(settings.section("image_processor"))
+        video = _with_true_budget(settings.section("video_processor"))
+        self.image_pixels = PixelSettings.read(image, Image.Resampling.BICUBIC)
+        self.video_pixels = PixelSettings.read(video, Image.Resampling.BICUBIC)
         self.image_budget = image.integer("max_soft_tokens", 280)
         self.frame_budget = video.integer("max_soft_tokens", 70)
         self.frames = video.integer("num_frames", 32)
@@ -52,32 +60,29 @@ class Gemma4Processor(Processor):
         resample = self.image_pixels.resample
         # Pillow's own order of passes is that of DeepMind's code. 12B's only reference resizes with torchvision.
         resized = resize_width_first(image, *size, resample) if self.config.unified else image.resize(size, resample)
-        patches, positions, count = self._patches(self.image_pixels.values(resized), self.image_budget)
-        return Media(
-            "image", (patches[None], positions[None]), count, count, markers.placeholder_id, _marked(markers, count)
-        )
+        patches = self._patches(self.image_pixels.values(resized), self.image_budget)
+        arrays = (patches.values[None], patches.positions[None])
+        count = patches.token_count
+        return Media("image", arrays, count, count, markers.placeholder_id, _marked(markers, count))
 
     def video(self, source: VideoSource) -> Media:
         """Takes evenly spaced frames, each after its timestamp. A video with few frames gives them all."""
         assert self.config.vision
         markers = self.config.vision.video
-        frames: list[list[np.ndarray]] = []
+        frames: list[_Patches] = []
         expansion: list[str | int] = []
         for time, image in load_video(source, lambda times: np.arange(self.frames) * len(times) // self.frames):
             if not frames:
                 size = self._size(image, self.frame_budget)
-            pixels = self.video_pixels.values(resize_width_first(image, *size, self.video_pixels.resample))
-            patches, positions, count = self._patches(pixels, self.frame_budget)
-            expansion += [f"{' ' if frames else ''}{int(time // 60):02}:{int(time % 60):02} ", *_marked(markers, count)]
-            frames.append([patches, positions])
-        return Media(
-            "video",
-            tuple(map(np.stack, zip(*frames, strict=True))),
-            count,
-            count,
-            markers.placeholder_id,
-            tuple(expansion),
-        )
+            resized = resize_width_first(image, *size, self.video_pixels.resample)
+            patches = self._patches(self.video_pixels.values(resized), self.frame_budget)
+            separator = " " if frames else ""
+            expansion.append(f"{separator}{int(time // 60):02}:{int(time % 60):02} ")
+            expansion += _marked(markers, patches.token_count)
+            frames.append(patches)
+        arrays = (np.stack([frame.values for frame in frames]), np.stack([frame.positions for frame in frames]))
+        count = frames[-1].token_count
+        return Media("video", arrays, count, count, markers.placeholder_id, tuple(expansion))
 
     def audio(self, source: AudioSource) -> Media:
         assert self.config.audio
@@ -89,13 +94,14 @@ class Gemma4Processor(Processor):
             count = math.ceil(len(frames) / 4)
         else:
             samples = load_audio(source, self.mel.rate, 1, _LONGEST_WAVEFORM)
-            size = self.config.audio.output_width
-            frames = np.pad(samples, (0, -len(samples) % size)).reshape(-1, size)
+            samples_per_token = self.config.audio.output_size
+            frames = np.pad(samples, (0, -len(samples) % samples_per_token)).reshape(-1, samples_per_token)
             count = len(frames)
         return Media("audio", padded_frames(frames), count, count, markers.placeholder_id, _marked(markers, count))
 
     def set_max_image_tokens(self, limit: int) -> None:
-        if not 1 <= limit <= (most := max(self.image_budget, *_TRANSFORMERS_BUDGETS)):
+        most = max(self.image_budget, *_TRANSFORMERS_BUDGETS)
+        if not 1 <= limit <= most:
             released = ", ".join(map(str, _TRANSFORMERS_BUDGETS))
             raise InputError(f"max-image-tokens is {limit}. Give 1 to {most}; Gemma 4 was trained on {released}.")
         self.image_budget = limit
@@ -116,17 +122,20 @@ class Gemma4Processor(Processor):
         }
         sizes = {"patch_size": vision.patch, "pooling_kernel_size": vision.pool} if vision else {}
         budgets = {"image_processor": self.image_budget, "video_processor": self.frame_budget}
-        changed = {key: sizes | _accepted_budget(each) for key, each in budgets.items()}
-        own = self._settings.section("image_processor")
-        if self.image_budget != _with_true_budget(own).integer("max_soft_tokens", 280):
+        changed = {key: sizes | _accepted_budget(budget) for key, budget in budgets.items()}
+        stated = self._settings.section("image_processor")
+        if self.image_budget != _with_true_budget(stated).integer("max_soft_tokens", 280):
             resized = {"max_soft_tokens": self.image_budget, "do_resize": True, _TRUE_BUDGET: None}
             changed["image_processor"] = resized | changed["image_processor"]
         return completed(self._settings, defaults, changed)
 
     def transformers_limit(self) -> str | None:
-        budget = next((each for each in (self.image_budget, self.frame_budget) if _accepted_budget(each)), None)
-        if budget is None or self.config.vision is None:
+        unaccepted = [
+            budget for budget in (self.image_budget, self.frame_budget) if budget not in _TRANSFORMERS_BUDGETS
+        ]
+        if not unaccepted or self.config.vision is None:
             return None
+        budget = unaccepted[0]
         width, height = self._size(Image.new("1", (1, 1)), budget)
         return (
             f"transformers cannot resize a picture to this model's {budget} tokens, so its processor will not resize. "
@@ -140,26 +149,25 @@ class Gemma4Processor(Processor):
         factor = math.sqrt(budget * side**2 / (image.width * image.height))
         across, down = (math.floor(factor * length / side) for length in image.size)
         if not (across and down):
-            long = min(max(image.size) // min(image.size), budget)
-            across, down = (long, 1) if across else (1, long)
+            long_side = min(max(image.size) // min(image.size), budget)
+            across, down = (long_side, 1) if across else (1, long_side)
         return across * side, down * side
 
-    def _patches(self, pixels: np.ndarray, budget: int) -> tuple[np.ndarray, np.ndarray, int]:
-        """Returns the patches and their positions, in pooling order and padded to the budget, and the token count."""
+    def _patches(self, pixels: np.ndarray, budget: int) -> _Patches:
         vision = self.config.vision
         assert vision
         patch, pool = (vision.patch, vision.pool) if vision.tower else (vision.token_side, 1)
         down, across = (length // (patch * pool) for length in pixels.shape[:2])
-        if pool * max(down, across) > vision.table_size:
+        if pool * max(down, across) > vision.position_count:
             raise InputError(
-                f"The picture is too long and thin for this model's {vision.table_size} positions. Crop it."
+                f"The picture is too long and thin for this model's {vision.position_count} positions. Crop it."
             )
         squares = pixels.reshape(down, pool, patch, across, pool, patch, 3).transpose(0, 3, 1, 4, 2, 5, 6)
         row, column, y, x = np.indices((down, across, pool, pool), np.int32).reshape(4, -1)
         positions = np.stack([column * pool + x, row * pool + y], axis=-1)
         padding = ((0, budget * pool**2 - len(positions)), (0, 0))
         patches = np.pad(squares.reshape(len(positions), -1), padding)
-        return patches, np.pad(positions, padding, constant_values=-1), down * across
+        return _Patches(patches, np.pad(positions, padding, constant_values=-1), down * across)
 
 
 def token_roles(config: Gemma4Config) -> dict[str, int]:
@@ -180,10 +188,11 @@ def token_roles(config: Gemma4Config) -> dict[str, int]:
 
 
 def _accepted_budget(budget: int) -> dict[str, Any]:
+    """Returns the changes to a processor's settings with which transformers accepts this budget."""
     if budget in _TRANSFORMERS_BUDGETS:
         return {}
-    room = next((each for each in _TRANSFORMERS_BUDGETS if each > budget), _TRANSFORMERS_BUDGETS[-1])
-    return {"max_soft_tokens": room, "do_resize": False, _TRUE_BUDGET: budget}
+    next_larger = next((accepted for accepted in _TRANSFORMERS_BUDGETS if accepted > budget), _TRANSFORMERS_BUDGETS[-1])
+    return {"max_soft_tokens": next_larger, "do_resize": False, _TRUE_BUDGET: budget}
 
 
 def _with_true_budget(settings: Settings) -> Settings:
@@ -193,4 +202,5 @@ def _with_true_budget(settings: Settings) -> Settings:
 
 
 def _marked(markers: Markers, placeholder_count: int) -> tuple[int, ...]:
-    return markers.begin, *[markers.placeholder_id] * placeholder_count, markers.end
+    placeholders = [markers.placeholder_id] * placeholder_count
+    return markers.begin, *placeholders, markers.end

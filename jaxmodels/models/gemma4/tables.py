@@ -90,7 +90,7 @@ def transformers_table(config: Gemma4Config, experts: ExpertsForm = "fused") -> 
         table += in_part("vision", encoder + _to_text("mm", "vision", vision.hidden_size, config.hidden_size))
     if audio := config.audio:
         encoder = _audio(audio, audio.tower) if audio.tower else []
-        table += in_part("audio", encoder + _to_text("audio", "audio", audio.output_width, config.hidden_size))
+        table += in_part("audio", encoder + _to_text("audio", "audio", audio.output_size, config.hidden_size))
     return table
 
 
@@ -105,24 +105,29 @@ def orbax_table(config: Gemma4Config) -> WeightTable:
     table = []
     for row in native(transformers_table(config)):
         if row.variable.startswith(_AUDIO_STACK):
-            names = (
-                row.name.replace(_AUDIO_STACK, f"audio_encoder.conformer/stacked_layers_{i}")
-                for i in range(row.shape[0])
-            )
-            table += [row.replace(name=name, index=(layer,)) for layer, name in enumerate(names)]
+            for layer in range(row.shape[0]):
+                name = row.name.replace(_AUDIO_STACK, f"audio_encoder.conformer/stacked_layers_{layer}")
+                table.append(row.replace(name=name, index=(layer,)))
         else:
             table.append(row)
-    # The release holds two tables that neither reference reads.
-    widths = {"mm": config.vision and config.vision.hidden_size, "audio": config.audio and config.audio.output_width}
-    for medium, hidden_size in () if config.unified else widths.items():
-        name = f"embedder.{medium}_input_embedding_extra"
-        table += unused(link(name, (_EXTRA_ROWS, hidden_size or 0), name))
+    if not config.unified:
+        # The release holds two embedding matrices that neither reference reads.
+        vision_size = config.vision.hidden_size if config.vision else 0
+        audio_size = config.audio.output_size if config.audio else 0
+        for medium, size in (("mm", vision_size), ("audio", audio_size)):
+            name = f"embedder.{medium}_input_embedding_extra"
+            table += unused(link(name, (_EXTRA_ROWS, size), name))
     return renamed(table, _orbax_name_with_experts) if config.decoder and config.decoder.experts else table
 
 
 def _orbax_table_of(stored: Collection[str], config: Gemma4Config) -> WeightTable:
     """DeepMind's package saves some weights without the `.w` that they have in the release."""
-    return renamed(orbax_table(config), lambda name: bare if (bare := name.removesuffix(".w")) in stored else name)
+
+    def as_stored(name: str) -> str:
+        bare_name = name.removesuffix(".w")
+        return bare_name if bare_name in stored else name
+
+    return renamed(orbax_table(config), as_stored)
 
 
 def _decoder(text: Gemma4DecoderConfig, prefix: str, experts: ExpertsForm) -> WeightTable:
@@ -134,14 +139,13 @@ def _decoder(text: Gemma4DecoderConfig, prefix: str, experts: ExpertsForm) -> We
 
 
 def _mixture(hidden_size: int, spec: ExpertsSpec, form: ExpertsForm) -> WeightTable:
+    experts_name = "experts.switch_glu" if form == "stacked" else "experts"
     return [
         *norms(hidden_size, pre_norm="pre_feedforward_layernorm_2", post_norm="post_feedforward_layernorm_2"),
         *link("router_norm.scale", (hidden_size,), "router.scale"),
         *link("router.w", (hidden_size, spec.count), "router.proj.weight", TRANSPOSED),
         *link("per_expert_scale", (spec.count,), "router.per_expert_scale"),
-        *under(
-            "experts", "experts.switch_glu" if form == "stacked" else "experts", experts_table(hidden_size, spec, form)
-        ),
+        *under("experts", experts_name, experts_table(hidden_size, spec, form)),
     ]
 
 
@@ -151,7 +155,8 @@ def _clippable(block: WeightTable, clipped: bool) -> WeightTable:
     for row in block:
         if row.variable.endswith((".w", ".kernel")) and not re.search("pos_proj|depthwise", row.variable):
             row = row.replace(name=row.name.replace(".weight", ".linear.weight"))
-            table += range_links(row) if clipped else []
+            if clipped:
+                table += range_links(row)
         table.append(row)
     return table
 
@@ -159,25 +164,24 @@ def _clippable(block: WeightTable, clipped: bool) -> WeightTable:
 def _vision(vision: VisionConfig, tower: VisionTower) -> WeightTable:
     hidden_size = vision.hidden_size
     entry = link("input_projection.w", (3 * vision.patch**2, hidden_size), "input_proj.weight", TRANSPOSED)
-    entry += link("pos_emb", (vision.table_size, 2, hidden_size), "position_embedding_table", "PAD -> APD")
+    entry += link("pos_emb", (vision.position_count, 2, hidden_size), "position_embedding_table", "PAD -> APD")
     block = _clippable(gemma_block_table(tower.attention, tower.intermediate_size), tower.attention.clipped)
     blocks = [under("", f"encoder.layers.{index}", block) for index in range(tower.depth)]
     table = under("entry", "patch_embedder", entry) + stacked("transformer.stacked_layers", blocks)
     if tower.standardize:
-        table += link("standardize.bias", (hidden_size,), "std_bias") + link(
-            "standardize.scale", (hidden_size,), "std_scale"
-        )
+        table += link("standardize.bias", (hidden_size,), "std_bias")
+        table += link("standardize.scale", (hidden_size,), "std_scale")
     return under("vision_encoder", "model.vision_tower", table)
 
 
 def _patch_embedder(vision: VisionConfig) -> WeightTable:
-    values = 3 * vision.token_side**2
+    patch_values = 3 * vision.token_side**2
     hidden_size = vision.hidden_size
     table = [
-        *layer_norms(values, patch_ln1="patch_ln1"),
-        *linear("patch_dense", "patch_dense", values, hidden_size),
+        *layer_norms(patch_values, patch_ln1="patch_ln1"),
+        *linear("patch_dense", "patch_dense", patch_values, hidden_size),
         *layer_norms(hidden_size, patch_ln2="patch_ln2", pos_norm="pos_norm"),
-        *link("pos_emb", (vision.table_size, 2, hidden_size), "pos_embedding"),
+        *link("pos_emb", (vision.position_count, 2, hidden_size), "pos_embedding"),
     ]
     return under("vision_encoder", "model.vision_embedder", table)
 
@@ -187,12 +191,12 @@ def _audio(audio: AudioConfig, tower: ConformerSpec) -> WeightTable:
     table = [
         *subsampler_table(tower, "layer"),
         *stacked("conformer.stacked_layers", [under("", f"layers.{i}", block) for i in range(tower.depth)]),
-        *link("output_projection.kernel", (tower.hidden_size, audio.output_width), "output_proj.weight", TRANSPOSED),
-        *link("output_projection.bias", (audio.output_width,), "output_proj.bias"),
+        *link("output_projection.kernel", (tower.hidden_size, audio.output_size), "output_proj.weight", TRANSPOSED),
+        *link("output_projection.bias", (audio.output_size,), "output_proj.bias"),
     ]
     return under("audio_encoder", "model.audio_tower", table)
 
 
-def _to_text(module: str, stored: str, hidden_size: int, text_hidden_size: int) -> WeightTable:
+def _to_text(module: str, stored: str, tower_size: int, text_hidden_size: int) -> WeightTable:
     name = f"model.embed_{stored}.embedding_projection.weight"
-    return link(f"embedder.{module}_input_projection.w", (hidden_size, text_hidden_size), name, TRANSPOSED)
+    return link(f"embedder.{module}_input_projection.w", (tower_size, text_hidden_size), name, TRANSPOSED)

@@ -1,6 +1,6 @@
 """Gemma 4's vision tower, and the patch embedder that 12B has in its place.
 
-Axes: B batch, T patches, D width, I a patch's values. Patches come with their positions [B, T, 2] as (x, y),
+Axes: B batch, T patches, D hidden size, I a patch's values. Patches come with their positions [B, T, 2] as (x, y),
 which are -1 on padding. Those of one pooled square are consecutive, which attention cannot notice and which makes
 pooling a reshape.
 """
@@ -25,28 +25,29 @@ from jaxmodels.models.gemma4.config import VisionConfig, VisionTower
 _LAYER_NORM_EPS = 1e-5
 
 
-def _with_positions(x: Array, table: Array, positions: Array) -> Array:
-    return x + table[positions[..., 0], 0] + table[positions[..., 1], 1]
+def _with_positions(x: Array, position_embeddings: Array, positions: Array) -> Array:
+    return x + position_embeddings[positions[..., 0], 0] + position_embeddings[positions[..., 1], 1]
 
 
 class Entry(nnx.Module):
     def __init__(self, config: VisionConfig, *, rngs: nnx.Rngs) -> None:
         hidden_size = config.hidden_size
         self.input_projection = Einsum("I,ID", (3 * config.patch**2, hidden_size), (None, "embed"), rngs=rngs)
-        self.pos_emb = random_weight((config.table_size, 2, hidden_size), ("embed",), hidden_size, rngs)
+        self.pos_emb = random_weight((config.position_count, 2, hidden_size), ("embed",), hidden_size, rngs)
 
     def __call__(self, patches: Array, positions: Array) -> Array:
-        table = self.pos_emb[...]
-        return _with_positions(self.input_projection((2 * patches - 1).astype(table.dtype)), table, positions)
+        position_embeddings = self.pos_emb[...]
+        x = self.input_projection((2 * patches - 1).astype(position_embeddings.dtype))
+        return _with_positions(x, position_embeddings, positions)
 
 
 class PatchAttention(Attention):
     def apply_rope(self, x: Array, rope_positions: Array) -> Array:
         """Applies 2D RoPE, which rotates the first half of a head by x and the second by y."""
-        halves = enumerate(jnp.split(x, 2, axis=-1))
-        return jnp.concatenate(
-            [apply_rope(half, rope_positions[..., i], self.spec.rope_theta) for i, half in halves], axis=-1
-        )
+        x_half, y_half = jnp.split(x, 2, axis=-1)
+        x_half = apply_rope(x_half, rope_positions[..., 0], self.spec.rope_theta)
+        y_half = apply_rope(y_half, rope_positions[..., 1], self.spec.rope_theta)
+        return jnp.concatenate([x_half, y_half], axis=-1)
 
 
 class VisionBlock(GemmaBlock):
@@ -56,7 +57,8 @@ class VisionBlock(GemmaBlock):
     def __call__(self, x: Array, positions: Array) -> Array:
         mask = AttentionMask.without_padding(positions[..., 0] >= 0)
         attended = self.attn.bidirectional(self.attention_input(x), positions, mask)
-        return self.feed_forward(x + self.post_attention_norm(attended))
+        x += self.post_attention_norm(attended)
+        return x + self.post_ffw_norm(self.mlp(self.pre_ffw_norm(x)))
 
 
 class Transformer(nnx.Module):
@@ -88,23 +90,25 @@ class VisionEncoder(nnx.Module):
         x = self.transformer(self.entry(patches, positions), positions)
         batch, _, hidden_size = x.shape
         pooled = x.reshape(batch, -1, self.pool**2, hidden_size).mean(axis=2, dtype=jnp.float32) * hidden_size**0.5
-        return (self.standardize(pooled) if self.standardize else pooled).astype(x.dtype)
+        if self.standardize:
+            pooled = self.standardize(pooled)
+        return pooled.astype(x.dtype)
 
 
 class PatchEmbedder(nnx.Module):
     """Makes a token of each patch, which is as large as the tower's pooled squares."""
 
     def __init__(self, config: VisionConfig, *, rngs: nnx.Rngs) -> None:
-        values = 3 * config.token_side**2
+        patch_values = 3 * config.token_side**2
         hidden_size = config.hidden_size
         norm = functools.partial(LayerNorm, eps=_LAYER_NORM_EPS, bias=True)
-        self.patch_ln1 = norm(values)
+        self.patch_ln1 = norm(patch_values)
         self.patch_ln2 = norm(hidden_size)
         self.pos_norm = norm(hidden_size)
-        self.patch_dense = linear(values, hidden_size, (None, "embed"), rngs=rngs)
-        self.pos_emb = random_weight((config.table_size, 2, hidden_size), ("embed",), hidden_size, rngs)
+        self.patch_dense = linear(patch_values, hidden_size, (None, "embed"), rngs=rngs)
+        self.pos_emb = random_weight((config.position_count, 2, hidden_size), ("embed",), hidden_size, rngs)
 
     def __call__(self, patches: Array, positions: Array) -> Array:
-        table = self.pos_emb[...]
-        x = self.patch_ln2(self.patch_dense(self.patch_ln1(patches).astype(table.dtype)))
-        return self.pos_norm(_with_positions(x, table, positions))
+        position_embeddings = self.pos_emb[...]
+        x = self.patch_ln2(self.patch_dense(self.patch_ln1(patches).astype(position_embeddings.dtype)))
+        return self.pos_norm(_with_positions(x, position_embeddings, positions))

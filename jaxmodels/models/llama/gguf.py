@@ -5,16 +5,22 @@ from typing import Any
 import numpy as np
 
 from jaxmodels.errors import InputError
-from jaxmodels.formats.tensor import LazyTensor
 from jaxmodels.models.common.family import GgufFormat, Tensors
-from jaxmodels.models.common.gguf import DECODER_NAMES, decoder_metadata, matrix_shape, read_decoder
+from jaxmodels.models.common.gguf import (
+    DECODER_NAMES,
+    ROPE_FACTORS,
+    constant,
+    decoder_metadata,
+    matrix_shape,
+    read_decoder,
+    without_rope_factors,
+)
 from jaxmodels.models.llama.config import LlamaConfig, read_config
 from jaxmodels.models.llama.tables import transformers_table
 from jaxmodels.models.tables.links import WeightTable, renamed, substituting
 from jaxmodels.settings import Settings
 
 _NAMES = (*DECODER_NAMES, (r"post_attention_layernorm", "ffn_norm"))
-_ROPE_FACTORS = "rope_freqs.weight"
 
 
 def _table(config: LlamaConfig) -> WeightTable:
@@ -26,7 +32,7 @@ def _read_settings(metadata: Settings, tensors: Tensors, beside: Settings) -> Se
     values = read_decoder(metadata, tensors, "llama")
     metadata.require_one_of("llama.rope.dimension_count", values["head_dim"])
     rope = {"rope_type": "default", "rope_theta": metadata.number("llama.rope.freq_base", 1e4)}
-    rope_factors = tensors[_ROPE_FACTORS].read() if _ROPE_FACTORS in tensors else None
+    rope_factors = tensors[ROPE_FACTORS].read() if ROPE_FACTORS in tensors else None
     if rope_factors is not None:
         # The file holds only the result of Llama 3's scaling. Every release has the same settings but for the factor.
         rope |= {"rope_type": "llama3", "factor": float(rope_factors.max()), "original_max_position_embeddings": 8192}
@@ -40,35 +46,33 @@ def _read_settings(metadata: Settings, tensors: Tensors, beside: Settings) -> Se
     }
     settings = Settings(values, metadata.source)
     implied = read_config(settings).decoder.attention[0].rope_factors
-    if rope_factors is not None and not (
-        rope_factors.shape == (len(implied),) and np.allclose(rope_factors, implied, rtol=1e-4)
-    ):
-        raise InputError(f"{metadata.source} scales its rotary angles unlike Llama 3. Use its safetensors release.")
+    if rope_factors is not None:
+        is_llama3 = rope_factors.shape == (len(implied),) and np.allclose(rope_factors, implied, rtol=1e-4)
+        if not is_llama3:
+            raise InputError(f"{metadata.source} scales its rotary angles unlike Llama 3. Use its safetensors release.")
     return settings
 
 
 def _reordered(config: LlamaConfig, tensors: Tensors, head_shape: tuple[int, int]) -> Tensors:
-    size = config.decoder.attention[0].head_dim
+    """Views the rows of each query and key head as a grid of `head_shape`, and transposes that grid."""
+    head_dim = config.decoder.attention[0].head_dim
     reordered = dict(tensors)
     for name, tensor in tensors.items():
-        if name.endswith(("attn_q.weight", "attn_k.weight")) and tensor.shape[0] % size == 0:
-            heads = np.arange(tensor.shape[0]).reshape(tensor.shape[0] // size, *head_shape)
+        if name.endswith(("attn_q.weight", "attn_k.weight")) and tensor.shape[0] % head_dim == 0:
+            heads = np.arange(tensor.shape[0]).reshape(tensor.shape[0] // head_dim, *head_shape)
             reordered[name] = tensor.with_rows(heads.swapaxes(1, 2).ravel())
     return reordered
 
 
 def _read_tensors(config: LlamaConfig, tensors: Tensors) -> Tensors:
-    return _reordered(config, {name: each for name, each in tensors.items() if name != _ROPE_FACTORS}, (-1, 2))
+    return _reordered(config, without_rope_factors(tensors), (-1, 2))
 
 
 def _write_text(config: LlamaConfig, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
     attention = config.decoder.attention[0]
     tensors = _reordered(config, tensors, (2, -1))
     if attention.rope_factors:
-        rope_factors = np.array(attention.rope_factors, np.float32)
-        tensors[_ROPE_FACTORS] = LazyTensor(
-            rope_factors.shape, rope_factors.dtype, _ROPE_FACTORS, lambda start, stop: rope_factors[start:stop]
-        )
+        tensors[ROPE_FACTORS] = constant(ROPE_FACTORS, np.array(attention.rope_factors, np.float32))
     rope = {"rope.freq_base": attention.rope_theta, "rope.dimension_count": attention.head_dim}
     return decoder_metadata(config.decoder) | rope, tensors
 

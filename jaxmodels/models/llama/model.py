@@ -1,3 +1,5 @@
+"""Llama's decoder."""
+
 import jax
 from flax import nnx
 from jax import Array

@@ -1,3 +1,5 @@
+"""Llama's weight table."""
+
 from jaxmodels.models.llama.config import LlamaConfig
 from jaxmodels.models.tables.layers import attention_table, feed_forward_table
 from jaxmodels.models.tables.links import WeightTable, in_part, link, norms, under, unused

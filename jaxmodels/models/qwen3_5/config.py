@@ -1,3 +1,5 @@
+"""Qwen3.5's sizes, read from transformers' config.json."""
+
 import math
 from dataclasses import dataclass
 
@@ -19,7 +21,7 @@ WITH_TOWER = {"qwen3_5": "Qwen3_5ForConditionalGeneration", "qwen3_5_moe": "Qwen
 
 @dataclass(frozen=True)
 class TextConfig(DecoderConfig):
-    """The decoder's config. With experts, `intermediate_size` is the shared expert's width."""
+    """The decoder's config. With experts, `intermediate_size` is the shared expert's."""
 
     rotary_axes: tuple[int, ...]
     """For each frequency of M-RoPE, whether it follows time (0), the row (1) or the column (2)."""
@@ -36,11 +38,13 @@ class VisionConfig:
     """How many frames make up a patch."""
     merge: int
     """How many patches lie along the side of a token."""
-    table_side: int
+    positions_side: int
+    """The side of the square grid of position embeddings."""
     rope_theta: float
     placeholder_ids: tuple[int, int]
     """The placeholder ids of an image and of a video."""
     enclosure: tuple[int, int]
+    """The ids that open and close a picture."""
 
 
 @dataclass(frozen=True)
@@ -54,12 +58,11 @@ def read_config(settings: Settings) -> QwenConfig:
     text_only = settings.text("model_type").endswith("_text")
     decoder = _read_text(settings if text_only else settings.section("text_config"), settings)
     has_tower = "vision_config" in settings and not text_only
-    return QwenConfig(
-        decoder.hidden_size, decoder, _read_vision(settings, decoder.hidden_size) if has_tower else None, text_only
-    )
+    vision = _read_vision(settings, decoder.hidden_size) if has_tower else None
+    return QwenConfig(decoder.hidden_size, decoder, vision, text_only)
 
 
-def _read_text(text: Settings, whole: Settings) -> TextConfig:
+def _read_text(text: Settings, top_level: Settings) -> TextConfig:
     text.require_one_of("hidden_act", "silu")
     text.require_one_of("attention_bias", False)
     text.require_one_of("attn_output_gate", True)
@@ -69,34 +72,48 @@ def _read_text(text: Settings, whole: Settings) -> TextConfig:
     eps = text.number("rms_norm_eps", 1e-6)
     rope = text.section("rope_parameters") or text.section("rope_scaling")
     rope.require_one_of("mrope_interleaved", True)
-    size = text.integer("head_dim", 256)
+    head_dim = text.integer("head_dim", 256)
     theta = plain_rope_theta(text, rope, "rope_theta", 1e7)
     fraction = rope.number("partial_rotary_factor", text.number("partial_rotary_factor", 0.25))
     sections = rope.list_of("mrope_section", int, [11, 11, 10], count=3)
-    attention = AttentionSpec(
-        hidden_size, *head_counts(text, None, None), size, theta, norm_eps=eps, norm_offset=1, gated=True
+    heads, kv_heads = head_counts(text, None, None)
+    attention = AttentionSpec(hidden_size, heads, kv_heads, head_dim, theta, norm_eps=eps, norm_offset=1, gated=True)
+    delta = DeltaSpec(
+        hidden_size,
+        key_heads=text.integer("linear_num_key_heads"),
+        value_heads=text.integer("linear_num_value_heads"),
+        key_size=text.integer("linear_key_head_dim"),
+        value_size=text.integer("linear_value_head_dim"),
+        kernel=text.integer("linear_conv_kernel_dim"),
+        norm_eps=eps,
     )
-    keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
-    key_heads, value_heads, key_size, value_size, kernel = (text.integer(f"linear_{key}") for key in keys)
-    if value_heads % key_heads:
-        text.refuse("linear_num_value_heads", f"a multiple of the {key_heads} key heads")
-    delta = DeltaSpec(hidden_size, key_heads, value_heads, key_size, value_size, kernel, eps)
+    if delta.value_heads % delta.key_heads:
+        text.refuse("linear_num_value_heads", f"a multiple of the {delta.key_heads} key heads")
     types = layer_types(text, depth, text.integer("full_attention_interval", 4), "linear_attention")
-    experts = read_experts(text, "num_experts_per_tok") if "moe" in whole.text("model_type") else None
+    experts = read_experts(text, "num_experts_per_tok") if "moe" in top_level.text("model_type") else None
     if experts:
         text.require_one_of("norm_topk_prob", True)
+    mlp_size_key = "shared_expert_intermediate_size" if experts else "intermediate_size"
     return TextConfig(
         vocab_size=text.integer("vocab_size"),
         hidden_size=hidden_size,
         max_position_embeddings=text.integer("max_position_embeddings", 32_768),
         norm_eps=eps,
         attention=tuple(attention if kind == FULL else delta for kind in types),
-        intermediate_size=(text.integer("shared_expert_intermediate_size" if experts else "intermediate_size"),)
-        * depth,
+        intermediate_size=(text.integer(mlp_size_key),) * depth,
         experts=experts,
-        rotary_axes=tuple(j % 3 if j < 3 * sections[j % 3] else 0 for j in range(int(size * fraction) // 2)),
-        tied_head=whole.flag("tie_word_embeddings", text.flag("tie_word_embeddings", False)),
+        rotary_axes=_rotary_axes(sections, frequency_count=int(head_dim * fraction) // 2),
+        tied_head=top_level.flag("tie_word_embeddings", text.flag("tie_word_embeddings", False)),
     )
+
+
+def _rotary_axes(sections: tuple[int, ...], frequency_count: int) -> tuple[int, ...]:
+    """Interleaves the axes. Once an axis has had as many frequencies as its section says, time takes its turns."""
+    axes = []
+    for frequency in range(frequency_count):
+        turn, axis = divmod(frequency, 3)
+        axes.append(axis if turn < sections[axis] else 0)
+    return tuple(axes)
 
 
 def _read_vision(settings: Settings, text_hidden_size: int) -> VisionConfig:
@@ -109,7 +126,9 @@ def _read_vision(settings: Settings, text_hidden_size: int) -> VisionConfig:
     heads = vision.integer("num_heads", 16)
     if hidden_size % (4 * heads):
         vision.refuse("num_heads", f"a divisor of a quarter of the width, {hidden_size}")
-    if (side := math.isqrt(positions := vision.integer("num_position_embeddings", 2304))) ** 2 != positions:
+    position_count = vision.integer("num_position_embeddings", 2304)
+    side = math.isqrt(position_count)
+    if side**2 != position_count:
         vision.refuse("num_position_embeddings", "a square number")
     return VisionConfig(
         hidden_size=hidden_size,
@@ -119,7 +138,7 @@ def _read_vision(settings: Settings, text_hidden_size: int) -> VisionConfig:
         patch=vision.integer("patch_size", 16),
         frames=vision.integer("temporal_patch_size", 2),
         merge=vision.integer("spatial_merge_size", 2),
-        table_side=side,
+        positions_side=side,
         rope_theta=vision.section("rope_parameters").number("rope_theta", 1e4),
         placeholder_ids=(settings.integer("image_token_id", 248_056), settings.integer("video_token_id", 248_057)),
         enclosure=(

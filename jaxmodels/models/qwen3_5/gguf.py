@@ -22,6 +22,7 @@ from jaxmodels.models.common.gguf import (
     DECODER_NAMES,
     decoder_metadata,
     follow_fusions,
+    marker_ids,
     matrix_shape,
     read_counts,
     stored_shape,
@@ -73,19 +74,19 @@ def _read_settings(metadata: Settings, tensors: Tensors, beside: Settings) -> Se
     kind = "qwen3_5_moe" if has_experts else "qwen3_5"
     text = _decoder_settings(metadata, tensors)
     text["model_type"] = f"{kind}_text"
-    if not (vision := tower_settings(metadata, tensors)):
+    vision = tower_settings(metadata, tensors)
+    if not vision:
         name = WITH_TOWER[kind].replace("ConditionalGeneration", "CausalLM")
         return Settings(text | {"architectures": [name]}, metadata.source)
-    tokens = metadata.list_of("tokenizer.ggml.tokens", str, [])
-    whole = {
+    top_level = {
         "model_type": kind,
         "architectures": [WITH_TOWER[kind]],
         "text_config": text,
         "vision_config": vision,
         "tie_word_embeddings": text["tie_word_embeddings"],
-        **{key: tokens.index(token) for key, token in _MARKERS.items() if token in tokens},
+        **marker_ids(metadata, _MARKERS),
     }
-    return Settings({**beside.values, **whole}, metadata.source)
+    return Settings({**beside.values, **top_level}, metadata.source)
 
 
 def _decoder_settings(metadata: Settings, tensors: Tensors) -> dict[str, Any]:
@@ -113,7 +114,7 @@ def _decoder_settings(metadata: Settings, tensors: Tensors) -> dict[str, Any]:
             "rope_type": "default",
             "rope_theta": metadata.number(f"{architecture}.rope.freq_base", 1e4),
             "partial_rotary_factor": count("rope.dimension_count") / count("attention.key_length"),
-            "mrope_section": [*metadata.list_of(f"{architecture}.rope.dimension_sections", int, count=4)[:3]],
+            "mrope_section": list(metadata.list_of(f"{architecture}.rope.dimension_sections", int, count=4)[:3]),
             "mrope_interleaved": True,
         },
     }
@@ -130,12 +131,15 @@ def _decoder_settings(metadata: Settings, tensors: Tensors) -> dict[str, Any]:
 def _read_tensors(config: QwenConfig, tensors: Tensors) -> Tensors:
     text = config.decoder
     assert text
-    found: Tensors = {}
+    unfused: Tensors = {}
     for name, tensor in tensors.items():
-        is_draft = (block := re.match(r"blk\.(\d+)\.", name)) and int(block[1]) >= len(text.attention)
-        found |= {f"mtp.{name}": tensor} if is_draft else _unfused(name, tensor, _first(text, DeltaSpec))
-    found = _with_values(found, lambda scale: scale - 1, lambda decay: np.log(-decay))
-    return _with_heads_reordered(text, found, reading=True)
+        block = re.match(r"blk\.(\d+)\.", name)
+        if block and int(block[1]) >= len(text.attention):  # A layer of the draft head.
+            unfused[f"mtp.{name}"] = tensor
+        else:
+            unfused |= _unfused(name, tensor, _first(text, DeltaSpec))
+    restored = _with_values(unfused, lambda scale: scale - 1, lambda decay: np.log(-decay))
+    return _with_heads_reordered(text, restored, reading=True)
 
 
 def _first(text: TextConfig, kind: type[_Spec]) -> _Spec:
@@ -148,21 +152,24 @@ def _first(text: TextConfig, kind: type[_Spec]) -> _Spec:
 
 def _unfused(name: str, tensor: LazyTensor, spec: DeltaSpec) -> Tensors:
     """Splits the pairs of projections that newer converters join."""
-    for fused, first, second, cut in (
-        ("attn_qkv_gate", "attn_qkv", "attn_gate", spec.channels),
-        ("ssm_beta_alpha", "ssm_beta", "ssm_alpha", spec.value_heads),
-    ):
-        if fused in name:
-            halves = zip((first, second), np.split(np.arange(tensor.shape[0]), [cut]), strict=True)
-            return {name.replace(fused, each): tensor.with_rows(rows) for each, rows in halves}
+    if "attn_qkv_gate" in name:
+        return _split_rows(name, tensor, "attn_qkv_gate", ("attn_qkv", "attn_gate"), spec.channels)
+    if "ssm_beta_alpha" in name:
+        return _split_rows(name, tensor, "ssm_beta_alpha", ("ssm_beta", "ssm_alpha"), spec.value_heads)
     return {name: tensor}
+
+
+def _split_rows(name: str, tensor: LazyTensor, fused: str, pieces: tuple[str, str], first_rows: int) -> Tensors:
+    row_numbers = np.split(np.arange(tensor.shape[0]), [first_rows])
+    return {name.replace(fused, piece): tensor.with_rows(rows) for piece, rows in zip(pieces, row_numbers, strict=True)}
 
 
 def _with_values(tensors: Tensors, of_norm: _Function, of_decay: _Function) -> Tensors:
     """Applies one function to the zero-centred norms and the other to the decay rates, in float32."""
     functions = {name: of_norm for name in tensors if _ZERO_CENTRED.search(name)}
     functions |= {name: of_decay for name in tensors if name.endswith("ssm_a")}
-    return tensors | {name: tensors[name].mapped(each, np.dtype(np.float32)) for name, each in functions.items()}
+    mapped = {name: tensors[name].mapped(function, np.dtype(np.float32)) for name, function in functions.items()}
+    return tensors | mapped
 
 
 def _with_heads_reordered(text: TextConfig, tensors: Tensors, *, reading: bool) -> Tensors:
@@ -170,22 +177,33 @@ def _with_heads_reordered(text: TextConfig, tensors: Tensors, *, reading: bool) 
     spec = _first(text, DeltaSpec)
     if spec.value_heads == spec.key_heads:
         return tensors
-    count = spec.value_heads
-    size = spec.value_size
-    reordered = dict(tensors)
-    heads = np.arange(count).reshape((-1, spec.key_heads) if reading else (spec.key_heads, -1)).T.ravel()
-    values = np.arange(count * size).reshape(count, size)[heads].ravel()
-    channels = np.concatenate([np.arange(first := spec.channels - len(values)), first + values])
-    orders = dict.fromkeys(("ssm_a", "ssm_dt.bias", "ssm_alpha.weight", "ssm_beta.weight"), heads)
-    orders |= {"attn_gate.weight": values, "attn_qkv.weight": channels, "ssm_conv1d.weight": channels}
+    heads = spec.value_heads
+    grid_shape = (-1, spec.key_heads) if reading else (spec.key_heads, -1)
+    head_order = np.arange(heads).reshape(grid_shape).T.ravel()
+    value_order = np.arange(heads * spec.value_size).reshape(heads, spec.value_size)[head_order].ravel()
+    values_start = spec.channels - len(value_order)
+    channel_order = np.concatenate([np.arange(values_start), values_start + value_order])
+    row_orders = dict.fromkeys(("ssm_a", "ssm_dt.bias", "ssm_alpha.weight", "ssm_beta.weight"), head_order)
+    row_orders |= {
+        "attn_gate.weight": value_order,
+        "attn_qkv.weight": channel_order,
+        "ssm_conv1d.weight": channel_order,
+    }
     # The output projection has the heads along its rows. Cut into a row for each head, it stays quantised as it is.
-    pieces = np.arange(spec.hidden_size * count).reshape(spec.hidden_size, count)[:, heads].ravel()
-    for index in (index for index, each in enumerate(text.attention) if each == spec):
-        for key, order in orders.items():
-            if (tensor := tensors.get(name := f"blk.{index}.{key}")) and tensor.shape[0] == len(order):
-                reordered[name] = tensor.with_rows(order)
-        if (tensor := tensors.get(name := f"blk.{index}.ssm_out.weight")) and tensor.size == len(pieces) * size:
-            reordered[name] = tensor.reshaped((len(pieces), size)).with_rows(pieces).reshaped(tensor.shape)
+    output_order = np.arange(spec.hidden_size * heads).reshape(spec.hidden_size, heads)[:, head_order].ravel()
+
+    reordered = dict(tensors)
+    for index, layer in enumerate(text.attention):
+        if layer != spec:
+            continue
+        for key, order in row_orders.items():
+            name = f"blk.{index}.{key}"
+            if name in tensors and tensors[name].shape[0] == len(order):
+                reordered[name] = tensors[name].with_rows(order)
+        name = f"blk.{index}.ssm_out.weight"
+        if name in tensors and tensors[name].size == len(output_order) * spec.value_size:
+            by_head = tensors[name].reshaped((len(output_order), spec.value_size))
+            reordered[name] = by_head.with_rows(output_order).reshaped(tensors[name].shape)
     return reordered
 
 
@@ -195,21 +213,21 @@ def _write_text(config: QwenConfig, tensors: Tensors) -> tuple[dict[str, Any], T
     tensors = _with_values(tensors, lambda weight: weight + 1, lambda logarithm: -np.exp(logarithm))
     written: Tensors = {}
     for name, tensor in _with_heads_reordered(text, tensors, reading=False).items():
-        count = tensor.shape[0]
-        hidden_size = tensor.shape[-1]
+        first_size = tensor.shape[0]
+        last_size = tensor.shape[-1]
         if "gate_up_exps" in name:
-            halves = tensor.reshaped((2 * count, tensor.shape[1] // 2, hidden_size))
+            halves = tensor.reshaped((2 * first_size, tensor.shape[1] // 2, last_size))
             for half, key in enumerate(("gate", "up")):
-                written[name.replace("gate_up", key)] = halves.with_rows(np.arange(half, 2 * count, 2))
+                written[name.replace("gate_up", key)] = halves.with_rows(np.arange(half, 2 * first_size, 2))
         else:
-            written[name] = tensor.reshaped((count, hidden_size)) if "ssm_conv1d" in name else tensor
+            written[name] = tensor.reshaped((first_size, last_size)) if "ssm_conv1d" in name else tensor
     return _text_metadata(text), written
 
 
 def _text_metadata(text: TextConfig) -> dict[str, Any]:
     attention = _first(text, AttentionSpec)
     delta = _first(text, DeltaSpec)
-    recurrent = [each == delta for each in text.attention]
+    recurrent = [layer == delta for layer in text.attention]
     interval = text.attention.index(attention) + 1
     metadata = decoder_metadata(text) | {
         "rope.freq_base": attention.rope_theta,
@@ -233,16 +251,18 @@ def _text_metadata(text: TextConfig) -> dict[str, Any]:
     assumptions = {
         "Gated DeltaNet's keys and values have one size": delta.key_size == delta.value_size,
         "attention layers come at even intervals": all(
-            each == bool(number % interval) for number, each in enumerate(recurrent, 1)
+            is_recurrent == (number % interval != 0) for number, is_recurrent in enumerate(recurrent, 1)
         ),
         "`mrope_section` gives the three axes their turns to the end": all(
             axis == number % 3 for number, axis in enumerate(text.rotary_axes)
         ),
     }
-    for assumption in (words for words, holds in assumptions.items() if not holds):
-        log.warning(
-            "llama.cpp assumes that %s, so it will refuse this model or run it wrongly. jaxmodels reads it.", assumption
-        )
+    for assumption, holds in assumptions.items():
+        if not holds:
+            log.warning(
+                "llama.cpp assumes that %s, so it will refuse this model or run it wrongly. jaxmodels reads it.",
+                assumption,
+            )
     return metadata
 
 

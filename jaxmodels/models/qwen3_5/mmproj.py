@@ -32,12 +32,12 @@ _PIXELS = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 
 def mmproj_table(config: QwenConfig) -> WeightTable:
     table = renamed(tower_table(config), substituting(_NAMES))
-    return [row for row in table if row.name != _KERNELS[0]] + [
-        row.replace(name=name, index=(frame,), layout_text=CONVOLUTION)
-        for row in table
-        if row.name == _KERNELS[0]
-        for frame, name in enumerate(_KERNELS)
-    ]
+    kernels = [row for row in table if row.name == _KERNELS[0]]
+    table = [row for row in table if row.name != _KERNELS[0]]
+    for kernel in kernels:
+        for frame, name in enumerate(_KERNELS):
+            table.append(kernel.replace(name=name, index=(frame,), layout_text=CONVOLUTION))
+    return table
 
 
 def tower_settings(metadata: Settings, tensors: Tensors) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def write_towers(config: QwenConfig, tensors: Tensors) -> tuple[dict[str, Any], 
             "(2, 2 and 10000). Use safetensors."
         )
     sizes = {
-        "image_size": vision.table_side * vision.patch,
+        "image_size": vision.positions_side * vision.patch,
         "patch_size": vision.patch,
         "feed_forward_length": vision.intermediate_size,
         "block_count": vision.depth,
@@ -78,6 +78,6 @@ def write_towers(config: QwenConfig, tensors: Tensors) -> tuple[dict[str, Any], 
         "is_deepstack_layers": [False] * vision.depth,
     }
     metadata = tower_metadata("vision", PROJECTOR, vision.hidden_size, config.hidden_size, sizes | _PIXELS)
-    # llama.cpp's converter names the projector of a file with one tower so.
+    # For a file with one tower, llama.cpp's converter writes this key without the tower's prefix.
     metadata["projector_type"] = metadata.pop("vision.projector_type")
     return metadata | {"use_gelu": True}, tensors

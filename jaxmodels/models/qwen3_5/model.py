@@ -60,16 +60,16 @@ class DecoderLayer(nnx.Module):
         intermediate_size = config.intermediate_size[index]
         self.pre_attention_norm = _norm(hidden_size, config.norm_eps)
         self.pre_ffw_norm = _norm(hidden_size, config.norm_eps)
-        self.attn = (
-            DeltaNet(spec, rngs=rngs)
-            if isinstance(spec, DeltaSpec)
-            else GridAttention(spec, config.rotary_axes, rngs=rngs)
-        )
-        self.mlp = (
-            MixtureOfExperts(hidden_size, config.experts, intermediate_size, rngs=rngs)
-            if config.experts
-            else FeedForward(hidden_size, intermediate_size, jax.nn.silu, rngs=rngs)
-        )
+        if isinstance(spec, DeltaSpec):
+            self.attn: DeltaNet | GridAttention = DeltaNet(spec, rngs=rngs)
+        else:
+            self.attn = GridAttention(spec, config.rotary_axes, rngs=rngs)
+        if config.experts is None:
+            self.mlp: FeedForward | MixtureOfExperts = FeedForward(
+                hidden_size, intermediate_size, jax.nn.silu, rngs=rngs
+            )
+        else:
+            self.mlp = MixtureOfExperts(hidden_size, config.experts, intermediate_size, rngs=rngs)
 
     def attention_input(self, x: Array) -> Array:
         return self.pre_attention_norm(x)
@@ -79,8 +79,8 @@ class DecoderLayer(nnx.Module):
         x += attended
         if isinstance(self.mlp, FeedForward):
             return x + self.mlp(self.pre_ffw_norm(x)), state
-        mixed, load = self.mlp(self.pre_ffw_norm(x), inputs.positions >= 0)
-        return x + mixed, state._replace(expert_load=load)
+        mlp_output, load = self.mlp(self.pre_ffw_norm(x), inputs.positions >= 0)
+        return x + mlp_output, state._replace(expert_load=load)
 
 
 class Qwen(PlainDecoder):

@@ -43,7 +43,9 @@ class Resizing:
         """Resizes to multiples of `unit`, whose area over all the frames is within the limits."""
         size = self._as_transformers(sides, unit, frames)
         while self.strict and frames * math.prod(size) > self.largest:
-            size = tuple(side - unit * (axis == np.argmax(size)) for axis, side in enumerate(size))
+            shrunk = list(size)
+            shrunk[int(np.argmax(size))] -= unit
+            size = tuple(shrunk)
         return tuple(map(int, size))
 
     def _as_transformers(self, sides: tuple[int, ...], unit: int, frames: int) -> tuple[int, ...]:
@@ -67,7 +69,7 @@ class QwenProcessor(Processor):
     def __init__(self, config: QwenConfig, settings: Settings) -> None:
         self._config = config
         self._settings = {kind: settings.section(f"{kind}_processor") for kind in self.kinds}
-        self._resizing = {kind: Resizing.read(each, kind) for kind, each in self._settings.items()}
+        self._resizing = {kind: Resizing.read(section, kind) for kind, section in self._settings.items()}
         self._settings["video"].require_one_of("cap_pixels_per_frame", False)
 
     @property
@@ -101,26 +103,27 @@ class QwenProcessor(Processor):
         """Takes two frames a second, evenly spaced. Each pair of them is a picture that follows its timestamp."""
         resizing = self._resizing["video"]
         tower = self._tower
-        chosen = set[int]()
+        chosen: set[int] = set()
 
         def choose(times: list[float]) -> set[int]:
             chosen.update(np.linspace(0, len(times) - 1, self._frame_count(times)).round().astype(int).tolist())
             return chosen
 
         times = []
-        frames = list[np.ndarray]()
+        frames: list[np.ndarray] = []
         unit = tower.patch * tower.merge
         for time, image in load_video(source, choose):
             if not frames:
-                sides = tuple(int(side * max(unit / min(image.size), 1)) for side in image.size)
-                size = resizing.size(sides, unit, len(chosen) + -len(chosen) % tower.frames)
+                enlargement = max(unit / min(image.size), 1)
+                sides = tuple(int(side * enlargement) for side in image.size)
+                size = resizing.size(sides, unit, _rounded_up(len(chosen), tower.frames))
             times.append(time)
             frames.append(resizing.values(image, size))
-        filled = (
-            np.arange(len(frames) + -len(frames) % tower.frames).clip(max=len(frames) - 1).reshape(-1, tower.frames)
-        )
-        stamps = [f"<{(times[group[0]] + times[group[-1]]) / 2:.1f} seconds>" for group in filled]
-        return self._media("video", np.stack(frames)[filled], stamps)
+        # The last frame is repeated to fill its group.
+        frame_numbers = np.arange(_rounded_up(len(frames), tower.frames)).clip(max=len(frames) - 1)
+        groups = frame_numbers.reshape(-1, tower.frames)
+        stamps = [f"<{(times[group[0]] + times[group[-1]]) / 2:.1f} seconds>" for group in groups]
+        return self._media("video", np.stack(frames)[groups], stamps)
 
     def files(self) -> dict[str, Any]:
         """Returns the released settings if the checkpoint has none, since transformers' defaults differ."""
@@ -135,22 +138,24 @@ class QwenProcessor(Processor):
             ("video", "video_", "Qwen3VLVideoProcessor"),
         ):
             if not self._settings[kind]:
-                size = dict(zip(("shortest_edge", "longest_edge"), _RELEASED_AREAS[kind], strict=True))
+                smallest, largest = _RELEASED_AREAS[kind]
+                size = {"shortest_edge": smallest, "longest_edge": largest}
                 files[f"{prefix}preprocessor_config.json"] = {**defaults, "size": size, f"{kind}_processor_type": name}
         resizing = self._resizing["image"]
-        own = self._settings["image"]
-        if resizing != Resizing.read(own, "image"):
-            values = (
-                files.get("preprocessor_config.json") or own.updated({}, without=("min_pixels", "max_pixels")).values
-            )
+        stated = self._settings["image"]
+        if resizing != Resizing.read(stated, "image"):
+            values = files.get("preprocessor_config.json")
+            if values is None:
+                values = dict(stated.updated({}, without=("min_pixels", "max_pixels")).values)
             size = {"shortest_edge": resizing.smallest, "longest_edge": resizing.largest}
             files["preprocessor_config.json"] = {**values, "size": size, _STRICT: True}
         return files
 
     def _frame_count(self, times: list[float]) -> int:
         settings = self._settings["video"]
+        duration = times[-1] * len(times) / max(len(times) - 1, 1)
         # The margin is for containers, which round their frames' times.
-        wanted = int(times[-1] * len(times) / max(len(times) - 1, 1) * settings.number("fps", 2) + 0.005)
+        wanted = int(duration * settings.number("fps", 2) + 0.005)
         return min(max(wanted, settings.integer("min_frames", 4)), settings.integer("max_frames", 768), len(times))
 
     def _media(self, kind: str, pixels: np.ndarray, stamps: list[str]) -> Media:
@@ -164,12 +169,18 @@ class QwenProcessor(Processor):
         patches = blocks.transpose(0, 2, 5, 3, 6, 1, 4, 7, 8).reshape(len(pixels), tokens * merge**2, -1)
         padded = np.pad(patches, ((0, 0), (0, (_padded_count(tokens) - tokens) * merge**2), (0, 0)))
         grids = np.tile(np.array([down, across], np.int32) * merge, (len(pixels), 1))
-        placeholder_id = tower.placeholder_ids[kind == "video"]
+        image_id, video_id = tower.placeholder_ids
+        placeholder_id = video_id if kind == "video" else image_id
         begin, end = tower.enclosure
         expansion: list[str | int] = []
+        placeholders = [placeholder_id] * tokens
         for stamp in stamps:
-            expansion += [stamp, begin, *[placeholder_id] * tokens, end]
+            expansion += [stamp, begin, *placeholders, end]
         return Media(kind, (padded, grids), tokens, tokens, placeholder_id, tuple(expansion), across, tower.enclosure)
+
+
+def _rounded_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
 
 
 def _padded_count(tokens: int) -> int:

@@ -14,11 +14,21 @@ from jaxmodels.settings import Settings
 
 _LIMBS = ("Foot", "Hand", "Lower_Arm", "Lower_Leg", "Shoe", "Sock", "Upper_Arm", "Upper_Leg")
 BODY_PARTS = (
-    *("Background", "Apparel", "Eyeglass", "Face_Neck", "Hair"),
+    "Background",
+    "Apparel",
+    "Eyeglass",
+    "Face_Neck",
+    "Hair",
     *(f"Left_{limb}" for limb in _LIMBS),
     "Lower_Clothing",
     *(f"Right_{limb}" for limb in _LIMBS),
-    *("Torso", "Upper_Clothing", "Lower_Lip", "Upper_Lip", "Lower_Teeth", "Upper_Teeth", "Tongue"),
+    "Torso",
+    "Upper_Clothing",
+    "Lower_Lip",
+    "Upper_Lip",
+    "Lower_Teeth",
+    "Upper_Teeth",
+    "Tongue",
 )
 SEGMENTATION = "segmentation"
 ARCHITECTURES = {
@@ -69,7 +79,7 @@ class ScaleConfig:
 @dataclass(frozen=True)
 class HeadConfig:
     widths: tuple[int, ...]
-    """The backbone's width, and then each layer's."""
+    """The backbone's hidden size, and then each layer's output channels."""
     doublings: int
     """How many of the layers, from the first, double the resolution."""
     classes: tuple[str, ...]
@@ -87,7 +97,10 @@ class Sapiens2Config(ModelConfig):
     task: str | None
 
     def allows(self, use: str) -> bool:
-        return self.task is None or use != ("predict" if self.task == SEGMENTATION else "segment")
+        if self.task is None:
+            return True
+        lacked_use = "predict" if self.task == SEGMENTATION else "segment"
+        return use != lacked_use
 
 
 def task_of(settings: Settings) -> str:
@@ -97,27 +110,34 @@ def task_of(settings: Settings) -> str:
 
 def transformers_form(settings: Settings) -> Settings:
     """Returns the settings with each layer's key heads spelt out, since transformers' default is not the releases'."""
-    if early := settings.section("backbone_config"):
-        early.require_one_of("rope_normalize_coords", "separate")
-        early.require_one_of("final_norm", True)
-        head = settings.section("head_config")
-        values = early.values
-        task = task_of(settings)
-        renamed = {new: values[old] for old, new in _EARLY_KEYS.items() if old in early}
-        settings = settings.updated(renamed, without=("backbone_config", "head_config", "size", "task"))
-        if "deconv_out_channels" in head and task == SEGMENTATION:
-            channels = {"upsample": "deconv_out_channels", "conv": "conv_out_channels"}
-            widths = {f"{kind}_out_channels": list(head.list_of(key, int, [])) for kind, key in channels.items()}
-            settings = with_classes(
-                settings.updated({"head_config": widths}), default_class_names(head.integer("num_classes"))
-            )
+    if settings.section("backbone_config"):
+        settings = _from_early_mlx_form(settings)
     heads = settings.integer("num_attention_heads", 16)
     depth = settings.integer("num_hidden_layers", 24)
-    first, last = (settings.integer(f"num_{end}_full_attention_layers", 8, least=0) for end in ("first", "last"))
-    fewer = settings.integer("num_key_value_attention_heads", max(heads // 2, 1))
-    default = [fewer if first <= layer < depth - last else heads for layer in range(depth)]
+    first_full = settings.integer("num_first_full_attention_layers", 8, least=0)
+    last_full = settings.integer("num_last_full_attention_layers", 8, least=0)
+    middle_kv_heads = settings.integer("num_key_value_attention_heads", max(heads // 2, 1))
+    default = [middle_kv_heads if first_full <= layer < depth - last_full else heads for layer in range(depth)]
     key = "num_key_value_heads_per_layer"
     return settings.updated({key: list(settings.list_of(key, int, default, count=depth))})
+
+
+def _from_early_mlx_form(settings: Settings) -> Settings:
+    backbone = settings.section("backbone_config")
+    backbone.require_one_of("rope_normalize_coords", "separate")
+    backbone.require_one_of("final_norm", True)
+    head = settings.section("head_config")
+    task = task_of(settings)
+    renamed = {new: backbone.values[old] for old, new in _EARLY_KEYS.items() if old in backbone}
+    settings = settings.updated(renamed, without=("backbone_config", "head_config", "size", "task"))
+    if "deconv_out_channels" not in head or task != SEGMENTATION:
+        return settings
+    channels = {
+        "upsample_out_channels": list(head.list_of("deconv_out_channels", int, [])),
+        "conv_out_channels": list(head.list_of("conv_out_channels", int, [])),
+    }
+    settings = settings.updated({"head_config": channels})
+    return with_classes(settings, default_class_names(head.integer("num_classes")))
 
 
 def default_class_names(count: int, task: str = SEGMENTATION) -> Sequence[str]:
@@ -127,11 +147,13 @@ def default_class_names(count: int, task: str = SEGMENTATION) -> Sequence[str]:
 
 def with_classes(settings: Settings, names: Sequence[str]) -> Settings:
     """Names a segmentation head's classes, or a pose head's keypoints."""
-    if (task := task_of(settings)) in _CHANNELS:
+    task = task_of(settings)
+    has_repeats = len(set(names)) < len(names)
+    if task in _CHANNELS:
         raise InputError(f"Sapiens2's {task} head has no classes. Leave out --classes.")
-    if task == "pose" and len(set(names)) < len(names):
+    if task == "pose" and has_repeats:
         raise InputError("Two keypoints have the same name. Give each its own.")
-    if task == SEGMENTATION and not 2 <= len(set(names)) == len(names) <= UNLABELLED:
+    if task == SEGMENTATION and (has_repeats or not 2 <= len(names) <= UNLABELLED):
         raise InputError(f"There are {len(names)} classes. Give 2 to {UNLABELLED} different names.")
     head = dict(settings.section("head_config").values or _RELEASED_HEAD)
     labels = {str(number): name for number, name in enumerate(names)}
@@ -145,48 +167,50 @@ def without_head(settings: Settings) -> Settings:
 
 def read_config(settings: Settings) -> Sapiens2Config:
     settings = transformers_form(settings)
-    for key in ("use_gated_mlp", "use_qk_norm", *(f"{each}_bias" for each in ("query", "key", "value", "proj", "mlp"))):
+    for key in ("use_gated_mlp", "use_qk_norm", "query_bias", "key_bias", "value_bias", "proj_bias", "mlp_bias"):
         settings.require_one_of(key, True)
     settings.require_one_of("hidden_act", "silu")
     backbone = _backbone(settings)
     # transformers writes its own default of 224 into the config of a model that takes 1024 by 768.
     sized = settings.updated({}, without=["image_size"] if settings.values.get("image_size") == 224 else [])
-    size = sized.list_of("image_size", int, [1024, 768], count=2)
+    image_size = sized.list_of("image_size", int, [1024, 768], count=2)
     if not settings.section("head_config"):
-        return Sapiens2Config(backbone, None, size, None)
-    return Sapiens2Config(backbone, _head(settings, task_of(settings), backbone, size), size, task_of(settings))
+        return Sapiens2Config(backbone, None, image_size, None)
+    task = task_of(settings)
+    return Sapiens2Config(backbone, _head(settings, task, backbone, image_size), image_size, task)
 
 
 def _backbone(settings: Settings) -> BackboneConfig:
     hidden_size = settings.integer("hidden_size", 1024)
     heads = settings.integer("num_attention_heads", 16)
     kv_heads = settings.list_of("num_key_value_heads_per_layer", int)
-    size = hidden_size // heads
+    head_dim = hidden_size // heads
     if hidden_size % (4 * heads) or any(count < 1 or heads % count for count in kv_heads):
         settings.refuse("num_attention_heads", "a divisor of a quarter of the width, and a multiple of the key heads")
     theta = settings.number("rope_theta", 100)
     eps = settings.number("rms_norm_eps", 1e-6)
+    runs = []
+    for count, layers in itertools.groupby(kv_heads):
+        spec = AttentionSpec(hidden_size, heads, count, head_dim, theta, norm_eps=eps, bias=True)
+        runs.append((spec, len(list(layers))))
     return BackboneConfig(
         hidden_size=hidden_size,
         intermediate_size=settings.integer("intermediate_size", 4096),
         patch=settings.integer("patch_size", 16),
         registers=settings.integer("num_register_tokens", 8),
-        runs=tuple(
-            (AttentionSpec(hidden_size, heads, count, size, theta, norm_eps=eps, bias=True), len(list(layers)))
-            for count, layers in itertools.groupby(kv_heads)
-        ),
-        periods=tuple(theta ** (4 * k / size) for k in range(size // 4)),
+        runs=tuple(runs),
+        periods=tuple(theta ** (4 * k / head_dim) for k in range(head_dim // 4)),
         norm_eps=eps,
     )
 
 
-def _head(settings: Settings, task: str, backbone: BackboneConfig, size: tuple[int, ...]) -> HeadConfig:
+def _head(settings: Settings, task: str, backbone: BackboneConfig, image_size: tuple[int, ...]) -> HeadConfig:
     head = settings.section("head_config")
     shuffles = head.flag("use_pixel_shuffle", False)
     doubling = head.list_of("upsample_out_channels", int)
     mixing = head.list_of("conv_out_channels", int, [])
-    for kind, side, widths in (("upsample", 3 if shuffles else 4, doubling), ("conv", 3 if shuffles else 1, mixing)):
-        head.require_one_of(f"{kind}_kernel_sizes", [side] * len(widths))
+    head.require_one_of("upsample_kernel_sizes", [3 if shuffles else 4] * len(doubling))
+    head.require_one_of("conv_kernel_sizes", [3 if shuffles else 1] * len(mixing))
     labels = settings.section("id2label")
     channels = _CHANNELS.get(task)
     count = len(labels.values) or settings.integer("num_labels", channels or 2)
@@ -202,14 +226,15 @@ def _head(settings: Settings, task: str, backbone: BackboneConfig, size: tuple[i
         doublings=len(doubling),
         classes=tuple(default_class_names(count, task) if unnamed else names),
         shuffles=shuffles,
-        scale=_scale(head, backbone, size) if has_scale else None,
+        scale=_scale(head, backbone, image_size) if has_scale else None,
     )
 
 
-def _scale(head: Settings, backbone: BackboneConfig, size: tuple[int, ...]) -> ScaleConfig:
+def _scale(head: Settings, backbone: BackboneConfig, image_size: tuple[int, ...]) -> ScaleConfig:
     widths = (backbone.hidden_size, *head.list_of("scale_conv_out_channels", int))
     head.require_one_of("scale_conv_kernel_sizes", [1] * (len(widths) - 1))
-    inputs = head.integer("scale_final_input_size", flattened_size(widths, [side // backbone.patch for side in size]))
+    grid = [side // backbone.patch for side in image_size]
+    inputs = head.integer("scale_final_input_size", flattened_size(widths, grid))
     return ScaleConfig(widths, (inputs, *head.list_of("scale_final_hidden_sizes", int, count=2), 1))
 
 

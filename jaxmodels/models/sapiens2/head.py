@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -47,17 +46,18 @@ class ScaleBranch(nnx.Module):
         self.depth = len(config.widths) - 1
         for index, widths in enumerate(itertools.pairwise(config.widths)):
             setattr(self, f"layer_{index}", Conv(*widths, 1, stride=2, bias=True, rngs=rngs))
-        self.linear_0, self.linear_1, self.linear_2 = linears = [
-            linear(*sizes, (), rngs=rngs) for sizes in itertools.pairwise(config.sizes)
-        ]
+        linears = [linear(inputs, outputs, (), rngs=rngs) for inputs, outputs in itertools.pairwise(config.sizes)]
+        self.linear_0, self.linear_1, self.linear_2 = linears
         keep_float32(*linears)  # Every point is divided by the result.
-        for each in linears:
-            each.default_lora_target = False
+        for projection in linears:
+            projection.default_lora_target = False
 
     def __call__(self, x: Array) -> Array:
-        x = _through((getattr(self, f"layer_{index}") for index in range(self.depth)), x)
+        x = _run_layers((getattr(self, f"layer_{index}") for index in range(self.depth)), x)
         x = x.transpose(0, 3, 1, 2).reshape(len(x), -1).astype(jnp.float32)
-        return self.linear_2(jax.nn.silu(self.linear_1(jax.nn.silu(self.linear_0(x)))))
+        x = jax.nn.silu(self.linear_0(x))
+        x = jax.nn.silu(self.linear_1(x))
+        return self.linear_2(x)
 
 
 class Head(nnx.Module):
@@ -68,24 +68,28 @@ class Head(nnx.Module):
         doubling = ShuffledConv if config.shuffles else TransposedConv
         self.input_conv = mixing(hidden_size, hidden_size, rngs=rngs) if config.shuffles else None
         for index, widths in enumerate(itertools.pairwise(config.widths)):
-            setattr(self, f"layer_{index}", (doubling if index < config.doublings else mixing)(*widths, rngs=rngs))
+            make_layer = doubling if index < config.doublings else mixing
+            setattr(self, f"layer_{index}", make_layer(*widths, rngs=rngs))
         self.classifier = Conv(config.widths[-1], len(config.classes), 1, bias=True, rngs=rngs)
         self.scale = ScaleBranch(config.scale, rngs=rngs) if config.scale else None
 
     def __call__(self, x: Array) -> Array:
-        layers = [self.input_conv, *(getattr(self, f"layer_{index}") for index in range(self.depth))]
-        maps = self.classifier(_through((each for each in layers if each is not None), x).astype(jnp.float32))
+        layers = [getattr(self, f"layer_{index}") for index in range(self.depth)]
+        if self.input_conv is not None:
+            layers.insert(0, self.input_conv)
+        maps = self.classifier(_run_layers(layers, x).astype(jnp.float32))
         if self.scale is None:
             return maps
-        return jnp.concatenate([maps, jnp.broadcast_to(self.scale(x)[:, None, None], maps[..., :1].shape)], axis=-1)
+        scale_map = jnp.broadcast_to(self.scale(x)[:, None, None], maps[..., :1].shape)
+        return jnp.concatenate([maps, scale_map], axis=-1)
 
 
-def _through(layers: Iterable[nnx.Module], x: Array) -> Array:
+def _run_layers(layers: Iterable[nnx.Module], x: Array) -> Array:
     call = rematerialized(_activated)
     for layer in layers:
         x = call(layer, x)
     return x
 
 
-def _activated(layer: Any, x: Array) -> Array:
+def _activated(layer: nnx.Module, x: Array) -> Array:
     return constrain(jax.nn.silu(instance_normalize(layer(x))))

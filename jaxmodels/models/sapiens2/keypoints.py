@@ -25,13 +25,19 @@ def _both(*parts: str) -> list[str]:
 
 
 def _hand(side: str) -> list[str]:
-    return [*(f"{side}_{finger}{joint}" for finger in _FINGERS for joint in _JOINTS[::-1]), f"{side}_wrist"]
+    joints = [f"{side}_{finger}{joint}" for finger in _FINGERS for joint in reversed(_JOINTS)]
+    return [*joints, f"{side}_wrist"]
 
 
 KEYPOINTS = (
-    *("nose", *_both("eye", "ear", "shoulder", "elbow", "hip", "knee", "ankle")),
+    "nose",
+    *_both("eye", "ear", "shoulder", "elbow", "hip", "knee", "ankle"),
     *(f"{side}_{part}" for side in _SIDES for part in _FEET),
-    *(*_hand("right"), *_hand("left"), *_both("olecranon", "cubital_fossa", "acromion"), "neck", *_FACE),
+    *_hand("right"),
+    *_hand("left"),
+    *_both("olecranon", "cubital_fossa", "acromion"),
+    "neck",
+    *_FACE,
 )
 """The 308 of the releases, in their order."""
 
@@ -52,17 +58,20 @@ WHOLE_BODY_NAMES: dict[str, list[tuple[str, ...]]] = {
 }
 """The names of COCO-WholeBody's further points, in the releases and then in MMPose."""
 
-SIGMAS = {
-    **{name: sigma for part, sigma in _BODY.items() for name in (part, *_both(part))},
-    **{name: sigma for part, pair in _FEET.items() for name, sigma in zip(_both(part), pair, strict=True)},
-    **{
-        name: sigma
-        for finger, sigmas in _FINGERS.items()
-        for joint, sigma in zip(_JOINTS, sigmas, strict=True)
-        for name in _both(finger + joint)
-    },
-    **dict.fromkeys(_FACE, 0.01),
-}
+
+def _sigmas() -> dict[str, float]:
+    sigmas: dict[str, float] = {}
+    for part, sigma in _BODY.items():
+        sigmas |= dict.fromkeys((part, *_both(part)), sigma)
+    for part, left_and_right in _FEET.items():
+        sigmas.update(zip(_both(part), left_and_right, strict=True))
+    for finger, joint_sigmas in _FINGERS.items():
+        for joint, sigma in zip(_JOINTS, joint_sigmas, strict=True):
+            sigmas |= dict.fromkeys(_both(finger + joint), sigma)
+    return sigmas | dict.fromkeys(_FACE, 0.01)
+
+
+SIGMAS = _sigmas()
 
 _LIMBS = [("shoulder", "elbow", "wrist"), ("shoulder", "hip", "knee", "ankle"), ("eye", "ear")]
 _LIMBS += [("ankle", part) for part in _FEET]
@@ -73,5 +82,8 @@ _CHAINS += [_both("shoulder"), _both("hip"), ["left_eye", "nose", "right_eye"]]
 
 def bones(names: Sequence[str]) -> list[tuple[int, int]]:
     """Returns the pairs of keypoints to join. A skeleton that lacks a joint of a limb goes straight past it."""
-    chains = ([names.index(name) for name in chain if name in names] for chain in _CHAINS)
-    return [pair for chain in chains for pair in itertools.pairwise(chain)]
+    pairs: list[tuple[int, int]] = []
+    for chain in _CHAINS:
+        present = [names.index(name) for name in chain if name in names]
+        pairs += itertools.pairwise(present)
+    return pairs

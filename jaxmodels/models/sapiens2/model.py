@@ -1,4 +1,4 @@
-"""Sapiens2. Axes: B batch, T tokens, D width, C classes."""
+"""Sapiens2. Axes: B batch, T tokens, D hidden size, C classes."""
 
 import functools
 
@@ -51,9 +51,8 @@ class Backbone(nnx.Module):
         self.register_tokens = random_weight((1, config.registers, hidden_size), (), hidden_size, rngs)
         self.periods = Constant(jnp.array(config.periods, jnp.float32))
         for run, (spec, depth) in enumerate(config.runs):
-            setattr(
-                self, f"stacked_layers_{run}", StackedLayers(functools.partial(Block, config, spec), depth, rngs=rngs)
-            )
+            make_block = functools.partial(Block, config, spec)
+            setattr(self, f"stacked_layers_{run}", StackedLayers(make_block, depth, rngs=rngs))
         self.final_norm = RMSNorm(hidden_size, config.norm_eps)
 
     def __call__(self, pixels: Array) -> Array:
@@ -71,7 +70,8 @@ class Backbone(nnx.Module):
         """Returns the RoPE angles of each patch's centre, on axes from -1 to 1. The prefix tokens are not rotated."""
         centres = (2 * np.indices((rows, columns)).reshape(2, -1).T + 1) / (rows, columns) - 1
         coordinates = np.pad(centres, ((1 + self.config.registers, 0), (0, 0))).astype(np.float32)
-        return (jnp.asarray(2 * np.pi * coordinates[..., None]) / self.periods[...]).reshape(len(coordinates), -1)
+        angles = jnp.asarray(2 * np.pi * coordinates[..., None]) / self.periods[...]
+        return angles.reshape(len(coordinates), -1)
 
 
 class Sapiens2(nnx.Module):
@@ -97,7 +97,8 @@ class Sapiens2(nnx.Module):
         if not self.config.head:
             return tokens
         patches = tokens[:, 1 + backbone.registers :]
-        maps = self.head(patches.reshape(len(pixels), pixels.shape[1] // backbone.patch, -1, backbone.hidden_size))
+        rows = pixels.shape[1] // backbone.patch
+        maps = self.head(patches.reshape(len(pixels), rows, -1, backbone.hidden_size))
         return jax.nn.sigmoid(maps) if self.config.task == "matting" else maps
 
     def encode_image(self, pixels: Array) -> Array:

@@ -1,7 +1,7 @@
 """Sapiens2's preprocessing: the picture is stretched or letterboxed to the input's size, or a person is cropped out."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -17,6 +17,13 @@ _BOX_MARGIN = 1.25
 _HEATMAP_SIGMA = 6.0
 
 
+class _Rectangle(NamedTuple):
+    left: int
+    top: int
+    width: int
+    height: int
+
+
 class Sapiens2Processor(Processor):
     kinds = ("image",)
 
@@ -28,10 +35,12 @@ class Sapiens2Processor(Processor):
             image.require_one_of("do_pad", False)
         self._letterboxes = image.flag("do_pad", config.task in ("normal", "pointmap"))
         self.heatmap_sigma = image.number("keypoint_heatmap_sigma", _HEATMAP_SIGMA)
-        self.pixels = pixels = PixelSettings.read(image, Image.Resampling.BILINEAR, normalized=True)
+        pixels = PixelSettings.read(image, Image.Resampling.BILINEAR, normalized=True)
         if min(pixels.std) > 2 and pixels.scale < 1:  # The early MLX exports count in bytes.
-            mean, std = (tuple(value / 255 for value in each) for each in (pixels.mean, pixels.std))
-            self.pixels = replace(pixels, mean=mean, std=std)
+            mean = tuple(value / 255 for value in pixels.mean)
+            std = tuple(value / 255 for value in pixels.std)
+            pixels = replace(pixels, mean=mean, std=std)
+        self.pixels = pixels
         size = image.section("size")
         default = image.list_of("image_size", int, config.image_size, count=2)
         self.height = size.integer("height", default[0])
@@ -40,7 +49,8 @@ class Sapiens2Processor(Processor):
             image.refuse("size", f"a multiple of the patch size, {config.vision.patch}")
         scale = 2**config.head.doublings / config.vision.patch if config.head and config.vision else 1
         self.output_size = round(self.width * scale), round(self.height * scale)
-        if config.vision and config.head and (branch := config.head.scale):
+        if config.vision and config.head and config.head.scale:
+            branch = config.head.scale
             grid = [side // config.vision.patch for side in (self.height, self.width)]
             if flattened_size(branch.widths, grid) != branch.sizes[0]:
                 image.refuse("size", "the size that this pointmap head was made for, which its scale depends on")
@@ -52,17 +62,17 @@ class Sapiens2Processor(Processor):
         canvas.paste(resize_width_first(picture, width, height, self.pixels.resample), (left, top))
         return Media("image", (self.pixels.values(canvas)[None],))
 
-    def _place(self, size: tuple[int, int]) -> tuple[int, int, int, int]:
-        """Returns the left, top, width and height of a picture of this size within the input."""
+    def _place(self, size: tuple[int, int]) -> _Rectangle:
+        """Returns where a picture of this size lies within the input."""
         if not self._letterboxes:
-            return 0, 0, self.width, self.height
+            return _Rectangle(0, 0, self.width, self.height)
         scale = min(self.width / size[0], self.height / size[1])
         width, height = (max(int(side * scale), 1) for side in size)
-        return (self.width - width) // 2, (self.height - height) // 2, width, height
+        return _Rectangle((self.width - width) // 2, (self.height - height) // 2, width, height)
 
     def content(self, size: tuple[int, int]) -> tuple[slice, slice]:
         """Returns the rows and columns of the head's maps that show a picture of this size, and no padding."""
-        left, top, width, height = (each * self.output_size[0] // self.width for each in self._place(size))
+        left, top, width, height = (length * self.output_size[0] // self.width for length in self._place(size))
         return slice(top, top + max(height, 1)), slice(left, left + max(width, 1))
 
     def window(self, box: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -46,7 +46,9 @@ _ORIGINAL_NAMES = substituting(
 def transformers_table(config: Sapiens2Config) -> WeightTable:
     assert config.vision
     table = in_part("vision", under("vision_encoder", "model" if config.head else "", _backbone(config.vision)))
-    return table + in_part("head", _head(config.head)) if config.head else table
+    if config.head:
+        table += in_part("head", _head(config.head))
+    return table
 
 
 def original_table(config: Sapiens2Config) -> WeightTable:
@@ -58,7 +60,7 @@ def original_table(config: Sapiens2Config) -> WeightTable:
 def _original_head_names(config: Sapiens2Config) -> Callable[[str], str]:
     """Each of Meta's layers is followed by a norm and an activation, which are numbered too."""
     if not config.head:
-        return str
+        return lambda name: name
     rules = [
         (rf"scale_head\.predictor\.{name}", f"decode_head.scale_final_layer.{2 * index + 1}")
         for index, name in enumerate(_SCALE_LINEARS)
@@ -68,7 +70,7 @@ def _original_head_names(config: Sapiens2Config) -> Callable[[str], str]:
     if config.head.shuffles:
         rules += [(r"upsample_layers\.(\d+)\.convolution", r"upsample_blocks.\1.0")]
     rename = substituting([*rules, ("upsample_layers", "deconv_layers")])
-    return lambda name: re.sub(r"(\d+)\.convolution", lambda found: str(3 * int(found[1])), rename(name))
+    return lambda name: re.sub(r"(\d+)\.convolution", lambda match: str(3 * int(match[1])), rename(name))
 
 
 def predictor_name(task: str | None) -> str:
@@ -90,8 +92,10 @@ def _fused(table: WeightTable, whole: str, *pieces: str) -> WeightTable:
     """Stores each block's `pieces` as the rows of one projection."""
     by_name = {row.name: row for row in table}
     fused = []
-    for name in (name for name in by_name if f"{pieces[0]}." in name):
-        fused += joined(name.replace(pieces[0], whole), [by_name[name.replace(pieces[0], each)] for each in pieces])
+    for name in by_name:
+        if f"{pieces[0]}." in name:
+            rows = [by_name[name.replace(pieces[0], piece)] for piece in pieces]
+            fused += joined(name.replace(pieces[0], whole), rows)
     return [row for row in table if not any(f"{piece}." in row.name for piece in pieces)] + fused
 
 
@@ -107,9 +111,8 @@ def _backbone(config: BackboneConfig) -> WeightTable:
     ]
     for run, (spec, depth) in enumerate(config.runs):
         block = _block(spec, config.intermediate_size)
-        table += stacked(
-            f"stacked_layers_{run}", [under("", f"model.layer.{next(numbers)}", block) for _ in range(depth)]
-        )
+        blocks = [under("", f"model.layer.{next(numbers)}", block) for _ in range(depth)]
+        table += stacked(f"stacked_layers_{run}", blocks)
     return table
 
 
@@ -132,15 +135,16 @@ def _head(config: HeadConfig) -> WeightTable:
         layer = f"layer_{index}"
         doubling = f"upsample_layers.{index}.convolution"
         if index >= config.doublings:
-            table += convolution(
-                layer, f"conv_layers.{index - config.doublings}.convolution", (side, side, inputs, outputs)
-            )
+            mixing = f"conv_layers.{index - config.doublings}.convolution"
+            table += convolution(layer, mixing, (side, side, inputs, outputs))
         elif config.shuffles:
             table += convolution(layer, doubling, (3, 3, inputs, 4 * outputs))
         else:
             table += link(f"{layer}.kernel", (4, 4, inputs, outputs), f"{doubling}.weight", _TRANSPOSED_CONVOLUTION)
     table = under("head", "decode_head", table)
-    return table + under("head.scale", "scale_head", _scale(config.scale)) if config.scale else table
+    if config.scale:
+        table += under("head.scale", "scale_head", _scale(config.scale))
+    return table
 
 
 def _scale(config: ScaleConfig) -> WeightTable:

@@ -7,11 +7,13 @@ from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES, QuantizedW
 from jaxmodels.layers.specs import CLIP_BOUNDS, LORA_MASK, LORA_NAMES
 from jaxmodels.models.tables.links import Link, WeightTable
 
+_PROJECTION_WEIGHTS = ("w", "kernel")
+
 
 def range_links(weight: Link) -> WeightTable:
     """Links a weight's clip bounds, named as in Gemma 4's checkpoints. Each piece of a split weight has a copy."""
     module, _, leaf = weight.variable.rpartition(".")
-    if leaf not in ("w", "kernel") or weight.unused:
+    if leaf not in _PROJECTION_WEIGHTS or weight.unused:
         return []
     stored, _, stored_leaf = weight.name.rpartition(".")
     prefix = f"{stored.removesuffix('.linear')}." if stored_leaf == "weight" else f"{stored}.clip_"
@@ -22,45 +24,53 @@ def range_links(weight: Link) -> WeightTable:
 
 
 def with_extras(table: WeightTable, variables: Mapping[str, Shape]) -> WeightTable:
-    """Adds links for those of `variables` that the table lacks, and gives packed weights the shapes that they have."""
+    """Adds links for those of `variables` that the table lacks, and gives quantised weights their stored shapes."""
     added = variables.keys() - {link.variable for link in table}
+    if not added:
+        return list(table)
     extras = []
-    quantized = set[str]()
-    if added:
-        for weight in table:
-            extras += [link for link in range_links(weight) if link.variable in added]
-            for variable, name in _companions(weight, QUANTIZED_TYPES.values()).items():
-                if variable in added:
-                    quantized.add(weight.variable)
-                    extras.append(Link(variable, variables[variable], name, index=weight.index, part=weight.part))
-            module, _, leaf = weight.variable.rpartition(".")
-            if leaf in ("w", "kernel"):
-                adapter = (name for piece in (*LORA_NAMES, LORA_MASK) if (name := f"{module}.{piece}") in added)
-                extras += [Link(name, variables[name], name, part=weight.part) for name in adapter]
-    shapes = {name: variables[name] for name in quantized & variables.keys()}
-    return [each.replace(shape=shapes[each.variable]) if each.variable in shapes else each for each in table] + extras
+    quantized_shapes: dict[str, Shape] = {}
+    for weight in table:
+        extras += [link for link in range_links(weight) if link.variable in added]
+        for variable, name in _companions(weight, QUANTIZED_TYPES.values()).items():
+            if variable in added:
+                extras.append(Link(variable, variables[variable], name, index=weight.index, part=weight.part))
+                if weight.variable in variables:
+                    quantized_shapes[weight.variable] = variables[weight.variable]
+        module, _, leaf = weight.variable.rpartition(".")
+        if leaf in _PROJECTION_WEIGHTS:
+            adapter_names = [f"{module}.{lora_name}" for lora_name in (*LORA_NAMES, LORA_MASK)]
+            extras += [Link(name, variables[name], name, part=weight.part) for name in adapter_names if name in added]
+    reshaped = [
+        link.replace(shape=quantized_shapes[link.variable]) if link.variable in quantized_shapes else link
+        for link in table
+    ]
+    return reshaped + extras
 
 
 def stored_extras(table: WeightTable, tensors: Mapping[str, LazyTensor]) -> dict[str, Shape]:
     """Returns the variables that a checkpoint adds. One bound implies all four, and a quantised weight its scales."""
     stray_bounds = {name for name in tensors if name.endswith(("_min", "_max"))} - {link.name for link in table}
-    found: dict[str, Shape] = {}
-    for weight in (link for link in table if link.name in tensors):
+    extras: dict[str, Shape] = {}
+    for weight in table:
+        if weight.name not in tensors:
+            continue
         if stray_bounds and any(link.name in stray_bounds for link in range_links(weight)):
-            found |= {link.variable: link.shape for link in range_links(weight)}
+            extras |= {link.variable: link.shape for link in range_links(weight)}
         weight_type = type_of(tensors[weight.name].dtype)
         if weight_type and not weight.name.endswith(".weight"):
-            for variable, name in ({weight.variable: weight.name} | _companions(weight, [weight_type])).items():
-                found[variable] = weight.shape[: len(weight.index)] + (tensors[name].shape if name in tensors else ())
-    return found
+            stored_names = {weight.variable: weight.name} | _companions(weight, [weight_type])
+            for variable, name in stored_names.items():
+                stored_shape = tensors[name].shape if name in tensors else ()
+                extras[variable] = weight.shape[: len(weight.index)] + stored_shape
+    return extras
 
 
 def _companions(weight: Link, weight_types: Iterable[type[QuantizedWeight]]) -> dict[str, str]:
     """Returns the stored name of each variable that these types keep beside a weight's values, such as its scale."""
-    return {
-        variable: name
-        for each in weight_types
-        for variable, name in zip(
-            array_names(each, weight.variable)[1:], array_names(each, weight.name)[1:], strict=True
-        )
-    }
+    stored_names: dict[str, str] = {}
+    for weight_type in weight_types:
+        variables = array_names(weight_type, weight.variable)[1:]
+        names = array_names(weight_type, weight.name)[1:]
+        stored_names.update(zip(variables, names, strict=True))
+    return stored_names

@@ -39,21 +39,25 @@ _gemma_mlx_name = substituting(
 
 def attention_table(spec: AttentionSpec) -> WeightTable:
     hidden_size = spec.hidden_size
-    size = spec.head_dim
-    own = link("q_einsum.w", (spec.heads, hidden_size, size * (1 + spec.gated)), "q_proj.weight", _INTO_HEADS)
-    out = link("attn_vec_einsum.w", (spec.heads, size, hidden_size), "o_proj.weight", _OUT_OF_HEADS)
-    shared = link("kv_einsum.w", (2, spec.kv_heads, hidden_size, size), ["k_proj.weight", "v_proj.weight"], _INTO_HEADS)
+    head_dim = spec.head_dim
+    query_size = 2 * head_dim if spec.gated else head_dim
+    queries = link("q_einsum.w", (spec.heads, hidden_size, query_size), "q_proj.weight", _INTO_HEADS)
+    output = link("attn_vec_einsum.w", (spec.heads, head_dim, hidden_size), "o_proj.weight", _OUT_OF_HEADS)
+    kv_shape = (spec.kv_heads, hidden_size, head_dim)
     if spec.values_from_keys:
-        shared = link("k_einsum.w", (spec.kv_heads, hidden_size, size), "k_proj.weight", _INTO_HEADS)
+        keys_values = link("k_einsum.w", kv_shape, "k_proj.weight", _INTO_HEADS)
+    else:
+        keys_values = link("kv_einsum.w", (2, *kv_shape), ["k_proj.weight", "v_proj.weight"], _INTO_HEADS)
     if spec.bias:
-        own = with_bias(own, (spec.heads, size), "NH -> (NH)")
-        out = with_bias(out, (hidden_size,))
-        shared = with_bias(shared, (2, spec.kv_heads, size), "NH -> (NH)")
-    own += out
+        queries = with_bias(queries, (spec.heads, head_dim), "NH -> (NH)")
+        output = with_bias(output, (hidden_size,))
+        keys_values = with_bias(keys_values, (2, spec.kv_heads, head_dim), "NH -> (NH)")
+    table = queries + output
     if spec.norm_eps is not None:
-        own += norms(size, query_norm="q_norm")
-        shared += norms(size, key_norm="k_norm")
-    return under("attn", "self_attn", own + unused(shared, when=spec.kv_source is not None))
+        table += norms(head_dim, query_norm="q_norm")
+        keys_values += norms(head_dim, key_norm="k_norm")
+    table += unused(keys_values, when=spec.kv_source is not None)
+    return under("attn", "self_attn", table)
 
 
 def feed_forward_table(
@@ -63,15 +67,20 @@ def feed_forward_table(
     *,
     bias: bool = False,
 ) -> WeightTable:
-    *first, last = (f"{name}.weight" for name in names)
-    gating = link("gating_einsum.w", (2, intermediate_size, hidden_size), first)
-    down = link("linear.w", (intermediate_size, hidden_size), last, TRANSPOSED)
-    return with_bias(gating, (2, intermediate_size)) + with_bias(down, (hidden_size,)) if bias else gating + down
+    gate_name, up_name, down_name = (f"{name}.weight" for name in names)
+    gating = link("gating_einsum.w", (2, intermediate_size, hidden_size), [gate_name, up_name])
+    down = link("linear.w", (intermediate_size, hidden_size), down_name, TRANSPOSED)
+    if bias:
+        gating = with_bias(gating, (2, intermediate_size))
+        down = with_bias(down, (hidden_size,))
+    return gating + down
 
 
 def experts_form(names: Iterable[str]) -> ExpertsForm:
-    found = next(filter(None, (re.search(r"\.(switch_\w+\.|experts\.\d)", name) for name in names)), None)
-    return "fused" if found is None else "stacked" if "switch" in found[1] else "apart"
+    for name in names:
+        if match := re.search(r"\.(switch_\w+\.|experts\.\d)", name):
+            return "stacked" if "switch" in match[1] else "apart"
+    return "fused"
 
 
 def experts_table(hidden_size: int, spec: ExpertsSpec, form: ExpertsForm) -> WeightTable:
@@ -84,8 +93,10 @@ def experts_table(hidden_size: int, spec: ExpertsSpec, form: ExpertsForm) -> Wei
     table = []
     for row in feed_forward_table(hidden_size, spec.intermediate_size):
         whole = row.replace(shape=(spec.count, *row.shape), stacks=1)
-        each = [whole.replace(name=f"{number}.{row.name}", index=(number, *row.index)) for number in range(spec.count)]
-        table += each if form == "apart" else joined(row.name, each, new_axis=True)
+        per_expert = [
+            whole.replace(name=f"{number}.{row.name}", index=(number, *row.index)) for number in range(spec.count)
+        ]
+        table += per_expert if form == "apart" else joined(row.name, per_expert, new_axis=True)
     return table
 
 
@@ -95,11 +106,13 @@ def transformer_block_table(
     mlp: WeightTable,
     names: Sequence[str] = ("norm1", "attn.qkv.weight", "attn.proj", "norm2"),
 ) -> WeightTable:
-    fused = (3, heads, hidden_size // heads)
+    norm1_name, qkv_name, output_name, norm2_name = names
+    qkv_shape = (3, heads, hidden_size // heads)
+    qkv = link("attn.qkv.w", (*qkv_shape, hidden_size), qkv_name, "CNHD -> (CNH)D")
     return [
-        *layer_norms(hidden_size, norm1=names[0], norm2=names[3]),
-        *with_bias(link("attn.qkv.w", (*fused, hidden_size), names[1], "CNHD -> (CNH)D"), fused, "CNH -> (CNH)"),
-        *linear("attn_out", names[2], hidden_size, hidden_size),
+        *layer_norms(hidden_size, norm1=norm1_name, norm2=norm2_name),
+        *with_bias(qkv, qkv_shape, "CNH -> (CNH)"),
+        *linear("attn_out", output_name, hidden_size, hidden_size),
         *under("mlp", "mlp", mlp),
     ]
 
@@ -120,23 +133,23 @@ def gemma_block_table(spec: AttentionSpec, intermediate_size: int) -> WeightTabl
 
 def gemma_decoder_table(config: GemmaDecoderConfig, prefix: str, in_every_layer: WeightTable) -> WeightTable:
     hidden_size = config.hidden_size
-    _, layers, size = config.per_layer_shape
+    _, layer_count, per_layer_size = config.per_layer_shape
     embedder = link("input_embedding", (config.vocab_size, hidden_size), "embed_tokens.weight")
-    if size:
+    if per_layer_size:
         embedder += [
             *link("per_layer_embeddings", config.per_layer_shape, "embed_tokens_per_layer.weight", "VLP -> V(LP)"),
             *link(
                 "per_layer_model_projection.w",
-                (hidden_size, layers, size),
+                (hidden_size, layer_count, per_layer_size),
                 "per_layer_model_projection.weight",
                 "DLP -> (LP)D",
             ),
-            *norms(size, per_layer_projection_norm="per_layer_projection_norm"),
+            *norms(per_layer_size, per_layer_projection_norm="per_layer_projection_norm"),
         ]
         in_every_layer = [
             *in_every_layer,
-            *link("per_layer_input_gate.w", (hidden_size, size), "per_layer_input_gate.weight", TRANSPOSED),
-            *link("per_layer_projection.w", (size, hidden_size), "per_layer_projection.weight", TRANSPOSED),
+            *link("per_layer_input_gate.w", (hidden_size, per_layer_size), "per_layer_input_gate.weight", TRANSPOSED),
+            *link("per_layer_projection.w", (per_layer_size, hidden_size), "per_layer_projection.weight", TRANSPOSED),
             *norms(hidden_size, post_per_layer_input_norm="post_per_layer_input_norm"),
         ]
     table = under("embedder", "", embedder) + norms(hidden_size, final_norm="norm")

@@ -28,8 +28,8 @@ def parse_layout(text: str, rank: int) -> Layout:
     if not text:
         return Layout(tuple(range(rank)), tuple((axis,) for axis in range(rank)))
     letters, stored = text.split(" -> ")
-    words = re.findall(r"\(\w+\)|\w", stored)
-    groups = tuple(tuple(letters.index(letter) for letter in word.strip("(1)")) for word in words)
+    stored_axes = re.findall(r"\(\w+\)|\w", stored)
+    groups = tuple(tuple(letters.index(letter) for letter in stored_axis.strip("(1)")) for stored_axis in stored_axes)
     return Layout(sum(groups, ()), groups)
 
 
@@ -80,9 +80,9 @@ class Link:
 
     def replace(self, **changes: Any) -> "Link":
         """As `dataclasses.replace`, but quick enough for `inspect` to try every released size."""
-        other = object.__new__(Link)
-        other.__dict__.update(self.__dict__, **changes)
-        return other
+        copy = object.__new__(Link)
+        copy.__dict__.update(self.__dict__, **changes)
+        return copy
 
     def fits(self, shape: Shape) -> bool:
         """Compares shapes without their axes of length 1, which writers differ in and which move no value."""
@@ -115,7 +115,10 @@ def with_bias(weight: WeightTable, shape: Shape, layout: str = "") -> WeightTabl
 
 
 def layer_norms(features: int, **names: str) -> WeightTable:
-    return [row for norm in norms(features, **names) for row in with_bias([norm], (features,))]
+    table = []
+    for norm in norms(features, **names):
+        table += with_bias([norm], (features,))
+    return table
 
 
 def convolution(module: str, name: str, shape: Shape, layout: str = CONVOLUTION) -> WeightTable:
@@ -130,15 +133,19 @@ def linear(module: str, name: str, inputs: int, outputs: int, layout: str = TRAN
 
 def joined(name: str, table: WeightTable, *, new_axis: bool = False) -> WeightTable:
     """Stores the links one after another in one tensor, along its first axis or along a new one."""
-    first = table[0].own_shape
-    whole = (len(table), *first) if new_axis else (sum(row.own_shape[0] for row in table), *first[1:])
+    first_shape = table[0].own_shape
+    joined_shape = (
+        (len(table), *first_shape) if new_axis else (sum(row.own_shape[0] for row in table), *first_shape[1:])
+    )
     offsets = itertools.accumulate((math.prod(row.own_shape) for row in table), initial=0)
-    return [row.replace(name=name, within=whole, offset=offset) for row, offset in zip(table, offsets, strict=False)]
+    return [
+        row.replace(name=name, within=joined_shape, offset=offset) for row, offset in zip(table, offsets, strict=False)
+    ]
 
 
 def under(module: str, prefix: str, table: Iterable[Link]) -> WeightTable:
     """Puts the variables under `module` and the stored names under `prefix`. Either may be empty."""
-    return [row.replace(variable=_joined(module, row.variable), name=_joined(prefix, row.name)) for row in table]
+    return [row.replace(variable=_prefixed(module, row.variable), name=_prefixed(prefix, row.name)) for row in table]
 
 
 def stacked(module: str, layers: Sequence[WeightTable]) -> WeightTable:
@@ -173,7 +180,8 @@ def substituting(rules: Sequence[tuple[str, str]]) -> Callable[[str], str]:
 
     def rename(name: str) -> str:
         for pattern, replacement in patterns:
-            name = pattern.sub(replacement, name) if pattern.search(name) else name
+            if pattern.search(name):  # Searching first is quicker, since most rules do not match.
+                name = pattern.sub(replacement, name)
         return name
 
     return rename
@@ -182,8 +190,9 @@ def substituting(rules: Sequence[tuple[str, str]]) -> Callable[[str], str]:
 def native(table: WeightTable) -> WeightTable:
     """Returns the table of the native format, which stores each variable whole under its own path."""
     whole = {"layout_text": "", "index": (), "within": (), "offset": 0, "shift": 0.0}
-    return [row.replace(name=name, **whole) for name, row in {r.variable: r for r in table}.items()]
+    by_variable = {row.variable: row for row in table}
+    return [row.replace(name=variable, **whole) for variable, row in by_variable.items()]
 
 
-def _joined(prefix: str, name: str) -> str:
+def _prefixed(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name

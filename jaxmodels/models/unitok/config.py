@@ -53,8 +53,10 @@ class TowerConfig:
 
     transformer: TransformerConfig
     outer: int
+    """The outer stage's channels."""
     outer_depth: int
     inner: int
+    """The inner stage's channels."""
     inner_depth: int
 
 
@@ -87,36 +89,49 @@ class UniTokConfig(ModelConfig):
 def sizes_from_shapes(tensors: Mapping[str, LazyTensor]) -> dict[str, Any]:
     if not any(name.startswith(("quant_proj.", "post_quant_proj.")) for name in tensors):
         return {}
-    sizes = {key: (tensors[name].shape or (0,))[axis] for key, (name, axis) in _AXES.items() if name in tensors}
-    for match in filter(None, map(_NUMBERED.match, tensors)):
-        key = _COUNTS[match[1]]
-        sizes[key] = max(sizes.get(key, 0), int(match[2]) + 1)
+    sizes = {}
+    for key, (name, axis) in _AXES.items():
+        if name in tensors:
+            shape = tensors[name].shape
+            sizes[key] = shape[axis] if shape else 0
+    for name in tensors:
+        if match := _NUMBERED.match(name):
+            key = _COUNTS[match[1]]
+            sizes[key] = max(sizes.get(key, 0), int(match[2]) + 1)
     return sizes
 
 
 def read_config(settings: Settings) -> UniTokConfig:
     def multiple(key: str, unit: int) -> int:
-        return settings.refuse(key, f"a multiple of {unit}") if settings.integer(key) % unit else settings.integer(key)
+        value = settings.integer(key)
+        if value % unit:
+            settings.refuse(key, f"a multiple of {unit}")
+        return value
 
-    def transformer(prefix: str, depth: str) -> TransformerConfig:
+    def transformer(prefix: str, depth_key: str) -> TransformerConfig:
         head_dim = settings.integer("head_size", 64)
         hidden_size = multiple(f"{prefix}hidden_size", head_dim)
         intermediate_size = settings.integer(f"{prefix}intermediate_size")
-        return TransformerConfig(hidden_size, intermediate_size, hidden_size // head_dim, settings.integer(depth))
+        return TransformerConfig(hidden_size, intermediate_size, hidden_size // head_dim, settings.integer(depth_key))
 
     def tower(side: str) -> TowerConfig:
-        keys = ("outer_channels", f"{side}_outer_layers", "inner_channels", f"{side}_inner_layers")
-        return TowerConfig(transformer("", f"{side}_layers"), *map(settings.integer, keys))
+        return TowerConfig(
+            transformer("", f"{side}_layers"),
+            outer=settings.integer("outer_channels"),
+            outer_depth=settings.integer(f"{side}_outer_layers"),
+            inner=settings.integer("inner_channels"),
+            inner_depth=settings.integer(f"{side}_inner_layers"),
+        )
 
     codebooks = settings.integer("num_codebooks")
     embedding = settings.integer("embedding_size")
     latent = multiple("latent_size", codebooks)
-    rows = settings.integer("codebook_size")
+    codebook_size = settings.integer("codebook_size")
     vocab_size = settings.integer("text_vocab_size")
     max_position_embeddings = settings.integer("text_context", least=2)
     return UniTokConfig(
         tower("encoder"),
-        QuantizerConfig(multiple("hidden_size", latent), latent, codebooks, rows, embedding),
+        QuantizerConfig(multiple("hidden_size", latent), latent, codebooks, codebook_size, embedding),
         tower("decoder"),
         TextConfig(transformer("text_", "text_layers"), vocab_size, max_position_embeddings, embedding),
         multiple("image_size", PATCH),

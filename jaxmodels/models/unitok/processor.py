@@ -36,8 +36,10 @@ class UniTokProcessor(Processor):
         assert self.config.text
         max_position_embeddings = self.config.text.max_position_embeddings
         vocab_size = self.config.text.vocab_size
-        ids = tokenizer.encode_marked(" ".join(html.unescape(html.unescape(ftfy.fix_text(text))).split()).lower())
-        if len(ids) < 2 or not max(ids) == ids[-1] < vocab_size:
+        unescaped = html.unescape(html.unescape(ftfy.fix_text(text)))
+        ids = tokenizer.encode_marked(" ".join(unescaped.split()).lower())
+        # CLIP's end token comes last, and has the largest id.
+        if len(ids) < 2 or ids[-1] != max(ids) or ids[-1] >= vocab_size:
             raise InputError(f"{tokenizer.file} is not this model's kind of tokenizer. Give CLIP's tokenizer.json.")
         if len(ids) > max_position_embeddings and not self._has_warned:
             self._has_warned = True
@@ -47,5 +49,7 @@ class UniTokProcessor(Processor):
                 text,
                 len(ids),
             )
-        ids = [*ids[:-1][: max_position_embeddings - 1], ids[-1]]
-        return Media("text", (np.pad(np.array(ids, np.int32), (0, max_position_embeddings - len(ids)))[None],))
+        *body, end_token = ids
+        ids = [*body[: max_position_embeddings - 1], end_token]
+        padded = np.pad(np.array(ids, np.int32), (0, max_position_embeddings - len(ids)))
+        return Media("text", (padded[None],))

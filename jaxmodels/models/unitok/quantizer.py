@@ -25,12 +25,12 @@ def unit_length(x: Array) -> Array:
 
 
 class AttentionProjection(nnx.Module):
-    """A block that changes the width. On the way down to the latent's, its heads are averaged and not joined."""
+    """A block that changes the hidden size. On the way down to the latent, its heads are averaged and not joined."""
 
     def __init__(self, config: QuantizerConfig, inputs: int, outputs: int, *, rngs: nnx.Rngs) -> None:
-        self.norm1, self.shortcut_norm, self.norm2 = (
-            LayerNorm(size, 1e-5, bias=True) for size in (inputs, inputs, outputs)
-        )
+        self.norm1 = LayerNorm(inputs, 1e-5, bias=True)
+        self.shortcut_norm = LayerNorm(inputs, 1e-5, bias=True)
+        self.norm2 = LayerNorm(outputs, 1e-5, bias=True)
         self.shortcut = linear(inputs, outputs, (), rngs=rngs)
         self.attn = FusedQKVAttention(inputs, config.hidden_size // config.latent, config.latent, rngs=rngs)
         self.attn_out = linear(outputs, outputs, (), rngs=rngs)
@@ -45,9 +45,9 @@ class AttentionProjection(nnx.Module):
 
 class Quantizer(nnx.Module):
     def __init__(self, config: QuantizerConfig, *, rngs: nnx.Rngs) -> None:
-        piece = config.latent // config.codebooks
+        piece_size = config.latent // config.codebooks
         self.to_latents = AttentionProjection(config, config.hidden_size, config.latent, rngs=rngs)
-        self.codebooks = random_weight((config.codebooks, config.codebook_size, piece), (), piece, rngs)
+        self.codebooks = random_weight((config.codebooks, config.codebook_size, piece_size), (), piece_size, rngs)
         self.from_latents = AttentionProjection(config, config.latent, config.hidden_size, rngs=rngs)
         self.embedding_norm = LayerNorm(config.hidden_size, bias=True)
         self.embedding_projection = linear(config.hidden_size, config.embedding, rngs=rngs)
@@ -74,6 +74,7 @@ class Quantizer(nnx.Module):
     def straight_through(self, pieces: Array) -> tuple[Array, Array]:
         """Returns the nearest rows with a straight-through gradient, and each picture's VQ-VAE loss."""
         rows = constrain(self.look_up(self.nearest(pieces)))
-        fixed = lax.stop_gradient
-        errors = _COMMITMENT * jnp.square(pieces - fixed(rows)) + jnp.square(rows - fixed(pieces))
-        return pieces + fixed(rows - pieces), errors.mean(axis=(1, 2, 3))
+        commitment_loss = _COMMITMENT * jnp.square(pieces - lax.stop_gradient(rows))
+        codebook_loss = jnp.square(rows - lax.stop_gradient(pieces))
+        losses = commitment_loss + codebook_loss
+        return pieces + lax.stop_gradient(rows - pieces), losses.mean(axis=(1, 2, 3))

@@ -19,13 +19,12 @@ _POINTWISE = "IO -> OI11"
 
 def release_table(config: UniTokConfig) -> WeightTable:
     assert config.vision and config.quantizer and config.decoder and config.text
+    text = under("text_encoder", "text_encoder", _text(config.text)) + link("logit_scale", (), "logit_scale")
     return [
         *in_part("vision", under("vision_encoder", "", _encoder(config.vision))),
         *in_part("quantizer", under("quantizer", "", _quantizer(config.quantizer))),
         *in_part("decoder", under("decoder", "decoder", _decoder(config.decoder))),
-        *in_part(
-            "text", under("text_encoder", "text_encoder", _text(config.text)) + link("logit_scale", (), "logit_scale")
-        ),
+        *in_part("text", text),
     ]
 
 
@@ -34,9 +33,8 @@ def _conv(module: str, name: str, inputs: int, outputs: int) -> WeightTable:
 
 
 def _geglu(hidden_size: int, intermediate_size: int) -> WeightTable:
-    return feed_forward_table(hidden_size, intermediate_size, ("w0", "w1", "w2"), bias=True) + layer_norms(
-        hidden_size, norm="norm"
-    )
+    mlp = feed_forward_table(hidden_size, intermediate_size, ("w0", "w1", "w2"), bias=True)
+    return mlp + layer_norms(hidden_size, norm="norm")
 
 
 def _vit(config: TowerConfig) -> WeightTable:
@@ -79,9 +77,8 @@ def _encoder(config: TowerConfig) -> WeightTable:
 
 def _decoder(config: TowerConfig) -> WeightTable:
     def stage(inputs: int, outputs: int, depth: int) -> WeightTable:
-        doubling = _conv("up", "up.conv", 4 * outputs, 4 * outputs) + _conv(
-            "shortcut", "shortcut.conv", inputs, outputs
-        )
+        doubling = _conv("up", "up.conv", 4 * outputs, 4 * outputs)
+        doubling += _conv("shortcut", "shortcut.conv", inputs, outputs)
         return _stage(inputs, outputs, depth, doubling)
 
     outer = config.outer
@@ -128,12 +125,10 @@ def _quantizer(config: QuantizerConfig) -> WeightTable:
 def _text(config: TextConfig) -> WeightTable:
     text = config.transformer
     hidden_size = config.transformer.hidden_size
-    mlp = linear("up", "c_fc", hidden_size, text.intermediate_size) + linear(
-        "down", "c_proj", text.intermediate_size, hidden_size
-    )
-    block = transformer_block_table(
-        hidden_size, text.heads, mlp, ("ln_1", "attn.in_proj_weight", "attn.out_proj", "ln_2")
-    )
+    mlp = linear("up", "c_fc", hidden_size, text.intermediate_size)
+    mlp += linear("down", "c_proj", text.intermediate_size, hidden_size)
+    names = ("ln_1", "attn.in_proj_weight", "attn.out_proj", "ln_2")
+    block = transformer_block_table(hidden_size, text.heads, mlp, names)
     return [
         *link("embedder.input_embedding", (config.vocab_size, hidden_size), "token_embedding.weight"),
         *link("positions", (config.max_position_embeddings, hidden_size), "positional_embedding"),

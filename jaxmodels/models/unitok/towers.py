@@ -64,8 +64,11 @@ class InvertedBlock(nnx.Module):
     def __call__(self, x: Array) -> Array:
         return x + self.branch(x)
 
-    def branch(self, x: Array, between: Callable[[Array], Array] = jnp.asarray) -> Array:
-        return self.reduce(exact_gelu(self.depthwise(between(exact_gelu(self.expand(self.pre_norm(x)))))))
+    def branch(self, x: Array, resample: Callable[[Array], Array] | None = None) -> Array:
+        x = exact_gelu(self.expand(self.pre_norm(x)))
+        if resample is not None:
+            x = resample(x)
+        return self.reduce(exact_gelu(self.depthwise(x)))
 
 
 class HalvingBlock(InvertedBlock):
@@ -78,7 +81,8 @@ class HalvingBlock(InvertedBlock):
         rows, columns = (np.where(np.arange(length // 2), 3, 2) for length in x.shape[1:3])
         sums = convolve_depthwise(x, jnp.ones((3, 3, 1, x.shape[-1]), x.dtype), 2, _ALL_SIDES)
         pooled = sums / jnp.asarray(np.outer(rows, columns)[..., None], x.dtype)
-        return (self.shortcut(pooled) if self.shortcut else pooled) + self.branch(x)
+        shortcut = self.shortcut(pooled) if self.shortcut else pooled
+        return shortcut + self.branch(x)
 
 
 class DoublingBlock(InvertedBlock):
@@ -129,8 +133,10 @@ class Encoder(nnx.Module):
         self.transformer = VisionTransformer(config.transformer, rngs=rngs)
 
     def __call__(self, pixels: Array) -> Array:
-        x = self.stem_out(exact_gelu(self.stem_norm(self.stem_in(pixels.astype(self.stem_in.kernel.dtype)))))
-        x = self.pool(self.pool_norm(self.inner(self.outer(x))))
+        x = self.stem_in(pixels.astype(self.stem_in.kernel.dtype))
+        x = self.stem_out(exact_gelu(self.stem_norm(x)))
+        x = self.inner(self.outer(x))
+        x = self.pool(self.pool_norm(x))
         return self.transformer(x.reshape(len(x), -1, x.shape[-1]) + self.offset[...])
 
 
@@ -149,8 +155,10 @@ class Decoder(nnx.Module):
     def __call__(self, features: Array) -> Array:
         """Returns the float32 picture, not yet clamped."""
         side = math.isqrt(features.shape[1])
-        x = self.outer(self.inner(self.unpool(self.transformer(features).reshape(len(features), side, side, -1))))
-        return constrain(self.exit_out(exact_gelu(self.exit_norm(self.exit_in(x))).astype(jnp.float32)))
+        x = self.transformer(features).reshape(len(features), side, side, -1)
+        x = self.outer(self.inner(self.unpool(x)))
+        x = exact_gelu(self.exit_norm(self.exit_in(x)))
+        return constrain(self.exit_out(x.astype(jnp.float32)))
 
 
 class TextEncoder(nnx.Module):
@@ -170,4 +178,5 @@ class TextEncoder(nnx.Module):
         x = self.embedder.embed(ids, self.positions.dtype) + self.positions[...]
         x = self.final_norm(self.stacked_layers(x, AttentionMask(causal=True)))
         # The end token has the largest id.
-        return self.projection(jnp.take_along_axis(x, ids.argmax(axis=1)[:, None, None], axis=1)[:, 0])
+        at_end_token = jnp.take_along_axis(x, ids.argmax(axis=1)[:, None, None], axis=1)[:, 0]
+        return self.projection(at_end_token)
