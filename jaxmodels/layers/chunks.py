@@ -57,11 +57,11 @@ def _in_chunks(
     # Tracing finds the weights that the function reads, which a custom gradient must have as arguments.
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*(x[:, :columns] for x in padded))
 
-    def pure(captured: list[Array], chunks: list[Array]) -> tuple[Array, Any]:
+    def with_explicit_inputs(captured: list[Array], chunks: list[Array]) -> tuple[Array, Any]:
         results = jax.core.eval_jaxpr(traced.jaxpr, captured, *map(constrain, chunks))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
-    loop = _Loop(pure, len(traced.consts), columns, length, summed)
+    loop = _Loop(with_explicit_inputs, len(traced.consts), columns, length, summed)
     trips = None if needed is None else -(-needed // columns)
     return _mapped(loop, [*traced.consts, *padded], trips)
 
@@ -104,19 +104,20 @@ class _Loop:
                 return self.function(merged[: self.captured_count], merged[self.captured_count :])
 
             values, pull_back, extras = jax.vjp(call, {index: chunk_inputs[index] for index in wanted}, has_aux=True)
-            return _Results(values, extras, pull_back(cut(token_weights))[0])
+            (gradients,) = pull_back(cut(token_weights))
+            return _Results(values, extras, gradients)
 
         def add_chunk(number: Array, totals: _Results) -> _Results:
-            def written(whole: Array, chunk: Array) -> Array:
+            def write_chunk(whole: Array, chunk: Array) -> Array:
                 return constrain(lax.dynamic_update_slice_in_dim(whole, chunk, number * self.columns, axis=1))
 
             results = run_chunk(number)
             gradients = {}
             for index, total in totals.gradients.items():
-                accumulate = jnp.add if index < self.captured_count else written
+                accumulate = jnp.add if index < self.captured_count else write_chunk
                 gradients[index] = accumulate(total, results.gradients[index])
-            values = written(totals.values, results.values)
-            extras = jax.tree.map(written, totals.extras, results.extras)
+            values = write_chunk(totals.values, results.values)
+            extras = jax.tree.map(write_chunk, totals.extras, results.extras)
             return _Results(values, extras, gradients)
 
         chunk_shapes = [
@@ -138,7 +139,7 @@ def _mapped(loop: _Loop, inputs: list[Array], trips: Array | None) -> tuple[Arra
     return results.values, results.extras
 
 
-class _Taken(NamedTuple):
+class _TakenGradients(NamedTuple):
     """What the forward pass leaves if it has taken the gradients. An input that is not wanted has None."""
 
     gradients: list[Array | None]
@@ -155,7 +156,7 @@ class _Rerun(NamedTuple):
 
 def _forward(
     loop: _Loop, primals: list[CustomVJPPrimal], trips_primal: CustomVJPPrimal | None
-) -> tuple[tuple[Array, Any], _Taken | _Rerun]:
+) -> tuple[tuple[Array, Any], _TakenGradients | _Rerun]:
     wanted = dict.fromkeys(index for index, primal in enumerate(primals) if primal.perturbed)
     inputs = [primal.value for primal in primals]
     trips = None if trips_primal is None else trips_primal.value
@@ -164,11 +165,13 @@ def _forward(
         results = loop.run(inputs, trips)
         return (results.values, results.extras), _Rerun(wanted, inputs, trips)
     results = loop.run(inputs, trips, wanted)
-    gradients = _Taken([results.gradients.get(index) for index in range(len(inputs))])
+    gradients = _TakenGradients([results.gradients.get(index) for index in range(len(inputs))])
     return (results.values, results.extras), gradients
 
 
-def _backward(loop: _Loop, saved: _Taken | _Rerun, cotangents: tuple[Any, Any]) -> tuple[list[Array | None], None]:
+def _backward(
+    loop: _Loop, saved: _TakenGradients | _Rerun, cotangents: tuple[Any, Any]
+) -> tuple[list[Array | None], None]:
     factors, _ = cotangents
     input_count = len(saved.inputs if isinstance(saved, _Rerun) else saved.gradients)
     if isinstance(factors, SymbolicZero):
