@@ -21,14 +21,17 @@ def opened(path: Path, **options: str) -> Iterator[av.container.InputContainer]:
         yield container
 
 
-def whole_frames(container: av.container.InputContainer, stream: Any, label: str) -> Iterator[Any]:
+def whole_frames(
+    container: av.container.InputContainer, stream: av.AudioStream | av.VideoStream, label: str
+) -> Iterator[Any]:
     """Yields the stream's frames, and then tells a truncated file by its last packet and its duration."""
     end = 0.0
     torn = False
     times = []
     # All streams count, since sound may outlast the picture.
     for packet in container.demux():
-        torn = packet.is_corrupt if packet.size else torn
+        if packet.size:
+            torn = packet.is_corrupt
         if packet.pts is not None:
             end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
         if packet.stream_index == stream.index:

@@ -24,7 +24,7 @@ def unwrapped(source: Any) -> Any:
     if isinstance(source, Mapping):
         if source.get("array") is not None:
             return np.asarray(source["array"]), source.get("sampling_rate")
-        return unwrapped(next(filter(None, map(source.get, ("bytes", "data", "url", "path"))), None))
+        return unwrapped(source.get("bytes") or source.get("data") or source.get("url") or source.get("path") or None)
     if not isinstance(source, str):
         return source
     header = _DATA_URL.match(source)

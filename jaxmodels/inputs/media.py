@@ -24,7 +24,7 @@ class Media:
     placeholder_count: int = 0
     """How many prompt positions each frame fills, which is more where a family pads to a fixed count."""
     token: int = 0
-    """The id that a chat template writes once for this input, and that then marks each of its slots."""
+    """The id that a chat template writes once for this input, and that then marks each of its placeholders."""
     expansion: tuple[str | int, ...] = ()
     """The text and token ids that take the place of the template's one token."""
     grid_width: int = 0
@@ -49,7 +49,8 @@ class Processor:
 
     def largest(self, kind: str) -> Media:
         """Returns a blank image or clip that takes as much memory as any."""
-        return self.prepare(kind, (np.zeros(self.longest_clip), 16_000) if kind == "audio" else np.zeros((64, 64)))
+        blank = (np.zeros(self.longest_clip), 16_000) if kind == "audio" else np.zeros((64, 64))
+        return self.prepare(kind, blank)
 
     def natural_size(self) -> tuple[int, int]:
         """Returns the width and height of a picture that needs no resizing."""
@@ -61,7 +62,8 @@ class Processor:
 
     def set_max_image_tokens(self, limit: int) -> None:
         """Sets the most tokens that a picture may take, in place of what the checkpoint's settings say."""
-        if (tokens := self.largest("image").placeholder_count) > limit:
+        tokens = self.largest("image").placeholder_count
+        if tokens > limit:
             raise InputError(f"This model makes {tokens} tokens of every picture. Leave out --max-image-tokens.")
 
     def text(self, text: str, tokenizer: Tokenizer) -> Media:
@@ -80,4 +82,5 @@ def padded_frames(mel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Pads a clip's frames to one of six lengths, up to 30 s of a spectrogram, and returns them with their mask."""
     length = next((size for size in (128, 256, 512, 1024, 2048, 3008) if size >= len(mel)), len(mel))
     padded = np.pad(mel.astype(np.float32), ((0, length - len(mel)), (0, 0)))
-    return padded[None], (np.arange(length) < len(mel))[None]
+    mask = np.arange(length) < len(mel)
+    return padded[None], mask[None]

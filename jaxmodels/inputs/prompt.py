@@ -37,14 +37,19 @@ class Prompt:
         The last entry holds for all later positions. A frame with a grid starts where the text has got to, and the text
         goes on from the end of its longer side.
         """
-        within, jumps = np.zeros((2, len(self.token_ids) + 1, 3), np.int32)
+        shape = (len(self.token_ids) + 1, 3)
+        within = np.zeros(shape, np.int32)
+        jumps = np.zeros(shape, np.int32)
         for item, placeholders in self.placed_media():
-            if item.grid_width:
-                for first in placeholders[:: item.placeholder_count]:
-                    count = np.arange(item.placeholder_count)
-                    grid = np.stack([0 * count, *np.divmod(count, item.grid_width)], axis=1)
-                    within[first : first + item.placeholder_count] = grid - count[:, None]
-                    jumps[first + item.placeholder_count] = grid.max() + 1 - item.placeholder_count
+            if not item.grid_width:
+                continue
+            count = item.placeholder_count
+            indexes = np.arange(count)
+            rows, columns = np.divmod(indexes, item.grid_width)
+            grid = np.stack([np.zeros_like(indexes), rows, columns], axis=1)
+            for first in placeholders[::count]:
+                within[first : first + count] = grid - indexes[:, None]
+                jumps[first + count] = grid.max() + 1 - count
         return within + np.cumsum(jumps, axis=0, dtype=np.int32)
 
 
@@ -68,7 +73,8 @@ def content_parts(message: Message) -> list[Mapping[str, Any]]:
         raise InputError("A message's `content` must be a string or a list of parts.")
     parts = [standard_part(part) for part in parts]
     for part in parts:
-        if part[kind := part["type"]] is None:
+        kind = part["type"]
+        if part[kind] is None:
             raise InputError(f'A part of type {kind} needs its content: {{"type": "{kind}", "{kind}": "..."}}.')
     return parts
 
@@ -82,15 +88,16 @@ def standard_part(part: Any) -> dict[str, Any]:
     if kind not in TOWER_OF:
         raise InputError(f"A message part has the type {spelt!r}. Use text, {', '.join(TOWER_OF)}.")
     sources = (part.get(key) for key in (kind, spelt, f"{kind}_url", "url", "path", "base64"))
-    return {"type": kind, kind: unwrapped(next((each for each in sources if each is not None), None))}
+    source = next((source for source in sources if source is not None), None)
+    return {"type": kind, kind: unwrapped(source)}
 
 
 def with_strings(value: Any, change: Callable[[str], str]) -> Any:
     """Returns a copy of a JSON value in which every string, keys included, is changed."""
     if isinstance(value, Mapping):
-        return {with_strings(key, change): with_strings(each, change) for key, each in value.items()}
+        return {with_strings(key, change): with_strings(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [with_strings(each, change) for each in value]
+        return [with_strings(item, change) for item in value]
     return change(value) if isinstance(value, str) else value
 
 
@@ -127,11 +134,13 @@ class PromptBuilder:
         """Returns the messages as the template gets them, in which a user's or a tool's control tokens are text."""
         turns = []
         for message in messages:
-            content = self._content(message)
-            turns.append(turn := {**message, "content": content})
-            for key in ("content", "tool_responses") if turn["role"] in ("user", "tool") else ("tool_responses",):
-                if key in turn:
-                    turn[key] = with_strings(turn[key], self.tokenizer.as_plain_text)
+            content = self._content(message)  # This also checks that the message is an object.
+            turn = {**message, "content": content}
+            if turn["role"] in ("user", "tool"):
+                turn["content"] = with_strings(turn["content"], self.tokenizer.as_plain_text)
+            if "tool_responses" in turn:
+                turn["tool_responses"] = with_strings(turn["tool_responses"], self.tokenizer.as_plain_text)
+            turns.append(turn)
         return turns
 
     def render(self, turns: Sequence[Message], await_reply: bool, variables: Mapping[str, Any]) -> str:
@@ -145,28 +154,31 @@ class PromptBuilder:
                 "that can with --tokenizer, or use a model that calls tools."
             )
         defaults = {"tools": None, "documents": None, **self.tokenizer.special_tokens}
-        return template.render(turns, **defaults | dict(variables) | {"add_generation_prompt": await_reply})
+        arguments = {**defaults, **variables, "add_generation_prompt": await_reply}
+        return template.render(turns, **arguments)
 
     def _content(self, message: Message) -> Any:
         """Keeps the content's own form where the template takes it. Media stay outside the sandbox."""
         parts = content_parts(message)
-        given = message.get("content")
+        content = message.get("content")
         if any(part["type"] != "text" for part in parts):
             return [part if part["type"] == "text" else {"type": part["type"]} for part in parts]
-        if isinstance(given, Mapping) and self.template.takes_content(message["role"], dict):
-            return given
-        if isinstance(given, list | tuple) and parts and self.template.takes_content(message["role"], list):
+        if isinstance(content, Mapping) and self.template.takes_content(message["role"], dict):
+            return content
+        if isinstance(content, list | tuple) and parts and self.template.takes_content(message["role"], list):
             return parts
         return "".join(part["text"] for part in parts)
 
     def raw(self, messages: Sequence[Message]) -> Prompt:
         """Joins the messages' text as it is. Media go where the text marks them, or else in front of it."""
-        text = "".join(part["text"] for each in messages for part in content_parts(each) if part["type"] == "text")
+        parts = [part for message in messages for part in content_parts(message)]
+        text = "".join(part["text"] for part in parts if part["type"] == "text")
         media = self.media(messages)
         markers = [self.tokenizer.token(item.token) for item in media]
         bos = "" if self.tokenizer.bos_id is None else self.tokenizer.token(self.tokenizer.bos_id)
-        unmarked = "".join(marker for marker in markers if marker not in text)
-        return self.tokenize(*self.expand(unmarked + text.removeprefix(bos) if unmarked else text, media))
+        if unmarked := "".join(marker for marker in markers if marker not in text):
+            text = unmarked + text.removeprefix(bos)
+        return self.tokenize(*self.expand(text, media))
 
     def media(self, messages: Sequence[Message]) -> list[Media]:
         parts = [part for message in messages for part in content_parts(message) if part["type"] != "text"]
@@ -174,23 +186,31 @@ class PromptBuilder:
 
     def expand(self, text: str, media: list[Media]) -> tuple[str, list[Media]]:
         """Expands each medium's placeholder before tokenising, since neighbouring newlines fuse into one token."""
+        if not media:
+            return text, []
         spell = self.tokenizer.token
-        waiting = {spell(item.token): [other for other in media if other.token == item.token] for item in media}
+        waiting: dict[str, list[Media]] = {}
+        for item in media:
+            waiting.setdefault(spell(item.token), []).append(item)
         for marker, items in waiting.items():
             if text.count(marker) != len(items):
                 raise InputError(
                     f"The prompt holds {marker} {text.count(marker)} times for {len(items)} {items[0].kind} inputs. "
                     f"Keep that token out of the text, and use a chat template that writes it for each {items[0].kind}."
                 )
-        for item in (items[0] for items in waiting.values() if items[0].enclosure):
-            text = text.replace(spell(item.token).join(map(spell, item.enclosure)), spell(item.token))
+        for marker, items in waiting.items():
+            if enclosure := items[0].enclosure:
+                opening, closing = enclosure
+                text = text.replace(spell(opening) + marker + spell(closing), marker)
         placed: list[Media] = []
 
-        def expansion(marker: re.Match[str]) -> str:
-            placed.append(waiting[marker[0]].pop(0))
-            return "".join(piece if isinstance(piece, str) else spell(piece) for piece in placed[-1].expansion)
+        def expansion(match: re.Match[str]) -> str:
+            item = waiting[match[0]].pop(0)
+            placed.append(item)
+            return "".join(piece if isinstance(piece, str) else spell(piece) for piece in item.expansion)
 
-        return re.sub("|".join(map(re.escape, waiting)), expansion, text) if media else text, placed
+        any_marker = "|".join(map(re.escape, waiting))
+        return re.sub(any_marker, expansion, text), placed
 
     def tokenize(self, text: str, media: list[Media]) -> Prompt:
         """Takes what `expand` returns."""

@@ -20,7 +20,7 @@ _PAUSE_SECONDS = 0.4
 
 def load_audio(source: AudioSource, rate: int, shortest: int, longest: int) -> np.ndarray:
     """Takes a path, bytes or (samples, rate), and gives between `shortest` and `longest` float32 samples in -1..1."""
-    import soxr
+    import soxr  # Slow to import.
 
     source = unwrapped(source)
     if isinstance(source, str | os.PathLike | bytes):
@@ -32,7 +32,8 @@ def load_audio(source: AudioSource, rate: int, shortest: int, longest: int) -> n
         samples, source_rate = _from_array(source)
     if not np.isfinite(samples).all():
         raise InputError(f"{label} holds NaN or infinite samples. Export it again.")
-    if (peak := np.abs(samples).max(initial=0)) > _MAX_AMPLITUDE:
+    peak = np.abs(samples).max(initial=0)
+    if peak > _MAX_AMPLITUDE:
         raise InputError(
             f"{label} holds floats that reach {peak:g}, where full scale is 1. "
             "Scale them to -1..1: divide by 32768 if they were 16-bit integers."
@@ -56,8 +57,9 @@ def split_at_pauses(samples: np.ndarray, rate: int, longest: int) -> list[slice]
         first = starts[-1] + longest // 2
         last = min(starts[-1] + longest, len(samples) - rate)
         energy = np.cumsum(np.square(samples[first:last], dtype=np.float64))
-        starts.append(first + int(np.argmin(energy[width:] - energy[:-width])) + width // 2)
-    return [slice(*bounds) for bounds in itertools.pairwise([*starts, len(samples)])]
+        quietest = int(np.argmin(energy[width:] - energy[:-width]))
+        starts.append(first + quietest + width // 2)
+    return [slice(start, end) for start, end in itertools.pairwise([*starts, len(samples)])]
 
 
 def _from_array(source: Any) -> tuple[np.ndarray, int]:
@@ -69,7 +71,8 @@ def _from_array(source: Any) -> tuple[np.ndarray, int]:
     ):
         raise InputError("Audio must be a path, or a pair (samples, sampling rate).")
     samples = np.asarray(source[0])
-    samples = samples[:, None] if samples.ndim == 1 else samples
+    if samples.ndim == 1:
+        samples = samples[:, None]
     if samples.ndim != 2 or not 1 <= samples.shape[1] <= 8:
         raise InputError(f"An audio array has shape {samples.shape}. Give [samples] or [samples, channels].")
     if samples.dtype == np.int32 and samples.any() and samples.min() >= -32768 and samples.max() <= 32767:

@@ -14,13 +14,14 @@ def numbers_in(values: Any, what: str) -> np.ndarray:
         raise InputError(f"{what} must hold only numbers, in lists of equal length, and is {values!r:.60}.") from error
 
 
-def checked_boxes(given: Any, size: tuple[int, int]) -> np.ndarray:
+def checked_boxes(values: Any, size: tuple[int, int]) -> np.ndarray:
     """Returns [people, 4] for one box or several. A box may reach past the picture's edge, as a detector's do."""
-    boxes = numbers_in(given, "A box")
+    boxes = numbers_in(values, "A box")
     if boxes.size and (boxes.ndim not in (1, 2) or boxes.shape[-1] != 4):
         raise InputError(f"The boxes have the shape {list(boxes.shape)}. Give x, y, width and height for each person.")
-    for box in (boxes := boxes.reshape(-1, 4)):
-        shown = ",".join(f"{each:g}" for each in box)
+    boxes = boxes.reshape(-1, 4)
+    for box in boxes:
+        shown = ",".join(f"{number:g}" for number in box)
         if not np.isfinite(box).all():
             raise InputError(f"The box {shown} lacks a number. Give x, y, width and height in pixels.")
         if (box[2:] <= 1).any():
@@ -35,8 +36,11 @@ def checked_boxes(given: Any, size: tuple[int, int]) -> np.ndarray:
 
 def require_labelled_size(stated: Any, size: tuple[int, int]) -> None:
     """Refuses a picture that has been resized or turned since its people were labelled."""
-    if stated is not None and (labelled := numbers_in(stated, "A picture's size").ravel().tolist()) != list(size):
+    if stated is None:
+        return
+    labelled = numbers_in(stated, "A picture's size").ravel().tolist()
+    if labelled != list(size):
         raise InputError(
             f"The picture is {size[0]} by {size[1]} when upright, and its labels are for one of "
-            f"{' by '.join(f'{each:g}' for each in labelled)}. Give the picture that was labelled."
+            f"{' by '.join(f'{side:g}' for side in labelled)}. Give the picture that was labelled."
         )

@@ -82,7 +82,12 @@ def _from_array(array: np.ndarray) -> Image.Image:
         array = array[..., 0]
     if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[-1] <= 4)):
         raise InputError(f"An image array has shape {array.shape}. Give [height, width] or [height, width, channels].")
-    white = 65535 if array.dtype == np.uint16 else 255 if array.dtype.kind in "iu" else 1
+    if array.dtype == np.uint16:
+        white = 65535
+    elif array.dtype.kind in "iu":
+        white = 255
+    else:
+        white = 1
     return _as_bytes(array, white, f"An image of {array.dtype}")
 
 
@@ -97,14 +102,20 @@ def _as_bytes(array: np.ndarray, white: int, label: str) -> Image.Image:
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
-    label = f"The image {name}" if (name := getattr(image, "filename", "")) else "An image"
+    name = getattr(image, "filename", "")
+    label = f"The image {name}" if name else "An image"
     # Mode I is any integers, and states no depth. Pillow also opens 16-bit PGM files in it.
     sixteen_bits = image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
     image = ImageOps.exif_transpose(image)
     # Pillow's own conversion clips deep greys at 255, which turns them white.
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image)
-        white = 1 if image.mode == "F" else 65535 if sixteen_bits or values.max() > 255 else 255
+        if image.mode == "F":
+            white = 1
+        elif sixteen_bits or values.max() > 255:
+            white = 65535
+        else:
+            white = 255
         image = _as_bytes(values, white, label)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

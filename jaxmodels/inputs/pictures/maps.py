@@ -44,10 +44,11 @@ def _read(
             values = np.asarray(source)
     except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
         raise InputError(f"Cannot read the {label}: {error}. Give a whole picture or .npy file.") from error
+    width, height = size
     shaped = values[..., None] if values.ndim == 2 else values
-    if values.dtype.kind not in "biuf" or shaped.shape not in [(size[1], size[0], count) for count in channels]:
+    if values.dtype.kind not in "biuf" or shaped.shape not in [(height, width, count) for count in channels]:
         raise InputError(
-            f"The {label} is {values.dtype} of shape {list(values.shape)}, and its picture is {size[0]} by {size[1]}. "
-            f"Give that picture's own, as numbers of shape [{size[1]}, {size[0]}, {' or '.join(map(str, channels))}]."
+            f"The {label} is {values.dtype} of shape {list(values.shape)}, and its picture is {width} by {height}. "
+            f"Give that picture's own, as numbers of shape [{height}, {width}, {' or '.join(map(str, channels))}]."
         )
     return shaped

@@ -29,7 +29,7 @@ def words_of(name: str) -> tuple[str, ...]:
 
 
 def class_number(name: str, classes: Sequence[str]) -> int | None:
-    alike = (number for number, each in enumerate(classes) if words_of(each) == words_of(name))
+    alike = (number for number, class_name in enumerate(classes) if words_of(class_name) == words_of(name))
     return classes.index(name) if name in classes else next(alike, None)
 
 
@@ -46,18 +46,22 @@ def load_mask(
         raise InputError(f"Cannot read the mask {path}: {error}. Give a PNG of class numbers.") from error
     if colours:
         mask = _classes_of(mask, colours, path)
-    if mask.ndim == 3 and (mask[..., : 1 if mask.shape[-1] == 2 else 3] == mask[..., :1]).all():
+    if mask.ndim == 3 and _is_grey(mask):
         mask = mask[..., 0]
     if mask.ndim == 3 or mask.dtype.kind == "f":
         raise InputError(
             f"The mask {path} is in colour. Give a grey or palette PNG whose values are class numbers, or name each "
             "colour's class with --palette."
         )
-    if mask.shape[::-1] != size:
-        found, wanted = ("{} by {}".format(*each) for each in (mask.shape[::-1], size))
-        raise InputError(f"The mask {path} is {found}, and its picture is {wanted}. Give one of the picture's size.")
+    height, width = mask.shape
+    if (width, height) != size:
+        raise InputError(
+            f"The mask {path} is {width} by {height}, and its picture is {size[0]} by {size[1]}. Give one of the "
+            "picture's size."
+        )
     mask = (mask != 0 if mask.dtype == bool else mask).astype(np.int32)
-    if len(stray := mask[(mask != UNLABELLED) & ((mask < 0) | (mask >= classes))]):
+    stray = mask[(mask != UNLABELLED) & ((mask < 0) | (mask >= classes))]
+    if len(stray):
         raise InputError(
             f"The mask {path} holds the label {stray.max()}, and the model has {classes} classes. "
             f"Use 0 to {classes - 1}, and {UNLABELLED} for pixels to ignore; `finetune --classes` trains other classes."
@@ -65,17 +69,24 @@ def load_mask(
     return mask
 
 
+def _is_grey(pixels: np.ndarray) -> bool:
+    """Tells whether all the channels but alpha are alike."""
+    colour_channels = 1 if pixels.shape[-1] == 2 else 3
+    return bool((pixels[..., :colour_channels] == pixels[..., :1]).all())
+
+
 def _classes_of(pixels: np.ndarray, colours: Colours, path: str) -> np.ndarray:
     codes = np.array([int(colour[1:], 16) for colour, _ in colours], np.uint32)
-    found = pixels.view(">u4")[..., 0] >> 8  # This drops the alpha.
-    places = np.searchsorted(codes, found).clip(max=len(codes) - 1)
-    if len(stray := found[codes[places] != found]):
+    pixel_codes = pixels.view(">u4")[..., 0] >> 8  # This drops the alpha.
+    places = np.searchsorted(codes, pixel_codes).clip(max=len(codes) - 1)
+    stray = pixel_codes[codes[places] != pixel_codes]
+    if len(stray):
         unknown, counts = np.unique(stray, return_counts=True)
         rgb = int(unknown[counts.argmax()]).to_bytes(3)
-        others = f", and {len(unknown) - 1} more such colours" if len(unknown) > 1 else ""
+        more = f", and {len(unknown) - 1} more such colours" if len(unknown) > 1 else ""
         raise InputError(
             f"The mask {path} has {counts.max()} pixels of {','.join(map(str, rgb))} (#{rgb.hex()}), which the "
-            f"palette lacks{others}. Add it there under its class, or as `void` to ignore it. If JPEG or smoothing "
+            f"palette lacks{more}. Add it there under its class, or as `void` to ignore it. If JPEG or smoothing "
             "has blended the colours, export the masks again as PNG; if they hold class numbers, leave out --palette."
         )
     return np.array([number for _, number in colours], np.uint8)[places]
@@ -87,9 +98,12 @@ def mask_from_logits(logits: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     rows = centres(len(logits), height)
     columns = centres(logits.shape[1], width)
     # A band of rows at a time, since all the logits of a 24-megapixel photo would take 2.8 GB.
-    bands = np.array_split(rows, min(max(height * width * logits.shape[-1] // _BAND_VALUES, 1), height))
-    best = [sampled(sampled(logits, band, 0), columns, 1).argmax(axis=-1).astype(np.uint8) for band in bands]
-    return np.concatenate(best)
+    band_count = height * width * logits.shape[-1] // _BAND_VALUES
+    masks = []
+    for band in np.array_split(rows, min(max(band_count, 1), height)):
+        band_logits = sampled(sampled(logits, band, axis=0), columns, axis=1)
+        masks.append(band_logits.argmax(axis=-1).astype(np.uint8))
+    return np.concatenate(masks)
 
 
 def is_black_and_white(mask: np.ndarray) -> bool:

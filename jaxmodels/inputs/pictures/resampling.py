@@ -9,22 +9,37 @@ def centres(old: int, new: int) -> np.ndarray:
 
 
 def sampled(values: np.ndarray, coordinates: np.ndarray, axis: int) -> np.ndarray:
+    """Samples linearly along axis 0 or 1."""
     before = coordinates.astype(int)
-    share = (coordinates - before).astype(np.float32).reshape(-1, *[1] * (2 - axis))
+    share = _along(axis, (coordinates - before).astype(np.float32))
     return values.take(before, axis) * (1 - share) + values.take(before + 1, axis, mode="clip") * share
 
 
 def resized(values: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """Resizes bilinearly to a width and a height."""
-    return sampled(sampled(values, centres(len(values), size[1]), 0), centres(values.shape[1], size[0]), 1)
+    width, height = size
+    rows = sampled(values, centres(values.shape[0], height), axis=0)
+    return sampled(rows, centres(values.shape[1], width), axis=1)
 
 
 def sampled_on_black(values: np.ndarray, coordinates: np.ndarray, axis: int, *, cubic: bool) -> np.ndarray:
     """Samples linearly or cubically at coordinates that may lie outside. Pillow's cubic filter is a softer one."""
     taps = np.floor(coordinates).astype(int) + np.array([-1, 0, 1, 2] if cubic else [0, 1])[:, None]
-    away = abs(taps - coordinates)
-    near = (1.25 * away - 2.25) * away**2 + 1
-    far = -0.75 * (away - 1) * (away - 2) ** 2
-    weights = (np.where(away <= 1, near, far) if cubic else 1 - away) * (taps >= 0) * (taps < values.shape[axis])
-    weights = weights.astype(np.float32).reshape(*taps.shape, *[1] * (2 - axis))
-    return np.sum([values.take(tap, axis, mode="clip") * each for tap, each in zip(taps, weights, strict=True)], axis=0)
+    distance = abs(taps - coordinates)
+    if cubic:  # Keys' kernel, with PyTorch's a = -0.75.
+        near = (1.25 * distance - 2.25) * distance**2 + 1
+        far = -0.75 * (distance - 1) * (distance - 2) ** 2
+        weights = np.where(distance <= 1, near, far)
+    else:
+        weights = 1 - distance
+    is_inside = (taps >= 0) & (taps < values.shape[axis])
+    weights = (weights * is_inside).astype(np.float32)
+    terms = [
+        values.take(tap, axis, mode="clip") * _along(axis, weight) for tap, weight in zip(taps, weights, strict=True)
+    ]
+    return np.sum(terms, axis=0)
+
+
+def _along(axis: int, weights: np.ndarray) -> np.ndarray:
+    """Shapes a vector so that it broadcasts along one axis of [height, width, channels]."""
+    return weights[:, None, None] if axis == 0 else weights[:, None]

@@ -1,9 +1,11 @@
 """Loads frames from an animated picture or a video file."""
 
+import functools
 import os
 import struct
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from PIL import Image, ImageSequence
 
@@ -12,6 +14,9 @@ from jaxmodels.errors import InputError
 from jaxmodels.inputs.embedded import as_path, unwrapped
 from jaxmodels.inputs.pictures.image import load_image, open_image
 from jaxmodels.progress import progress
+
+if TYPE_CHECKING:
+    import av
 
 VideoSource = str | os.PathLike[str] | bytes
 # Each frame's start in seconds, and a function that converts it, since most frames are skipped.
@@ -43,8 +48,9 @@ def load_video(
 
 def _frames(path: Path) -> _Frames:
     with path.open("rb") as file:
-        animated_picture = file.read(12).replace(b"WEBP", b"GIF8").count(b"GIF8") or path.suffix.lower() == ".png"
-    return _picture_frames(path) if animated_picture else _container_frames(path)
+        head = file.read(12)
+    is_picture = b"GIF8" in head or b"WEBP" in head or path.suffix.lower() == ".png"
+    return _picture_frames(path) if is_picture else _container_frames(path)
 
 
 def _picture_frames(path: Path) -> _Frames:
@@ -67,12 +73,17 @@ def _container_frames(path: Path) -> _Frames:
     try:
         with opened(path) as container:
             stream = container.streams.video[0]
-            first = None
+            first_time = None
             pixels = stream.codec_context.width * stream.codec_context.height
             limits.require_within(limits.PIXELS, pixels, "pixels in a frame", path)
             for index, frame in enumerate(whole_frames(container, stream, f"The video {path}")):
                 time = index / float(stream.average_rate or 24) if frame.time is None else frame.time
-                first = time if first is None else first
-                yield time - first, lambda frame=frame: frame.to_image().rotate(frame.rotation, expand=True)  # type: ignore[misc]
+                if first_time is None:
+                    first_time = time
+                yield time - first_time, functools.partial(_upright_picture, frame)
     except (av.FFmpegError, IndexError) as error:
         raise InputError(f"Cannot decode the video {path}: {error}. Give an MP4, WebM or GIF file.") from error
+
+
+def _upright_picture(frame: "av.VideoFrame") -> Image.Image:
+    return frame.to_image().rotate(frame.rotation, expand=True)

@@ -27,10 +27,8 @@ from jaxmodels.progress import log
 from jaxmodels.settings import Settings
 
 # llama.cpp knows the usual ends of a text or a turn by their spelling, so files need not name them.
-_ENDS = {
-    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
-    *("<|im_end|>", "<|end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
-}
+_GEMMA_ENDS = {"<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"}
+_ENDS = _GEMMA_ENDS | {"<|im_end|>", "<|end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"}
 _GEMMAS_BOS = "<bos>"
 # A vocabulary may lack this byte, since the sign for a space stands for it. The libraries want all 256.
 _SPACE_BYTE = "<0x20>"
@@ -45,14 +43,15 @@ def tokenizer_files(
     tokens, kinds = _vocabulary(metadata, markers)
     ids = _special_ids(metadata, tokens, is_sentencepiece)
     settings: dict[str, Any] = {f"{role}_token": tokens[ids[role]] for role in ("bos", "eos") if role in ids}
-    settings["add_bos_token"] = adds_bos = _adds_bos(metadata, tokens, is_sentencepiece)
+    adds_bos = _adds_bos(metadata, tokens, is_sentencepiece)
+    settings["add_bos_token"] = adds_bos
     if adds_bos and "bos" not in ids:
         metadata.refuse(f"{PREFIX}bos_token_id", "the id of the token that starts a text. Give --tokenizer")
     if metadata.flag(f"{PREFIX}add_eos_token", False):
         log.warning("%s asks for an end token after every prompt. jaxmodels adds none.", metadata.source)
     stop_ids = {ids[role] for role in ("eos", "eot", "eom") if role in ids}
     stop_ids |= {number for number, token in enumerate(tokens) if token in _ENDS}
-    stop_ids |= {*metadata.list_of(f"{PREFIX}eos_token_ids", int, [])}
+    stop_ids |= set(metadata.list_of(f"{PREFIX}eos_token_ids", int, []))
     files = {
         "tokenizer_config.json": json.dumps(settings).encode(),
         "generation_config.json": json.dumps({**generation.values, "eos_token_id": sorted(stop_ids)}).encode(),
@@ -86,11 +85,12 @@ def _vocabulary(metadata: Settings, markers: dict[int, str]) -> tuple[list[str],
 
 def _special_ids(metadata: Settings, tokens: list[str], is_sentencepiece: bool) -> dict[str, int]:
     ids = {"unknown": 0, "bos": 1, "eos": 2} if is_sentencepiece else {}
-    # Those are Llama 2's. Gemma numbers the same tokens otherwise.
+    # Those ids are Llama 2's. Gemma numbers the same tokens otherwise.
     spellings = {"unknown": "<unk>", "bos": _GEMMAS_BOS, "eos": "<eos>"}
     ids |= {role: tokens.index(token) for role, token in spellings.items() if token in tokens}
     for role in ("unknown", "bos", "eos", "eot", "eom"):
-        if (number := metadata.integer(f"{PREFIX}{role}_token_id", len(tokens), least=0)) < len(tokens):
+        number = metadata.integer(f"{PREFIX}{role}_token_id", len(tokens), least=0)
+        if number < len(tokens):
             ids[role] = number
     return {role: number for role, number in ids.items() if number < len(tokens)}
 
@@ -142,7 +142,7 @@ def _sentencepiece_model(metadata: Settings, tokens: list[str], kinds: list[int]
             setattr(spec, f"{field}_piece", model.pieces[ids[role]].piece)
     # llama.cpp cuts a text at these too, and gives what follows a space of its own.
     cuts = (UNKNOWN, USER_DEFINED) if prefixed else (UNKNOWN,)
-    spec.control_symbols.extend(each.piece for each in model.pieces if each.type in cuts)
+    spec.control_symbols.extend(entry.piece for entry in model.pieces if entry.type in cuts)
     model.normalizer_spec.add_dummy_prefix = prefixed
     model.normalizer_spec.remove_extra_whitespaces = False
     return model.SerializeToString()
@@ -157,7 +157,8 @@ def _byte_pair_model(metadata: Settings, tokens: list[str], kinds: list[int]) ->
         numbers.setdefault(_SPACE_BYTE, len(tokens))
     pairs = (merge.split(" ") for merge in metadata.list_of(f"{PREFIX}merges", str))
     # llama.cpp bears with a merge that makes no token, and the tokenizers library does not.
-    merges = [pair for pair in pairs if len(pair) == 2 and all(each in numbers for each in (*pair, "".join(pair)))]
+    merges = [pair for pair in pairs if len(pair) == 2 and all(token in numbers for token in (*pair, "".join(pair)))]
+    steps = _gemmas_steps(metadata, tokens) if as_sentencepiece else _byte_level_steps(metadata, name)
     return {
         "version": "1.0",
         "added_tokens": [
@@ -165,7 +166,7 @@ def _byte_pair_model(metadata: Settings, tokens: list[str], kinds: list[int]) ->
             for number, kind in enumerate(kinds)
             if kind in (UNKNOWN, CONTROL, USER_DEFINED)
         ],
-        **(_gemmas_steps(metadata, tokens) if as_sentencepiece else _byte_level_steps(metadata, name)),
+        **steps,
         "model": {
             "type": "BPE",
             "vocab": numbers,

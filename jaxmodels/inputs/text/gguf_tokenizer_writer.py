@@ -1,7 +1,7 @@
 """Writes a tokenizer as the metadata of a GGUF file."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxmodels.errors import InputError
 from jaxmodels.inputs.text.gguf_vocabulary import (
@@ -22,38 +22,45 @@ from jaxmodels.inputs.text.tokenizer import Tokenizer
 from jaxmodels.progress import log
 
 
-def tokenizer_metadata(tokenizer: Tokenizer, vocabulary: int, stop_ids: set[int]) -> dict[str, Any]:
-    """Returns the metadata, filled up to the model's `vocabulary` with unused tokens."""
+class _Piece(NamedTuple):
+    token: str
+    score: float
+    kind: int
+
+
+_Description = tuple[dict[int, _Piece], dict[str, Any]]
+"""The pieces by their ids, and the other keys of the metadata, without their prefix."""
+
+
+def tokenizer_metadata(tokenizer: Tokenizer, vocab_size: int, stop_ids: set[int]) -> dict[str, Any]:
+    """Returns the metadata, filled up to the model's `vocab_size` with unused tokens."""
     describe = _describe_sentencepiece if tokenizer.is_sentencepiece else _describe_json
     pieces, values = describe(tokenizer)
-    filled = (pieces.get(number, (f"[PAD{number}]", -1e9, UNUSED)) for number in range(vocabulary))
-    tokens, scores, kinds = map(list, zip(*filled, strict=True))
-    kinds = [USER_DEFINED if token in GEMMA4_MARKERS else kind for token, kind in zip(tokens, kinds, strict=True)]
-    values |= {"tokens": tokens, "token_type": kinds}
-    values |= {"add_bos_token": tokenizer.bos_id is not None} | (
-        {"scores": scores} if values["model"] == "llama" else {}
-    )
-    ids = {
-        "bos": tokenizer.token_id(tokenizer.special_tokens.get("bos_token", "<bos>")),
-        "eos": tokenizer.eos_id,
-        **dict(zip(("eot", "eom"), sorted(stop_ids - {tokenizer.eos_id}, reverse=True), strict=False)),
-    }
+    filled = [pieces.get(number) or _Piece(f"[PAD{number}]", -1e9, UNUSED) for number in range(vocab_size)]
+    values["tokens"] = [piece.token for piece in filled]
+    values["token_type"] = [USER_DEFINED if piece.token in GEMMA4_MARKERS else piece.kind for piece in filled]
+    values["add_bos_token"] = tokenizer.bos_id is not None
+    if values["model"] == "llama":
+        values["scores"] = [piece.score for piece in filled]
+
+    ids = {"bos": tokenizer.token_id(tokenizer.special_tokens.get("bos_token", "<bos>")), "eos": tokenizer.eos_id}
+    further_stop_ids = sorted(stop_ids - {tokenizer.eos_id}, reverse=True)
+    ids.update(zip(("eot", "eom"), further_stop_ids, strict=False))
     values |= {f"{role}_token_id": number for role, number in ids.items() if number is not None}
-    template = {"tokenizer.chat_template": tokenizer.template.text} if tokenizer.template else {}
-    return {PREFIX + key: value for key, value in values.items()} | template
-
-
-_Description = tuple[dict[int, tuple[str, float, int]], dict[str, Any]]
+    metadata = {PREFIX + key: value for key, value in values.items()}
+    if tokenizer.template:
+        metadata["tokenizer.chat_template"] = tokenizer.template.text
+    return metadata
 
 
 def _describe_sentencepiece(tokenizer: Tokenizer) -> _Description:
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     model = ModelProto.FromString(tokenizer.file.read_bytes())
-    pieces = {
-        number: (each.piece.replace(SPACE, " ") if each.type == USER_DEFINED else each.piece, each.score, each.type)
-        for number, each in enumerate(model.pieces)
-    }
+    pieces = {}
+    for number, entry in enumerate(model.pieces):
+        token = entry.piece.replace(SPACE, " ") if entry.type == USER_DEFINED else entry.piece
+        pieces[number] = _Piece(token, entry.score, entry.type)
     return pieces, {"model": "llama", "pre": GENERIC, "add_space_prefix": model.normalizer_spec.add_dummy_prefix}
 
 
@@ -74,22 +81,21 @@ def _describe_json(tokenizer: Tokenizer) -> _Description:
         raise InputError(f"{tokenizer.file} has no merges, and GGUF needs some for its kind. Use safetensors.")
     else:
         values = {"model": "gpt2", "pre": _splitter_name(tokenizer, model, splitter), "merges": merges}
-        if kind := (file.get("normalizer") or {}).get("type"):
-            log.warning("GGUF has no place for the tokenizer's %s normalizer, so it takes text as it is typed.", kind)
+        if normalizer := (file.get("normalizer") or {}).get("type"):
+            log.warning(
+                "GGUF has no place for the tokenizer's %s normalizer, so it takes text as it is typed.", normalizer
+            )
     pieces = {
-        number: (token, -float(number), BYTE if token in BYTE_TOKENS else NORMAL)
+        number: _Piece(token, -float(number), BYTE if token in BYTE_TOKENS else NORMAL)
         for token, number in model["vocab"].items()
     }
     # llama.cpp turns every space into the sign, so the token that this vocabulary has for a space must be spelt so.
     space = model["vocab"].get(" ", model["vocab"].get("<0x20>"))
     if model.get("byte_fallback") and SPACE not in model["vocab"] and space is not None:
-        pieces[space] = SPACE, -float(space), NORMAL
+        pieces[space] = _Piece(SPACE, -float(space), NORMAL)
     for added in file["added_tokens"]:
-        pieces[added["id"]] = (
-            added["content"].replace(SPACE, " "),
-            0.0,
-            CONTROL if added["special"] else USER_DEFINED,
-        )
+        kind = CONTROL if added["special"] else USER_DEFINED
+        pieces[added["id"]] = _Piece(added["content"].replace(SPACE, " "), 0.0, kind)
     return pieces, values
 
 
@@ -98,8 +104,8 @@ def _splitter_name(tokenizer: Tokenizer, model: dict[str, Any], splitter: dict[s
         step | ({"trim_offsets": True} if step.get("type") == "ByteLevel" else {})
         for step in splitter.get("pretokenizers", [splitter])
     ]
-    names = [name for name, each in SPLITTERS.items() if each.steps == steps]
+    names = [name for name, known in SPLITTERS.items() if known.steps == steps]
     if model.get("type") != "BPE" or not names:
         raise InputError(f"{tokenizer.file} splits text in a way that GGUF has no name for here. Use --to safetensors.")
-    # Llama 3's words go by two names, which differ in this.
+    # Llama 3's pattern goes by two names, which differ in whether a known word stays whole.
     return max(names, key=lambda name: SPLITTERS[name].keeps_known_words == model.get("ignore_merges", False))

@@ -43,25 +43,22 @@ def isolating(pattern: str) -> dict[str, Any]:
 
 
 def _splitting_at(*patterns: str) -> list[dict[str, Any]]:
-    return [*map(isolating, patterns), BYTE_LEVEL | {"use_regex": False}]
+    return [isolating(pattern) for pattern in patterns] + [BYTE_LEVEL | {"use_regex": False}]
 
 
 GENERIC = "default"
-SPLITTERS: dict[str, Splitter] = {
-    name: splitter
-    for names, splitter in {
-        "gpt-2 phi-2 gigachat a.x-4.0 mellum exaone4 mpt olmo jais trillion granite-docling": Splitter([BYTE_LEVEL]),
-        "smollm starcoder refact command-r codeshell exaone minerva-7b": Splitter(
-            [{"type": "Digits", "individual_digits": True}, BYTE_LEVEL]
-        ),
-        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": Splitter(
-            _splitting_at(_LLAMA3_WORDS), keeps_known_words=True, adds_bos=True
-        ),
-        "smaug-bpe dbrx": Splitter(_splitting_at(_LLAMA3_WORDS)),
-        "qwen2 deepseek-r1-qwen": Splitter(_splitting_at(_QWEN2_WORDS)),
-        "qwen35": Splitter(_splitting_at(_QWEN35_WORDS)),
-        GENERIC: Splitter(_splitting_at(r"[\p{P}$+<=>^~|]+", _GPT2_WORDS, r"\p{N}+", "[0-9]{3}")),
-    }.items()
-    for name in names.split()
+_SPLITTERS_BY_NAMES = {
+    "gpt-2 phi-2 gigachat a.x-4.0 mellum exaone4 mpt olmo jais trillion granite-docling": Splitter([BYTE_LEVEL]),
+    "smollm starcoder refact command-r codeshell exaone minerva-7b": Splitter(
+        [{"type": "Digits", "individual_digits": True}, BYTE_LEVEL]
+    ),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": Splitter(
+        _splitting_at(_LLAMA3_WORDS), keeps_known_words=True, adds_bos=True
+    ),
+    "smaug-bpe dbrx": Splitter(_splitting_at(_LLAMA3_WORDS)),
+    "qwen2 deepseek-r1-qwen": Splitter(_splitting_at(_QWEN2_WORDS)),
+    "qwen35": Splitter(_splitting_at(_QWEN35_WORDS)),
+    GENERIC: Splitter(_splitting_at(r"[\p{P}$+<=>^~|]+", _GPT2_WORDS, r"\p{N}+", "[0-9]{3}")),
 }
+SPLITTERS = {name: splitter for names, splitter in _SPLITTERS_BY_NAMES.items() for name in names.split()}
 """The splitter for each value of the key `pre`. Of the names for one splitter, the first is written."""

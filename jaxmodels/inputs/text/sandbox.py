@@ -39,8 +39,10 @@ def render(text: str, variables: Mapping[str, Any]) -> str:
         late = time.monotonic() - start >= limits.TEMPLATE_SECONDS
         raise LimitError(f"it takes over {limits.TEMPLATE_SECONDS:g} s" if late else "the process that runs it died")
     outcome, answer = json.loads(line)
-    if outcome != "text":
-        raise (LimitError if outcome == "limit" else jinja2.TemplateError)(answer)
+    if outcome == "limit":
+        raise LimitError(answer)
+    if outcome == "error":
+        raise jinja2.TemplateError(answer)
     return answer
 
 
@@ -50,7 +52,8 @@ def _as_json(value: Any) -> Any:
         return dict(value)
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
-    return {name: field for name, field in getattr(value, "__dict__", {}).items() if name[0] != "_"} or str(value)
+    attributes = {name: field for name, field in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
+    return attributes or str(value)
 
 
 def _ask_worker(request: str) -> str:

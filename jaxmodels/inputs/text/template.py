@@ -28,7 +28,8 @@ class ChatTemplate:
     @classmethod
     def find(cls, folder: Path) -> Self | None:
         """Looks in the three places where transformers has kept it, newest first."""
-        if (file := folder / "chat_template.jinja").is_file():
+        file = folder / "chat_template.jinja"
+        if file.is_file():
             return cls(read_text(file), str(file))
         for name in ("chat_template.json", "tokenizer_config.json"):
             settings = Settings.read_if_present(folder / name)

@@ -2,7 +2,6 @@
 
 import bisect
 import contextlib
-import itertools
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -51,13 +50,13 @@ class Tokenizer:
 
     def encode_marked(self, text: str) -> list[int]:
         """Tokenises a text, with whatever special tokens the file itself puts around it."""
-        self.encode(text)
+        self.encode(text)  # This refuses a broken character.
         return list(self._backend.encode(text, add_special_tokens=True).ids)
 
     def knows_none_of(self, text: str) -> bool:
         """Tells whether a text is all unknown tokens."""
         unknown = self.token_id(self.special_tokens.get("unk_token", "<unk>"))
-        return {*self.encode(text, start=False)} == {unknown}
+        return set(self.encode(text, start=False)) == {unknown}
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=True)
@@ -68,10 +67,10 @@ class Tokenizer:
 
     def as_plain_text(self, text: str) -> str:
         """Marks the control tokens that a text spells, so that `encode` takes them as ordinary characters."""
-        found = 1
-        while found:
-            text, found = self._control.subn(lambda match: match[0][0] + _BREAK + match[0][1:], text)
-        return text
+        while True:  # Control tokens may overlap, so one pass can leave some whole.
+            text, count = self._control.subn(lambda match: match[0][0] + _BREAK + match[0][1:], text)
+            if not count:
+                return text
 
     def token_spans(self, text: str, ids: Sequence[int], spans: Sequence[tuple[int, int]]) -> list[slice]:
         """Returns the tokens that overlap each span of characters, where `ids` is the encoded `text`.
@@ -79,9 +78,10 @@ class Tokenizer:
         Not every back end gives offsets, so each bound is found by encoding again from the control token before it.
         """
         has_bos_added = self.bos_id is not None and not text.startswith(self.token(self.bos_id))
+        # The text's start and each control token are anchors, with an offset in `starts` and a token in `indexes`.
         starts = [0]
-        indexes = [int(has_bos_added)]
-        searched = int(has_bos_added)
+        searched = 1 if has_bos_added else 0
+        indexes = [searched]
         for match in self._control.finditer(text):
             with contextlib.suppress(ValueError):  # `encode` drops a repeated BOS.
                 searched = ids.index(self.token_id(match[0]), searched) + 1
@@ -92,22 +92,26 @@ class Tokenizer:
             control = bisect.bisect_right(starts, offset) - 1
             index = indexes[control]
             head = self.encode(text[starts[control] : offset], start=False)
-            if (whole := shared_length(head, ids[index : index + len(head)])) == len(head):
+            whole = shared_length(head, ids[index : index + len(head)])
+            if whole == len(head):
                 return index + whole
             # The text's end was tokenised otherwise than the same place in the whole, so characters are counted.
             wanted = len(self.spell(head))
             end = index + whole
             while end < len(ids) and len(self.spell(ids[index : end + 1])) <= wanted:
                 end += 1
-            return end + (round_up and len(self.spell(ids[index:end])) < wanted)
+            if round_up and len(self.spell(ids[index:end])) < wanted:
+                end += 1
+            return end
 
         return [slice(boundary(start, round_up=False), boundary(end, round_up=True)) for start, end in spans]
 
     @cached_property
     def _control(self) -> re.Pattern[str]:
-        # tokenizers 1.0 has renamed it.
-        added = (getattr(self._backend, "added_tokens", None) or self._backend.get_added_tokens_decoder()).values()
-        tokens = sorted((each.content for each in added if each.special and each.content[1:]), key=len, reverse=True)
+        # tokenizers 1.0 has `added_tokens` in place of the method.
+        added = getattr(self._backend, "added_tokens", None) or self._backend.get_added_tokens_decoder()
+        tokens = [token.content for token in added.values() if token.special and len(token.content) > 1]
+        tokens.sort(key=len, reverse=True)
         return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
     def _ids(self, text: str) -> list[int]:
@@ -146,13 +150,13 @@ def _is_sentencepiece(file: Path) -> bool:
 
 
 def _open_sentencepiece(file: Path) -> Any:
-    from jaxmodels.inputs.text.sentencepiece import SentencePiece
+    from jaxmodels.inputs.text.sentencepiece import SentencePiece  # Slow to import.
 
     return SentencePiece(file)
 
 
 def _open_backend(file: Path) -> Any:
-    import tokenizers
+    import tokenizers  # Slow to import.
 
     text = file.read_text("utf-8-sig", "replace")  # Reading millions of lines one by one would be slow.
     try:
@@ -175,4 +179,9 @@ def _special_tokens(settings: Settings) -> dict[str, str]:
 
 def shared_length(*sequences: Sequence[Any]) -> int:
     """Returns the length of the sequences' common prefix."""
-    return len(list(itertools.takewhile(lambda column: len(set(column)) == 1, zip(*sequences, strict=False))))
+    length = 0
+    for column in zip(*sequences, strict=False):
+        if len(set(column)) > 1:
+            break
+        length += 1
+    return length
