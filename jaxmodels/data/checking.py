@@ -12,7 +12,7 @@ from jaxmodels.data.workers import prefetched
 from jaxmodels.errors import InputError
 from jaxmodels.progress import log, progress
 
-Found = TypeVar("Found")
+Result = TypeVar("Result")
 
 _ERRORS_SHOWN = 10
 _UNUSED_COLUMNS_SHOWN = 20
@@ -28,7 +28,7 @@ class Findings:
     """How many rows each notice holds for."""
 
     def add(self, checked: int, errors: Iterable[Sequence[Any]], notes: Mapping[str, int]) -> None:
-        """Takes in other findings, as `vars` gives them."""
+        """Takes in another host's or a stored index's findings, as `vars` gives them."""
         self.checked += checked
         self.errors += [(number, message) for number, message in errors]
         self.notes.update(notes)
@@ -44,21 +44,26 @@ class Findings:
             raise InputError(f"{how_many} of {rows.name} cannot be used. The first:{shown}{cure}")
         if bad:
             log.warning("Skipped %d of %d rows of %s. The first:%s", bad, self.checked, rows.name, shown)
-        notes = [] if rows.options.quiet else sorted(self.notes.items())
-        unused = [note for note in notes if note[0].startswith("The column `")]
+        if not rows.options.quiet:
+            self._log_notes(rows.name, good)
+
+    def _log_notes(self, source: str, good: int) -> None:
+        notes = sorted(self.notes)
+        unused = [note for note in notes if note.startswith("The column `")]
         if len(unused) > _UNUSED_COLUMNS_SHOWN:
-            log.warning("%s: %d columns are not used, among them the following.", rows.name, len(unused))
-            notes = [*unused[:_UNUSED_COLUMNS_SHOWN], *sorted({*notes} - {*unused})]
-        for note, count in notes:
-            log.warning("%s%s: %s", rows.name, "" if count == good else f", {count} of {good} rows", note)
+            log.warning("%s: %d columns are not used, among them the following.", source, len(unused))
+            notes = unused[:_UNUSED_COLUMNS_SHOWN] + sorted(set(notes) - set(unused))
+        for note in notes:
+            count = self.notes[note]
+            log.warning("%s%s: %s", source, "" if count == good else f", {count} of {good} rows", note)
 
 
 def check_rows(
-    numbers: Sequence[int], read: Callable[[int], tuple[Row, Found]], findings: Findings, workers: int
-) -> Iterator[tuple[int, Row, Found]]:
+    numbers: Sequence[int], read: Callable[[int], tuple[Row, Result]], findings: Findings, workers: int
+) -> Iterator[tuple[int, Row, Result]]:
     """Yields what `read` makes of each good row, in order. The errors and notes go into `findings`."""
 
-    def checked(number: int) -> tuple[Row, Found] | str:
+    def checked(number: int) -> tuple[Row, Result] | str:
         try:
             return read(number)
         except InputError as error:
@@ -66,42 +71,51 @@ def check_rows(
 
     # Tasks are small enough to keep every worker busy to the end, and for Ctrl-C to act soon.
     size = min(len(numbers) // (16 * workers) + 1, _MAX_ROWS_PER_TASK)
-    tasks = prefetched(
-        lambda start: [*map(checked, numbers[start : start + size])], range(0, len(numbers), size), workers
-    )
+
+    def check_task(start: int) -> list[tuple[Row, Result] | str]:
+        return [checked(number) for number in numbers[start : start + size]]
+
+    tasks = prefetched(check_task, range(0, len(numbers), size), workers)
     with progress("Checking data", len(numbers), "row") as bar:
-        for number, result in zip(numbers, itertools.chain.from_iterable(tasks), strict=True):
+        for number, outcome in zip(numbers, itertools.chain.from_iterable(tasks), strict=True):
             findings.checked += 1
             bar.update()
-            if isinstance(result, str):
-                findings.errors.append((number, result))
+            if isinstance(outcome, str):
+                findings.errors.append((number, outcome))
             else:
-                findings.notes.update(result[0].notes)
-                yield number, *result
+                row, result = outcome
+                findings.notes.update(row.notes)
+                yield number, row, result
 
 
-def read_checked(rows: Rows, read: Callable[[Row], Found], limit: int | None = None) -> list[tuple[Row, Found]]:
+def read_checked(rows: Rows, read: Callable[[Row], Result], limit: int | None = None) -> list[tuple[Row, Result]]:
     """Checks the first rows, or all, and returns the good ones with what `read` makes of each."""
-    findings = Findings()
-    checked = check_rows(
-        range(len(rows))[:limit], lambda number: ((row := rows[number]), read(row)), findings, rows.options.workers
-    )
-    good = [(row, found) for _, row, found in checked]
-    findings.report(rows)
-    return good
+
+    def read_row(number: int) -> tuple[Row, Result]:
+        row = rows[number]
+        return row, read(row)
+
+    return _good_rows(rows, range(len(rows))[:limit], read_row)
 
 
 def check_again(
-    rows: Rows, pairs: Sequence[tuple[Row, Found]], check: Callable[[Row, Found], object]
-) -> list[tuple[Row, Found]]:
+    rows: Rows, pairs: Sequence[tuple[Row, Result]], check: Callable[[Row, Result], object]
+) -> list[tuple[Row, Result]]:
     """Narrows what `read_checked` has returned by a check that needs the model, such as decoding the media."""
 
-    def checked(number: int) -> tuple[Row, Found]:
-        pairs[number][0].notes.clear()  # They have been shown.
-        check(*pairs[number])
-        return pairs[number]
+    def checked(number: int) -> tuple[Row, Result]:
+        row, result = pairs[number]
+        row.notes.clear()  # They have been shown.
+        check(row, result)
+        return row, result
 
+    return _good_rows(rows, range(len(pairs)), checked)
+
+
+def _good_rows(
+    rows: Rows, numbers: Sequence[int], read: Callable[[int], tuple[Row, Result]]
+) -> list[tuple[Row, Result]]:
     findings = Findings()
-    good = [(row, found) for _, row, found in check_rows(range(len(pairs)), checked, findings, rows.options.workers)]
+    good = [(row, result) for _, row, result in check_rows(numbers, read, findings, rows.options.workers)]
     findings.report(rows)
     return good

@@ -10,8 +10,8 @@ import zlib
 from array import array
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, Self
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -41,12 +41,75 @@ class Example(Protocol):
     def media(self) -> Sequence[Media]: ...
 
 
+class _Summary(NamedTuple):
+    """What is kept of a row's example."""
+
+    length: int
+    has_text: bool
+    shapes: str
+    """Its `MediaShapes`, as JSON."""
+    class_bits: int
+    most_targets: int
+    thinks: bool | None
+
+    @classmethod
+    def of(cls, example: Example) -> Self:
+        return cls(
+            example.length,
+            example.has_text,
+            shapes=json.dumps(media_shapes(example.media), sort_keys=True),
+            class_bits=sum(1 << number for number in getattr(example, "classes", ())),
+            most_targets=getattr(example, "most_targets", example.length),
+            thinks=getattr(example, "thinks", None),
+        )
+
+
+class _Share(NamedTuple):
+    """What one host has found in its share of the rows. The hosts exchange these as JSON."""
+
+    findings: dict[str, Any]
+    entries: list[int]
+    """The fields of `_ENTRY`, for one good row after another. Their `shapes` are positions in the list below."""
+    shapes: list[str]
+    files: list[tuple[int, str]]
+    most_targets: list[int]
+    class_bits: list[tuple[int, int]]
+    """The number and the bits of each row that has classes."""
+    thinking_switches: list[bool]
+
+
+def _check_share(rows: Rows, make_example: Callable[[Row], Example]) -> _Share:
+    def summarise(number: int) -> tuple[Row, _Summary]:
+        row = rows[number]
+        return row, _Summary.of(make_example(row))
+
+    findings = Findings()
+    entries = array("q")
+    shape_ids: dict[str, int] = {}
+    files = []
+    most_targets = array("q")
+    class_bits = []
+    switches = set()
+    for number, row, summary in check_rows(hosts.share_of(len(rows)), summarise, findings, rows.options.workers):
+        shape_id = shape_ids.setdefault(summary.shapes, len(shape_ids))
+        entries.extend((number, summary.length, summary.has_text, shape_id))
+        files += [(number, name) for name in row.files]
+        most_targets.append(summary.most_targets)
+        if summary.class_bits:
+            class_bits.append((number, summary.class_bits))
+        if summary.thinks is not None:
+            switches.add(summary.thinks)
+    return _Share(
+        vars(findings), entries.tolist(), list(shape_ids), files, most_targets.tolist(), class_bits, list(switches)
+    )
+
+
 @dataclass(frozen=True)
 class Index:
     """What the check of the rows has found. A run keeps it, so that a resume need not check them again."""
 
     digest: str
-    """That of the rows."""
+    """The hash of the rows."""
     entries: np.ndarray
     """One for each good row. Its `shapes` is a position in the list below."""
     shapes: list[MediaShapes]
@@ -64,52 +127,38 @@ class Index:
     @classmethod
     def build(cls, rows: Rows, make_example: Callable[[Row], Example]) -> Self:
         """Checks every row. Each host tokenises and decodes only its share."""
-
-        def summary(number: int) -> tuple[Row, tuple[int, bool, str, int, int]]:
-            example = make_example(row := rows[number])
-            key = json.dumps(media_shapes(example.media), sort_keys=True)
-            switches.add(getattr(example, "thinks", None))
-            bits = sum(1 << each for each in getattr(example, "classes", ()))
-            return row, (example.length, example.has_text, key, bits, getattr(example, "most_targets", example.length))
-
-        findings = Findings()
-        entries = array("q")
-        shapes = dict[str, int]()
-        files = []
-        classes: list[tuple[int, int]] = []
-        most_targets = array("q")
-        switches: set[bool | None] = set()
-        checked = check_rows(hosts.share_of(len(rows)), summary, findings, rows.options.workers)
-        for number, row, (length, has_text, key, bits, targets) in checked:
-            most_targets.append(targets)
-            entries.extend((number, length, has_text, shapes.setdefault(key, len(shapes))))
-            files += [(number, name) for name in row.files]
-            classes += [(number, bits)] if bits else []
-        shares = hosts.gather([vars(findings), entries.tolist(), list(shapes), files, most_targets.tolist(), classes])
-        found = {switch for own in hosts.gather(list(switches)) for switch in own} - {None}
-        return replace(cls._joined(rows, shares), thinks=found.pop() if len(found) == 1 else None)
+        shares = hosts.gather(list(_check_share(rows, make_example)))
+        return cls._joined(rows, [_Share(*fields) for fields in shares])
 
     @classmethod
-    def _joined(cls, rows: Rows, shares: list[Any]) -> Self:
+    def _joined(cls, rows: Rows, shares: list[_Share]) -> Self:
         """Joins the hosts' shares into an index that does not depend on how many there are."""
+        all_shapes = sorted({shapes for share in shares for shapes in share.shapes})
         findings = Findings()
-        tables = []
-        files = []
-        keys = sorted({key for _, _, own_keys, *_ in shares for key in own_keys})
-        for own_findings, entries, own_keys, own_files, *_ in shares:
-            findings.add(**own_findings)
-            tables.append(table := np.array(entries, np.int64).view(_ENTRY))
-            table["shapes"] = np.searchsorted(keys, own_keys)[table["shapes"]]
-            files += [(number, name) for number, name in own_files]
-        entries = np.concatenate(tables)
-        files = sorted(files)
+        entries_by_host = []
+        for share in shares:
+            findings.add(**share.findings)
+            entries = np.array(share.entries, np.int64).view(_ENTRY)
+            entries["shapes"] = np.searchsorted(all_shapes, share.shapes)[entries["shapes"]]
+            entries_by_host.append(entries)
+        entries = np.concatenate(entries_by_host)
         order = entries["number"].argsort()
         entries = entries[order]
-        most_targets = np.array([count for *_, counts, _ in shares for count in counts], np.int64)[order]
-        bits = {number: each for *_, own_classes in shares for number, each in own_classes}
-        classes = [bits.get(number, 0) for number in entries["number"].tolist()] if bits else []
-        shapes = [*map(json.loads, keys)]
-        return cls(rows.digest, entries, shapes, files, _stamps(rows, files), findings, classes, most_targets)
+        most_targets = np.array([count for share in shares for count in share.most_targets], np.int64)[order]
+        files = sorted((number, name) for share in shares for number, name in share.files)
+        class_bits = {number: bits for share in shares for number, bits in share.class_bits}
+        switches = {switch for share in shares for switch in share.thinking_switches}
+        return cls(
+            digest=rows.digest,
+            entries=entries,
+            shapes=[json.loads(shapes) for shapes in all_shapes],
+            files=files,
+            stamps=_stamps(rows, files),
+            findings=findings,
+            classes=[class_bits.get(number, 0) for number in entries["number"].tolist()] if class_bits else [],
+            most_targets=most_targets,
+            thinks=switches.pop() if len(switches) == 1 else None,
+        )
 
     def to_bytes(self) -> bytes:
         rest = json.dumps([self.digest, self.shapes, self.files, vars(self.findings)]).encode()
@@ -126,8 +175,9 @@ class Index:
         """Returns None for a damaged file, since the rows can be checked again."""
         try:
             with np.load(io.BytesIO(content)) as arrays:
-                digest, shapes, files, found = json.loads(arrays["rest"].tobytes())
-                (findings := Findings()).add(**found)
+                digest, shapes, files, stored_findings = json.loads(arrays["rest"].tobytes())
+                findings = Findings()
+                findings.add(**stored_findings)
                 classes = json.loads(arrays["classes"].tobytes()) if "classes" in arrays else []
                 most_targets = arrays.get("most_targets")
                 return cls(digest, arrays["entries"], shapes, files, arrays["stamps"], findings, classes, most_targets)
@@ -138,9 +188,8 @@ class Index:
         """Says what is no longer as it was when the rows were checked, without decoding anything."""
         if rows.digest != self.digest:
             return f"the rows of {rows.name}, or their --columns, have changed"
-        changed = dict.fromkeys(
-            self.files[each][1] for each in np.flatnonzero(_stamps(rows, self.files) != self.stamps)
-        )
+        changed_files = [self.files[index] for index in np.flatnonzero(_stamps(rows, self.files) != self.stamps)]
+        changed = dict.fromkeys(name for _, name in changed_files)
         return f"media of {rows.name} have changed or gone: {first_few(changed)}" if changed else None
 
 
@@ -182,7 +231,7 @@ class IndexedDataset:
     def media_kinds(self) -> list[str]:
         """The kinds of media, in the order in which the rows first have them."""
         ids, firsts = np.unique(self.shape_ids, return_index=True)
-        return list(dict.fromkeys(kind for each in ids[firsts.argsort()] for kind in self.index.shapes[each]))
+        return list(dict.fromkeys(kind for shape_id in ids[firsts.argsort()] for kind in self.index.shapes[shape_id]))
 
     @property
     def fingerprint(self) -> str:
@@ -204,7 +253,7 @@ class IndexedDataset:
         if not self.index.classes:
             return []
         bits = functools.reduce(operator.or_, (self.index.classes[place] for place in self._places_in_index), 0)
-        return [number for number in range(count) if not bits >> number & 1]
+        return [number for number in range(count) if not bits & (1 << number)]
 
     def keys(self, numbers: np.ndarray, starts: np.ndarray | int = 0) -> np.ndarray:
         """Names pieces by their rows' places in the source and their first tokens, whatever has been held out."""
@@ -215,14 +264,16 @@ class IndexedDataset:
 
     def examples(self, numbers: Collection[int]) -> dict[int, Any]:
         """Makes these rows' examples in the worker threads."""
-        return dict(zip(distinct := dict.fromkeys(numbers), self.in_workers(self.example, distinct), strict=True))
+        distinct = dict.fromkeys(numbers)
+        return dict(zip(distinct, self.in_workers(self.example, distinct), strict=True))
 
     def in_workers(self, function: Callable[[int], Any], numbers: Iterable[int]) -> list[Any]:
         return list(self._pool.map(function, numbers))
 
     def split(self, share: float, seed: int) -> tuple[Self, Self]:
         """Returns the rows to train on, and a random share of them that is held out."""
-        if (count := max(round(share * len(self)), 1)) >= len(self):
+        count = max(round(share * len(self)), 1)
+        if count >= len(self):
             raise InputError(
                 f"{self.source} has too few rows ({len(self)}) for --validation-split {share:g}. Give more rows, a "
                 "smaller share, or --validation-data."
@@ -232,7 +283,8 @@ class IndexedDataset:
         return part(self._entries[~held_out]), part(self._entries[held_out])
 
     def _example(self, number: int) -> Example:
-        example = self._make_example(row := self.row(number))
+        row = self.row(number)
+        example = self._make_example(row)
         if example.length != self.lengths[number]:
             raise InputError(f"{row.place}: it has changed since it was checked. Restore it and its media.")
         return example

@@ -11,7 +11,7 @@ def test_rows_are_read_as_they_were(tmp_path):
     turns = [{"role": "user", "content": "a<turn|>"}, {"role": "assistant", "content": "b", "weight": 0}]
     rows = [{"text": "Hi", "prompt": "p", "answer": "a"}, {"messages": turns, "image": SQUARE, "system": "Be brief"}]
     made, file = objective("gemma4"), write_rows(tmp_path / "rows.jsonl", rows)
-    dataset = version1.batch_source(made, ["unread.jsonl", file], DataOptions(), 0).dataset
+    dataset = version1.batch_source(made, ["unread.jsonl", file], DataOptions(), 0, pack=True).dataset
     text, chat = (Preview("", dataset.example(row), made.checkpoint.tokenizer).as_json() for row in range(2))
     assert (text["text"], chat["targets"], chat["images"]) == ("<bos>Hi", ["b<turn|>"], 0)
     assert chat["text"] == "<bos><|turn>user\na<turn|><turn|>\n<|turn>model\nb<turn|>\n"

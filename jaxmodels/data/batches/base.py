@@ -51,9 +51,9 @@ class EpochOrder:
 
     def seen_after(self, count: int) -> np.ndarray:
         """Tells for each item whether it has come more often than some other, in this run and the earlier one."""
-        epoch, index = divmod(count // self.repeats, len(self._seen))
+        epoch, offset = divmod(count // self.repeats, len(self._seen))
         visits = self._seen.astype(int)
-        visits[self._order(epoch)[:index]] += 1
+        visits[self._order(epoch)[:offset]] += 1
         return visits > visits.min()
 
     def _shuffled(self, epoch: int) -> np.ndarray:

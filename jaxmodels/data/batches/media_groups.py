@@ -19,30 +19,27 @@ def kind_of(group: str) -> str:
 
 
 class MediaGroups:
-    def __init__(
-        self, shapes: Sequence[MediaShapes], shape_ids: np.ndarray, *, set_outliers_apart: bool = True
-    ) -> None:
+    def __init__(self, shapes: Sequence[MediaShapes], shape_ids: np.ndarray) -> None:
         """`shape_ids` has a position in `shapes` for each row that is trained on."""
-        self._by_id = {each: dict(shapes[each]) for each in np.unique(shape_ids).tolist()}
-        kinds = sorted({kind for each in self._by_id.values() for kind in each})
-        if set_outliers_apart:
-            for kind in kinds:
-                sizes = np.array([value_count(each, kind) for each in shapes])[shape_ids]
-                sizes = sizes[sizes > 0]
-                is_rare = len(sizes) < _RARE_SHARE * len(shape_ids)
-                largest_usual = 0 if is_rare else 2 * np.quantile(sizes, 0.9, method="higher")
-                for each in self._by_id.values():
-                    if value_count(each, kind) > largest_usual:
-                        each[kind + _OUTLIERS] = each.pop(kind)
+        self._by_id = {shape_id: dict(shapes[shape_id]) for shape_id in np.unique(shape_ids).tolist()}
+        """Each of the `shapes` that is in use, keyed by group in place of kind."""
+        kinds = sorted({kind for row_shapes in self._by_id.values() for kind in row_shapes})
+        for kind in kinds:
+            sizes = np.array([value_count(row_shapes, kind) for row_shapes in shapes])
+            largest_usual = _largest_usual_size(sizes[shape_ids])
+            for row_shapes in self._by_id.values():
+                if value_count(row_shapes, kind) > largest_usual:
+                    row_shapes[kind + _OUTLIERS] = row_shapes.pop(kind)
+
         self._largest: MediaShapes = {}
-        for each in self._by_id.values():
-            widen(self._largest, each)
+        for row_shapes in self._by_id.values():
+            widen(self._largest, row_shapes)
         self.names = sorted(self._largest)
         self.are_outliers = np.array([name.endswith(_OUTLIERS) for name in self.names], bool)
         self.frames = np.zeros((len(shapes), len(self.names)), np.int64)
         """For each position in `shapes`, how many frames of each group such a row has."""
-        for number, each in self._by_id.items():
-            self.frames[number] = [frame_count(each, name) for name in self.names]
+        for shape_id, row_shapes in self._by_id.items():
+            self.frames[shape_id] = [frame_count(row_shapes, name) for name in self.names]
 
     def groups_of(self, shape_id: int) -> dict[str, str]:
         """Returns the group that each kind of such a row's media belongs to."""
@@ -53,5 +50,13 @@ class MediaGroups:
         return {
             name: [((count, *shape[1:]), dtype) for shape, dtype in self._largest[name]]
             for name, count in zip(self.names, capacity.tolist(), strict=True)
-            if with_outliers or name == kind_of(name)
+            if with_outliers or not name.endswith(_OUTLIERS)
         }
+
+
+def _largest_usual_size(row_sizes: np.ndarray) -> int:
+    """Takes each row's count of values of one kind. All the media of a kind that few rows have are outliers."""
+    sizes = row_sizes[row_sizes > 0]
+    if len(sizes) < _RARE_SHARE * len(row_sizes):
+        return 0
+    return 2 * int(np.quantile(sizes, 0.9, method="higher"))

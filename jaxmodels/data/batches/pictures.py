@@ -36,7 +36,10 @@ class PictureExample:
     @property
     def classes(self) -> list[int]:
         """Those that some pixel has."""
-        return [] if self.labels is None else np.flatnonzero(np.bincount(self.labels.ravel())[:UNLABELLED]).tolist()
+        if self.labels is None:
+            return []
+        pixel_counts = np.bincount(self.labels.ravel())[:UNLABELLED]
+        return np.flatnonzero(pixel_counts).tolist()
 
 
 class PictureBatch(NamedTuple):
@@ -49,7 +52,8 @@ class PictureBatch(NamedTuple):
 
     @classmethod
     def padding_row(cls, processor: Processor, **targets: np.ndarray | None) -> Self:
-        return cls(np.zeros_like(processor.largest("image").arrays[0], np.float32), np.zeros(1, bool), **targets)
+        pixels = np.zeros_like(processor.largest("image").arrays[0], np.float32)
+        return cls(pixels, real=np.zeros(1, bool), **targets)
 
     def as_real(self) -> Self:
         return self._replace(real=np.ones_like(self.real))
@@ -94,19 +98,24 @@ class ShuffledPictures:
 
     def batch(self, numbers: Sequence[int | None], local: Sequence[int] | None = None) -> PictureBatch:
         numbers = local_numbers(numbers, local)
-        batch = jax.tree.map(lambda x: x.repeat(len(numbers), axis=0), self._padding)
+        batch = jax.tree.map(lambda array: array.repeat(len(numbers), axis=0), self._padding)
         rows = {row: number for row, number in enumerate(numbers) if number is not None}
         for row, example in zip(rows, self.dataset.in_workers(self._example, rows.values()), strict=True):
             batch.pixels[row] = example.media[0].arrays[0][0]
             batch.real[row] = True
-            fields = example.labels, example.caption, example.targets, example.weights
-            for target, values in zip(batch[2:], fields, strict=True):
-                if values is not None:
-                    target[row] = values
+            if example.labels is not None:
+                batch.labels[row] = example.labels
+            if example.caption is not None:
+                batch.captions[row] = example.caption
+            if example.targets is not None:
+                batch.targets[row] = example.targets
+            if example.weights is not None:
+                batch.weights[row] = example.weights
         return batch
 
     def _example(self, number: int) -> PictureExample:
         if not self._augmented:
             return self.dataset.example(self._order[number])
-        # The last number keeps these apart from the epochs' orders, which [seed, epoch] gives.
-        return self._augmented(self.dataset.row(self._order[number]), np.random.default_rng([self._seed, number, 1]))
+        # The trailing 1 keeps this stream apart from those of the epochs' orders, whose seed is [seed, epoch].
+        rng = np.random.default_rng([self._seed, number, 1])
+        return self._augmented(self.dataset.row(self._order[number]), rng)

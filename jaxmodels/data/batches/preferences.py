@@ -12,7 +12,7 @@ from jaxmodels.data.batches.token_batch import TokenBatch
 from jaxmodels.data.examples.tokens import TokenExample, TokenExampleMaker
 from jaxmodels.data.rows.forms import SIDES, preference
 from jaxmodels.data.rows.row import Row
-from jaxmodels.data.rows.turns import SEGMENTS
+from jaxmodels.data.rows.turns import SEGMENTS, Turn
 from jaxmodels.errors import InputError
 from jaxmodels.inputs.media import Media
 from jaxmodels.inputs.text.tokenizer import shared_length
@@ -48,31 +48,37 @@ class PairMaker(TokenExampleMaker):
         with row.blamed():
             turns, replies = preference(row)
             if turns:
-                # The prompt may hold earlier replies, which are the same on both sides.
-                turns = [self.with_decoded_media(turn) for turn in turns]
-                turns = [turn | {"weight": 0, SEGMENTS: []} if turn["role"] == "assistant" else turn for turn in turns]
-                pair = Pair(*(self.of_conversation(row, turns + reply) for reply in replies))
+                prompt = [_unscored(self.with_decoded_media(turn)) for turn in turns]
+                chosen, rejected = (self.of_conversation(row, prompt + reply) for reply in replies)
             else:
-                pair = self._after_their_common_start(*(self.of_text(row.text(side)) for side in SIDES))
-            if pair.chosen.prompt.token_ids == pair.rejected.prompt.token_ids:
+                chosen, rejected = (self.of_text(row.text(side)) for side in SIDES)
+                self._unscore_common_prefix(chosen, rejected)
+            if chosen.prompt.token_ids == rejected.prompt.token_ids:
                 row.notes.add("The two replies are the same, so there is nothing to learn from them.")
             row.finish(learns_replies=True)
-        return pair
+        return Pair(chosen, rejected)
 
-    def _after_their_common_start(self, *texts: TokenExample) -> Pair:
-        """Where two texts hold the prompt themselves, it is what they start with alike."""
-        shared = shared_length(*(each.prompt.token_ids[:-1] for each in texts))
-        if shared <= (self.tokenizer.bos_id is not None):
+    def _unscore_common_prefix(self, chosen: TokenExample, rejected: TokenExample) -> None:
+        """Where two texts hold the prompt themselves, it is their common prefix."""
+        shared = shared_length(chosen.prompt.token_ids[:-1], rejected.prompt.token_ids[:-1])
+        bos_length = 0 if self.tokenizer.bos_id is None else 1
+        if shared <= bos_length:
             raise InputError("there is no `prompt`, and `chosen` and `rejected` do not start with one. Add it.")
-        for each in texts:
-            each.scored[:shared] = False
-        return Pair(*texts)
+        chosen.scored[:shared] = False
+        rejected.scored[:shared] = False
+
+
+def _unscored(turn: Turn) -> Turn:
+    """The prompt may hold earlier replies, which are the same on both sides."""
+    return turn | {"weight": 0, SEGMENTS: []} if turn["role"] == "assistant" else turn
 
 
 def paired(chosen: TokenBatch, rejected: TokenBatch) -> TokenBatch:
     """Gives each array an axis of two after its rows. The media stay as they are, since both sides have the same."""
-    sides = (each._replace(media={}) for each in (chosen, rejected))
-    return jax.tree.map(lambda *arrays: np.stack(arrays, axis=1), *sides)._replace(media=chosen.media)
+    stacked = jax.tree.map(
+        lambda *sides: np.stack(sides, axis=1), chosen._replace(media={}), rejected._replace(media={})
+    )
+    return stacked._replace(media=chosen.media)
 
 
 class PreferencePairs(PackedSequences):
@@ -83,4 +89,6 @@ class PreferencePairs(PackedSequences):
 
     def batch(self, numbers: Sequence[int | None], local: Sequence[int] | None = None) -> TokenBatch:
         pairs = self.examples_of(local_numbers(numbers, local))
-        return paired(*(self.one_to_a_row(numbers, local, [each and each[side] for each in pairs]) for side in (0, 1)))
+        chosen = [pair.chosen if pair else None for pair in pairs]
+        rejected = [pair.rejected if pair else None for pair in pairs]
+        return paired(self.one_to_a_row(numbers, local, chosen), self.one_to_a_row(numbers, local, rejected))

@@ -45,15 +45,20 @@ class Question:
 
     def answered(self, reply: Sequence[int]) -> TokenExample:
         ids = (*self.prompt.token_ids, *reply)
-        return TokenExample(replace(self.prompt, token_ids=ids), np.arange(len(ids)) >= len(ids) - len(reply), False)
+        scored = np.arange(len(ids)) >= len(self.prompt.token_ids)
+        return TokenExample(replace(self.prompt, token_ids=ids), scored, has_text=False)
 
 
 class QuestionMaker(TokenExampleMaker):
     def question(self, row: Row, room: int, *, hands_on_columns: bool) -> Question:
         with row.blamed():
             is_text = is_plain_text(row)
-            turns, answers = ([dict(user_turn(plain_text(row)))], []) if is_text else question_and_answers(row)
-            decoded = [*map(self.with_decoded_media, turns)]
+            answers: list[str] = []
+            if is_text:
+                turns = [dict(user_turn(plain_text(row)))]
+            else:
+                turns, answers = question_and_answers(row)
+            decoded = [self.with_decoded_media(turn) for turn in turns]
             if is_text or self.tokenizer.template is None:
                 row.notes.add("The prompt is continued as it is, with no chat template.")
                 prompt = self.builder.raw(decoded)
@@ -64,7 +69,8 @@ class QuestionMaker(TokenExampleMaker):
                 thinks = chat.thinks
             self.check_vocabulary(prompt)
             row.finish(hands_on_columns=hands_on_columns)
-        return Question(row, prompt, turns if holds_conversation(row) else text_of(turns[-1]), answers, room, thinks)
+        original = turns if holds_conversation(row) else text_of(turns[-1])
+        return Question(row, prompt, original, answers, room, thinks)
 
 
 class Questions(NamedTuple):
@@ -79,7 +85,8 @@ class RepeatedQuestions(PackedSequences):
     """The `BatchSource` in which each question comes several times in a row."""
 
     def __str__(self) -> str:
-        return f"{len(self._frames)} prompts with {self._order.repeats} replies each, in {self.length} tokens"
+        repeats = self._order.repeats
+        return f"{self.per_epoch // repeats} prompts with {repeats} replies each, in {self.length} tokens"
 
     def batch(self, numbers: Sequence[int | None], local: Sequence[int] | None = None) -> Any:
         return Questions(numbers, local, self.examples_of(numbers))

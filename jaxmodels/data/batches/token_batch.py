@@ -1,6 +1,7 @@
 """A batch of token sequences with their media, and how examples are laid into one."""
 
 import collections
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -11,7 +12,10 @@ from jaxmodels.data.examples.tokens import TokenExample
 
 
 class TokenBatch(NamedTuple):
-    """A batch of sequences. Each row holds up to M frames of each group of media."""
+    """A batch of sequences. Each row holds up to M frames of each group of media.
+
+    The arrays are NumPy's on the host, and JAX's inside the step.
+    """
 
     tokens: Any  # [B, T]
     positions: Any  # [B, T], -1 on padding
@@ -55,17 +59,23 @@ class Span(NamedTuple):
 def padded_length(inputs: int) -> int:
     """Rounds a length up to a multiple that the attention kernels take."""
     multiple = 128 if inputs > 128 else 16
-    return max(inputs + -inputs % multiple, multiple)
+    return max(math.ceil(inputs / multiple), 1) * multiple
 
 
 def empty_batch(rows: int, length: int, media: MediaShapes) -> TokenBatch:
-    def filled(value: int) -> np.ndarray:
-        return np.full((rows, length), value, np.int32)
+    def filled(value: int, *trailing_shape: int) -> np.ndarray:
+        return np.full((rows, length, *trailing_shape), value, np.int32)
 
-    arrays = {kind: tuple(np.zeros((rows, *shape), dtype) for shape, dtype in each) for kind, each in media.items()}
-    slots = {kind: np.stack([filled(-1)] * 2, -1) for kind in media}
+    def zeros(group: str) -> tuple[np.ndarray, ...]:
+        return tuple(np.zeros((rows, *shape), dtype) for shape, dtype in media[group])
+
     return TokenBatch(
-        filled(0), filled(-1), filled(-1), arrays, slots, np.stack([filled(0)] * 3, -1) if media else None
+        tokens=filled(0),
+        positions=filled(-1),
+        targets=filled(-1),
+        media={group: zeros(group) for group in media},
+        soft_token_indices={group: filled(-1, 2) for group in media},
+        rope_offsets=filled(0, 3) if media else None,
     )
 
 
@@ -85,26 +95,28 @@ def collate(
 
 
 def _place_tokens(batch: TokenBatch, row: int, column: int, span: Span, bos_id: int | None) -> None:
-    own = slice(span.start, span.start + span.inputs + 1)
-    place = (row, slice(column, column + span.inputs))
-    ids = np.array(span.example.prompt.token_ids[own])
+    in_example = slice(span.start, span.start + span.inputs + 1)
+    in_batch = (row, slice(column, column + span.inputs))
+    ids = np.array(span.example.prompt.token_ids[in_example])
     if span.start and bos_id is not None:
         ids[0] = bos_id  # The token that it replaces was the last target of the span before.
-    batch.tokens[place] = ids[:-1]
-    batch.positions[place] = np.arange(span.inputs)
-    batch.targets[place] = np.where(span.example.scored[own], ids, -1)[1:]
+    batch.tokens[in_batch] = ids[:-1]
+    batch.positions[in_batch] = np.arange(span.inputs)
+    batch.targets[in_batch] = np.where(span.example.scored[in_example], ids, -1)[1:]
     if span.example.media:
-        batch.rope_offsets[place] = span.example.prompt.rope_offsets()[: span.inputs]
+        batch.rope_offsets[in_batch] = span.example.prompt.rope_offsets()[: span.inputs]
 
 
 def _place_media(batch: TokenBatch, row: int, column: int, span: Span, frames: dict[str, int]) -> None:
     """`frames` counts those of each group that the row already holds."""
-    for item, slots in span.example.prompt.placed_media():
+    for item, placeholders in span.example.prompt.placed_media():
         group = span.groups[item.kind]
         first = frames[group]
         count = len(item.arrays[0])
         for target, values in zip(batch.media[group], item.arrays, strict=True):
-            target[(row, slice(first, first + count), *map(slice, values.shape[1:]))] = values
-        sources = np.indices((count, item.placeholder_count)).reshape(2, -1).T + np.array([first, 0])
-        batch.soft_token_indices[group][row, np.add(slots, column)] = sources
+            unpadded = [slice(size) for size in values.shape[1:]]
+            target[row, first : first + count, *unpadded] = values
+        frame_and_token = np.indices((count, item.placeholder_count)).reshape(2, -1).T
+        frame_and_token[:, 0] += first
+        batch.soft_token_indices[group][row, np.add(placeholders, column)] = frame_and_token
         frames[group] += count

@@ -25,6 +25,7 @@ class Augmenter:
         """The class that each one becomes in a mirror, where that is another."""
         background = class_number("background", classes)
         self._corners = UNLABELLED if background is None else background
+        """The class of the corners that a rotation leaves empty."""
 
     def __call__(
         self, picture: Image.Image, labels: np.ndarray, rng: np.random.Generator
@@ -32,9 +33,9 @@ class Augmenter:
         def happens(kind: str, odds: float) -> bool:
             return kind in self._kinds and rng.random() < odds
 
-        fits = np.divide(self._size, picture.size)
+        ratios = np.divide(self._size, picture.size)
         # Without crops, a large photo only loses the detail that the model would not see.
-        scale = fits.min() * rng.uniform(0.4, 2) if "crop" in self._kinds else min(fits.max(), 1)
+        scale = ratios.min() * rng.uniform(0.4, 2) if "crop" in self._kinds else min(ratios.max(), 1)
         width, height = (max(round(side * scale), 1) for side in picture.size)
         picture = picture.resize((width, height), Image.Resampling.BOX if scale < 1 else Image.Resampling.BICUBIC)
         mask = Image.fromarray(labels.astype(np.uint8)).resize(picture.size, Image.Resampling.NEAREST)
@@ -53,7 +54,9 @@ class Augmenter:
         if happens("mirror", 0.5):
             picture = ImageOps.mirror(picture)
             mask = ImageOps.mirror(mask).point([self.twins.get(number, number) for number in range(256)])
-        return _recoloured(picture, rng) if "colour" in self._kinds else picture, np.asarray(mask)
+        if "colour" in self._kinds:
+            picture = _recoloured(picture, rng)
+        return picture, np.asarray(mask)
 
     def _cropped(
         self, picture: Image.Image, mask: Image.Image, rng: np.random.Generator
@@ -63,7 +66,8 @@ class Augmenter:
         mask = ImageOps.expand(mask, (0, 0, max(width - mask.width, 0), max(height - mask.height, 0)), UNLABELLED)
         corners = rng.integers((mask.width - width + 1, mask.height - height + 1), size=(_CROP_TRIES, 2))
         for left, top in corners.tolist():
-            counts = mask.crop(box := (left, top, left + width, top + height)).histogram()[:UNLABELLED]
+            box = (left, top, left + width, top + height)
+            counts = mask.crop(box).histogram()[:UNLABELLED]
             if max(counts) < _LARGEST_SHARE * sum(counts):
                 break
         return picture.crop(box), mask.crop(box)
@@ -75,11 +79,11 @@ def _twins(classes: Sequence[str]) -> dict[int, int]:
     twins = {}
     for words, number in numbers.items():
         twin = numbers.get(tuple(_OTHER_SIDE.get(word, word) for word in words))
-        if twin is None and {"left", "right"} & {*words}:
-            others = ",".join(kind for kind in AUGMENTATIONS if kind != "mirror")
+        if twin is None and {"left", "right"} & set(words):
+            without_mirror = ",".join(kind for kind in AUGMENTATIONS if kind != "mirror")
             raise InputError(
                 f"A mirror would put {classes[number]} on the other side, for which there is no class. Add one with "
-                f"--classes, or leave the mirror out, as in --augment {others}."
+                f"--classes, or leave the mirror out, as in --augment {without_mirror}."
             )
         if twin is not None and twin != number:
             twins[number] = twin
@@ -91,11 +95,14 @@ def _recoloured(picture: Image.Image, rng: np.random.Generator) -> Image.Image:
     # A hue is one of 256 steps here, so 36 degrees are 25.6.
     drawn = rng.uniform((-32, 0.5, 0.5, -25.6), (32, 1.5, 1.5, 25.6))
     brightness, contrast, saturation, hue = np.where(rng.random(4) < 0.5, drawn, (0, 1, 1, 0))
-    before, after = rng.permutation([contrast, 1])
-    picture = _mapped(picture, *[(_LEVELS + brightness).clip(0, 255) * before] * 3)
+    # The contrast changes either before the saturation and the hue, or after them.
+    contrast_before, contrast_after = rng.permutation([contrast, 1])
+    levels = (_LEVELS + brightness).clip(0, 255) * contrast_before
+    picture = _mapped(picture, levels, levels, levels)
     if saturation != 1 or hue:
         picture = _mapped(picture.convert("HSV"), (_LEVELS + round(hue)) % 256, _LEVELS * saturation, _LEVELS)
-    return _mapped(picture.convert("RGB"), *[_LEVELS * after] * 3)
+    levels = _LEVELS * contrast_after
+    return _mapped(picture.convert("RGB"), levels, levels, levels)
 
 
 def _mapped(picture: Image.Image, *channels: np.ndarray) -> Image.Image:

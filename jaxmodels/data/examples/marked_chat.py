@@ -43,9 +43,11 @@ def with_reasoning_apart(turn: Turn, template: ChatTemplate) -> Turn:
     is_text = all(part["type"] == "text" for part in content_parts(turn))
     # Where the prompt opens the thought, a recorded reply has only its end.
     if is_text and "</think>" in template.text and "</think>" in text and "<think>" not in text:
-        turn = turn | {"content": (text := f"<think>\n{text}")}
+        text = f"<think>\n{text}"
+        turn = turn | {"content": text}
     knows_reasoning = "reasoning" in template.text or "<|channel>" in template.text
-    if is_text and knows_reasoning and (thought := INLINE_THOUGHT.fullmatch(text)):
+    thought = INLINE_THOUGHT.fullmatch(text)
+    if is_text and knows_reasoning and thought:
         return turn | {"reasoning_content": thought[1].strip(), "content": thought[2].lstrip()}
     return turn
 
@@ -58,7 +60,10 @@ def _has_reasoning(turn: Turn) -> bool:
 def locate_pieces(
     builder: PromptBuilder, turns: Sequence[Turn], variables: Mapping[str, Any]
 ) -> tuple[str, list[ChatPiece]]:
-    """Renders the turns of `builder.turns`. It refuses them if anything is dropped but reasoning, as is the custom."""
+    """Renders the turns of `builder.turns`. It refuses them if the template drops anything but reasoning.
+
+    Templates customarily drop the reasoning of earlier turns.
+    """
     marker = _Marker()
     marked = builder.render([marker.turn(number, turn) for number, turn in enumerate(turns)], False, variables)
     text = builder.render(turns, False, variables)
@@ -105,22 +110,29 @@ class _Marker:
             marked["tool_calls"] = [self._call(number, call) for call in calls]
         if results := turn.get("tool_responses"):
             marked["tool_responses"] = [
-                each | {"response": self._context(number, each.get("response"))} for each in results
+                result | {"response": self._context(number, result.get("response"))} for result in results
             ]
-        if turn["role"] == "assistant" and isinstance(content, str) and not (calls or results or content.strip()):
-            marked["content"] += self._new(number, "reply")[0]  # An empty reply still has its end to learn.
+        is_blank = isinstance(content, str) and not content.strip()
+        if turn["role"] == "assistant" and is_blank and not calls and not results:
+            marked["content"] += self._start_mark(number, "reply")  # An empty reply still has its end to learn.
         return marked
 
-    def _new(self, number: int, kind: str, text: str = "") -> tuple[str, str]:
+    def _add_piece(self, number: int, kind: str, text: str) -> tuple[str, str]:
+        """Returns the marks of the piece's start and end."""
         first = 2 * len(self.pieces)
         self.pieces.append(ChatPiece(number, kind, text=text))
         return MARK.format(first), MARK.format(first + 1)
+
+    def _start_mark(self, number: int, kind: str, text: str = "") -> str:
+        """Adds a piece whose end is not marked."""
+        start, _ = self._add_piece(number, kind, text)
+        return start
 
     def _enclosed(self, number: int, kind: str, text: str) -> str:
         """Puts the marks inside the white space, which the template may trim."""
         if not (core := text.strip()):
             return text
-        start, end = self._new(number, kind, core)
+        start, end = self._add_piece(number, kind, core)
         return text.replace(core, start + core + end, 1)
 
     def _reply(self, number: int, text: str) -> str:
@@ -132,17 +144,21 @@ class _Marker:
         return opening + reasoning + closing + self._enclosed(number, "reply", thought[2])
 
     def _call(self, number: int, call: dict[str, Any]) -> dict[str, Any]:
-        return call | {"function": call["function"] | {"name": self._new(number, "call")[0] + call["function"]["name"]}}
+        function = call["function"]
+        name = self._start_mark(number, "call") + function["name"]
+        return call | {"function": function | {"name": name}}
 
     def _context(self, number: int, value: Any) -> Any:
         if isinstance(value, Mapping) and value:
-            # Its values may all be numbers. The last key stays the last with a mark, if the template sorts them.
-            last = max(value, key=lambda key: str(key).lower())
-            return {f"{key}{self._new(number, 'context')[0]}" if key == last else key: value[key] for key in value}
-        if isinstance(value, str) and (
-            place := next(filter(None, (each.search(value) for each in _MARK_PLACES)), None)
-        ):
-            return value[: place.end()] + self._new(number, "context", value.strip())[0] + value[place.end() :]
+            # An object's values may all be numbers, so a key is marked. The last stays last if the template sorts them.
+            last_key = max(value, key=lambda key: str(key).lower())
+            marked_key = f"{last_key}{self._start_mark(number, 'context')}"
+            return {marked_key if key == last_key else key: value[key] for key in value}
+        if isinstance(value, str):
+            for pattern in _MARK_PLACES:
+                if place := pattern.search(value):
+                    mark = self._start_mark(number, "context", value.strip())
+                    return value[: place.end()] + mark + value[place.end() :]
         return value
 
 
@@ -161,13 +177,16 @@ def render_row(builder: PromptBuilder, row: Row, messages: list[Turn]) -> ChatRe
     variables = template_variables(row)
     messages = [with_reasoning_apart(turn, template) for turn in messages]
     turns = builder.turns(messages)
-    thinks = any(map(_has_reasoning, messages))
-    if template.can_think and not variables.setdefault("enable_thinking", thinks) and thinks:
-        raise InputError("it has reasoning, but its `enable_thinking` is false. Remove one of the two.")
+    has_reasoning = any(map(_has_reasoning, messages))
+    switch = None
+    if template.can_think:
+        switch = bool(variables.setdefault("enable_thinking", has_reasoning))
+        if has_reasoning and not switch:
+            raise InputError("it has reasoning, but its `enable_thinking` is false. Remove one of the two.")
     text, pieces = locate_pieces(builder, turns, variables)
     row.notes |= {f"The template argument `{name}` is not used." for name in variables if not template.mentions(name)}
-    for key, value in {(key, str(turn[key])) for turn in turns for key in turn if key not in KNOWN_KEYS}:
+    extra_items = {(key, str(turn[key])) for turn in turns for key in turn if key not in KNOWN_KEYS}
+    for key, value in extra_items:
         if not template.mentions(key) or (key == "name" and value not in text):
             row.notes.add(f"The key `{key}` of a message is not used.")
-    switch = bool(variables["enable_thinking"]) if template.can_think else None
     return ChatRendering(messages, variables, text, pieces, switch)

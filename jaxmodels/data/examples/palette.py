@@ -1,4 +1,4 @@
-"""Palettes, which say what class each colour of a mask stands for: JSON, a table, or CVAT's label map."""
+"""Palettes, which say what class each colour of a mask stands for: JSON, a spreadsheet, or CVAT's label map."""
 
 import json
 import os
@@ -6,24 +6,31 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from jaxmodels.data.rows.columns import Columns
-from jaxmodels.data.sources.spreadsheets import table_records
+from jaxmodels.data.sources.spreadsheets import spreadsheet_records
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.files import local_path, parse_json, read_lines, read_text
 from jaxmodels.inputs.pictures.masks import UNLABELLED, Colours, class_number
 from jaxmodels.progress import log
 
 PaletteSource = str | os.PathLike[str] | Mapping[str, Any]
-_Entry = tuple[str, Any, Any]
-"""What follows the file's name in its place, a class's name, and its colour as it was written."""
 
 _IGNORED = ("void", "ignore", "unlabelled", "unlabeled")
 _HEADER = Columns(tuple(("label", column) for column in ("name", "r", "g", "b", "color", "colour")))
-"""The columns by which a table's header is found."""
+"""The columns by which a spreadsheet's header is found."""
+
+
+class _Entry(NamedTuple):
+    """A class's name and colour, as the user wrote them."""
+
+    place: str
+    """What follows the file's name in a message."""
+    name: Any
+    colour: Any
 
 
 @dataclass(frozen=True)
@@ -33,14 +40,15 @@ class Palette:
     """The class of each colour, which is spelt `#rrggbb`. Several colours may share one."""
 
     @classmethod
-    def read(cls, given: PaletteSource) -> Self:
-        if not isinstance(given, str | os.PathLike | Mapping):
-            raise InputError(f"`palette` is {given!r:.80}. Give a file's path, or a dict of names and colours.")
-        source = "The palette" if isinstance(given, Mapping) else os.fspath(given)
-        entries, form = _entries(given if isinstance(given, Mapping) else local_path(given))
+    def read(cls, palette: PaletteSource) -> Self:
+        if not isinstance(palette, str | os.PathLike | Mapping):
+            raise InputError(f"`palette` is {palette!r:.80}. Give a file's path, or a dict of names and colours.")
+        source = "The palette" if isinstance(palette, Mapping) else os.fspath(palette)
+        entries, form = _entries(palette if isinstance(palette, Mapping) else local_path(palette))
         names: dict[str, str] = {}
         for place, name, written in entries:
-            if not (isinstance(name, str) and (name := name.strip())):
+            name = name.strip() if isinstance(name, str) else ""
+            if not name:
                 raise InputError(f"{source}{place}: the class has no name. Give {form}.")
             if not (colour := _hexadecimal(written)):
                 raise InputError(
@@ -70,45 +78,50 @@ class Palette:
         return tuple((colour, UNLABELLED if number is None else number) for colour, number in pairs)
 
 
-def _entries(given: Path | Mapping[str, Any]) -> tuple[Iterator[_Entry], str]:
+def _entries(palette: Path | Mapping[str, Any]) -> tuple[Iterator[_Entry], str]:
     """Also returns how such a palette is written, for an error's message."""
-    if isinstance(given, Mapping) or given.suffix.lower() == ".json":
-        value = given if isinstance(given, Mapping) else parse_json(read_text(given), given)
+    if isinstance(palette, Mapping) or palette.suffix.lower() == ".json":
+        value = palette if isinstance(palette, Mapping) else parse_json(read_text(palette), palette)
         return _json_entries(value), '{"cat": [255, 0, 0], "dog": "#00ff00"}, or a list of objects with name and color'
-    if given.suffix.lower() in (".csv", ".tsv"):
+    if palette.suffix.lower() in (".csv", ".tsv"):
         form = "the header name,r,g,b or name,color, and a row for each colour"
-        if not re.search(r"\bname\b", read_text(given), re.IGNORECASE):
-            raise InputError(f"{given} has no column `name`. Give {form}.")
-        records = table_records(given, str(given), _HEADER)
-        return ((place, *_fields(json.loads(row))) for place, row in records), form
-    return _label_map_entries(given), "lines such as cat:255,0,0, or name the file .json or .csv if it is one"
+        if not re.search(r"\bname\b", read_text(palette), re.IGNORECASE):
+            raise InputError(f"{palette} has no column `name`. Give {form}.")
+        records = spreadsheet_records(palette, str(palette), _HEADER)
+        return (_entry_of(place, json.loads(row)) for place, row in records), form
+    return _label_map_entries(palette), "lines such as cat:255,0,0, or name the file .json or .csv if it is one"
 
 
 def _json_entries(value: Any) -> Iterator[_Entry]:
     if isinstance(value, Mapping):
-        yield from ((f", `{name}`", name, colour) for name, colour in value.items())
+        yield from (_Entry(f", `{name}`", name, colour) for name, colour in value.items())
     elif isinstance(value, list):
         for number, record in enumerate(value, 1):
-            yield f", entry {number}", *_fields(record if isinstance(record, Mapping) else {})
+            yield _entry_of(f", entry {number}", record if isinstance(record, Mapping) else {})
 
 
 def _label_map_entries(path: Path) -> Iterator[_Entry]:
     """Reads `name:r,g,b:parts:actions`, of which a mask has no use for the last two."""
     for number, line in enumerate(read_lines(path), 1):
         if line.strip() and not line.lstrip().startswith("#"):
-            name, colour, *_ = f"{line}:".split(":")
-            yield f", line {number}", name, colour
+            name, _, rest = line.partition(":")
+            colour, _, _ = rest.partition(":")
+            yield _Entry(f", line {number}", name, colour)
 
 
-def _fields(record: Mapping[str, Any]) -> tuple[Any, Any]:
+def _entry_of(place: str, record: Mapping[str, Any]) -> _Entry:
     cells = {key.casefold(): value for key, value in record.items()}
-    return cells.get("name"), cells.get("color") or cells.get("colour") or [cells.get(key) for key in "rgb"]
+    colour = cells.get("color") or cells.get("colour") or [cells.get(key) for key in "rgb"]
+    return _Entry(place, cells.get("name"), colour)
 
 
 def _hexadecimal(colour: Any) -> str | None:
     """Takes `#rrggbb`, or three whole numbers in a list or between commas."""
     text = ",".join(map(str, colour)) if isinstance(colour, list | tuple | np.ndarray) else str(colour)
-    if re.fullmatch("#[0-9a-f]{6}", text := text.strip().lower()):
+    text = text.strip().lower()
+    if re.fullmatch("#[0-9a-f]{6}", text):
         return text
-    values = [int(each) for each in text.split(",")] if re.fullmatch(r"\d{1,3}(\s*,\s*\d{1,3}){2}", text) else []
-    return f"#{bytes(values).hex()}" if values and max(values) < 256 else None
+    if not re.fullmatch(r"\d{1,3}(\s*,\s*\d{1,3}){2}", text):
+        return None
+    channels = [int(channel) for channel in text.split(",")]
+    return f"#{bytes(channels).hex()}" if max(channels) < 256 else None

@@ -26,9 +26,9 @@ class Preview:
             "text": self.tokenizer.spell(self.example.prompt.token_ids),
             "targets": [text for is_target, text in self._stretches() if is_target],
             "tokens": self.example.length,
-            **{
-                name: kinds.count(kind) for name, kind in (("images", "image"), ("clips", "audio"), ("videos", "video"))
-            },
+            "images": kinds.count("image"),
+            "clips": kinds.count("audio"),
+            "videos": kinds.count("video"),
         }
 
     def as_text(self, longest: int | None = None) -> str:
@@ -49,4 +49,6 @@ class Preview:
 
 def previews_of(row: Row, examples: Mapping[str, TokenExample], tokenizer: Tokenizer) -> list[Preview]:
     """Takes the row's sequences by name, such as "chosen". A row's only sequence has an empty name."""
-    return [Preview(f"{row.place}, {name}" if name else row.place, each, tokenizer) for name, each in examples.items()]
+    return [
+        Preview(f"{row.place}, {name}" if name else row.place, example, tokenizer) for name, example in examples.items()
+    ]

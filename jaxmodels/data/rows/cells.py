@@ -1,4 +1,4 @@
-"""Values as tables hold them."""
+"""Values as spreadsheets and Parquet files hold them."""
 
 import ast
 import contextlib
@@ -13,7 +13,7 @@ _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 
 
 def parsed(value: Any, name: str) -> Any:
-    """Returns a list or an object that a table stores as text: as JSON, or as pandas spells it."""
+    """Returns a list or an object that a cell stores as text: as JSON, or as pandas spells it."""
     if not isinstance(value, str):
         return value
     try:
@@ -27,10 +27,13 @@ def parsed(value: Any, name: str) -> Any:
 def _as_pandas_spells_it(text: str) -> Any:
     """Reads Python's spelling of a list or an object, or NumPy's of an array of those, which has no commas."""
     if re.fullmatch(rf"\[(?:{_QUOTED})(?:\s+(?:{_QUOTED}))+\]", text):
-        return [ast.literal_eval(each) for each in re.findall(_QUOTED, text)]
+        return [ast.literal_eval(quoted) for quoted in re.findall(_QUOTED, text)]
     # A line break inside a text is escaped, so a real one can only part two items.
     text = text.replace("}\n {", "}, {")
-    if not text.startswith(("[", "{")) or repr(literal := ast.literal_eval(text)) != text:
+    if not text.startswith(("[", "{")):
+        raise ValueError(text)
+    literal = ast.literal_eval(text)
+    if repr(literal) != text:
         raise ValueError(text)
     return literal
 
@@ -42,7 +45,9 @@ def as_boolean(value: Any) -> bool | None:
 
 
 def listed(value: Any) -> list[Any]:
-    return [] if value is None else value if isinstance(value, list) else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 class ClassName(str):

@@ -52,12 +52,15 @@ class Columns:
     """Each is a field, or "ignore", and the column that the user named for it."""
 
     @classmethod
-    def parse(cls, given: ColumnsGiven) -> Self:
-        if isinstance(given, str):
-            pairs = [pair.partition("=")[::2] for pair in split_names(given)]
-        else:
-            several = ((name, [each] if isinstance(each, str) else each) for name, each in (given or {}).items())
-            pairs = [(name, column) for name, columns in several for column in columns]
+    def parse(cls, mapping: ColumnsGiven) -> Self:
+        pairs = []
+        if isinstance(mapping, str):
+            for pair in split_names(mapping):
+                name, _, column = pair.partition("=")
+                pairs.append((name, column))
+        elif mapping:
+            for name, columns in mapping.items():
+                pairs += [(name, column) for column in ([columns] if isinstance(columns, str) else columns)]
         for name, column in pairs:
             if not column or _folded(name) not in (*_FIELD_OF, "ignore"):
                 raise InputError(
@@ -73,8 +76,8 @@ class Columns:
         return ("ignore", _folded(column)) in self.pairs
 
     def absent_from(self, columns: Iterable[str]) -> list[str]:
-        found = {*map(_folded, columns)}
-        return [column for name, column in self.pairs if name != "ignore" and column not in found]
+        present = {_folded(column) for column in columns}
+        return [column for name, column in self.pairs if name != "ignore" and column not in present]
 
     @functools.lru_cache(maxsize=256)  # noqa: B019  Rows have few different sets of columns.
     def match(self, columns: tuple[str, ...]) -> dict[str, list[str]]:
@@ -87,11 +90,11 @@ class Columns:
         for field, known in _NAMES.items():
             named = [column for name, column in self.pairs if name == field]
             wanted = named or [column for column in known if column not in mapped]
-            matches[field] = [column for each in wanted for column in spellings.get(each, ())]
+            matches[field] = [column for folded in wanted for column in spellings.get(folded, ())]
         return matches
 
     @functools.lru_cache(maxsize=256)  # noqa: B019
     def unclaimed(self, columns: tuple[str, ...]) -> tuple[str, ...]:
         """Returns the columns that hold no field, and that the user has not left out."""
-        claimed = {column for each in self.match(columns).values() for column in each}
+        claimed = {column for matches in self.match(columns).values() for column in matches}
         return tuple(column for column in columns if column not in claimed and not self.ignores(column))

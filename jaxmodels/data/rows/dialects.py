@@ -1,8 +1,8 @@
-"""Rewrites a row as other trainers and as tables spell it into the columns that `forms.py` reads."""
+"""Rewrites a row as other trainers and spreadsheets spell it into the columns that `forms.py` reads."""
 
 import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -25,11 +25,11 @@ _FURTHER_NAMES = {
 }
 
 
-def in_standard_form(row: Row, *, is_table: bool, is_json: bool) -> Row:
-    """A table such as CSV has only text in its cells. Parquet has lists, but people store them as text there too."""
+def in_standard_form(row: Row, *, is_spreadsheet: bool, is_json: bool) -> Row:
+    """A spreadsheet has only text in its cells. Parquet has lists, but people store them as text there too."""
     with row.blamed():
         row = _changed(row, _messages_in_json_texts(row) if is_json else _parsed_messages(row))
-        if is_table:
+        if is_spreadsheet:
             row = _changed(row, _parsed_answers(row))
         for rewrite in (_nested_input, _further_names, _ranked_answers, _label, _messages, _lone_reply):
             row = _changed(row, rewrite(row))
@@ -47,16 +47,21 @@ def _changed(row: Row, cells: Mapping[str, Any]) -> Row:
 
 
 def _messages_in_json_texts(row: Row) -> dict[str, Any]:
-    """JSON has lists of its own, so one text that spells messages is meant as text. Two have come from a table."""
+    """JSON has lists, so one cell that spells messages is meant as text. Two such have come from a spreadsheet."""
     with contextlib.suppress(InputError):
-        if "messages" not in row and len(cells := _parsed_messages(row)) > 1:
+        cells = {} if "messages" in row else _parsed_messages(row)
+        if len(cells) > 1:
             return cells
     return {}
 
 
+def _filled_columns(row: Row, fields: Iterable[str]) -> list[str]:
+    return [column for field in fields if (column := row.column_of(field))]
+
+
 def _parsed_messages(row: Row) -> dict[str, Any]:
     cells = {}
-    for column in filter(None, map(row.column_of, _HOLDERS_OF_MESSAGES)):
+    for column in _filled_columns(row, _HOLDERS_OF_MESSAGES):
         text = row.values[column]
         if column == row.column_of("messages") and isinstance(text, str):
             cells[column] = parsed(text, column)
@@ -74,7 +79,7 @@ def _parsed_messages(row: Row) -> dict[str, Any]:
 def _parsed_answers(row: Row) -> dict[str, Any]:
     """A list under a plural name holds several answers, and one under a name such as `output` is the reply's text."""
     cells = {}
-    for column in filter(None, map(row.column_of, ("answer", "caption"))):
+    for column in _filled_columns(row, ("answer", "caption")):
         text = row.values[column]
         name = column.strip().casefold()
         if not isinstance(text, str) or name in _WHOLE_REPLIES:
@@ -104,9 +109,10 @@ def _further_names(row: Row) -> dict[str, Any]:
         if field in row or row.columns.names(field) or (field == "answer" and "chosen" in row):
             continue
         filled = {column.strip().casefold(): column for column in row.unclaimed if not is_empty(row.values[column])}
-        if found := next((filled[name] for name in names if name in filled), None):
-            cells |= {found: None, field: row.values[found]}
-    return cells if {"prompt", "input"} & cells.keys() or "prompt" in row or "input" in row else {}
+        if source := next((filled[name] for name in names if name in filled), None):
+            cells |= {source: None, field: row.values[source]}
+    has_prompt = any(field in cells or field in row for field in ("prompt", "input"))
+    return cells if has_prompt else {}
 
 
 def _ranked_answers(row: Row) -> dict[str, Any]:
@@ -115,14 +121,14 @@ def _ranked_answers(row: Row) -> dict[str, Any]:
     answers = row.peek("answer")
     if not column or not isinstance(answers, list) or len(answers) < 2:
         return {}
-    if not all(isinstance(each, Mapping) and isinstance(each.get("rank"), int | float) for each in answers):
+    if not all(isinstance(answer, Mapping) and isinstance(answer.get("rank"), int | float) for answer in answers):
         return {}
-    best, second, *_ = sorted(answers, key=lambda each: each["rank"])
+    best, second, *_ = sorted(answers, key=lambda answer: answer["rank"])
     return {column: best.get("answer"), "rejected": second.get("answer")} if "answer" in best else {}
 
 
 def _label(row: Row) -> dict[str, Any]:
-    """A label of false marks a bad reply. A table spells it as text, and LLaMA-Factory calls it `kto_tag`."""
+    """A label of false marks a bad reply. A spreadsheet spells it as text, and LLaMA-Factory calls it `kto_tag`."""
     if "answer" not in row and "messages" not in row:
         return {}
     tag = next((column for column in row.unclaimed if column.strip().casefold() == "kto_tag"), None)
@@ -139,15 +145,17 @@ def _label(row: Row) -> dict[str, Any]:
 
 def _messages(row: Row) -> dict[str, Any]:
     cells = {}
-    for column in filter(None, map(row.column_of, _HOLDERS_OF_MESSAGES)):
-        given = row.values[column]
+    for column in _filled_columns(row, _HOLDERS_OF_MESSAGES):
+        cell = row.values[column]
         if column == row.column_of("messages"):
-            given = parsed(given, column)
-        elif not holds_messages(given):
+            cell = parsed(cell, column)
+        elif not holds_messages(cell):
             continue
-        messages = [given] if isinstance(given, Mapping) else given
-        if isinstance(messages, list) and (standard := standard_messages(messages, row.columns.ignores)) != messages:
-            cells[column] = standard
+        messages = [cell] if isinstance(cell, Mapping) else cell
+        if isinstance(messages, list):
+            standard = standard_messages(messages, row.columns.ignores)
+            if standard != messages:
+                cells[column] = standard
     return cells
 
 
@@ -155,12 +163,13 @@ def _lone_reply(row: Row) -> dict[str, Any]:
     """ms-swift writes plain text as a conversation that has only the assistant's turn."""
     column = row.column_of("messages")
     messages = row.peek("messages")
-    if not column or not holds_messages(messages) or len(messages) != 1 or not isinstance(messages, list):
+    if not column or not isinstance(messages, list) or len(messages) != 1 or not holds_messages(messages):
         return {}
-    is_bare = messages[0].keys() == {"role", "content"} and messages[0]["role"] == "assistant"
+    (message,) = messages
+    is_bare = message.keys() == {"role", "content"} and message["role"] == "assistant"
     has_more = any(name in row for name in ("text", "prompt", "system", "tools", *TOWER_OF))
-    is_text = is_bare and not has_more and isinstance(messages[0]["content"], str)
-    return {column: None, "text": messages[0]["content"]} if is_text and not row.columns.names("messages") else {}
+    is_text = is_bare and not has_more and isinstance(message["content"], str)
+    return {column: None, "text": message["content"]} if is_text and not row.columns.names("messages") else {}
 
 
 def _refuse_grounding(row: Row) -> None:

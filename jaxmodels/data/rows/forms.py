@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxmodels.data.rows.answers import answers_of
@@ -16,7 +16,7 @@ from jaxmodels.inputs.media import TOWER_OF, TRANSCRIPTION_PROMPT
 from jaxmodels.inputs.prompt import content_parts
 
 _DEFAULT_PROMPTS = {"audio": TRANSCRIPTION_PROMPT, "image": "Describe this image.", "video": "Describe this video."}
-_PLACEHOLDER = re.compile(r"^<(image|audio|video)>\n|\n<(image|audio|video)>$")
+_MEDIA_TAG = re.compile(r"^<(image|audio|video)>\n|\n<(image|audio|video)>$")
 SIDES = ("chosen", "rejected")
 _SEVERAL_ANSWERS = "Of several answers, only the first is used."
 _FORMS = "Give `messages`, `prompt` and `answer`, or `text`, or name your own as in --columns prompt=NAME,answer=NAME"
@@ -30,18 +30,21 @@ def has_plain_text(row: Row) -> bool:
 
 def is_plain_text(row: Row) -> bool:
     """Tells whether to train on `text` as it is, and refuses a row that could be read either way."""
-    others = [name for name in ("prompt", "answer") if name in row]
-    if not has_plain_text(row) or not others:
+    rival_fields = [name for name in ("prompt", "answer") if name in row]
+    if not has_plain_text(row) or not rival_fields:
         return has_plain_text(row)
-    if (names_text := row.columns.names("text")) != any(map(row.columns.names, others)):
+    names_text = row.columns.names("text")
+    names_rival = any(row.columns.names(name) for name in rival_fields)
+    if names_text != names_rival:
         if names_text:
-            for name in others:
+            for name in rival_fields:
                 row.notes.add(f"The `{name}` is not used.")
                 row.take(name)
         return names_text
     # Alpaca's copies on the hub hold the prompt and the answer once more, in a template of their own.
-    values = [row.peek(name) for name in ("text", *others)]
-    if len(others) == 2 and all(isinstance(each, str) and each in values[0] for each in values):
+    text = row.peek("text")
+    values = [row.peek("prompt"), row.peek("answer")]
+    if isinstance(text, str) and all(isinstance(value, str) and value in text for value in values):
         return False
     row.fail(
         "it can be read as plain `text`, or as a `prompt` and its `answer`. Choose with --columns text=text, or "
@@ -80,8 +83,10 @@ def conversation(row: Row) -> list[Turn]:
 
 def preference(row: Row) -> tuple[list[Turn], list[list[Turn]]]:
     """Returns the prompt, and the chosen and the rejected reply. Two texts that hold their own prompt give no turns."""
+    # Beside `rejected`, the row's usual reply may stand for `chosen`.
+    implies_chosen = "rejected" in row and ("messages" in row or "answer" in row)
     for side in SIDES:
-        if side not in row and not (side == "chosen" and "rejected" in row and ("messages" in row or "answer" in row)):
+        if side not in row and not (side == "chosen" and implies_chosen):
             row.refuse(side, "a reply. --objective dpo takes a `prompt` with a `chosen` and a `rejected` reply")
     has_prompt = any(name in row for name in ("messages", "prompt", "input", *TOWER_OF))
     if not has_prompt and not any(_holds_turns(row, side) for side in SIDES):
@@ -96,7 +101,7 @@ def preference(row: Row) -> tuple[list[Turn], list[list[Turn]]]:
         if any(part["type"] != "text" for reply in replies for turn in reply for part in content_parts(turn)):
             row.fail("a reply holds a medium. Put it into the prompt")
         _add_system_and_media(row, turns)
-    _note_replies(row, [*turns, *itertools.chain(*replies)])
+    _note_replies(row, itertools.chain(turns, *replies))
     return turns, replies
 
 
@@ -140,31 +145,36 @@ def _shared_prompt(row: Row, chosen: list[Turn], rejected: list[Turn]) -> tuple[
     shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
     texts = {text_of(turn).strip() for turn in chosen}
     for name in ("messages", "prompt"):
-        repeated = [*map(text_of, _turns(row, name))] if _holds_turns(row, name) else [row.text(name, "")]
-        if not {each.strip() for each in repeated} <= {"", *texts}:
+        repeated = _texts(_turns(row, name)) if _holds_turns(row, name) else [row.text(name, "")]
+        if not {text.strip() for text in repeated} <= {"", *texts}:
             row.fail(f"its `{name}` is not what `chosen` starts with. Leave it out with --columns ignore={name}")
     return chosen[:shared], [chosen[shared:], rejected[shared:]]
 
 
 def _goes_on_from(turns: list[Turn], longer: list[Turn]) -> bool:
-    return len(longer) > len(turns) and [*map(text_of, longer[: len(turns)])] == [*map(text_of, turns)]
+    return len(longer) > len(turns) and _texts(longer[: len(turns)]) == _texts(turns)
+
+
+def _texts(turns: list[Turn]) -> list[str]:
+    return [text_of(turn) for turn in turns]
 
 
 def _add_system_and_media(row: Row, turns: list[Turn]) -> None:
     if "system" in row and turns[0]["role"] != "system":
         turns.insert(0, {"role": "system", "content": row.text("system")})
     for kind in TOWER_OF:
-        place_media(turns, kind, [*map(unwrapped, row.media_sources(kind))])
+        place_media(turns, kind, [unwrapped(source) for source in row.media_sources(kind)])
     for turn in turns:
         parts = content_parts(turn)
         is_text = turn["role"] == "user" and all(part["type"] == "text" for part in parts)
-        if is_text and not _has_media(row) and (tag := _PLACEHOLDER.search(text_of(turn))):
+        tag = _MEDIA_TAG.search(text_of(turn)) if is_text and not _has_media(row) else None
+        if tag:
             row.fail(f"it has {tag[0].strip()}, and no medium for it. Name one with --columns, or remove the tag")
         if isinstance(turn["content"], list):
             turn["content"] = [_with_medium(row, part) for part in parts]
 
 
-def _note_replies(row: Row, turns: list[Turn]) -> None:
+def _note_replies(row: Row, turns: Iterable[Turn]) -> None:
     replies = (turn for turn in turns if turn["role"] == "assistant")
     row.replies = "\n".join(f"{turn.get('reasoning_content', '')} {text_of(turn)}" for turn in replies)
 
@@ -177,13 +187,15 @@ def question_and_answers(row: Row) -> tuple[list[Turn], list[str]]:
     reply = turns.pop() if turns[-1]["role"] == "assistant" and len(turns) > 1 else None
     if reply and reply.get("tool_calls"):
         row.fail("its last reply is a call, which cannot be compared with a text. Score it by perplexity")
-    answers = (
-        answers_of(row) if "answer" in row and not _holds_turns(row, "answer") else [text_of(reply)] if reply else []
-    )
-    thoughts = [*map(INLINE_THOUGHT.fullmatch, answers)]
+    if "answer" in row and not _holds_turns(row, "answer"):
+        answers = answers_of(row)
+    else:
+        answers = [text_of(reply)] if reply else []
+    thoughts = [INLINE_THOUGHT.fullmatch(answer) for answer in answers]
     if any(thoughts) or (reply and reply.get("reasoning_content")):
         row.notes.add("The reasoning of the expected reply is not used.")
-    return turns, [thought[2].lstrip() if thought else each for each, thought in zip(answers, thoughts, strict=True)]
+    answers = [thought[2].lstrip() if thought else answer for answer, thought in zip(answers, thoughts, strict=True)]
+    return turns, answers
 
 
 def template_variables(row: Row) -> dict[str, Any]:
@@ -192,8 +204,10 @@ def template_variables(row: Row) -> dict[str, Any]:
         variables = parsed(row.take("chat_template_kwargs"), "chat_template_kwargs") or {}
         if not isinstance(variables, Mapping) or variables.keys() & {"messages", "self"}:
             row.refuse("chat_template_kwargs", "an object of the template's other arguments")
-        tools = listed(parsed(row.take("tools"), "tools") or variables.get("tools"))
-        return {**variables, **({"tools": [*map(standard_tool, tools)]} if tools else {})}
+        variables = dict(variables)
+        if tools := listed(parsed(row.take("tools"), "tools") or variables.get("tools")):
+            variables["tools"] = [standard_tool(tool) for tool in tools]
+        return variables
 
 
 def _has_media(row: Row) -> bool:
@@ -201,19 +215,20 @@ def _has_media(row: Row) -> bool:
 
 
 def _turns(row: Row, name: str) -> list[Turn]:
-    given = parsed(row.take(name), name)
-    given = [given] if name in SIDES and isinstance(given, Mapping) else given  # LLaMA-Factory's form.
-    if not isinstance(given, list) or not given:
+    messages = parsed(row.take(name), name)
+    if name in SIDES and isinstance(messages, Mapping):  # LLaMA-Factory's form.
+        messages = [messages]
+    if not isinstance(messages, list) or not messages:
         row.refuse(name, "a list of messages")
     turns = []
-    for turn in given:
+    for turn in messages:
         if isinstance(turn, Mapping):
             turn = {key: turn[key] for key in turn if not row.columns.ignores(key)}
             if {"user", "assistant"} <= turn.keys():  # The Cauldron's form, with a whole exchange in each.
                 turns.append({"role": "user", "content": turn.pop("user")})
                 turn |= {"role": "assistant", "content": turn.pop("assistant")}
         turns.append(turn)
-    return [*map(standard_turn, turns)]
+    return [standard_turn(turn) for turn in turns]
 
 
 def _holds_turns(row: Row, name: str) -> bool:
@@ -224,16 +239,21 @@ def _question(row: Row) -> list[Turn]:
     if holds_conversation(row):
         return _turns(row, "messages" if "messages" in row else "prompt")
     if "prompt" in row or "input" in row:
-        text = "\n\n".join(filter(None, (row.text(name, "") for name in ("prompt", "input"))))
+        paragraphs = [row.text("prompt", ""), row.text("input", "")]
+        text = "\n\n".join(filter(None, paragraphs))
     elif kind := next((kind for kind in _DEFAULT_PROMPTS if kind in row), None):
-        row.notes.add(f'There is no prompt, so a language model is given "{(text := _DEFAULT_PROMPTS[kind])}"')
+        text = _DEFAULT_PROMPTS[kind]
+        row.notes.add(f'There is no prompt, so a language model is given "{text}"')
     else:
         row.fail(f"`prompt` is absent. {_FORMS}")
     history = listed(parsed(row.take("history"), "history"))
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         row.refuse("history", "a list of pairs, each of a prompt and its answer")
-    earlier = [turn for pair in history for turn in zip(("user", "assistant"), pair, strict=True)]
-    return [standard_turn({"role": role, "content": content}) for role, content in (*earlier, ("user", text))]
+    messages = []
+    for prompt, answer in history:
+        messages += [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+    messages.append({"role": "user", "content": text})
+    return [standard_turn(message) for message in messages]
 
 
 def _reply(row: Row) -> list[Turn]:
@@ -249,10 +269,14 @@ def _reply(row: Row) -> list[Turn]:
     if len(texts) > 1:
         row.notes.add(_SEVERAL_ANSWERS)
     reply: Turn = {"role": "assistant", "content": texts[0]}
-    if "tools" in row and (calls := calls_in(texts[0])):
+    calls = calls_in(texts[0]) if "tools" in row else []
+    if calls:
         reply |= {"content": "", "tool_calls": calls}
-    return [reply | ({"reasoning_content": row.text("reasoning")} if "reasoning" in row else {})]
+    if "reasoning" in row:
+        reply["reasoning_content"] = row.text("reasoning")
+    return [reply]
 
 
 def _with_medium(row: Row, part: Mapping[str, Any]) -> Mapping[str, Any]:
-    return part if (kind := part["type"]) == "text" else {"type": kind, kind: row.located(kind, part[kind])}
+    kind = part["type"]
+    return part if kind == "text" else {"type": kind, kind: row.located(kind, part[kind])}

@@ -45,17 +45,18 @@ def stamps(locations: Sequence[str]) -> np.ndarray:
     def stamp(location: str) -> int:
         if location.startswith(_WEB):
             return 0
-        if not is_url(name := without_file_scheme(location)):
+        name = without_file_scheme(location)
+        if not is_url(name):
             return _local_stamp(Path(name))
         folder, _, name = name.rpartition("/")
         return zlib.crc32(listing(folder).get(name, "").encode())
 
-    found = np.zeros(len(locations), np.int64)
+    checksums = np.zeros(len(locations), np.int64)
     with progress("Noting the media files", len(locations), "file") as bar:
-        for index, each in enumerate(locations):
-            found[index] = stamp(each)
+        for index, location in enumerate(locations):
+            checksums[index] = stamp(location)
             bar.update()
-    return found
+    return checksums
 
 
 def _local_stamp(path: Path) -> int:

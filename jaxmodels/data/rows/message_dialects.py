@@ -12,9 +12,11 @@ from jaxmodels.data.rows.turns import INLINE_THOUGHT, ROLES, SEGMENTS, Segment, 
 from jaxmodels.errors import InputError
 
 _CALL = "function_call"
-_OTHER_ROLES = {"tool_call": _CALL, "bot": "assistant", "chatgpt": "assistant"} | dict.fromkeys(
-    ("observation", "observations", "tool_response", "function_response"), "tool"
-)
+_OTHER_ROLES = {
+    "tool_call": _CALL,
+    **dict.fromkeys(("bot", "chatgpt"), "assistant"),
+    **dict.fromkeys(("observation", "observations", "tool_response", "function_response"), "tool"),
+}
 # Whether a turn is learnt, in the words of OpenAI, ms-swift, LLaMA-Factory, axolotl and others.
 _MARKS = (
     "weight",
@@ -35,6 +37,7 @@ _DETAILS = {
     "content": ("train_detail", "training_detail"),
     "reasoning_content": ("reasoning_train_detail", "reasoning_training_detail"),
 }
+_OFFSETS = ("begin_offset", "end_offset")
 _TAGGED_PICTURE = re.compile(r"<img>([^<>]+\.(?:png|jpe?g|webp|bmp|gif)|(?:https?|data):[^<>]+)</img>", re.IGNORECASE)
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
@@ -46,11 +49,11 @@ def holds_messages(value: Any) -> bool:
 
 def standard_messages(messages: Sequence[Any], ignores: Callable[[str], bool]) -> list[Any]:
     """Messages that are standard already come back as they are. So does anything else, for `turns.py` to refuse."""
-    if not all(isinstance(each, Mapping) for each in messages) or all(map(_is_plain, messages)):
+    if not all(isinstance(message, Mapping) for message in messages) or all(map(_is_plain, messages)):
         return list(messages)
     turns: list[Turn] = []
-    for given in messages:
-        message = {key: value for key, value in given.items() if value is not None and not ignores(key)}
+    for original in messages:
+        message = {key: value for key, value in original.items() if value is not None and not ignores(key)}
         for turn, goes_on in _turns_of(message):
             if goes_on and turns and turns[-1].get("role") == "assistant":
                 turns[-1] = _joined(turns[-1], turn)
@@ -73,8 +76,9 @@ def _turns_of(message: Turn) -> Iterator[tuple[Turn, bool]]:
         yield {"role": "user", "content": message.pop(asker)}, False
         message |= {"role": "assistant", "content": message.pop(replier)}
     folded = {str(key).casefold(): key for key in message}
-    for standard, other in (("role", "from"), ("content", "value")):
-        if (key := folded.get(standard, folded.get(other))) is not None:
+    for standard, sharegpt in (("role", "from"), ("content", "value")):
+        key = folded.get(standard, folded.get(sharegpt))
+        if key is not None:
             message[standard] = message.pop(key)
     spelt = str(message.get("role")).casefold().replace("-", "_")
     role = _OTHER_ROLES.get(spelt, spelt)
@@ -112,7 +116,7 @@ def _calls_in(content: Any) -> Turn:
     text = ""
     if isinstance(content, str) and not content.lstrip().startswith(("{", "[")):
         if tagged := _TAGGED_CALL.findall(content):
-            calls = [call for each in tagged for call in listed(parsed(each, "tool_call"))]
+            calls = [call for call_json in tagged for call in listed(parsed(call_json, "tool_call"))]
             return {"content": _TAGGED_CALL.sub("", content).strip(), "tool_calls": calls}
         if thought := INLINE_THOUGHT.fullmatch(content):
             text = content[: thought.start(2)]
@@ -137,12 +141,14 @@ def _take_special_parts(turn: Turn) -> list[Turn]:
             turn["tool_calls"] = [*listed(turn.get("tool_calls")), *listed(parsed(call, kind))]
         elif kind == "tool_result":
             content = part.get("content", "")
-            content = [*map(_standard_part, content)] if isinstance(content, list) else content
+            if isinstance(content, list):
+                content = [_standard_part(inner) for inner in content]
             results.append({"role": "tool", "tool_call_id": part.get("tool_use_id"), "content": content})
         else:
             # A tool's list may be its result, and no list of parts.
             parts.append(part if turn["role"] == "tool" and kind is None else _standard_part(part))
-    turn["content"] = parts or ("" if turn["content"] else [])
+    were_all_taken = bool(turn["content"]) and not parts
+    turn["content"] = "" if were_all_taken else parts
     return results
 
 
@@ -165,38 +171,41 @@ def _take_marks(turn: Turn) -> None:
     is_reply = turn["role"] == "assistant"
     is_asked_for = any(as_boolean(turn.get(key)) for key in _MARKS_FOR_ANY_ROLE)
     if isinstance(turn.get("content"), list):  # ms-swift may give a mark for each part.
-        for key in (key for key in _MARKS if isinstance(turn.get(key), list)):
+        for key in _MARKS:
+            if not isinstance(turn.get(key), list):
+                continue
             marks = turn.pop(key)
             if len(marks) != len(turn["content"]):
                 raise InputError(f"a message has {len(marks)} values of `{key}`. Give one for each of its parts.")
             turn["content"] = [{**part, key: mark} for part, mark in zip(turn["content"], marks, strict=True)]
     mark = _take_mark(turn)
-    is_learnt = mark is not False if is_reply else is_asked_for
+    is_learnt = (mark is not False) if is_reply else is_asked_for
     if is_reply and not is_learnt:
         turn["weight"] = 0
-    turn[SEGMENTS] = [
-        segment for key in ("reasoning_content", "content") for segment in _take_segments(turn, key, is_learnt)
-    ]
+    turn[SEGMENTS] = _take_segments(turn, "reasoning_content", is_learnt) + _take_segments(turn, "content", is_learnt)
     if isinstance(turn.get("reasoning_content"), list):
         turn["reasoning_content"] = "".join(str(part.get("text") or "") for part in turn["reasoning_content"])
 
 
 def _take_mark(holder: dict[str, Any]) -> bool | None:
     """Removes a turn's or a part's marks. One that says not to learn it outweighs the others."""
-    found = []
-    for key in [key for key in holder if str(key).casefold() in (*_MARKS, _INVERTED_MARK)]:
-        if (value := as_boolean(given := holder.pop(key))) is None:
+    keys = [key for key in holder if str(key).casefold() in (*_MARKS, _INVERTED_MARK)]
+    marks = []
+    for key in keys:
+        value = holder.pop(key)
+        mark = as_boolean(value)
+        if mark is None:
             raise InputError(
-                f"a message has the {key} {json.dumps(given, default=repr):.40}. Give 1 to train on it, or 0 not to, "
+                f"a message has the {key} {json.dumps(value, default=repr):.40}. Give 1 to train on it, or 0 not to, "
                 f"or leave that out with --columns ignore={key}."
             )
-        found.append(value != (key.casefold() == _INVERTED_MARK))
-    return all(found) if found else None
+        marks.append(not mark if key.casefold() == _INVERTED_MARK else mark)
+    return all(marks) if marks else None
 
 
 def _take_segments(turn: Turn, key: str, is_learnt: bool) -> list[Segment]:
     value = turn.get(key)
-    details = [each for name in _DETAILS[key] for each in listed(turn.pop(name, None))]
+    details = [detail for name in _DETAILS[key] for detail in listed(turn.pop(name, None))]
     if details and isinstance(value, str):
         return _segments_by_offsets(value, details, "weight" not in turn)
     if details:
@@ -204,7 +213,8 @@ def _take_segments(turn: Turn, key: str, is_learnt: bool) -> list[Segment]:
     if isinstance(value, str):
         return [(value, is_learnt)]
     segments = []
-    for part in (part for part in listed(value) if isinstance(part, dict) and part.get("type") == "text"):
+    text_parts = [part for part in listed(value) if isinstance(part, dict) and part.get("type") == "text"]
+    for part in text_parts:
         mark = _take_mark(part)
         segments.append((str(part["text"] or ""), is_learnt if mark is None else mark))
     return segments
@@ -213,11 +223,12 @@ def _take_segments(turn: Turn, key: str, is_learnt: bool) -> list[Segment]:
 def _segments_by_offsets(text: str, details: Sequence[Any], may_be_learnt: bool) -> list[Segment]:
     """Reads axolotl's ranges of characters, which include their ends. What none of them marks is not learnt."""
     learnt = [False] * len(text)
-    for each in details:
-        if not (isinstance(each, Mapping) and all(type(each.get(f"{end}_offset")) is int for end in ("begin", "end"))):
+    for detail in details:
+        if not isinstance(detail, Mapping) or any(type(detail.get(key)) is not int for key in _OFFSETS):
             raise InputError('each of `train_detail` must be such as {"begin_offset": 0, "end_offset": 8, "train": 1}.')
-        span = slice(each["begin_offset"], each["end_offset"] + 1)
-        learnt[span] = [may_be_learnt and bool(as_boolean(each.get("train")))] * len(learnt[span])
+        span = slice(detail["begin_offset"], detail["end_offset"] + 1)
+        is_learnt = may_be_learnt and bool(as_boolean(detail.get("train")))
+        learnt[span] = [is_learnt] * len(learnt[span])
     runs = itertools.groupby(zip(text, learnt, strict=True), key=lambda pair: pair[1])
     return [("".join(character for character, _ in run), is_learnt) for is_learnt, run in runs]
 
@@ -226,13 +237,15 @@ def _joined(first: Turn, second: Turn) -> Turn:
     """Joins two pieces of one reply, such as its text and its calls. The last says whether its end is learnt."""
     if first.get("tool_calls") and first.get("weight", 1) != second.get("weight", 1):
         raise InputError("only some of a turn's calls are marked to be learnt. Give them all the same mark.")
-    contents = [each.get("content") or "" for each in (first, second)]
-    if not all(isinstance(each, str) for each in contents):
-        contents = [[*map(_standard_part, listed(each or None))] for each in contents]
     turn = {key: value for key, value in first.items() if key != "weight"} | second
-    turn["content"] = contents[0] + contents[1]
+    start = first.get("content") or ""
+    end = second.get("content") or ""
+    if isinstance(start, str) and isinstance(end, str):
+        turn["content"] = start + end
+    else:
+        turn["content"] = [_standard_part(part) for part in listed(start or None) + listed(end or None)]
     turn[SEGMENTS] = first[SEGMENTS] + second[SEGMENTS]
-    if calls := [call for each in (first, second) for call in listed(parsed(each.get("tool_calls"), "tool_calls"))]:
+    if calls := [call for piece in (first, second) for call in listed(parsed(piece.get("tool_calls"), "tool_calls"))]:
         turn["tool_calls"] = calls
     return turn
 
@@ -244,9 +257,11 @@ def _number_parallel_calls(turns: list[Turn]) -> None:
         if not isinstance(calls, list) or len(calls) < 2:
             continue
         results = turns[number + 1 : number + 1 + len(calls)]
-        are_bare = all(each.get("role") == "tool" and not {"name", "tool_call_id"} & each.keys() for each in results)
+        are_bare = all(
+            result.get("role") == "tool" and not {"name", "tool_call_id"} & result.keys() for result in results
+        )
         if are_bare and len(results) == len(calls):
-            turn["tool_calls"] = [*map(standard_call, calls)]
+            turn["tool_calls"] = [standard_call(call) for call in calls]
             for place, (call, result) in enumerate(zip(turn["tool_calls"], results, strict=True)):
                 result["tool_call_id"] = call.setdefault("id", f"call{number:03}{place:02}")
 
@@ -257,6 +272,7 @@ def _with_segments(turn: Turn) -> Turn:
     is_reply = turn.get("role") == "assistant"
     if is_reply and marks == {False} and not turn.get("tool_calls"):
         turn["weight"] = 0
-    if marks <= {is_reply and "weight" not in turn}:
+    is_learnt_whole = is_reply and "weight" not in turn
+    if marks <= {is_learnt_whole}:
         turn.pop(SEGMENTS, None)
     return turn

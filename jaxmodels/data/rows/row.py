@@ -81,22 +81,28 @@ class Row:
 
     def refuse(self, name: str, wanted: str) -> NoReturn:
         column = self.column_of(name)
-        found = "absent" if column is None else json.dumps(self.values[column], default=repr)[:80]
-        self.fail(f"`{column or name}` is {found}, but must be {wanted}")
+        shown = "absent" if column is None else json.dumps(self.values[column], default=repr)[:80]
+        self.fail(f"`{column or name}` is {shown}, but must be {wanted}")
 
     def column_of(self, name: str) -> str | None:
         """Returns the first of a field's columns that is filled. An empty prompt or answer still counts as given."""
-        filled = (column for column in self._matches[name] if not is_empty(self.values[column]))
-        blank = (each for each in self._matches[name] if name in ("answer", "prompt") and self.values[each] == "")
-        return next(filled, next(blank, None))
+        columns = self._matches[name]
+        for column in columns:
+            if not is_empty(self.values[column]):
+                return column
+        if name in ("answer", "prompt"):
+            return next((column for column in columns if self.values[column] == ""), None)
+        return None
 
     def peek(self, name: str) -> Any:
         """Returns a field's value, or None, without using it."""
-        return None if (column := self.column_of(name)) is None else self.values[column]
+        column = self.column_of(name)
+        return None if column is None else self.values[column]
 
     def take(self, name: str) -> Any:
         """Returns a field's value, or None, and counts its column as used."""
-        if (column := self.column_of(name)) is None:
+        column = self.column_of(name)
+        if column is None:
             return None
         self._used.add(column)
         return self.values[column]
@@ -110,13 +116,15 @@ class Row:
         self.refuse(name, "a text")
 
     def required_text(self, name: str, wanted: str) -> str:
-        if not (text := self.text(name, "")).strip():
+        text = self.text(name, "")
+        if not text.strip():
             self.refuse(name, wanted)
         return text
 
     def first_text(self, name: str) -> str:
         """Returns a field as text, or the first of several, as sets of captions have them."""
-        if not isinstance(several := self.peek(name), list) or not isinstance(several[0], str):
+        several = self.peek(name)
+        if not isinstance(several, list) or not isinstance(several[0], str):
             return self.text(name, "")
         if len(several) > 1:
             self.notes.add(f"Of several in `{self.column_of(name)}`, only the first is used.")
@@ -124,18 +132,27 @@ class Row:
 
     def media_sources(self, name: str) -> list[Any]:
         """Returns the media of a field's column, or of all the columns that the user has named for it."""
-        columns = self._matches[name] if self.columns.names(name) else list(filter(None, [self.column_of(name)]))
+        if self.columns.names(name):
+            columns = self._matches[name]
+        else:
+            column = self.column_of(name)
+            columns = [column] if column else []
         self._used.update(columns)
-        cells = (self.values[column] for column in columns)
-        cells = (parsed(cell, name) if isinstance(cell, str) and _LIST.match(cell) else cell for cell in cells)
-        return [source for cell in cells for source in listed(cell) if not is_empty(source)]
+        sources = []
+        for column in columns:
+            cell = self.values[column]
+            if isinstance(cell, str) and _LIST.match(cell):
+                cell = parsed(cell, name)
+            sources += [source for source in listed(cell) if not is_empty(source)]
+        return sources
 
     def located(self, kind: str, source: Any) -> Any:
         """Returns the local file that a source names, or the source itself if it is embedded."""
         self._media_count += 1
         if not isinstance(source, str | os.PathLike):
             return source
-        path = self.fetch(self.folder, name := os.fspath(source))
+        name = os.fspath(source)
+        path = self.fetch(self.folder, name)
         if not os.path.isfile(path):  # noqa: PTH113  Unlike pathlib, it takes a name that is too long.
             raise InputError(f"the {kind} {name_of(path)} does not exist. Paths are relative to the data file.")
         self.files.append(name)
@@ -148,7 +165,8 @@ class Row:
                 f"{self.place} has no {name}. In a folder, put it under {MAP_FOLDERS[name]}/ with the name that the "
                 f"picture has under images/. In a file of rows, give its path as `{name}`."
             )
-        if len(sources := self.media_sources(name)) != 1:
+        sources = self.media_sources(name)
+        if len(sources) != 1:
             self.refuse(name, "one clip" if name == "audio" else "one picture")
         with self.blamed():
             return self.located(name, unwrapped(sources[0]))
@@ -170,6 +188,7 @@ class Row:
                 self.notes.add(f"The column `{column}` is not used.")
 
     def _lost(self, column: str, value: Any, learns_replies: bool) -> str | None:
+        """Names what an unused column holds, if the model should have got it."""
         name = next((name for name, columns in self._matches.items() if column in columns), None)
         first = listed(value)[0]
         if name == "mask" or (name in MAP_FOLDERS and self._media_count):
@@ -186,7 +205,7 @@ class Row:
 
 
 def _names_medium(value: Any) -> bool:
-    name = value.get("path") or value.get("url") if isinstance(value, Mapping) else value
+    name = (value.get("path") or value.get("url")) if isinstance(value, Mapping) else value
     return isinstance(name, str | os.PathLike) and bool(_MEDIA_NAME.fullmatch(os.fspath(name)))
 
 

@@ -20,13 +20,15 @@ SEGMENTS = "learnt_segments"
 
 # Templates print any role as it is, so a reply under an unknown name would be misspelt and go unscored.
 ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
-    **{"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant"},
-    **dict.fromkeys(("observation", "function", "ipython"), "tool"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
+    "system": "system",
+    "developer": "developer",
 }
 _KEYS = {"from": "role", "value": "content", "reasoning": "reasoning_content", "thinking": "reasoning_content"}
 INLINE_THOUGHT = re.compile(r"\s*(?:<think>|<\|channel>thought)(.*?)(?:</think>|<channel\|>)(.*)", re.DOTALL)
-"""Matches a reply that starts with its reasoning. The groups are the two."""
+"""Matches a reply that starts with its reasoning. The groups are the reasoning and the answer."""
 KNOWN_KEYS = (
     "role",
     "content",
@@ -39,35 +41,50 @@ KNOWN_KEYS = (
 )
 
 
-def standard_turn(given: Any) -> Turn:
+def standard_turn(message: Any) -> Turn:
     """Returns the turn with standard keys. A medium that is only a placeholder is None, until `place_media`."""
-    if not isinstance(given, Mapping):
+    if not isinstance(message, Mapping):
         raise InputError('a message must be an object such as {"role": "user", "content": "Hello"}.')
-    turn: Turn = {}
-    for key, value in given.items():
-        name = _KEYS.get(folded := str(key).casefold(), folded)
-        if value is not None:
-            turn[name if name not in turn and name in (*KNOWN_KEYS, "function_call") else key] = value
-    if (role := str(turn.get("role")).casefold()) not in ROLES:
+    turn = _with_standard_keys(message)
+    role = str(turn.get("role")).casefold()
+    if role not in ROLES:
         raise InputError(f"a message has the role {turn.get('role')!r}. Use system, user, assistant or tool.")
     turn["role"] = ROLES[role]
-    calls = turn.pop("content", None) if role == "function_call" else turn.pop("function_call", None)
-    if calls := [*listed(parsed(turn.pop("tool_calls", None) or None, "tool_calls")), *listed(parsed(calls, role))]:
+
+    # ShareGPT gives a call as the content of a role of its own, and OpenAI's older form under a key.
+    function_call = turn.pop("content" if role == "function_call" else "function_call", None)
+    tool_calls = turn.pop("tool_calls", None) or None
+    calls = listed(parsed(tool_calls, "tool_calls")) + listed(parsed(function_call, role))
+    if calls:
         turn["tool_calls"] = [standard_call(call) for call in calls]
     if "tool_responses" in turn:
         turn["tool_responses"] = standard_results(turn["tool_responses"])
     if turn.get("weight", 1) not in (0, 1):
         raise InputError(f"a message has the weight {turn['weight']!r}. Give 1 to train on it, or 0 not to.")
+
     content = turn.get("content", "" if calls or "tool_responses" in turn else None)
-    if type(content) in (int, float) or (
-        turn["role"] == "tool" and isinstance(content, list) and not _are_parts(content)
-    ):
+    is_listed_result = turn["role"] == "tool" and isinstance(content, list) and not _are_parts(content)
+    if type(content) in (int, float) or is_listed_result:
         content = json.dumps(content, ensure_ascii=False)
     turn["content"] = [standard_part(part) for part in content] if isinstance(content, list | tuple) else content
     # Some forms, such as Ollama's, keep a turn's media beside its text.
     for kind in TOWER_OF:
-        sources = [each for key in (kind, f"{kind}s") for each in listed(turn.pop(key, None)) if not is_empty(each)]
-        place_media([turn], kind, [*map(unwrapped, sources)], roles=[turn["role"]])
+        sources = listed(turn.pop(kind, None)) + listed(turn.pop(f"{kind}s", None))
+        media = [unwrapped(source) for source in sources if not is_empty(source)]
+        place_media([turn], kind, media, roles=[turn["role"]])
+    return turn
+
+
+def _with_standard_keys(message: Mapping[str, Any]) -> Turn:
+    """Drops the null values. An unknown key keeps its spelling, and so does a second spelling of a known one."""
+    turn: Turn = {}
+    for key, value in message.items():
+        if value is None:
+            continue
+        folded = str(key).casefold()
+        name = _KEYS.get(folded, folded)
+        is_known = name in KNOWN_KEYS or name == "function_call"
+        turn[name if is_known and name not in turn else key] = value
     return turn
 
 
@@ -83,7 +100,8 @@ def place_media(turns: list[Turn], kind: str, sources: list[Any], roles: Collect
     tag = re.compile(f"\n?<{kind}>$|<{kind}>\n?")
     waiting = []
     for turn in turns:
-        if turn["role"] in (*roles, "tool") and isinstance(content := turn["content"], str) and tag.search(content):
+        content = turn["content"]
+        if turn["role"] in (*roles, "tool") and isinstance(content, str) and tag.search(content):
             turn["content"] = [{"type": "text", "text": content}]
         if isinstance(turn["content"], list):
             turn["content"] = [piece for part in turn["content"] for piece in _split_at(tag, kind, part)]
@@ -93,11 +111,16 @@ def place_media(turns: list[Turn], kind: str, sources: list[Any], roles: Collect
     for part, source in zip(waiting, sources, strict=False):
         part[kind] = source
     if not waiting:
-        if (first := next((turn for turn in turns if turn["role"] in roles), None)) is None:
+        turn_for_media = next((turn for turn in turns if turn["role"] in roles), None)
+        if turn_for_media is None:
             raise InputError(f"there is no user's turn to put the {kind} in. Add one.")
-        parts = first["content"] if isinstance(first["content"], list) else [*content_parts(first)]
-        media = next((index for index, part in enumerate(parts) if part["type"] == "text"), len(parts))
-        first["content"] = [*parts[:media], *({"type": kind, kind: source} for source in sources), *parts[media:]]
+        _insert_before_text(turn_for_media, [{"type": kind, kind: source} for source in sources])
+
+
+def _insert_before_text(turn: Turn, media: list[dict[str, Any]]) -> None:
+    parts = turn["content"] if isinstance(turn["content"], list) else content_parts(turn)
+    first_text = next((index for index, part in enumerate(parts) if part["type"] == "text"), len(parts))
+    turn["content"] = [*parts[:first_text], *media, *parts[first_text:]]
 
 
 def _split_at(tag: re.Pattern[str], kind: str, part: dict[str, Any]) -> list[dict[str, Any]]:

@@ -22,14 +22,17 @@ _MOST_CSV_COLUMNS = 1000
 def only_the_hub() -> Iterator[None]:
     """Stops `datasets` and `evaluate` from calling two more hosts than the hub, one of them even for a local file."""
     config = datasets.config
-    before = config.HF_UPDATE_DOWNLOAD_COUNTS, config.USE_PARQUET_EXPORT
+    counted_downloads = config.HF_UPDATE_DOWNLOAD_COUNTS
+    used_parquet_export = config.USE_PARQUET_EXPORT
     was_set = _COUNTS_DOWNLOADS in os.environ
-    config.HF_UPDATE_DOWNLOAD_COUNTS = config.USE_PARQUET_EXPORT = False
+    config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    config.USE_PARQUET_EXPORT = False
     os.environ.setdefault(_COUNTS_DOWNLOADS, "0")
     try:
         yield
     finally:
-        config.HF_UPDATE_DOWNLOAD_COUNTS, config.USE_PARQUET_EXPORT = before
+        config.HF_UPDATE_DOWNLOAD_COUNTS = counted_downloads
+        config.USE_PARQUET_EXPORT = used_parquet_export
         if not was_set:
             del os.environ[_COUNTS_DOWNLOADS]
 
@@ -43,14 +46,14 @@ class ArrowSource:
         self.name = name
         self.folder = folder
         self._features = dataset.features
-        self._table = dataset.with_format("arrow")
+        self._dataset = dataset.with_format("arrow")
         self.is_from_csv = dataset.info.builder_name == "csv"
 
     def __len__(self) -> int:
-        return len(self._table)
+        return len(self._dataset)
 
     def read(self, number: int) -> tuple[str, Any]:
-        (values,) = self._table[number].to_pylist()
+        (values,) = self._dataset[number].to_pylist()
         row = {column: _plain(value, self._features[column]) for column, value in values.items()}
         if self.is_from_csv:  # An empty cell holds nothing.
             row = {column: None if value == "" else value for column, value in row.items()}
@@ -58,7 +61,7 @@ class ArrowSource:
 
     @property
     def digest(self) -> bytes:
-        return digest_of(batch.to_pydict() for batch in self._table.iter(_HASHED_AT_ONCE))
+        return digest_of(batch.to_pydict() for batch in self._dataset.iter(_HASHED_AT_ONCE))
 
 
 def _plain(value: Any, feature: Any) -> Any:
@@ -73,8 +76,10 @@ def _plain(value: Any, feature: Any) -> Any:
         return feature.decode_example(value)
     if isinstance(value, dict):
         inner = feature if isinstance(feature, dict) else {}
-        return {key: _plain(each, inner.get(key)) for key, each in value.items() if each is not None}
-    return [_plain(each, getattr(feature, "feature", None)) for each in value] if isinstance(value, list) else value
+        return {key: _plain(item, inner.get(key)) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_plain(item, getattr(feature, "feature", None)) for item in value]
+    return value
 
 
 @only_the_hub()
@@ -85,21 +90,7 @@ def open_dataset(source: Path | str, name: str, options: DataOptions) -> dataset
             return datasets.load_dataset(source.suffix[1:].lower(), data_files=glob.escape(str(source)), split="train")
         if isinstance(source, Path) and {"state.json", "dataset_dict.json"} & {file.name for file in source.iterdir()}:
             return chosen_split(datasets.load_from_disk(str(source)), name, options)
-        repository, _, revision = (str(source), "", "") if isinstance(source, Path) else source.partition("@")
-        builder = datasets.load_dataset_builder(repository, options.subset, revision=revision or None)
-        # Only this split's files are fetched. The others may be hundreds of gigabytes.
-        files = builder.config.data_files or {}
-        split = options.choose_split([*map(str, files)], name)
-        only = split.partition("[")[0]
-        arguments: dict[str, Any] = {
-            "data_files": {only: files[only]},
-            "verification_mode": "no_checks",
-            "revision": revision or None,
-        }
-        # pandas would read "007" as 7 and "NA" as nothing. A card that declares the columns' types has its way.
-        if builder.name == "csv" and builder.info.features is None and not options.as_version2:
-            arguments |= {"converters": dict.fromkeys(range(_MOST_CSV_COLUMNS), str), "na_filter": False}
-        return datasets.load_dataset(repository, options.subset, split=split, **arguments)
+        return _load_split(source, name, options)
     except InputError:
         raise
     except Exception as error:  # datasets, Arrow and the hub's client share no base class.
@@ -111,11 +102,34 @@ def open_dataset(source: Path | str, name: str, options: DataOptions) -> dataset
         raise InputError(f"Cannot read {name} ({error.__cause__ or error!s:.400}). {cure}") from error
 
 
-def chosen_split(data: Any, name: str, options: DataOptions) -> datasets.Dataset:
+def _load_split(source: Path | str, name: str, options: DataOptions) -> datasets.Dataset:
+    """Loads a split of a hub data set, or of a local copy of one."""
+    repository = str(source)
+    revision = ""
+    if isinstance(source, str):
+        repository, _, revision = source.partition("@")
+    builder = datasets.load_dataset_builder(repository, options.subset, revision=revision or None)
+    # Only this split's files are fetched. The others may be hundreds of gigabytes.
+    files = builder.config.data_files or {}
+    split = options.choose_split([str(key) for key in files], name)
+    split_name = split.partition("[")[0]
+    arguments: dict[str, Any] = {
+        "data_files": {split_name: files[split_name]},
+        "verification_mode": "no_checks",
+        "revision": revision or None,
+    }
+    # pandas would read "007" as 7 and "NA" as nothing. A card that declares the columns' types has its way.
+    if builder.name == "csv" and builder.info.features is None and not options.as_version2:
+        arguments |= {"converters": dict.fromkeys(range(_MOST_CSV_COLUMNS), str), "na_filter": False}
+    return datasets.load_dataset(repository, options.subset, split=split, **arguments)
+
+
+def chosen_split(data: object, name: str, options: DataOptions) -> datasets.Dataset:
     if isinstance(data, datasets.DatasetDict):
         if options.subset:
             raise InputError(f"{name} has splits, but no subsets. Leave out --subset.")
-        if (split := options.choose_split(list(data), name)) not in data:
+        split = options.choose_split(list(data), name)
+        if split not in data:
             raise InputError(f"--split {split} takes part of a split, which {name} does not allow. Give a whole one.")
         return data[split]
     if not isinstance(data, datasets.Dataset):

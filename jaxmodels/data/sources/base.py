@@ -1,4 +1,4 @@
-"""Tables: the rows of one source, which can be read in any order and from any thread."""
+"""Data sources, whose rows can be read in any order and from any thread, and the options for opening them."""
 
 import hashlib
 import json
@@ -68,21 +68,21 @@ class DataOptions:
 
     @property
     def given_flags(self) -> list[str]:
-        given = {
+        flags = {
             "split": self.split,
             "subset": self.subset,
             "columns": self.columns.pairs,
             "skip-bad-rows": self.skip_bad_rows,
         }
-        return [f"--{name}" for name, value in given.items() if value]
+        return [f"--{name}" for name, value in flags.items() if value]
 
     def refuse_without_data(self, *other_flags: str) -> None:
         if idle := [*self.given_flags, *other_flags]:
             raise InputError(f"{idle[0]} goes with --data. Give that too, or leave it out.")
 
     def choose_split(self, splits: Sequence[str], name: str) -> str:
-        only = splits[0] if len(splits) == 1 else ""
-        split = self.split or next((each for each in self.default_splits if each in splits), only)
+        sole_split = splits[0] if len(splits) == 1 else ""
+        split = self.split or next((default for default in self.default_splits if default in splits), sole_split)
         if not self.split and split in VALIDATION_SPLITS and self.default_splits == (TRAIN,) and not self.as_version2:
             raise InputError(f"{name} has only a {split} split. To use it all the same, give --split {split}.")
         if split.partition("[")[0] not in splits:
@@ -123,8 +123,10 @@ class SpooledSource:
         weakref.finalize(self, self._file.close)
         try:
             for place, text in records:
-                digest.update(content := text.encode())
-                self._offsets.append(self._offsets[-1] + self._file.write(b"%s\0%s" % (os.fsencode(place), content)))
+                content = text.encode()
+                digest.update(content)
+                size = self._file.write(os.fsencode(place) + b"\0" + content)
+                self._offsets.append(self._offsets[-1] + size)
             self._file.flush()
         except OSError as error:
             raise InputError(
@@ -138,7 +140,7 @@ class SpooledSource:
     def read(self, number: int) -> tuple[str, Any]:
         start, end = self._offsets[number : number + 2]
         place, _, text = os.pread(self._file.fileno(), end - start, start).partition(b"\0")
-        line = int(place[7:]) if place.startswith(b", line ") else 1
+        line = int(place.removeprefix(b", line ")) if place.startswith(b", line ") else 1
         return self.name + os.fsdecode(place), parse_json(text.decode(), self.name, line)
 
 
@@ -154,7 +156,8 @@ class ListSource:
         return len(self.rows)
 
     def read(self, number: int) -> tuple[str, Any]:
-        if isinstance(row := self.rows[number], Mapping):
+        row = self.rows[number]
+        if isinstance(row, Mapping):
             row = {str(column): _without_numpy(value) for column, value in row.items()}
         return f"{self.name}, row {number + 1}", row
 
@@ -178,6 +181,6 @@ def digest_of(values: Iterable[Any]) -> bytes:
         return zlib.crc32(value) if isinstance(value, bytes) else str(value)
 
     digest = hashlib.sha256()
-    for each in values:
-        digest.update(json.dumps(each, default=checksum).encode())
+    for value in values:
+        digest.update(json.dumps(value, default=checksum).encode())
     return digest.digest()

@@ -15,7 +15,7 @@ KEYS = ("images", "annotations", "categories")
 class Annotation(NamedTuple):
     number: int
     image: Settings
-    own: Settings
+    fields: Settings
     category: Settings
 
 
@@ -24,8 +24,8 @@ def is_coco(value: Any) -> bool:
 
 
 def entries(content: dict[str, Any], key: str, name: str) -> list[Settings]:
-    found = Settings(content, name).list_of(key, dict)
-    return [Settings(each, name, f"{key}[{number}].") for number, each in enumerate(found)]
+    objects = Settings(content, name).list_of(key, dict)
+    return [Settings(entry, name, f"{key}[{number}].") for number, entry in enumerate(objects)]
 
 
 def id_in(entry: Settings, key: str) -> str:
@@ -39,35 +39,41 @@ def stated_size(image: Settings) -> list[Any] | None:
 
 
 def annotations(content: dict[str, Any], name: str) -> Iterator[Annotation]:
-    images, categories = (
-        {id_in(each, "id"): each for each in entries(content, key, name)} for key in ("images", "categories")
-    )
-    for number, each in enumerate(entries(content, "annotations", name), 1):
-        image = images.get(id_in(each, "image_id")) or each.refuse("image_id", "the id of one of `images`")
-        category = categories.get(id_in(each, "category_id"))
-        yield Annotation(number, image, each, category or each.refuse("category_id", "the id of one of `categories`"))
+    images = {id_in(image, "id"): image for image in entries(content, "images", name)}
+    categories = {id_in(category, "id"): category for category in entries(content, "categories", name)}
+    for number, fields in enumerate(entries(content, "annotations", name), 1):
+        image = images.get(id_in(fields, "image_id"))
+        if not image:
+            fields.refuse("image_id", "the id of one of `images`")
+        category = categories.get(id_in(fields, "category_id"))
+        if not category:
+            fields.refuse("category_id", "the id of one of `categories`")
+        yield Annotation(number, image, fields, category)
 
 
 def people(content: dict[str, Any], path: Path, name: str, whole_body: bool) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields the place and the row of each annotation that has labelled keypoints."""
-    every = list(annotations(content, name))
-    labelled = [each for each in every if _has_keypoints(each.own)]
+    all_annotations = list(annotations(content, name))
+    labelled = [annotation for annotation in all_annotations if _has_keypoints(annotation.fields)]
     if not labelled:
         raise InputError(
             f"{name} is a COCO file with no labelled keypoints. Give one such as person_keypoints_val2017.json."
         )
-    if left := len(every) - len(labelled):
+    if unused := len(all_annotations) - len(labelled):
         log.warning(
-            "%s: %d of %d annotations are crowds or have no keypoints, and are not used.", name, left, len(every)
+            "%s: %d of %d annotations are crowds or have no keypoints, and are not used.",
+            name,
+            unused,
+            len(all_annotations),
         )
     folder = _picture_folder(path, labelled[0].image.text("file_name"))
-    for number, image, own, category in labelled:
-        row = {key: own.values.get(key) for key in ("keypoints", "bbox", "area")}
+    for number, image, fields, category in labelled:
+        row = {key: fields.values.get(key) for key in ("keypoints", "bbox", "area")}
         row |= {"keypoint_names": category.values.get("keypoints"), "labelled_size": stated_size(image)}
         if whole_body:
             for key in WHOLE_BODY:
-                if own.values.get(key) and own.values.get(key.replace("_kpts", "_valid"), True):
-                    row[key] = own.values[key]
+                if fields.values.get(key) and fields.values.get(key.replace("_kpts", "_valid"), True):
+                    row[key] = fields.values[key]
         yield f", annotation {number}", row | {"image": folder + image.text("file_name")}
 
 
@@ -81,5 +87,5 @@ def _has_keypoints(annotation: Settings) -> bool:
 def _picture_folder(path: Path, file_name: str) -> str:
     """Finds the pictures where COCO itself, CVAT and Roboflow put them: person_keypoints_X.json has them in ../X."""
     split = path.stem.rpartition("_")[2]
-    places = (f"{up}{inner}" for up in ("", "../") for inner in ("", f"{split}/", f"images/{split}/", "images/"))
-    return next((each for each in places if (path.parent / each / file_name).is_file()), "")
+    folders = (f"{up}{inner}" for up in ("", "../") for inner in ("", f"{split}/", f"images/{split}/", "images/"))
+    return next((folder for folder in folders if (path.parent / folder / file_name).is_file()), "")

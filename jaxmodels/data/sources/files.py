@@ -29,17 +29,26 @@ def json_records(path: Path, name: str, *, whole_body: bool = True) -> Iterator[
     """Reads JSON Lines, whose rows are parsed only when they are needed, one JSON array or object, or a COCO file."""
     lines = ((number, line) for number, line in enumerate(read_lines(path), 1) if not line.isspace())
     for index, (number, line) in enumerate(lines):
-        if not index and (line.lstrip().startswith("[") or line.strip() == "{" or _is_coco(line, path)):
-            content = parse_json(read_text(path), name)
-            numbered = ((f", row {number}", value) for number, value in enumerate(listed(content), 1))
-            rows = coco.people(content, path, name, whole_body) if coco.is_coco(content) else numbered
-            yield from ((place, json.dumps(value)) for place, value in rows)
+        is_first = index == 0
+        if is_first and (line.lstrip().startswith("[") or line.strip() == "{" or _is_coco(line, path)):
+            yield from _document_records(path, name, whole_body)
             return
-        if not index and not line.lstrip().startswith("{"):
+        if is_first and not line.lstrip().startswith("{"):
             raise InputError(
                 f"{name}, line {number}: expected a JSON object. For plain text or a table, name the file .txt or .csv."
             )
         yield f", line {number}", line.rstrip("\n")
+
+
+def _document_records(path: Path, name: str, whole_body: bool) -> Iterator[Record]:
+    """Reads a file that is one JSON value."""
+    content = parse_json(read_text(path), name)
+    if coco.is_coco(content):
+        rows = coco.people(content, path, name, whole_body)
+    else:
+        rows = ((f", row {number}", value) for number, value in enumerate(listed(content), 1))
+    for place, value in rows:
+        yield place, json.dumps(value)
 
 
 def _is_coco(line: str, path: Path) -> bool:
@@ -53,7 +62,10 @@ def text_records(path: Path, block: int | None, part: tuple[float, float] = (0, 
     for line in itertools.chain(_lines_within(path, part), [""]):
         lines.append(line)
         size += len(line)
-        if (not line or (block and size >= block)) and (text := "".join(lines)).strip():
+        is_last = not line
+        is_full = block and size >= block
+        text = "".join(lines) if is_last or is_full else ""
+        if text.strip():
             yield "", json.dumps({"text": text})
             lines = []
             size = 0
@@ -84,12 +96,15 @@ def _between_words(line: str, place: int) -> int:
 def picture_records(folder: Path, only: Collection[Path] | None = None) -> Iterator[Record]:
     """Reads a row for each picture, with its .txt as caption, its folder as label, and maps such as `masks/`."""
     files = [file.relative_to(folder) for file in picture_files(folder)]
-    arrays = [file.relative_to(folder) for each in MAP_FOLDERS.values() for file in (folder / each).rglob("*.npy")]
+    arrays = [file.relative_to(folder) for name in MAP_FOLDERS.values() for file in (folder / name).rglob("*.npy")]
     # A class folder may be called `normals` too, and only `masks/` is known without an `images/` beside it.
-    fields = {each: name for name, each in MAP_FOLDERS.items() if name == "mask" or (folder / "images").is_dir()}
+    has_images = (folder / "images").is_dir()
+    fields = {name: field for field, name in MAP_FOLDERS.items() if field == "mask" or has_images}
     maps: dict[Path, dict[str, str]] = {}
-    for file in (file for file in (*files, *arrays) if file.parts[0] in fields):
-        maps.setdefault(Path(*file.with_suffix("").parts[1:]), {})[fields[file.parts[0]]] = file.as_posix()
+    for file in files + arrays:
+        if field := fields.get(file.parts[0]):
+            inner = Path(*file.with_suffix("").parts[1:])
+            maps.setdefault(inner, {})[field] = file.as_posix()
     pictures = {file: _inner(file) for file in files if file.parts[0] not in fields}
     _note_unpaired(folder, pictures, maps)
     for file, inner in pictures.items():
@@ -98,19 +113,21 @@ def picture_records(folder: Path, only: Collection[Path] | None = None) -> Itera
         row = {"image": file.as_posix()} | maps.get(inner, {})
         if inner.parent.name:
             row["label"] = inner.parent.name.replace("_", " ")
-        if (caption := folder / file.with_suffix(".txt")).is_file():
+        caption = folder / file.with_suffix(".txt")
+        if caption.is_file():
             row["caption"] = read_text(caption).strip()
         yield f"/{file.as_posix()}", json.dumps(row)
 
 
 def _inner(picture: Path) -> Path:
     """Returns the name that a picture shares with its maps."""
-    return Path(*picture.with_suffix("").parts[picture.parts[0] == "images" :])
+    stem = picture.with_suffix("")
+    return stem.relative_to("images") if picture.parts[0] == "images" else stem
 
 
 def _note_unpaired(folder: Path, pictures: dict[Path, Path], maps: dict[Path, dict[str, str]]) -> None:
-    named = {*pictures.values()}
-    if stray := [file for inner, own in maps.items() if inner not in named for file in own.values()]:
+    named = set(pictures.values())
+    if stray := [file for inner, files in maps.items() if inner not in named for file in files.values()]:
         log.warning("%s: no picture has the name of %s, which is not used.", folder, first_few(stray))
     # Normals and points need no mask, so nothing else would tell of a lost one.
     bare = [str(file) for file, inner in pictures.items() if "mask" not in maps.get(inner, ())]

@@ -10,10 +10,10 @@ from jaxmodels.errors import InputError
 
 
 class _OneSplit:
-    def __init__(self, table: DataSource, column: str, split: str, numbers: list[int]) -> None:
-        self.name = table.name
-        self.folder = table.folder
-        self._table = table
+    def __init__(self, source: DataSource, column: str, split: str, numbers: list[int]) -> None:
+        self.name = source.name
+        self.folder = source.folder
+        self._source = source
         self._column = column
         self._split = split
         self._numbers = numbers
@@ -22,39 +22,40 @@ class _OneSplit:
         return len(self._numbers)
 
     def read(self, number: int) -> tuple[str, Any]:
-        place, values = self._table.read(self._numbers[number])
+        place, values = self._source.read(self._numbers[number])
         return place, {key: value for key, value in values.items() if key != self._column}
 
     @property
     def digest(self) -> bytes:
-        return self._table.digest + self._split.encode()
+        return self._source.digest + self._split.encode()
 
 
-def rows_of_split(table: DataSource, options: DataOptions) -> DataSource | None:
-    """Returns the rows of the wanted split, or None if the table does not sort its rows into several."""
-    column = next((key for key in _cells(table, 0) if key.strip().casefold() == "split"), None)
+def rows_of_split(source: DataSource, options: DataOptions) -> DataSource | None:
+    """Returns the rows of the wanted split, or None if the source does not sort its rows into several."""
+    column = next((key for key in _cells(source, 0) if key.strip().casefold() == "split"), None)
     if not column or options.as_version2 or options.columns.ignores(column):
         return None
-    splits = [split_named_by(str(_cells(table, number).get(column))) for number in range(len(table))]
+    splits = [split_named_by(str(_cells(source, number).get(column))) for number in range(len(source))]
     names = sorted({split for split in splits if split})
     if not names or len(set(splits)) == 1:
         return None
     if None in splits:
-        place, _ = table.read(splits.index(None))
+        place, _ = source.read(splits.index(None))
         raise InputError(
             f"{place}: its `{column}` names no split, as those of other rows do. Give it one, such as train, or read "
             f"all the rows with --columns ignore={column}."
         )
-    wanted = options.choose_split(names, table.name)
+    wanted = options.choose_split(names, source.name)
     if wanted not in names:
         raise InputError(
-            f"--split {wanted} takes part of a split, which {table.name} does not allow. Give a whole one."
+            f"--split {wanted} takes part of a split, which {source.name} does not allow. Give a whole one."
         )
-    return _OneSplit(table, column, wanted, [number for number, split in enumerate(splits) if split == wanted])
+    return _OneSplit(source, column, wanted, [number for number, split in enumerate(splits) if split == wanted])
 
 
-def _cells(table: DataSource, number: int) -> Mapping[str, Any]:
+def _cells(source: DataSource, number: int) -> Mapping[str, Any]:
     with contextlib.suppress(InputError):  # The check of the rows reports it.
-        if number < len(table) and isinstance(values := table.read(number)[1], Mapping):
+        values = source.read(number)[1] if number < len(source) else None
+        if isinstance(values, Mapping):
             return values
     return {}

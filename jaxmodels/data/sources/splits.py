@@ -1,7 +1,7 @@
 """Which split a file belongs to, to judge by its path."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 from typing import TypeVar
 
@@ -29,17 +29,27 @@ AnyPath = TypeVar("AnyPath", bound=PurePath)
 def splits_of(paths: Sequence[AnyPath], source: str) -> dict[AnyPath, str | None]:
     """Returns each file's split, which its own name gives, or else the nearest folder that names one."""
     spaced = _with_joined_words_apart(paths)
-    names = [path.name.partition(".json")[0] for path in spaced]
-    shared = set.intersection(*(set(_words(name)) for name in names)) if names else set()
-    # In `training_data_test` beside `training_data_train`, the first word names the whole set.
-    common = [words[0] if words and words[0] in shared else None for words in map(_words, names)]
-    return {path: _split_of(apart, word, source) for path, apart, word in zip(paths, spaced, common, strict=True)}
+    words_by_file = [_words(path.name.partition(".json")[0]) for path in spaced]
+    shared = set.intersection(*map(set, words_by_file)) if words_by_file else set()
+    splits = {}
+    for path, spaced_path, words in zip(paths, spaced, words_by_file, strict=True):
+        # In `training_data_test` beside `training_data_train`, the first word names the whole set.
+        common_word = words[0] if words and words[0] in shared else None
+        splits[path] = _split_of(spaced_path, common_word, source)
+    return splits
+
+
+def first_split_named_by(names: Iterable[str]) -> str | None:
+    return next((split for name in names if (split := split_named_by(name))), None)
 
 
 def split_named_by(name: str) -> str | None:
     """Returns the split that a name stands for, if it says nothing else: `train`, but not `unit_test`."""
     words = _words(name)
-    return words[0] if len(words) == 1 and not _FILLER.sub("", _WORD.sub("", _spaced(name))) else None
+    if len(words) != 1:
+        return None
+    rest = _WORD.sub("", _spaced(name))
+    return None if _FILLER.sub("", rest) else words[0]
 
 
 def _with_joined_words_apart(paths: Sequence[PurePath]) -> list[PurePath]:
@@ -56,12 +66,17 @@ def _with_joined_words_apart(paths: Sequence[PurePath]) -> list[PurePath]:
 
 
 def _split_of(path: PurePath, common_word: str | None, source: str) -> str | None:
-    own = _words(path.stem)
-    if len(set(own)) > 1 and own[0] == common_word:
-        own = own[1:]
-    folders = path.parts[-2::-1]
-    of_folder = next(filter(None, map(split_named_by, folders)), None)
-    candidates = set(own or ([of_folder] if of_folder else next(filter(None, map(_words, folders)), [])))
+    in_name = _words(path.stem)
+    if len(set(in_name)) > 1 and in_name[0] == common_word:
+        in_name = in_name[1:]
+    folders = path.parent.parts[::-1]
+    of_folder = first_split_named_by(folders)
+    if in_name:
+        candidates = set(in_name)
+    elif of_folder:
+        candidates = {of_folder}
+    else:
+        candidates = next((set(words) for folder in folders if (words := _words(folder))), set())
     # A folder called `train` often holds a whole set, with a `val.jsonl` in it.
     if of_folder and not (of_folder == TRAIN and split_named_by(path.stem)):
         candidates.add(of_folder)

@@ -32,21 +32,35 @@ class Header(NamedTuple):
     delimiter: str
 
 
-def table_records(path: Path, name: str, columns: Columns) -> Iterator[Record]:
-    """Reads the table under its header, without a last row of totals or the end of a Markdown block."""
+class _Merit(NamedTuple):
+    """How likely a row is to be the header. An earlier field outweighs a later one."""
+
+    evidence: int
+    """Whether it names no known column, one, or several."""
+    earliness: int
+    known_columns: int
+    cells: int
+
+
+def spreadsheet_records(path: Path, name: str, columns: Columns) -> Iterator[Record]:
+    """Reads the rows under the header, without a last row of totals or the end of a Markdown block."""
     last = None
     for record in records_under(find_header(path, columns), path, name):
         if last:
             yield last
         last = record
-    if last and _holds_totals(json.loads(last[1]).values()):
-        log.info("%s%s: this row holds the totals, and is not used.", name, last[0])
-    elif last and [*filter(None, json.loads(last[1]).values())] != ["```"]:
+    if not last:
+        return
+    place, row = last
+    cells = [cell for cell in json.loads(row).values() if cell]
+    if _holds_totals(cells):
+        log.info("%s%s: this row holds the totals, and is not used.", name, place)
+    elif cells != ["```"]:
         yield last
 
 
 def records_under(header: Header, path: Path, name: str) -> Iterator[Record]:
-    """Empty cells and empty rows hold nothing."""
+    """Reads the rows under a header. An empty cell is null, and an empty row is left out."""
     above, delimiter = header
     if above:
         log.info("%s: the table starts on line %d, and the lines above it are not used.", name, above + 1)
@@ -85,16 +99,18 @@ def find_header(path: Path, columns: Columns) -> Header:
     csv.field_size_limit(limits.HEADER_BYTES)
     lines = list(itertools.islice(read_lines(path), MAX_LINES_ABOVE_HEADER))
     rows = {delimiter: _rows_by_first_line(lines, delimiter) for delimiter in DELIMITERS}
-    merits = {}
+    merits: dict[Header, _Merit] = {}
     # A line that any delimiter puts inside a quoted cell is that cell's text.
-    for above in sorted(set.intersection(*map(set, rows.values()))):
+    row_starts = set.intersection(*(set(by_line) for by_line in rows.values()))
+    for above in sorted(row_starts):
         for delimiter in DELIMITERS:
             cells = rows[delimiter][above]
             known = count_known(cells, columns)
-            widest_above = max((_filled(rows[delimiter][each]) for each in rows[delimiter] if each < above), default=0)
+            widest_above = max((_filled(row) for line, row in rows[delimiter].items() if line < above), default=0)
             # One known word under a row that is as wide is a value, and no column's name.
             is_a_value = known == 1 and widest_above >= max(_filled(cells), 2)
-            merits[Header(above, delimiter)] = 0 if is_a_value else min(known, 2), -above, known, len(cells)
+            evidence = 0 if is_a_value else min(known, 2)
+            merits[Header(above, delimiter)] = _Merit(evidence, -above, known, len(cells))
     return max(merits, key=merits.__getitem__, default=Header(0, ","))
 
 
@@ -106,7 +122,7 @@ def _rows_by_first_line(lines: Sequence[str], delimiter: str) -> dict[int, list[
     reader = csv.reader(lines, delimiter=delimiter)
     rows = {}
     first_line = 0
-    with contextlib.suppress(csv.Error):  # Reading the table reports it.
+    with contextlib.suppress(csv.Error):  # Reading the rows reports it.
         for cells in reader:
             rows[first_line] = cells
             first_line = reader.line_num
@@ -117,8 +133,8 @@ def _filled(cells: Iterable[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _holds_totals(cells: Iterable[str | None]) -> bool:
-    texts = [cell.strip() for cell in cells if cell and cell.strip()]
+def _holds_totals(cells: Iterable[str]) -> bool:
+    texts = [cell.strip() for cell in cells if cell.strip()]
     words = [text for text in texts if not _NUMBER.fullmatch(text)]
     return len(words) == 1 and bool(_TOTAL.fullmatch(words[0]))
 
@@ -126,7 +142,10 @@ def _holds_totals(cells: Iterable[str | None]) -> bool:
 def _is_unquoted(lines: Iterable[str], tabs: int) -> bool:
     """Tells a file whose quotes are text, such as Common Voice's: each line is a row, and some quote is left open."""
     has_open_quote = False
-    for cells in (line.rstrip("\n").split("\t") for line in lines if line.strip()):
+    for line in lines:
+        if not line.strip():
+            continue
+        cells = line.rstrip("\n").split("\t")
         if len(cells) != tabs + 1:
             return False
         has_open_quote |= any(cell.startswith('"') and not re.fullmatch('"([^"]|"")*"', cell) for cell in cells)

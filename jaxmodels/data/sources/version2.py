@@ -1,4 +1,4 @@
-"""How a run folder of version 1 or 2 found its files and a table's header, so that it resumes with the same rows.
+"""How a run folder of version 1 or 2 found its files and a spreadsheet's header, so that it resumes with the same rows.
 
 New runs never come here. Nothing in this file may change what it returns, even where that is known to be wrong: a
 path's first word such as `train` decides its split, and a line inside a quoted cell may become the header.
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from jaxmodels.data.rows.columns import MAP_FOLDERS, Columns
 from jaxmodels.data.sources.base import DataOptions
-from jaxmodels.data.sources.folders import ARROW_SUFFIXES, METADATA_FILES, PACKED_SUFFIXES, Source, listing
+from jaxmodels.data.sources.folders import ARROW_SUFFIXES, COMPRESSED_SUFFIXES, METADATA_FILES, Source, listing
 from jaxmodels.data.sources.spreadsheets import DELIMITERS, MAX_LINES_ABOVE_HEADER, Header, count_known
 from jaxmodels.files import read_lines
 
@@ -22,11 +22,11 @@ _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(ing)?(?![a
 
 def sources_in(folder: Path, name: str, options: DataOptions) -> list[Source]:
     root, kinds = listing(folder, name, options)
-    data = [file for file in kinds if file.suffix.lower() in (*_DATA_SUFFIXES, *PACKED_SUFFIXES)]
+    data = [file for file in kinds if file.suffix.lower() in (*_DATA_SUFFIXES, *COMPRESSED_SUFFIXES)]
     pictures = [file for file, kind in kinds.items() if kind == "image"]
     wanted = [file for file in data if file.name in METADATA_FILES]
     if pictures and not wanted:
-        has_maps = any({*MAP_FOLDERS.values()} & {*file.parts} for file in kinds)
+        has_maps = any(part in MAP_FOLDERS.values() for file in kinds for part in file.parts)
         wanted = [] if has_maps else [file for file in data if _is_named_as_rows(file)]
     elif not wanted:
         wanted = [file for file in data if file.suffix.lower() in _DATA_SUFFIXES] or data
@@ -36,7 +36,7 @@ def sources_in(folder: Path, name: str, options: DataOptions) -> list[Source]:
         tops = sorted({Path(file.parts[0]) for file in pictures})
         are_splits = bool(tops) and all(_SPLIT.fullmatch(top.name.lower()) for top in tops)
         wanted = tops if are_splits else [Path()]
-    if splits := sorted({*filter(None, map(_split_of, wanted))}):
+    if splits := sorted({split for path in wanted if (split := _split_of(path))}):
         split = options.choose_split(splits, name)
         return [Source(root / path) for path in wanted if _split_of(path) == split]
     replace(options, subset=None).refuse_split(name)
@@ -49,7 +49,9 @@ def find_header(path: Path, columns: Columns) -> Header:
         return count_known(cells, columns), -above, len(cells)
 
     lines = enumerate(itertools.islice(read_lines(path), MAX_LINES_ABOVE_HEADER))
-    merits = {Header(above, each): merit(above, line, each) for above, line in lines for each in DELIMITERS}
+    merits = {
+        Header(above, delimiter): merit(above, line, delimiter) for above, line in lines for delimiter in DELIMITERS
+    }
     return max(merits, key=merits.__getitem__, default=Header(0, ","))
 
 
@@ -59,4 +61,5 @@ def _is_named_as_rows(file: Path) -> bool:
 
 
 def _split_of(path: Path) -> str | None:
-    return found[1] if (found := _SPLIT.search(path.as_posix().lower())) else None
+    match = _SPLIT.search(path.as_posix().lower())
+    return match[1] if match else None
