@@ -60,8 +60,9 @@ class ReplyBounds:
             closers.add(end_of_turn[0])
 
         call = probe_call(_CALLED)
-        as_turn = [_QUESTION, call, {"role": "tool", "tool_call_id": PROBE_CALL_ID, "name": "f", "content": _RETURNED}]
-        inside_call = [_QUESTION, call | {"tool_responses": [{"name": "f", "response": _RETURNED}]}]
+        result = {"role": "tool", "tool_call_id": PROBE_CALL_ID, "name": "f", "content": _RETURNED}
+        as_turn: list[Message] = [_QUESTION, call, result]
+        inside_call: list[Message] = [_QUESTION, call | {"tool_responses": [{"name": "f", "response": _RETURNED}]}]
         for turns in (as_turn, inside_call):
             with contextlib.suppress(InputError):  # Few templates know both forms, and some know neither.
                 unanswered = text_after(_CALLED, [_QUESTION, call]).rstrip()
