@@ -1,12 +1,11 @@
 """Sidecars: the config, tokenizer and processor files that stand beside a checkpoint's tensors."""
 
 import hashlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from jaxmodels.errors import InputError
-from jaxmodels.files import atomic_write, cache_folder
+from jaxmodels.files import atomic_write, cache_folder, folder_of
 from jaxmodels.formats import METRICS_FILE, ORBAX_MARKERS, PEFT_WEIGHTS, RUN_FILE, WEIGHT_SUFFIXES, safetensors
 from jaxmodels.settings import Settings
 
@@ -69,7 +68,8 @@ class Sidecars:
             raise InputError(f"The tokenizer {self.tokenizer} does not exist. Give a tokenizer file or its folder.")
 
     def find(self, name: str) -> Path | None:
-        return next(self._each(name), None)
+        files = self._find_all(name)
+        return files[0] if files else None
 
     def tokenizer_file(self) -> Path | None:
         if self.tokenizer and self.tokenizer.is_file():
@@ -105,13 +105,15 @@ class Sidecars:
 
     def stop_ids(self, config: Settings) -> set[int]:
         """Returns every file's stop ids. The files disagree, and a model may end its turn with any of them."""
-        files = [config, *map(Settings.read, (*self._each("generation_config.json"), *self._each("config.json")))]
+        paths = self._find_all("generation_config.json") + self._find_all("config.json")
+        files = [config] + [Settings.read(path) for path in paths]
         sections = [section for file in files for section in (file, file.section("text_config"))]
         return {token for section in sections for token in section.list_of("eos_token_id", int, [])}
 
     def _settings(self, name: str) -> Settings:
-        return Settings.read(file) if (file := self.find(name)) else Settings()
+        file = self.find(name)
+        return Settings.read(file) if file else Settings()
 
-    def _each(self, name: str) -> Iterator[Path]:
-        given = [self.tokenizer if self.tokenizer.is_dir() else self.tokenizer.parent] if self.tokenizer else []
-        return (folder / name for folder in (*given, self.folder) if (folder / name).is_file())
+    def _find_all(self, name: str) -> list[Path]:
+        folders = [folder_of(self.tokenizer), self.folder] if self.tokenizer else [self.folder]
+        return [folder / name for folder in folders if (folder / name).is_file()]

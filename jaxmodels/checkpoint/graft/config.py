@@ -20,14 +20,16 @@ def grafted_config(family: Family, text: Settings, tower: Settings, parts: Colle
     if "text_config" not in text:
         values = {key: values[key] for key in (*_ONLY_AT_THE_TOP, *_ALSO_AT_THE_TOP) if key in values}
         values["text_config"] = dict(text.updated({}, without=_ONLY_AT_THE_TOP).values)
-    kind = text.text("model_type").removesuffix("_text")
-    if kind not in family.architectures:
-        raise InputError(f"{text.source} describes a {kind} model, which takes no tower. Give a Qwen3.5 or a Gemma.")
+    model_type = text.text("model_type").removesuffix("_text")
+    if model_type not in family.architectures:
+        raise InputError(
+            f"{text.source} describes a {model_type} model, which takes no tower. Give a Qwen3.5 or a Gemma."
+        )
     # The export's own ids go with its tokenizer, so they come first.
     ids = {key: value for key, value in tower.values.items() if _ABOUT_MEDIA.fullmatch(key)}
     sections = {key: tower.values[key] for part in parts if (key := f"{part}_config") in tower}
-    whole = {"model_type": kind, "architectures": [family.architectures[kind]]}
-    return Settings(ids | values | sections | whole, text.source)
+    identity = {"model_type": model_type, "architectures": [family.architectures[model_type]]}
+    return Settings(ids | values | sections | identity, text.source)
 
 
 def with_exclusions(
@@ -39,6 +41,9 @@ def with_exclusions(
     )
     keys = [key for key in _EXCLUSIONS if key in quantization] or [default_key]
     # Once bitsandbytes is given a list, it no longer spares the head by itself.
-    spared = ["lm_head"] if keys == ["llm_int8_skip_modules"] else []
-    lists = {key: [*map(rename, quantization.list_of(key, str, spared)), *modules] for key in keys}
-    return {**quantization.values, **{key: list(dict.fromkeys(names)) for key, names in lists.items()}}
+    default_names = ["lm_head"] if keys == ["llm_int8_skip_modules"] else []
+    values = dict(quantization.values)
+    for key in keys:
+        excluded = [rename(name) for name in quantization.list_of(key, str, default_names)]
+        values[key] = list(dict.fromkeys([*excluded, *modules]))
+    return values

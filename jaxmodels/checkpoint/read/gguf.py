@@ -11,7 +11,7 @@ from jaxmodels.formats import gguf, read_tensors
 from jaxmodels.formats.tensor import TensorSet
 from jaxmodels.inputs.text.gguf_tokenizer import tokenizer_files
 from jaxmodels.models import FAMILIES, supported_formats
-from jaxmodels.models.common.family import GgufFormat, Tensors
+from jaxmodels.models.common.family import Family, GgufFormat, Tensors
 from jaxmodels.models.common.gguf import SUPPRESSED_IDS
 from jaxmodels.progress import log
 from jaxmodels.settings import Settings
@@ -28,22 +28,17 @@ def open_text_file(name: str, stored: TensorSet, sidecars: Sidecars, beside: Set
     file = Path(next(iter(stored.tensors.values())).file)
     metadata = Settings(stored.metadata, str(file))
     architecture = metadata.text(gguf.ARCHITECTURE)
-    families = {
-        name: each
-        for each in FAMILIES
-        if each.gguf
-        for name in (each.gguf.architecture, each.gguf.experts_architecture)
-    }
-    family = families.get(architecture)
-    if family is None or (form := family.gguf) is None:
+    family = _family_of(architecture)
+    gguf_format = family.gguf if family else None
+    if family is None or gguf_format is None:
         raise InputError(f"{file} is a {architecture} model in GGUF, which is not supported. {supported_formats()}")
-    towers = _towers_beside(file, form, metadata.integer(f"{architecture}.embedding_length"))
+    towers = _towers_beside(file, gguf_format, metadata.integer(f"{architecture}.embedding_length"))
     tensors = _decoder_tensors(stored.tensors, metadata, architecture) | towers.tensors
-    settings = form.read_settings(Settings({**towers.metadata, **stored.metadata}, str(file)), tensors, beside)
+    settings = gguf_format.read_settings(Settings({**towers.metadata, **stored.metadata}, str(file)), tensors, beside)
     config = family.read_config(settings)
     if not sidecars.tokenizer:
         try:
-            markers = form.marker_tokens(config)
+            markers = gguf_format.marker_tokens(config)
             generation = sidecars.generation_settings()
             if SUPPRESSED_IDS in metadata:
                 generation = generation.updated({"suppress_tokens": metadata.list_of(SUPPRESSED_IDS, int)})
@@ -51,9 +46,16 @@ def open_text_file(name: str, stored: TensorSet, sidecars: Sidecars, beside: Set
             sidecars = replace(sidecars, tokenizer=cached_folder(files))
         except InputError as error:
             log.warning("The file's own tokenizer cannot be used. %s", error)
-    stored = replace(stored, tensors=form.read_tensors(config, tensors))
-    table = form.adapt_table(form.table(config), stored.tensors)
-    return Checkpoint(name, stored, sidecars, family, settings, table, form.ignored, origin)
+    stored = replace(stored, tensors=gguf_format.read_tensors(config, tensors))
+    table = gguf_format.adapt_table(gguf_format.table(config), stored.tensors)
+    return Checkpoint(name, stored, sidecars, family, settings, table, gguf_format.ignored, origin)
+
+
+def _family_of(architecture: str) -> Family | None:
+    for family in FAMILIES:
+        if family.gguf and architecture in (family.gguf.architecture, family.gguf.experts_architecture):
+            return family
+    return None
 
 
 def _decoder_tensors(tensors: Tensors, metadata: Settings, architecture: str) -> Tensors:
@@ -64,17 +66,17 @@ def _decoder_tensors(tensors: Tensors, metadata: Settings, architecture: str) ->
     return {name: tensor for name, tensor in tensors.items() if not re.match(r"(v|a|mm)\.", name)}
 
 
-def _towers_beside(file: Path, form: GgufFormat, width: int) -> TensorSet:
+def _towers_beside(file: Path, gguf_format: GgufFormat, hidden_size: int) -> TensorSet:
     """Returns this model's largest `mmproj` in the folder, which is the most exact."""
-    beside = (
+    candidates = (
         path for path in file.parent.iterdir() if "mmproj" in path.name.lower() and path.suffix.lower() == ".gguf"
     )
-    if form.write_towers:
-        for path in sorted(beside, key=lambda path: -path.stat().st_size):
+    if gguf_format.write_towers:
+        for path in sorted(candidates, key=lambda path: -path.stat().st_size):
             stored = read_tensors(path)
-            if is_text_file(stored) or not form.owns_mmproj(stored.metadata):
+            if is_text_file(stored) or not gguf_format.owns_mmproj(stored.metadata):
                 continue
-            if all(value == width for key, value in stored.metadata.items() if key.endswith("projection_dim")):
+            if all(value == hidden_size for key, value in stored.metadata.items() if key.endswith("projection_dim")):
                 log.info("The towers come from %s.", path)
                 return stored
             log.warning("%s is for a model of another width than %s, so it is not used.", path, file.name)

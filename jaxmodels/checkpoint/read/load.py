@@ -18,14 +18,7 @@ from jaxmodels.formats.tensor import QuantizedTensor
 from jaxmodels.layers.projection.einsum import Einsum
 from jaxmodels.layers.projection.quantizable import gives_logits, quantizable_weights
 from jaxmodels.layers.projection.weight_types import GROUP_SIZE, QUANTIZED_TYPES, Int4Weight, array_names
-from jaxmodels.layers.specs import (
-    CLIP_BOUNDS,
-    LORA_A,
-    LORA_MASK,
-    Quant,
-    RangeMode,
-    range_mode_of,
-)
+from jaxmodels.layers.specs import CLIP_BOUNDS, LORA_A, LORA_MASK, Quant, RangeMode, range_mode_of
 from jaxmodels.layers.variables import Frozen, dtype_of, named, named_variables, sharding_of, stays_float32
 from jaxmodels.models.common.config import ModelConfig
 from jaxmodels.models.common.family import Family
@@ -52,19 +45,19 @@ def load_module(
     set_range_mode(module, range_mode_of(quant), sources)
     variables = named_variables(module)
     abstract = {
-        name: jax.ShapeDtypeStruct(each.shape, dtype_of(each, dtype), sharding=sharding_of(each, mesh))
-        for name, each in variables.items()
+        name: jax.ShapeDtypeStruct(variable.shape, dtype_of(variable, dtype), sharding=sharding_of(variable, mesh))
+        for name, variable in variables.items()
     }
     for name, array in place(sources, abstract).items():
         variables[name].set_value(array)
     return module
 
 
-def place(sources: Mapping[str, VariableSource], abstract: Mapping[str, Any]) -> dict[str, jax.Array]:
+def place(sources: Mapping[str, VariableSource], abstract: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
     arrays = {}
-    with progress("Loading", sum(each.size * each.dtype.itemsize for each in abstract.values()), "B") as bar:
-        for name, each in abstract.items():
-            arrays[name] = _place(sources[name], each.dtype, each.sharding)
+    with progress("Loading", sum(struct.size * struct.dtype.itemsize for struct in abstract.values()), "B") as bar:
+        for name, struct in abstract.items():
+            arrays[name] = _place(sources[name], struct.dtype, struct.sharding)
             bar.update(arrays[name].nbytes)
     return arrays
 
@@ -84,8 +77,8 @@ def module_and_sources(
     `keep_quantized`, a GGUF or MLX file's quantised weights stay as they are, if they are as narrow as `quant` asks.
     """
     sources: dict[str, VariableSource] = dict(checkpoint.variables(parts))
-    elsewhere = {link.variable for link in checkpoint.table if link.part not in parts}
-    sources |= {name: source for name, source in (overrides or {}).items() if name not in elsewhere}
+    of_other_parts = {link.variable for link in checkpoint.table if link.part not in parts}
+    sources |= {name: source for name, source in (overrides or {}).items() if name not in of_other_parts}
     module = abstract_module(checkpoint.family, checkpoint.config(parts))
     for path, einsum in named(module, Einsum).items():
         if f"{path}.clip_input_min" in sources and not einsum.clipped:
@@ -93,22 +86,31 @@ def module_and_sources(
         if adapter := sources.get(f"{path}.{LORA_A}"):
             mask = sources.get(f"{path}.{LORA_MASK}")
             einsum.add_lora(adapter.shape[-1], mask.shape if mask else ())
+    wanted_type = QUANTIZED_TYPES.get(quant)
     for path, owner, name in quantizable_weights(module):
         axes = owner.input_axes()[name]
-        weight_type = owner.usable_type(name, QUANTIZED_TYPES.get(quant))
-        kept = keep_quantized and not stays_float32(getattr(owner, name)) and packed_weight(sources[path], axes[-1])
+        weight_type = owner.usable_type(name, wanted_type)
+        grouped = None
+        if keep_quantized and not stays_float32(getattr(owner, name)):
+            grouped = packed_weight(sources[path], axes[-1])
+        is_narrow_enough = not weight_type or (wanted_type is Int4Weight and isinstance(grouped, Int4Weight))
         if stored := stored_type(path, sources):
             owner.expect_quantized(name, stored)
-        elif kept and (not weight_type or (quant == "int4" and isinstance(kept, Int4Weight))):
-            owner.set_quantized(name, jax.tree.map(_abstract, kept), exact=True)
-            sources |= zip(array_names(type(kept), path), kept, strict=True)
+        elif grouped and is_narrow_enough:
+            owner.set_quantized(name, jax.tree.map(_abstract, grouped), exact=True)
+            sources |= zip(array_names(type(grouped), path), grouped, strict=True)
         elif weight_type:
             owner.expect_quantized(name, weight_type)
             sources |= quantizing_sources(weight_type, path, sources[path], axes, (importance or {}).get(path))
-    wanted = {(name, variable.shape) for name, variable in named_variables(module).items()}
-    if differing := sorted({name for name, _ in wanted ^ {(name, each.shape) for name, each in sources.items()}}):
-        raise InputError(f"{checkpoint.name}: {first_few(differing)} does not fit the model. Quantise it again.")
+    _require_same_shapes(module, sources, checkpoint.name)
     return module, sources
+
+
+def _require_same_shapes(module: nnx.Module, sources: Mapping[str, VariableSource], checkpoint_name: str) -> None:
+    in_module = {(name, variable.shape) for name, variable in named_variables(module).items()}
+    in_sources = {(name, source.shape) for name, source in sources.items()}
+    if differing := sorted({name for name, _ in in_module ^ in_sources}):
+        raise InputError(f"{checkpoint_name}: {first_few(differing)} does not fit the model. Quantise it again.")
 
 
 def _abstract(source: VariableSource) -> jax.ShapeDtypeStruct:
@@ -118,9 +120,9 @@ def _abstract(source: VariableSource) -> jax.ShapeDtypeStruct:
 def announce_weight_types(checkpoint: Checkpoint, module: nnx.Module, quant: Quant, keep_quantized: bool) -> None:
     """Tells of any weights that are not held as the file or `quant` would lead one to expect."""
     variables = named_variables(module)
-    if quant == "int4" and not checkpoint.quantized_type:  # `quantize` has told of a stored one's.
+    if quant == "int4" and not checkpoint.quantized_type:  # For a stored one, `quantize` has warned already.
         weights = {path: variables[path] for path, _, _ in quantizable_weights(module)}
-        if uneven := [path for path, each in weights.items() if each.dtype == np.int8 and not gives_logits(each)]:
+        if uneven := [path for path, weight in weights.items() if weight.dtype == np.int8 and not gives_logits(weight)]:
             log.warning("The inputs of %s are no multiple of %d, so they are int8.", first_few(uneven), GROUP_SIZE)
     links = [link for link in checkpoint.present if link.variable in variables]
     quantized = {
@@ -151,10 +153,11 @@ def set_range_mode(module: nnx.Module, mode: RangeMode, sources: Mapping[str, Va
 def _place(source: VariableSource, dtype: np.dtype, sharding: Sharding) -> jax.Array:
     replicas = defaultdict(list)
     for device, region in sharding.addressable_devices_indices_map(source.shape).items():
-        replicas[tuple((part.start, part.stop) for part in region or ())].append(device)
+        bounds = tuple((span.start, span.stop) for span in region or ())  # Python 3.11 cannot hash a slice.
+        replicas[bounds].append(device)
     shards = []
     for bounds, devices in replicas.items():
-        values = source.read(dtype, tuple(slice(*pair) for pair in bounds))
+        values = source.read(dtype, tuple(slice(start, stop) for start, stop in bounds))
         # Waiting keeps the host from holding more than one shard that is on its way to a device.
         shards += jax.block_until_ready([jax.device_put(values, device) for device in devices])
     return jax.make_array_from_single_device_arrays(source.shape, sharding, shards)

@@ -35,14 +35,14 @@ def open_checkpoint(
     location = locate(checkpoint, weights=weights)
     if not (adapter or holds_adapter(location)):
         return _open_model(name, location, config, tokenizer, weights, tower)
-    of_adapter = locate(adapter, weights=True) if adapter else location
-    found = read_adapter(of_adapter)  # It may be refused, so it comes before the base's gigabytes.
-    if holds_adapter(location) and location.origin != of_adapter.origin:
+    adapter_location = locate(adapter, weights=True) if adapter else location
+    peft_adapter = read_adapter(adapter_location)  # A refusal must come before the base is downloaded.
+    if holds_adapter(location) and location.origin != adapter_location.origin:
         raise InputError(f"{name} has a PEFT adapter already. Give its base as --ckpt, or leave out --adapter.")
     if holds_adapter(location) and not holds_model(location):
-        name, location = _base_of(found, weights)
+        name, location = _base_of(peft_adapter, weights)
     base = _open_model(name, location, config, tokenizer, weights, None)
-    return replace(_adapted(base, found, of_adapter, tokenizer), name=str(checkpoint))
+    return replace(_adapted(base, peft_adapter, adapter_location, tokenizer), name=str(checkpoint))
 
 
 def open_base(run: Settings, config: Settings, *, weights: bool) -> Checkpoint:
@@ -57,22 +57,23 @@ def edition_for(run: Settings, model: Checkpoint) -> Checkpoint:
     folders = earlier_editions(model.sidecars.folder)
     if not folders or model.is_base_of(run):
         return model
-    is_own_config = model.settings.values == Settings.read(model.sidecars.folder / "config.json").values
+    has_bundled_config = model.settings.values == Settings.read(model.sidecars.folder / "config.json").values
     open_edition = open_blank if model.stored.format == "blank" else open_checkpoint
-    config = None if is_own_config else model.settings
+    config = None if has_bundled_config else model.settings
     editions = (open_edition(folder, config, model.sidecars.tokenizer) for folder in folders)
-    return next((each for each in editions if each.is_base_of(run)), model)
+    return next((edition for edition in editions if edition.is_base_of(run)), model)
 
 
 def open_blank(
     checkpoint: PathLike, config: PathLike | Settings | None = None, tokenizer: PathLike | None = None
 ) -> Checkpoint:
     """Opens the whole model that a config describes, with no values. The folder need hold no weights."""
-    if holds_adapter(location := locate(checkpoint, weights=False)):
+    location = locate(checkpoint, weights=False)
+    if holds_adapter(location):
         raise InputError(
             f"{checkpoint} holds a PEFT adapter, which needs its base's weights. Leave out --from-scratch."
         )
-    sidecars, settings = _small_files(location, config, tokenizer)
+    sidecars, settings = _sidecars_and_settings(location, config, tokenizer)
     if "model_type" not in settings:
         settings = open_checkpoint(checkpoint, config, tokenizer, weights=False).settings
     return blank_model(str(checkpoint), sidecars, settings, location.origin)
@@ -83,7 +84,8 @@ def open_without_weights(
 ) -> Checkpoint:
     """Opens a checkpoint's headers. A short name or its hub id needs no network: the catalogue knows its size."""
     known = releases() | {release.repository: release for release in releases().values()}
-    if (release := known.get(checkpoint)) and not release.folder and not Path(checkpoint).exists():
+    release = known.get(checkpoint)
+    if release and not release.folder and not Path(checkpoint).exists():
         sidecars = Sidecars(release.config.parent, local_copy(tokenizer) if tokenizer else None)
         model = blank_model(checkpoint, sidecars, Settings.read(local_copy(config or release.config)), checkpoint)
     elif blank:
@@ -99,15 +101,17 @@ def with_new_classes(checkpoint: Checkpoint, classes: Sequence[str]) -> Checkpoi
     checkpoint.check()
     settings = checkpoint.family.with_classes(checkpoint.settings, classes)
     blank = blank_model(checkpoint.name, checkpoint.sidecars, settings, checkpoint.origin)
-    kept = [row for row in checkpoint.table if row.part in checkpoint.parts and "head.classifier." not in row.variable]
-    held = {link.variable for link in kept}
-    added = [link for link in blank.table if link.variable not in held]
-    tensors = {link.name: each for link in kept if (each := checkpoint.tensors.get(link.name))}
+    kept = [
+        link for link in checkpoint.table if link.part in checkpoint.parts and "head.classifier." not in link.variable
+    ]
+    kept_variables = {link.variable for link in kept}
+    added = [link for link in blank.table if link.variable not in kept_variables]
+    tensors = {link.name: tensor for link in kept if (tensor := checkpoint.tensors.get(link.name))}
     tensors |= {link.name: blank.tensors[link.name] for link in added}
     stored = replace(checkpoint.stored, tensors=tensors)
-    names = frozenset(link.variable for link in added)
+    new_variables = frozenset(link.variable for link in added)
     return replace(
-        checkpoint, stored=stored, settings=settings, table=kept + added, base=checkpoint, new_variables=names
+        checkpoint, stored=stored, settings=settings, table=kept + added, base=checkpoint, new_variables=new_variables
     )
 
 
@@ -119,16 +123,17 @@ def _open_model(
     weights: bool,
     tower: str | None,
 ) -> Checkpoint:
-    sidecars, settings = _small_files(location, config, tokenizer)
+    sidecars, settings = _sidecars_and_settings(location, config, tokenizer)
     if (location.folder / RUN_FILE).is_file():
         return _open_run(blank_model(name, sidecars, settings, location.origin), location.tensors(""), weights)
-    model = recognise(name, location, sidecars, settings, bool(config) or "model_type" in settings, tower)
+    has_config = bool(config) or "model_type" in settings
+    model = recognise(name, location, sidecars, settings, has_config, tower)
     if sidecars.are_of_fine_weights:
         return replace(model, finely_tuned=frozenset(link.variable for link in model.table))
     return model
 
 
-def _small_files(
+def _sidecars_and_settings(
     location: Location, config: PathLike | Settings | None, tokenizer: PathLike | None
 ) -> tuple[Sidecars, Settings]:
     # Some are read only when first needed, by which time the program may have changed its working folder.
@@ -160,15 +165,15 @@ def _adapted(base: Checkpoint, adapter: Adapter, location: Location, tokenizer: 
 def _open_run(blank: Checkpoint, trained: TensorSet, weights: bool) -> Checkpoint:
     """Opens a run's folder. It holds what was trained, and the rest comes from the model that the run began with."""
     run = Settings.read(blank.sidecars.folder / RUN_FILE)
-    own = with_extras(blank.table, {name: tensor.shape for name, tensor in trained.tensors.items()})
-    links = own
+    run_links = with_extras(blank.table, {name: tensor.shape for name, tensor in trained.tensors.items()})
+    links = run_links
     tensors = trained.tensors
     adapter = None
-    # A run in bfloat16 has trained the nearest values themselves, and random weights lie on no such steps.
+    # A run in bfloat16 has trained the rounded values themselves, and random weights have no bfloat16 base.
     settings = run.section("settings").values
-    is_fine = settings.get("dtype") != "bfloat16" and not settings.get("from_scratch")
-    finely_tuned = {link.variable for link in own if link.name in tensors and is_fine}
-    if "base" in run and any(link.name not in tensors for link in own):
+    trained_in_float32 = settings.get("dtype") != "bfloat16" and not settings.get("from_scratch")
+    finely_tuned = {link.variable for link in run_links if link.name in tensors and trained_in_float32}
+    if "base" in run and any(link.name not in tensors for link in run_links):
         try:
             base = open_base(run, blank.settings, weights=weights)
         except InputError as error:
@@ -180,10 +185,11 @@ def _open_run(blank: Checkpoint, trained: TensorSet, weights: bool) -> Checkpoin
             raise InputError(f"{base.name} is no longer the model that {blank.name} was trained from. Restore it.")
         # A prefix keeps the base's names apart from the run's, which may be the same.
         inherited = [link.replace(name=BASE_PREFIX + link.name) for link in base.table if link.variable not in tensors]
-        links = [link for link in own if link.name in tensors] + inherited
-        tensors = tensors | {
-            link.name: each for link in inherited if (each := base.tensors.get(link.name.removeprefix(BASE_PREFIX)))
-        }
+        links = [link for link in run_links if link.name in tensors] + inherited
+        tensors = dict(tensors)
+        for link in inherited:
+            if tensor := base.tensors.get(link.name.removeprefix(BASE_PREFIX)):
+                tensors[link.name] = tensor
         adapter = base.adapter
         finely_tuned |= base.finely_tuned & {link.variable for link in inherited}
     stored = TensorSet("orbax", tensors, step=trained.step)

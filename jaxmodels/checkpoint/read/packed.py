@@ -1,4 +1,4 @@
-"""Sources that keep the quantised weights of a GGUF or MLX file packed, with exactly the values that it holds."""
+"""Sources that keep the quantised weights of a GGUF or MLX file grouped, with exactly the values that it holds."""
 
 import math
 
@@ -21,7 +21,7 @@ def packed_weight(floats: VariableSource, axis: int) -> GroupedWeight | None:
     if not isinstance(floats, StoredVariable):
         return None
     axis = axis % len(floats.shape)
-    groups = dict[str, Groups]()
+    groups: dict[str, Groups] = {}
     four_bits = True
     for link in floats.links:
         tensor = floats.tensors.get(link.name)
@@ -29,21 +29,24 @@ def packed_weight(floats: VariableSource, axis: int) -> GroupedWeight | None:
             return None
         groups[link.name] = tensor.groups
         four_bits = four_bits and tensor.fits_four_bits
-    size = math.gcd(GROUP_SIZE, floats.shape[axis], *(each.size for each in groups.values()))
-    if size < _SMALLEST_GROUP:
+    group_size = math.gcd(GROUP_SIZE, floats.shape[axis], *(group.size for group in groups.values()))
+    if group_size < _SMALLEST_GROUP:
         return None
 
     def source(tensors: dict[str, LazyTensor], shrink: int) -> StoredVariable:
         shape = (*floats.shape[:axis], floats.shape[axis] // shrink, *floats.shape[axis + 1 :])
-        return StoredVariable(
-            [each.replace(shape=shape, offset=each.offset // shrink) for each in floats.links], tensors
-        )
+        links = [link.replace(shape=shape, offset=link.offset // shrink) for link in floats.links]
+        return StoredVariable(links, tensors)
 
-    levels, scales, offsets = (dict(zip(groups, each, strict=True)) for each in zip(*groups.values(), strict=True))
-    ranges = [source(_regrouped(each, groups, size), size) for each in (scales, offsets)]
-    if four_bits and size == GROUP_SIZE:
-        return Int4Weight(source({name: _two_to_a_byte(each) for name, each in levels.items()}, 2), *ranges)
-    return GroupedInt8Weight(source(levels, 1), *ranges)
+    levels = {name: group.levels for name, group in groups.items()}
+    scales = {name: group.scale for name, group in groups.items()}
+    offsets = {name: group.offset for name, group in groups.items()}
+    scale_source = source(_regrouped(scales, groups, group_size), group_size)
+    offset_source = source(_regrouped(offsets, groups, group_size), group_size)
+    if four_bits and group_size == GROUP_SIZE:
+        nibbles = {name: _two_to_a_byte(tensor) for name, tensor in levels.items()}
+        return Int4Weight(source(nibbles, 2), scale_source, offset_source)
+    return GroupedInt8Weight(source(levels, 1), scale_source, offset_source)
 
 
 def _is_stored_along(link: Link, axis: int) -> bool:
@@ -52,7 +55,7 @@ def _is_stored_along(link: Link, axis: int) -> bool:
 
 def _regrouped(tensors: dict[str, LazyTensor], groups: dict[str, Groups], size: int) -> dict[str, LazyTensor]:
     """Gives scales or offsets one dtype, and an entry for each group of `size`, which may be smaller than theirs."""
-    dtypes = {each.dtype for each in tensors.values()}
+    dtypes = {tensor.dtype for tensor in tensors.values()}
     dtype = dtypes.pop() if len(dtypes) == 1 else FLOAT32
 
     def repeated(tensor: LazyTensor, times: int) -> LazyTensor:
@@ -61,7 +64,7 @@ def _regrouped(tensors: dict[str, LazyTensor], groups: dict[str, Groups], size: 
 
         return LazyTensor((*tensor.shape[:-1], tensor.shape[-1] * times), dtype, tensor.file, read_rows)
 
-    return {name: repeated(each, groups[name].size // size) for name, each in tensors.items()}
+    return {name: repeated(tensor, groups[name].size // size) for name, tensor in tensors.items()}
 
 
 def _two_to_a_byte(levels: LazyTensor) -> LazyTensor:

@@ -28,7 +28,7 @@ from jaxmodels.layers.projection.weight_types import (
 def stored_type(name: str, sources: Mapping[str, VariableSource]) -> type[QuantizedWeight] | None:
     """Returns the weight's type, if it is stored quantised."""
     weight_type = type_of(sources[name].dtype) if name in sources else None
-    return weight_type if weight_type and sources.keys() >= {*array_names(weight_type, name)} else None
+    return weight_type if weight_type and sources.keys() >= set(array_names(weight_type, name)) else None
 
 
 def quantizing_sources(
@@ -44,9 +44,9 @@ def quantizing_sources(
         values = _Int4Source(name, floats, input_axes, importance)
     else:
         values = _Int8Source(name, floats, input_axes)
-    _, *specs = weight_type.array_specs(floats.shape, input_axes)
-    others = [_CompanionSource(values, number, *spec) for number, spec in enumerate(specs)]
-    return dict(zip(array_names(weight_type, name), [values, *others], strict=True))
+    companion_specs = weight_type.array_specs(floats.shape, input_axes)[1:]
+    companions = [_CompanionSource(values, number, *spec) for number, spec in enumerate(companion_specs)]
+    return dict(zip(array_names(weight_type, name), [values, *companions], strict=True))
 
 
 def _require_finite(scales: np.ndarray, name: str) -> None:
@@ -62,8 +62,10 @@ def _whole_groups(spans: list[range], axis: int, size: int, other_size: int) -> 
     first = spans[axis].start // size
     stop = -(-spans[axis].stop // size)
     within = slice(spans[axis].start - first * size, spans[axis].stop - first * size)
-    widened = [range(first * other_size, stop * other_size) if i == axis else each for i, each in enumerate(spans)]
-    return widened, (*[slice(None)] * axis, within)
+    widened = list(spans)
+    widened[axis] = range(first * other_size, stop * other_size)
+    leading_axes = (slice(None),) * axis
+    return widened, (*leading_axes, within)
 
 
 def _region(spans: list[range]) -> Region:
@@ -71,7 +73,7 @@ def _region(spans: list[range]) -> Region:
 
 
 class _Int4Source:
-    """Rounds and packs a float variable as it is read, a block of rows at a time."""
+    """Rounds a float variable to four bits as it is read, a block of rows at a time."""
 
     dtype = np.dtype(np.uint8)
 
@@ -88,12 +90,15 @@ class _Int4Source:
     @cached_property
     def companions(self) -> list[np.ndarray]:
         """The scales and the offsets."""
-        blocks = []
+        scales = []
+        offsets = []
         for rows in self._blocks(range(self._floats.shape[0])):
-            _require_finite(floats := self._floats.read(FLOAT32, (rows,)), self._name)
-            ranges = Int4Weight.group_ranges(floats, self._input_axes, self._importance[rows])
-            blocks.append([each.astype(BFLOAT16) for each in ranges])
-        return [np.concatenate(each) for each in zip(*blocks, strict=True)]
+            floats = self._floats.read(FLOAT32, (rows,))
+            _require_finite(floats, self._name)
+            scale, offset = Int4Weight.group_ranges(floats, self._input_axes, self._importance[rows])
+            scales.append(scale.astype(BFLOAT16))
+            offsets.append(offset.astype(BFLOAT16))
+        return [np.concatenate(scales), np.concatenate(offsets)]
 
     def read(self, dtype: np.dtype, region: Region = ()) -> np.ndarray:
         spans, within = _whole_groups(spans_of(self.shape, region), self._axis, GROUP_SIZE // 2, GROUP_SIZE)
@@ -102,10 +107,11 @@ class _Int4Source:
         start = 0
         for rows in self._blocks(spans[0]):
             block = [range(rows.start, rows.stop), *spans[1:]]
-            groups = _region(_whole_groups(block, self._axis, GROUP_SIZE, 1)[0])
-            ranges = (each[groups].astype(FLOAT32) for each in self.companions)
-            packed = Int4Weight.with_ranges(self._floats.read(FLOAT32, _region(block)), *ranges).values
-            result[start : (start := start + len(packed))] = packed
+            group_spans, _ = _whole_groups(block, self._axis, GROUP_SIZE, 1)
+            scale, offset = (companion[_region(group_spans)].astype(FLOAT32) for companion in self.companions)
+            nibbles = Int4Weight.with_ranges(self._floats.read(FLOAT32, _region(block)), scale, offset).values
+            result[start : start + len(nibbles)] = nibbles
+            start += len(nibbles)
         return result[within]
 
     def _blocks(self, rows: range) -> list[slice]:
@@ -130,7 +136,8 @@ class _Int8Source:
             Int8Weight.channel_scale(self._floats.read(FLOAT32, (rows,)), self._input_axes)
             for rows in row_blocks(range(self.shape[0]), self.shape)
         ]
-        scales = np.max(blocks, axis=0) if -len(self.shape) in self._input_axes else np.concatenate(blocks)
+        rows_are_inputs = -len(self.shape) in self._input_axes
+        scales = np.max(blocks, axis=0) if rows_are_inputs else np.concatenate(blocks)
         _require_finite(scales, self._name)
         return [scales]
 
@@ -160,10 +167,10 @@ class _CompanionSource:
 def dequantized_source(
     weight_type: type[QuantizedWeight], arrays: list[VariableSource], dtype: np.dtype
 ) -> VariableSource:
-    return _FromInt4(arrays, dtype) if weight_type is Int4Weight else _FromUnpacked(weight_type, arrays, dtype)
+    return _FromInt4(arrays, dtype) if weight_type is Int4Weight else _FromInt8(weight_type, arrays, dtype)
 
 
-class _FromUnpacked:
+class _FromInt8:
     """Expands a type whose other arrays broadcast against its values, as int8's scales do."""
 
     def __init__(self, weight_type: type[QuantizedWeight], arrays: list[VariableSource], dtype: np.dtype) -> None:
@@ -173,8 +180,8 @@ class _FromUnpacked:
         self.dtype = dtype
 
     def read(self, dtype: np.dtype, region: Region = ()) -> np.ndarray:
-        values, *others = self._arrays
-        broadcast = (np.broadcast_to(each.read(FLOAT32), self.shape)[region] for each in others)
+        values, *companions = self._arrays
+        broadcast = (np.broadcast_to(companion.read(FLOAT32), self.shape)[region] for companion in companions)
         return self._weight_type(values.read(values.dtype, region), *broadcast).dequantize().astype(dtype)
 
 
@@ -189,19 +196,23 @@ class _FromInt4:
         spans = spans_of(self.shape, region)
         arrays = []
         for source, size in zip(self._arrays, (GROUP_SIZE // 2, 1, 1), strict=True):
-            own, within = _whole_groups(spans, self._axis, GROUP_SIZE, size)
-            arrays.append(source.read(source.dtype, _region(own)))
+            group_spans, within = _whole_groups(spans, self._axis, GROUP_SIZE, size)
+            arrays.append(source.read(source.dtype, _region(group_spans)))
         return Int4Weight(*arrays).dequantize()[within].astype(dtype)
 
 
 def check_ranges(sources: Mapping[str, VariableSource], checkpoint: str) -> None:
     for name, source in sources.items():
-        if ".clip_" in name and name.endswith("_min"):
-            low = source.read(FLOAT32)
-            high = sources[f"{name[:-3]}max"].read(FLOAT32)
-            for layer in np.argwhere(~((low <= high) & (low < np.inf) & (high > -np.inf))):
-                place = f"{name[:-4]}{f' of layer {layer[0]}' if layer.size else ''}"
-                raise InputError(
-                    f"{checkpoint}: the range {place} runs from {low[*layer]} to {high[*layer]}, but a minimum cannot "
-                    "be above its maximum. The checkpoint is damaged: fetch it again."
-                )
+        if not (".clip_" in name and name.endswith("_min")):
+            continue
+        range_name = name.removesuffix("_min")
+        low = source.read(FLOAT32)
+        high = sources[f"{range_name}_max"].read(FLOAT32)
+        is_valid = (low <= high) & (low < np.inf) & (high > -np.inf)
+        if not is_valid.all():
+            layer = tuple(np.argwhere(~is_valid)[0])
+            place = f"{range_name} of layer {layer[0]}" if layer else range_name
+            raise InputError(
+                f"{checkpoint}: the range {place} runs from {low[layer]} to {high[layer]}, but a minimum cannot "
+                "be above its maximum. The checkpoint is damaged: fetch it again."
+            )

@@ -1,7 +1,7 @@
 """Recognises a model from its config and the headers of its tensors, without JAX."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
@@ -23,65 +23,85 @@ def recognise(
     name: str, location: Location, sidecars: Sidecars, settings: Settings, described: bool, tower: str | None
 ) -> Checkpoint:
     """Finds the family and naming scheme that account best for the tensors, and the size unless it is `described`."""
-    only = "|".join(names for family in FAMILIES if (names := family.tower_names.get(tower or "")))
+    families: Iterable[Family] = FAMILIES
     if described:
         if settings.section("quantization").text("mode", "affine") != "affine":
             settings.section("quantization").refuse("mode", f'"affine". {mlx.NOT_AFFINE[:-1]}')
-        family_of(settings).read_config(settings)
-        only = family_of(settings).tower_names.get(tower or "", "")
-    stored = location.tensors(only)
-    if stored.format == "safetensors":
-        stored = quantized_exports.expanded(stored, settings.section("quantization_config"))
-    if any(".lora_A." in name for name in stored.tensors):
-        raise InputError(
-            f"{name} holds a PEFT adapter's tensors among its own. Save the adapter with PEFT's "
-            "`save_pretrained`, and give that folder."
-        )
-    if only and (wanted := {name: each for name, each in stored.tensors.items() if re.search(only, name)}):
-        stored = replace(stored, tensors=wanted)
+        family_of(settings).read_config(settings)  # A bad config is refused before the weights are downloaded.
+        families = (family_of(settings),)
+    only = "|".join(pattern for family in families if (pattern := family.tower_names.get(tower or "")))
+    stored = _open_tensors(name, location, settings, only)
     if is_text_file(stored):
         return open_text_file(name, stored, sidecars, settings, location.origin)
 
     def readings(settings: Settings) -> Iterator[Checkpoint]:
+        """Yields the checkpoint as each of the family's naming schemes would read it."""
         family = family_of(settings)
         for scheme in family.schemes_for(stored):
             adapted = scheme.adapt(settings if described else settings.updated(scheme.sizes))
             table = scheme.table(family.read_config(adapted))
             table = with_extras(table, stored_extras(table, stored.tensors))
-            found = replace(stored, tensors=scheme.rearrange(stored.tensors))
-            found = replace(found, format="mlx") if scheme.format == "mlx" else found
-            yield Checkpoint(name, found, sidecars, family, adapted, table, scheme.ignored, location.origin)
+            stored_format = "mlx" if scheme.format == "mlx" else stored.format
+            rearranged = replace(stored, tensors=scheme.rearrange(stored.tensors), format=stored_format)
+            yield Checkpoint(name, rearranged, sidecars, family, adapted, table, scheme.ignored, location.origin)
 
     if described:
-        best = max(readings(settings), key=lambda reading: len(reading.present), default=None)
-        formats = dict.fromkeys(scheme.format for scheme in family_of(settings).schemes.values())
-        if best is None and stored.format not in formats:
-            raise InputError(f"{name} is {stored.format}, which this family is not read from. {supported_formats()}")
-        if best is None or not best.parts:
-            if best:
-                best.refuse_renamed_tensors()
-            raise InputError(
-                f"{name} holds {first_few(stored.tensors) or 'no tensors'}, but {settings.source} describes "
-                f"a {family_of(settings).name} model, which has no such tensors. Give the right config with --config."
-            )
+        return _best_scheme(name, stored, settings, readings(settings))
+    released = (reading for file in released_configs() for reading in readings(Settings.read(file)))
+    return _matching_release(name, stored, released)
+
+
+def _open_tensors(name: str, location: Location, settings: Settings, only: str) -> TensorSet:
+    """Opens the tensors whose names match `only`, or all of them if none does."""
+    stored = location.tensors(only)
+    if stored.format == "safetensors":
+        stored = quantized_exports.expanded(stored, settings.section("quantization_config"))
+    if any(".lora_A." in tensor_name for tensor_name in stored.tensors):
+        raise InputError(
+            f"{name} holds a PEFT adapter's tensors among its own. Save the adapter with PEFT's "
+            "`save_pretrained`, and give that folder."
+        )
+    if not only:
+        return stored
+    matching = {key: tensor for key, tensor in stored.tensors.items() if re.search(only, key)}
+    return replace(stored, tensors=matching) if matching else stored
+
+
+def _best_scheme(name: str, stored: TensorSet, settings: Settings, readings: Iterable[Checkpoint]) -> Checkpoint:
+    family = family_of(settings)
+    best = max(readings, key=lambda reading: len(reading.present), default=None)
+    if best and best.parts:
         return best
+    if best:
+        best.refuse_renamed_tensors()
+    elif all(scheme.format != stored.format for scheme in family.schemes.values()):
+        raise InputError(f"{name} is {stored.format}, which this family is not read from. {supported_formats()}")
+    raise InputError(
+        f"{name} holds {first_few(stored.tensors) or 'no tensors'}, but {settings.source} describes "
+        f"a {family.name} model, which has no such tensors. Give the right config with --config."
+    )
 
-    def errors(reading: Checkpoint) -> int:
-        return len(reading.misshapen) + len(reading.unexpected) + len(reading.missing)
 
+def _mismatches(reading: Checkpoint) -> int:
+    return len(reading.misshapen) + len(reading.unexpected) + len(reading.missing)
+
+
+def _matching_release(name: str, stored: TensorSet, readings: Iterable[Checkpoint]) -> Checkpoint:
+    """Returns the first reading that matches exactly, or else one that nearly does."""
     candidates = []
     unreadable = None
-    for reading in (each for file in released_configs() for each in readings(Settings.read(file))):
+    for reading in readings:
         try:
-            if reading.parts and not errors(reading):
+            if not reading.parts:
+                continue
+            if not _mismatches(reading):
                 return reading
-        except InputError as error:  # Packed weights cannot even be listed as a size that they are not.
+            candidates.append(reading)
+        except InputError as error:  # MLX's quantised weights cannot even be listed as a size that they are not.
             unreadable = unreadable or error
-        else:
-            candidates += [reading] if reading.parts else []
     if unreadable and not candidates:
         raise unreadable
-    nearest = min(candidates, key=errors, default=None)
+    nearest = min(candidates, key=_mismatches, default=None)
     # A few wrong tensors mean a damaged copy of a released size, for which `check` has the better message.
     if nearest and len(nearest.misshapen) + len(nearest.unexpected) <= len(stored.tensors) // 20:
         return nearest
@@ -96,9 +116,8 @@ def recognise(
 def blank_model(name: str, sidecars: Sidecars, settings: Settings, origin: str) -> Checkpoint:
     """Returns the whole model that the settings describe, with no values."""
     family = family_of(settings)
-    table = [
-        link for link in native(family.schemes["safetensors"].table(family.read_config(settings))) if not link.unused
-    ]
+    whole_table = native(family.schemes["safetensors"].table(family.read_config(settings)))
+    table = [link for link in whole_table if not link.unused]
     tensors = {link.name: header_only(link.shape, BFLOAT16, settings.source) for link in table}
     return Checkpoint(name, TensorSet("blank", tensors), sidecars, family, settings, table, None, origin)
 

@@ -31,7 +31,8 @@ def rounded(values: np.ndarray, dtype: np.dtype, name: str, shape: Shape, spans:
     dropped = _DROPPED_BITS[np.dtype(dtype)]
     noise = _noise(name, shape, spans) >> np.uint32(32 - dropped)
     bits = np.ascontiguousarray(values, np.float32).view(np.uint32) + noise
-    return ((bits >> np.uint32(dropped)) << np.uint32(dropped)).view(np.float32).astype(dtype).reshape(values.shape)
+    truncated = (bits >> np.uint32(dropped)) << np.uint32(dropped)
+    return truncated.view(np.float32).astype(dtype).reshape(values.shape)
 
 
 def _noise(name: str, shape: Shape, spans: Sequence[range]) -> np.ndarray:
@@ -39,7 +40,8 @@ def _noise(name: str, shape: Shape, spans: Sequence[range]) -> np.ndarray:
     state = np.full((1,) * max(len(shape), 1), zlib.crc32(name.encode()), np.uint32)
     for axis, span in enumerate(spans):
         steps = np.arange(span.start, span.stop, dtype=np.uint64) * math.prod(shape[axis + 1 :])
-        state = state + steps.astype(np.uint32).reshape(-1, *[1] * (len(shape) - axis - 1))
+        trailing_axes = (1,) * (len(shape) - axis - 1)
+        state = state + steps.astype(np.uint32).reshape(-1, *trailing_axes)
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         state ^= state >> np.uint32(shift)
         state *= np.uint32(factor)

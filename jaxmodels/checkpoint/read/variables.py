@@ -61,30 +61,37 @@ class StoredVariable:
 
     def read(self, dtype: np.dtype, region: Region = ()) -> np.ndarray:
         spans = spans_of(self.shape, region)
-        result = aligned_zeros(tuple(map(len, spans)), dtype)
         if self.is_finely_tuned and is_narrow(dtype) and spans:
-            for rows in row_blocks(spans[0], self.shape):
-                block = [range(rows.start, rows.stop), *spans[1:]]
-                values = rounded(
-                    self.read(FLOAT32, (rows, *region[1:])), dtype, self.links[0].variable, self.shape, block
-                )
-                result[rows.start - spans[0].start : rows.stop - spans[0].start] = values
-            return result
+            return self._read_rounded_stochastically(dtype, region)
+        result = aligned_zeros(tuple(map(len, spans)), dtype)
         if self.links[0].default:
             result[...] = np.broadcast_to(self.links[0].default, self.shape)[region]
-        filled: dict[Shape, Link] = {}
+        first_links: dict[Shape, Link] = {}
         for link in self.links:
             leading = list(zip(link.index, spans, strict=False))
-            if link.name in self.tensors and all(row in span for row, span in leading):
-                place: Any = (*(span.index(row) for row, span in leading), ...)
-                twin = filled.setdefault(link.index, link)
-                earlier = None if twin is link else result[place].copy()
-                _fill(result[place], link, self.tensors[link.name], spans[len(leading) :])
-                if earlier is not None and not np.array_equal(earlier, result[place], equal_nan=True):
-                    raise InputError(
-                        f"{self.tensors[link.name].file}: {twin.name} and {link.name} differ, but their projections "
-                        "are one tensor with one range. Set both to the same value."
-                    )
+            if link.name not in self.tensors or not all(row in span for row, span in leading):
+                continue
+            place: Any = (*(span.index(row) for row, span in leading), ...)
+            # Two links may fill one piece, as the clip ranges of fused projections do. Their tensors must then agree.
+            first_link = first_links.setdefault(link.index, link)
+            earlier = None if first_link is link else result[place].copy()
+            _fill(result[place], link, self.tensors[link.name], spans[len(leading) :])
+            if earlier is not None and not np.array_equal(earlier, result[place], equal_nan=True):
+                raise InputError(
+                    f"{self.tensors[link.name].file}: {first_link.name} and {link.name} differ, but their projections "
+                    "are one tensor with one range. Set both to the same value."
+                )
+        return result
+
+    def _read_rounded_stochastically(self, dtype: np.dtype, region: Region) -> np.ndarray:
+        spans = spans_of(self.shape, region)
+        result = aligned_zeros(tuple(map(len, spans)), dtype)
+        first_row = spans[0].start
+        for rows in row_blocks(spans[0], self.shape):
+            block = [range(rows.start, rows.stop), *spans[1:]]
+            floats = self.read(FLOAT32, (rows, *region[1:]))
+            values = rounded(floats, dtype, self.links[0].variable, self.shape, block)
+            result[rows.start - first_row : rows.stop - first_row] = values
         return result
 
 
@@ -98,7 +105,7 @@ def stored_variables(
     grouped = defaultdict(list)
     for link in links:
         grouped[link.variable].append(link)
-    return {name: StoredVariable(each, tensors, name in finely_tuned) for name, each in grouped.items()}
+    return {name: StoredVariable(group, tensors, name in finely_tuned) for name, group in grouped.items()}
 
 
 def _fill(target: np.ndarray, link: Link, tensor: LazyTensor, spans: list[range]) -> None:
@@ -112,14 +119,16 @@ def _fill(target: np.ndarray, link: Link, tensor: LazyTensor, spans: list[range]
     # With the target's axes in the stored order, a range of its first axis is a contiguous range of the file.
     order = link.layout.order
     target = target.transpose(order)
-    rows, *others = [spans[axis] for axis in order]
+    rows = spans[order[0]]
+    columns = tuple(slice(spans[axis].start, spans[axis].stop) for axis in order[1:])
     row_shape = [link.piece_shape[axis] for axis in order[1:]]
     row_size = math.prod(row_shape)
     for place in row_blocks(range(len(rows)), (len(rows), row_size)):
         block = rows[place]
         values = tensor.read_flat(link.offset + block.start * row_size, link.offset + block.stop * row_size)
-        values = (values.astype(FLOAT32) + link.shift if link.shift else values).reshape(-1, *row_shape)
-        target[place] = values[(slice(None), *(slice(span.start, span.stop) for span in others))]
+        if link.shift:
+            values = values.astype(FLOAT32) + link.shift
+        target[place] = values.reshape(-1, *row_shape)[:, *columns]
     if link.limit:
         target[...] = target.clip(-link.limit, link.limit)
 

@@ -17,14 +17,14 @@ def fetch_sidecars(remote: RemotePath) -> Path:
     """Returns a local folder with a remote folder's sidecars."""
     if not remote.exists:
         raise InputError(f"There is nothing at {remote.url}. Check the URL.")
-    for stale in {*FETCHED_FIRST} - {*remote.names}:
+    for stale in set(FETCHED_FIRST) - set(remote.names):
         (remote.cache / stale).unlink(missing_ok=True)
-    return remote.copy({*remote.names} & {*FETCHED_FIRST})
+    return remote.copy(set(remote.names) & set(FETCHED_FIRST))
 
 
 def open_tensors(remote: RemotePath, only: str = "", *, weights: bool = True, step: int | None = None) -> TensorSet:
     """Opens the tensors. Without `weights`, safetensors are not copied. `step` picks among a run's checkpoints."""
-    if not remote.is_file and {*remote.names} & {RUN_FILE, *ORBAX_MARKERS}:
+    if not remote.is_file and set(remote.names) & {RUN_FILE, *ORBAX_MARKERS}:
         return _orbax_tensors(remote, step)
     names = [name for name in remote.names if remote.is_file or name.endswith(WEIGHT_SUFFIXES)]
     names = [name for name in names if name not in PEFT_WEIGHTS]

@@ -35,22 +35,25 @@ def _catalogue() -> dict[str, Any]:
 
 
 def releases() -> dict[str, Release]:
-    def release(name: str, entry: dict[str, str]) -> Release:
-        licence = next(text for pattern, text in _catalogue()["licences"].items() if re.search(pattern, name))
-        if "folder" in entry:
-            return Release("", FOLDER / entry["folder"] / "config.json", licence, FOLDER / entry["folder"])
-        return Release(
-            entry["repository"], FOLDER / "configs" / entry["config"], licence, None, (*entry.get("parts", ()),)
-        )
+    return {name: _release(name, entry) for name, entry in _catalogue()["names"].items()}
 
-    return {name: release(name, entry) for name, entry in _catalogue()["names"].items()}
+
+def _release(name: str, entry: dict[str, Any]) -> Release:
+    licence = next(text for pattern, text in _catalogue()["licences"].items() if re.search(pattern, name))
+    if "folder" in entry:
+        folder = FOLDER / entry["folder"]
+        return Release("", folder / "config.json", licence, folder=folder)
+    config = FOLDER / "configs" / entry["config"]
+    return Release(entry["repository"], config, licence, parts=tuple(entry.get("parts", ())))
 
 
 def earlier_editions(folder: Path) -> list[Path]:
     """Returns the folders of a bundled model as earlier releases shipped it, which their runs still need."""
-    entries = (entry for entry in _catalogue()["names"].values() if "earlier" in entry)
-    own = (entry for entry in entries if (FOLDER / entry["folder"]).resolve() == folder.resolve())
-    return [FOLDER / name for entry in own for name in entry["earlier"]]
+    editions = []
+    for entry in _catalogue()["names"].values():
+        if "earlier" in entry and (FOLDER / entry["folder"]).resolve() == folder.resolve():
+            editions += [FOLDER / name for name in entry["earlier"]]
+    return editions
 
 
 def released_configs() -> list[Path]:

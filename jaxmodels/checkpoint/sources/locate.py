@@ -67,7 +67,7 @@ def locate(checkpoint: PathLike, *, weights: bool) -> Location:
 
 def _local(path: Path, origin: str, step: int | None = None) -> Location:
     folder = folder_of(path)
-    names = [each.name for each in (path.glob("*") if path.is_dir() else [path])]
+    names = [file.name for file in (path.glob("*") if path.is_dir() else [path])]
     return Location(folder, partial(read_tensors, path, step=step), origin, names, folder.joinpath, path.is_file())
 
 
@@ -84,9 +84,10 @@ def _step_of_a_run(name: str) -> Location | None:
     step = int(match["step"]) if match["step"] else None
     if not is_url(run) and Path(run, RUN_FILE).is_file():
         return _local(Path(run), name, step)
-    if is_url(run) and (remote := RemotePath(run)).read(RUN_FILE):
-        return _remote(remote, name, step=step)
-    return None
+    if not is_url(run):
+        return None
+    remote = RemotePath(run)
+    return _remote(remote, name, step=step) if remote.read(RUN_FILE) else None
 
 
 def local_copy(source: PathLike) -> Path:
@@ -101,17 +102,18 @@ def local_copy(source: PathLike) -> Path:
 def tokenizer_of_bucket(checkpoint: PathLike, family: str) -> Path | None:
     """Finds `tokenizers/tokenizer_FAMILY.model`, which DeepMind's bucket keeps beside `checkpoints/NAME`."""
     name = os.fspath(checkpoint)
-    root, *rest = (name if is_url(name) else Path(name).resolve().as_posix()).rstrip("/").rsplit("/", 2)
-    if rest[:-1] != ["checkpoints"]:
+    path = name if is_url(name) else Path(name).resolve().as_posix()
+    if not (match := re.fullmatch(r"(?P<root>.*)/checkpoints/[^/]+/*", path)):
         return None
-    file = f"{root}/tokenizers/tokenizer_{family}.model"
+    file = f"{match['root']}/tokenizers/tokenizer_{family}.model"
     if not is_url(file):
         return Path(file) if Path(file).is_file() else None
-    return remote.local_copy() if (remote := RemotePath(file)).is_file else None
+    remote = RemotePath(file)
+    return remote.local_copy() if remote.is_file else None
 
 
 def tokenizer_of_hub(repository: str) -> Path:
-    from jaxmodels.checkpoint.sources.hub import Repository
+    from jaxmodels.checkpoint.sources.hub import Repository  # Slow to import.
 
     try:
         return Repository(repository).file("tokenizer.json")

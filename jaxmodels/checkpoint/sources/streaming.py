@@ -56,9 +56,10 @@ def _read(file: RemoteFile, start: int, stop: int) -> bytes:
         return b"".join(pool.starmap(_part, parts))
 
 
-# Devices that share a matrix by its columns each read the same rows, one device after the other.
+# Devices over which a matrix's columns are sharded all read the same rows, one device after the other.
 @functools.lru_cache(maxsize=_PARTS_KEPT)
 def _part(file: RemoteFile, start: int, stop: int) -> bytes:
-    if len(data := file.read(start, stop)) != stop - start:
+    data = file.read(start, stop)
+    if len(data) != stop - start:
         raise InputError(f"{file.name} was changed or cut short while it was being read. Run the command again.")
     return data
