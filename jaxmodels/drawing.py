@@ -26,26 +26,32 @@ def overlay(image: Image.Image, mask: np.ndarray, classes: Sequence[str]) -> Ima
     colours = np.array([_colour(number) for number in range(len(classes))], np.uint8)
     tinted = Image.blend(image, Image.fromarray(colours[mask]), 0.55)
     present = np.unique(mask).tolist()
-    line = max(image.height // 32, 16)
-    font = ImageFont.load_default(line * 0.7)
-    margin = line // 2
+    line_height = max(image.height // 32, 16)
+    font = ImageFont.load_default(line_height * 0.7)
+    margin = line_height // 2
     names = [f"{number}  {classes[number].replace('_', ' ')}" for number in present]
-    legend_width = int(max(map(font.getlength, names))) + line + 2 * margin
-    canvas = Image.new("RGB", (image.width + legend_width, max(image.height, len(names) * line + 2 * margin)), "white")
+    legend_width = int(max(map(font.getlength, names))) + line_height + 2 * margin
+    canvas = Image.new(
+        "RGB", (image.width + legend_width, max(image.height, len(names) * line_height + 2 * margin)), "white"
+    )
     canvas.paste(tinted)
     pen = ImageDraw.Draw(canvas)
     left = image.width + margin
     for row, (number, name) in enumerate(zip(present, names, strict=True)):
-        top = margin + row * line
-        pen.rectangle((left, top, left + 0.75 * line, top + 0.75 * line), tuple(colours[number]))
-        pen.text((left + line, top), name, "black", font)
+        top = margin + row * line_height
+        pen.rectangle((left, top, left + 0.75 * line_height, top + 0.75 * line_height), tuple(colours[number]))
+        pen.text((left + line_height, top), name, "black", font)
     return canvas
 
 
 def _colour(number: int) -> list[int]:
     """Returns a class's colour. Neighbouring numbers get distant hues."""
-    rgb = colorsys.hsv_to_rgb(number * _GOLDEN_RATIO % 1, (0.9, 0.55)[number % 2], (1.0, 0.9, 0.65)[number % 3])
-    return [round(255 * value) if number else 0 for value in rgb]
+    if number == 0:
+        return [0, 0, 0]
+    hue = number * _GOLDEN_RATIO % 1
+    saturation = (0.9, 0.55)[number % 2]
+    brightness = (1.0, 0.9, 0.65)[number % 3]
+    return [round(255 * value) for value in colorsys.hsv_to_rgb(hue, saturation, brightness)]
 
 
 def skeletons(
@@ -57,16 +63,18 @@ def skeletons(
     joined = {end for bone in bones for end in bone}
     colours = [_SIDE_COLOURS.get(name.partition("_")[0].lower(), _MIDDLE_COLOUR) for name in names]
     for keypoints, (left, top, width, height) in zip(people, boxes, strict=True):
-        line = max(min(width, height) / 80, 1)
+        line_width = max(min(width, height) / 80, 1)
         points = keypoints[:, :2].tolist()
         shown = keypoints[:, 2] >= _LEAST_SCORE
         pen.rectangle((left, top, left + width, top + height), outline="white")
-        for first, second in (bone for bone in bones if shown[[*bone]].all()):
+        for first, second in bones:
+            if not (shown[first] and shown[second]):
+                continue
             colour = colours[first] if colours[first] == colours[second] else _MIDDLE_COLOUR
-            pen.line([*points[first], *points[second]], colour, round(line))
+            pen.line([*points[first], *points[second]], colour, round(line_width))
         for number in np.flatnonzero(shown):
             # The face's 238 points would hide it at the size of the joints.
-            radius = line * (1.6 if number in joined or len(names) < 100 else 0.5)
+            radius = line_width * (1.6 if number in joined or len(names) < 100 else 0.5)
             pen.circle(points[number], radius, colours[number], "white" if radius > 2 else None)
     return canvas
 

@@ -1,5 +1,6 @@
 """The exception for bad input."""
 
+import re
 from collections.abc import Iterable
 
 
@@ -17,3 +18,8 @@ def first_few(names: Iterable[str], shown: int = 4) -> str:
 def first_line(error: object) -> str:
     """Shortens another library's message. A compiler's can run to pages."""
     return str(error).strip().partition("\n")[0][:300]
+
+
+def tensorstore_message(error: object) -> str:
+    """Returns an error's text without the notes that TensorStore appends, such as `[source locations='...']`."""
+    return re.split(r" \[[\w ]+=['\"]", str(error), maxsplit=1)[0]

@@ -57,12 +57,20 @@ def parse_json(text: str, path: Path | str, first_line: int = 1) -> Any:
         raise _too_deep(path, first_line) from error
     level = [value]
     for _ in range(limits.NESTING + 1):
-        containers = (
-            each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
-        )
-        if not (level := [inner for container in containers for inner in container]):
+        level = _children(level)
+        if not level:
             return value
     raise _too_deep(path, first_line)
+
+
+def _children(values: list[Any]) -> list[Any]:
+    children: list[Any] = []
+    for value in values:
+        if isinstance(value, dict):
+            children += value.values()
+        elif isinstance(value, list):
+            children += value
+    return children
 
 
 def _too_deep(path: Path | str, line: int) -> InputError:
@@ -98,7 +106,8 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 def _as_os_error(error: BaseException) -> OSError | None:
     """TensorStore reports a failure of the disk as a ValueError, with the code in its text."""
-    if type(error) is ValueError and (code := re.search(r"os_error_code='(\w+)'", str(error))):
+    code = re.search(r"os_error_code='(\w+)'", str(error)) if type(error) is ValueError else None
+    if code:
         number = int(code[1]) if code[1].isdigit() else getattr(errno, code[1], errno.EIO)
         return OSError(number, os.strerror(number))
     return error if isinstance(error, OSError) else None
@@ -131,7 +140,9 @@ def _removed_on_signal(scratch: Path) -> Iterator[None]:
         signal.raise_signal(number)
 
     is_main = threading.current_thread() is threading.main_thread()
-    handled = [each for each in (signal.SIGTERM, signal.SIGHUP) if is_main and signal.getsignal(each) == signal.SIG_DFL]
+    handled = [
+        number for number in (signal.SIGTERM, signal.SIGHUP) if is_main and signal.getsignal(number) == signal.SIG_DFL
+    ]
     for number in handled:
         signal.signal(number, clean_up)
     try:
@@ -150,8 +161,8 @@ def _remove(scratch: Path) -> None:
 
 
 def files_in(folder: Path, suffixes: Collection[str], what: str) -> list[Path]:
-    found = (file for file in folder.rglob("*") if file.suffix.lower() in suffixes and not file.is_dir())
-    files = sorted(file for file in found if not any(part[0] == "." for part in file.relative_to(folder).parts))
+    matching = (file for file in folder.rglob("*") if file.suffix.lower() in suffixes and not file.is_dir())
+    files = sorted(file for file in matching if not any(part[0] == "." for part in file.relative_to(folder).parts))
     if not files:
         raise InputError(f"{folder} holds no {what}. Check the path.")
     return files
@@ -159,7 +170,8 @@ def files_in(folder: Path, suffixes: Collection[str], what: str) -> list[Path]:
 
 def local_path(name: str | os.PathLike[str]) -> Path:
     """Refuses a bucket's URL, which would otherwise name a local folder such as `gs:`."""
-    if re.match(r"\w+://", text := without_file_scheme(os.fspath(name))):
+    text = without_file_scheme(os.fspath(name))
+    if re.match(r"\w+://", text):
         raise InputError(f"{text} is a URL. Give a local path, and copy the files yourself.")
     return Path(text).expanduser()
 

@@ -24,9 +24,9 @@ def standard_error(shares: np.ndarray) -> float | None:
     return float(np.std(shares, ddof=1) * math.sqrt(len(shares))) if len(shares) > 1 else None
 
 
-def jackknife_shares(without_each: np.ndarray) -> np.ndarray:
+def jackknife_shares(leave_one_out: np.ndarray) -> np.ndarray:
     """Takes a metric's values with each sample, or each block of samples, left out in turn."""
-    return (without_each.mean() - without_each) * (1 - 1 / len(without_each))
+    return (leave_one_out.mean() - leave_one_out) * (1 - 1 / len(leave_one_out))
 
 
 def ratio(numerators: Sequence[float] | np.ndarray, denominators: Sequence[float] | np.ndarray | None = None) -> Metric:
@@ -65,17 +65,22 @@ def psnr(first: np.ndarray, second: np.ndarray) -> float:
 
 def ssim(first: np.ndarray, second: np.ndarray) -> float:
     """Returns the SSIM of two 8-bit pictures (Wang et al.), over every whole 11 by 11 Gaussian window."""
-    from scipy.ndimage import gaussian_filter
+    from scipy.ndimage import gaussian_filter  # Slow to import.
 
     x = first / 255
     y = second / 255
-    mean_x, mean_y, xx, yy, xy = (
-        gaussian_filter(each, 1.5, radius=5, axes=(0, 1))[5:-5, 5:-5] for each in (x, y, x * x, y * y, x * y)
-    )
+
+    def local_mean(values: np.ndarray) -> np.ndarray:
+        return gaussian_filter(values, 1.5, radius=5, axes=(0, 1))[5:-5, 5:-5]
+
+    mean_x = local_mean(x)
+    mean_y = local_mean(y)
     product = mean_x * mean_y
     squares = mean_x**2 + mean_y**2
+    covariance = local_mean(x * y) - product
+    variances = local_mean(x * x) + local_mean(y * y) - squares
     brightness = (2 * product + 0.01**2) / (squares + 0.01**2)
-    return float(np.mean(brightness * (2 * (xy - product) + 0.03**2) / (xx + yy - squares + 0.03**2)))
+    return float(np.mean(brightness * (2 * covariance + 0.03**2) / (variances + 0.03**2)))
 
 
 def words(text: str, *, spell_digits: bool = False) -> list[str]:

@@ -75,14 +75,15 @@ def progress(label: str, total: int | None, unit: str, done: int = 0, *, hidden:
 
 
 class DownloadBar(tqdm):
-    """For the hub's library, whose own bars stay on the screen even for small files, and are absent from a log."""
+    """For huggingface_hub, whose own bars stay on the screen even for small files, and are absent from a log."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         options.pop("name", None)
-        super().__init__(*arguments, **options | {"delay": 1.0, "leave": False, "file": stream_for_bars()})
+        options |= {"delay": 1.0, "leave": False, "file": stream_for_bars()}
+        super().__init__(*arguments, **options)
 
     def display(self, *arguments: Any, **options: Any) -> bool:
-        """The library redraws its bars by hand, which would not wait for the delay."""
+        """huggingface_hub redraws its bars by hand, which would not wait for the delay."""
         return self.format_dict["elapsed"] >= self.delay and super().display(*arguments, **options)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
-from jaxmodels.errors import InputError
+from jaxmodels.errors import InputError, tensorstore_message
 from jaxmodels.files import atomic_write, cache_folder
 from jaxmodels.progress import progress
 
@@ -38,7 +38,10 @@ class RemoteFile(NamedTuple):
 
 
 def require_room(size: int, cache: Path, source: str) -> None:
-    if size and size > (room := free_bytes(cache)):
+    if not size:
+        return
+    room = free_bytes(cache)
+    if size > room:
         raise InputError(
             f"{source} takes {size / 1e9:.2f} GB, and {cache} has room for {room / 1e9:.2f}. Free some space, or set "
             "HF_HOME (for the hub) or JAXMODELS_CACHE (for a bucket) to a larger disk."
@@ -74,24 +77,24 @@ class RemotePath:
             self._files = _file_system(self._scheme)
 
     @cached_property
-    def _own_entry(self) -> dict[str, Any] | None:
+    def _info(self) -> dict[str, Any] | None:
         with self.explained_errors(), contextlib.suppress(FileNotFoundError, NotADirectoryError):
             return self._files.info(self._path)
         return None
 
     @property
     def exists(self) -> bool:
-        return self._own_entry is not None
+        return self._info is not None
 
     @property
     def is_file(self) -> bool:
-        return self._own_entry is not None and self._own_entry["type"] == "file"
+        return self._info is not None and self._info["type"] == "file"
 
     @cached_property
     def _entries(self) -> dict[str, dict[str, Any]]:
         """The file itself, or what lies directly in the folder, by name."""
-        if self._own_entry is None or self.is_file:
-            return {posixpath.basename(self._path): self._own_entry} if self._own_entry else {}
+        if self._info is None or self.is_file:
+            return {posixpath.basename(self._path): self._info} if self._info else {}
         with self.explained_errors():
             listed = {entry["name"].rstrip("/"): entry for entry in self._files.ls(self._path, detail=True)}
         # Consoles make a folder as an empty object, which is listed under the folder's own name.
@@ -114,8 +117,8 @@ class RemotePath:
     def glob(self, pattern: str = "") -> list[str]:
         """Returns the URLs of the files that this URL matches, or that `pattern` matches in this folder."""
         with self.explained_errors():
-            found = self._files.glob(f"{self._path}/{pattern}" if pattern else self._path, detail=True)
-        paths = sorted(path for path, entry in found.items() if entry["type"] == "file" and not path.endswith("/"))
+            entries = self._files.glob(f"{self._path}/{pattern}" if pattern else self._path, detail=True)
+        paths = sorted(path for path, entry in entries.items() if entry["type"] == "file" and not path.endswith("/"))
         return [f"{self._scheme}://{quote(path) if self._scheme == 'file' else path}" for path in paths]
 
     def copy_tree(self) -> Path:
@@ -147,7 +150,7 @@ class RemotePath:
         """Returns a local folder with those of the named files that exist, to write in and then `upload`."""
         self.cache = Path(tempfile.mkdtemp(prefix="jaxmodels-"))
         weakref.finalize(self, shutil.rmtree, self.cache, ignore_errors=True)
-        self.copy({*self.names} & {*names})
+        self.copy(set(self.names) & set(names))
         self._uploaded = {file: file.stat().st_mtime_ns for file in self.cache.iterdir()}
         return self.cache
 
@@ -155,7 +158,8 @@ class RemotePath:
         """Copies what has changed in the mirror since the last time."""
         files = [file for file in self.cache.rglob("[!.]*") if file.is_file()]
         for file in sorted(files, key=lambda file: file.name != first):
-            if self._uploaded.get(file) != (changed := file.stat().st_mtime_ns):
+            changed = file.stat().st_mtime_ns
+            if self._uploaded.get(file) != changed:
                 self.write(file.relative_to(self.cache).as_posix(), file.read_bytes())
                 self._uploaded[file] = changed
 
@@ -197,12 +201,14 @@ class RemotePath:
     def copy(self, names: Collection[str]) -> Path:
         """Copies files into the cache in blocks, so that memory stays small and a failure repeats only one block."""
         files = {name: self.file(name) for name in sorted(names) if not self.is_cached(name)}
-        require_room(size := sum(file.size for file in files.values()), self.cache, self.url)
+        size = sum(file.size for file in files.values())
+        require_room(size, self.cache, self.url)
         with progress("Copying", size, "B") as bar:
             for name, file in files.items():
                 with atomic_write(self.cache / name) as scratch, scratch.open("wb") as copy:
                     for start in range(0, file.size, _BLOCK_BYTES):
-                        bar.update(copy.write(file.read(start, min(start + _BLOCK_BYTES, file.size))))
+                        block = file.read(start, min(start + _BLOCK_BYTES, file.size))
+                        bar.update(copy.write(block))
                 with atomic_write(self.cache / f".{name}.version") as scratch:
                     scratch.write_text(self._version(name))
         return self.cache
@@ -214,7 +220,8 @@ class RemotePath:
         except InputError:
             raise
         except Exception as error:  # gcsfs, its HTTP client and Google's authentication share no base class.
+            reason = tensorstore_message(error)[:300] or type(error).__name__
             raise InputError(
-                f"Cannot {action} {self.url} ({str(error).split(' [source')[0][:300] or type(error).__name__}). Check "
+                f"Cannot {action} {self.url} ({reason}). Check "
                 "the URL and your access to it; for a private bucket, run `gcloud auth application-default login`."
             ) from error

@@ -19,7 +19,7 @@ from jaxmodels.files import atomic_write
 _PLY_START = b"ply\n"
 _PLY_END = b"end_header\n"
 _JSON_END = b"]\t\n"
-# Each one's place here is its mark, so add to the end only.
+# An origin's index here is its mark, so add to the end only.
 _ORIGINS_OF_ARRAYS = (
     "embed --out",
     "encode --out",
@@ -37,10 +37,10 @@ def write_result(out: Path, content: np.ndarray | Image.Image | bytes, origin: s
         if isinstance(content, np.ndarray):
             _write_array(stream, np.asarray(content, order="C"), origin)
         elif isinstance(content, Image.Image):
-            form = Image.registered_extensions()[out.suffix.lower()]
+            image_format = Image.registered_extensions()[out.suffix.lower()]
             exif = Image.Exif()
-            exif[ExifTags.Base.Software] = _picture_mark(content, form, origin)
-            content.save(stream, form, exif=exif)
+            exif[ExifTags.Base.Software] = _picture_mark(content, image_format, origin)
+            content.save(stream, image_format, exif=exif)
         elif content.startswith(_PLY_START):
             stream.write(content.replace(_PLY_END, _ply_comment(origin) + _PLY_END, 1))
         else:
@@ -81,9 +81,9 @@ def _first_keys(file: Path) -> list[str]:
     return []
 
 
-def _picture_mark(picture: Image.Image, form: str | None, origin: str) -> str:
+def _picture_mark(picture: Image.Image, image_format: str | None, origin: str) -> str:
     """People correct masks by hand, and editors may keep the metadata. So a PNG's mark covers its pixels too."""
-    checksum = f" {zlib.crc32(picture.tobytes()):08x}" if form == "PNG" else ""
+    checksum = f" {zlib.crc32(picture.tobytes()):08x}" if image_format == "PNG" else ""
     return f"jaxmodels {origin}{checksum}"
 
 

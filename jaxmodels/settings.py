@@ -40,8 +40,8 @@ class Settings:
         return bool(self.values)
 
     def refuse(self, key: str, wanted: str) -> NoReturn:
-        found = json.dumps(self.values[key], default=repr)[:80] if key in self.values else "absent"
-        raise InputError(f"{self.source}: `{self.prefix}{key}` is {found}, but must be {wanted}.")
+        shown = json.dumps(self.values[key], default=repr)[:80] if key in self.values else "absent"
+        raise InputError(f"{self.source}: `{self.prefix}{key}` is {shown}, but must be {wanted}.")
 
     def _get(self, key: str, default: Any, kinds: tuple[type, ...], wanted: str) -> Any:
         value = self.values[key] if key in self else default
@@ -52,13 +52,17 @@ class Settings:
     def integer(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         wanted = f"a whole number of at least {least}"
         value = self._get(key, default, (int,), wanted)
-        if key.endswith(("layers", "depth")) and value > limits.LAYERS:  # A table is built for each.
+        if key.endswith(("layers", "depth")) and value > limits.LAYERS:  # A weight table has links for each layer.
             self.refuse(key, f"at most {limits.LAYERS}")
-        return value if value >= least else self.refuse(key, wanted)
+        if value < least:
+            self.refuse(key, wanted)
+        return value
 
     def number(self, key: str, default: float | None = None) -> float:
         value = float(self._get(key, default, (int, float), "a number"))
-        return self.refuse(key, "a number") if math.isnan(value) else value
+        if math.isnan(value):
+            self.refuse(key, "a number")
+        return value
 
     def flag(self, key: str, default: bool) -> bool:
         return self._get(key, default, (bool,), "true or false")

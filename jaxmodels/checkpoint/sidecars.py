@@ -34,6 +34,10 @@ FETCHED_FIRST = (*SIDECAR_FILES, safetensors.INDEX, PEFT_FILE)
 """These files of a remote checkpoint are fetched before its weights, since they may be a reason to refuse it."""
 
 
+def tokenizer_file_name(is_sentencepiece: bool) -> str:
+    return "tokenizer.model" if is_sentencepiece else "tokenizer.json"
+
+
 def is_checkpoint_file(file: Path) -> bool:
     """Tells whether some model or run needs this file, to judge by its name and its place."""
     if file.name in (*FETCHED_FIRST, *ORBAX_MARKERS, *PEFT_WEIGHTS) or file.suffix.lower() in WEIGHT_SUFFIXES:
@@ -92,16 +96,16 @@ class Sidecars:
 
     def processor_settings(self) -> Settings:
         """Returns the settings, nested by processor. Before transformers 5, one flat file served image and audio."""
-        nested = self._settings("processor_config.json")
-        flat = self._settings("preprocessor_config.json")
-        video = self._settings("video_preprocessor_config.json")
+        nested = self.settings_in("processor_config.json")
+        flat = self.settings_in("preprocessor_config.json")
+        video = self.settings_in("video_preprocessor_config.json")
         if not (flat or video):
             return nested
         sections = {"image_processor": flat.values, "feature_extractor": flat.values, "video_processor": video.values}
         return Settings({**sections, **nested.values}, (flat or video).source)
 
     def generation_settings(self) -> Settings:
-        return self._settings("generation_config.json")
+        return self.settings_in("generation_config.json")
 
     def stop_ids(self, config: Settings) -> set[int]:
         """Returns every file's stop ids. The files disagree, and a model may end its turn with any of them."""
@@ -110,7 +114,7 @@ class Sidecars:
         sections = [section for file in files for section in (file, file.section("text_config"))]
         return {token for section in sections for token in section.list_of("eos_token_id", int, [])}
 
-    def _settings(self, name: str) -> Settings:
+    def settings_in(self, name: str) -> Settings:
         file = self.find(name)
         return Settings.read(file) if file else Settings()
 

@@ -15,7 +15,7 @@ from packaging.utils import canonicalize_name
 _PACKAGES = re.compile(r"jaxmodels|jax|jaxlib|flax|optax|orbax-checkpoint|numpy|huggingface-hub")
 _PLUGINS = re.compile(r"libtpu(-nightly)?|jax-(cuda|rocm)\d+-(plugin|pjrt)")
 PCI_DEVICES = Path("/sys/bus/pci/devices")
-# Google's number as a maker, with those of the v3, v4, v5p, v5e, v6e and 7x. It also makes disks and network cards.
+# Google's PCI vendor id, with the ids of the v3, v4, v5p, v5e, v6e and 7x. It also makes disks and network cards.
 _TPUS = {("0x1ae0", device) for device in ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")}
 _EXTRAS = {"tpu": "`tpu` extra", "gpu": "`cuda` extra, or `cuda12` for a driver older than 580"}
 
@@ -28,7 +28,7 @@ class Check:
 
 
 def versions() -> dict[str, str]:
-    names = {canonicalize_name(each.name or "") for each in metadata.distributions()}
+    names = {canonicalize_name(distribution.name or "") for distribution in metadata.distributions()}
     shown = sorted(name for name in names if _PACKAGES.fullmatch(name) or _PLUGINS.fullmatch(name))
     return {"python": platform.python_version()} | {name: metadata.version(name) for name in shown}
 
@@ -50,7 +50,7 @@ def check_plugins(installed: dict[str, str]) -> Check:
     if libtpu := _requirements("jax", "tpu").get("libtpu"):
         wanted |= {name: libtpu for name in plugins if name.startswith("libtpu")}
     if wrong := _unmet(wanted, installed):
-        extra = next((each for each in ("cuda12", "cuda13", "rocm") if each in wrong), "tpu")
+        extra = next((name for name in ("cuda12", "cuda13", "rocm") if name in wrong), "tpu")
         return Check("plugins", False, f"{wrong} Run `pip install 'jax[{extra}]=={installed.get('jax')}'`.")
     return Check("plugins", True, f"{', '.join(plugins)}, as jax requires" if plugins else "none is installed")
 
@@ -60,7 +60,10 @@ def attached_accelerators() -> dict[str, int]:
     counts = {"tpu": 0, "gpu": 0}
     for device in PCI_DEVICES.glob("*"):
         with contextlib.suppress(OSError):
-            counts["tpu"] += tuple((device / name).read_text().strip() for name in ("vendor", "device")) in _TPUS
+            vendor_id = (device / "vendor").read_text().strip()
+            device_id = (device / "device").read_text().strip()
+            if (vendor_id, device_id) in _TPUS:
+                counts["tpu"] += 1
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60, check=True)
         counts["gpu"] = len(re.findall(r"^GPU \d+", listing.stdout, re.MULTILINE))
@@ -71,12 +74,13 @@ def check_devices(attached: dict[str, int], platforms: list[str], installed: dic
     """Checks that JAX sees the attached accelerators. `platforms` has an entry for each device that JAX found."""
     if not platforms:
         return Check("devices", False, "JAX did not start.")
-    for kind in attached.keys() - {*platforms}:
+    for kind in attached.keys() - set(platforms):
         hiding = [name for name in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES") if name in os.environ]
         if not any(name.startswith("libtpu" if kind == "tpu" else "jax-cuda") for name in installed):
             cure = f"Install jaxmodels with its {_EXTRAS[kind]}."
         elif hiding:
-            cure = f"Check {' and '.join(f'{name}={os.environ[name]}' for name in hiding)}, and JAX's messages above."
+            assignments = " and ".join(f"{name}={os.environ[name]}" for name in hiding)
+            cure = f"Check {assignments}, and JAX's messages above."
         else:
             cure = "Check the plugin, the driver, JAX's messages above, and that no other process holds it."
         return Check("devices", False, f"This machine has {attached[kind]} {kind.upper()}, unseen by JAX. {cure}")
@@ -88,8 +92,12 @@ def check_devices(attached: dict[str, int], platforms: list[str], installed: dic
 def _requirements(package: str, extra: str) -> dict[str, Requirement]:
     with contextlib.suppress(metadata.PackageNotFoundError):
         listed = map(Requirement, metadata.requires(package) or ())
-        applying = (each for each in listed if each.marker is None or each.marker.evaluate({"extra": extra}))
-        return {canonicalize_name(each.name): each for each in applying}
+        applying = (
+            requirement
+            for requirement in listed
+            if requirement.marker is None or requirement.marker.evaluate({"extra": extra})
+        )
+        return {canonicalize_name(requirement.name): requirement for requirement in applying}
     return {}
 
 

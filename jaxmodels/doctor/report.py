@@ -54,7 +54,8 @@ def _child_environment(versions: dict[str, str], attached: dict[str, int]) -> di
 def _run_child(environment: dict[str, str]) -> tuple[list[dict[str, Any]], str | None]:
     """Runs `hardware.py`, and returns its events and, if it did not finish, why. Its own output goes to stderr."""
     with tempfile.TemporaryDirectory() as folder, progress("Checking", None, "check") as bar:
-        (file := Path(folder, "events.jsonl")).touch()
+        file = Path(folder, "events.jsonl")
+        file.touch()
         command = [sys.executable, "-m", "jaxmodels.doctor.hardware", str(file)]
         failure = None
         with subprocess.Popen(command, env=environment, stdout=2) as child:

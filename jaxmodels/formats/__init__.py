@@ -49,7 +49,8 @@ def _read_folder(folder: Path, only: str, step: int | None) -> TensorSet:
         from jaxmodels.formats import orbax  # TensorStore is slow to import.
 
         return orbax.read_folder(folder, run=(folder / RUN_FILE).exists(), step=step)
-    if (index := folder / safetensors.INDEX).is_file():
+    index = folder / safetensors.INDEX
+    if index.is_file():
         names = safetensors.shards_to_read(index, [path.name for path in folder.iterdir()], only)
         return safetensors.read_shards([folder / name for name in names])
     files = sorted(path for path in folder.iterdir() if not path.name.startswith(".") and path.name not in PEFT_WEIGHTS)

@@ -10,7 +10,7 @@ import statistics
 import struct
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,6 +46,13 @@ def recognises(head: bytes) -> bool:
     return head.startswith(b"GGUF")
 
 
+class _TensorInfo(NamedTuple):
+    shape: Shape
+    type_number: int
+    offset: int
+    """Where its bytes begin, counted from the start of the file's data."""
+
+
 class _Header:
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self._path = path
@@ -55,7 +62,7 @@ class _Header:
 
     def take(self, size: int) -> bytes:
         start = self.offset
-        self.offset = self.offset + size
+        self.offset += size
         if self.offset > len(self._data):
             raise ValueError("its header runs past its end")
         limits.require_within(limits.HEADER_BYTES, self.offset, "bytes of header", self._path)
@@ -65,7 +72,8 @@ class _Header:
         return struct.unpack(f"<{code}", self.take(struct.calcsize(f"<{code}")))[0]
 
     def count(self) -> int:
-        self._values += (count := self.number("Q"))
+        count = self.number("Q")
+        self._values += count
         limits.require_within(limits.HEADER_VALUES, self._values, "values in its header", self._path)
         return count
 
@@ -83,20 +91,22 @@ class _Header:
             return np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
         return [self.value(kind, depth + 1) for _ in range(count)]
 
-    def tensor(self) -> tuple[Shape, int, int]:
-        """Reads a tensor's shape, type and offset."""
-        limits.require_within(limits.AXES, rank := self.number("I"), "axes in a tensor", self._path)
-        return tuple(self.number("Q") for _ in range(rank))[::-1], self.number("I"), self.number("Q")
+    def tensor(self) -> _TensorInfo:
+        rank = self.number("I")
+        limits.require_within(limits.AXES, rank, "axes in a tensor", self._path)
+        sizes = [self.number("Q") for _ in range(rank)]  # GGUF lists the last axis first.
+        type_number = self.number("I")
+        offset = self.number("Q")
+        return _TensorInfo(tuple(reversed(sizes)), type_number, offset)
 
 
 def read_file(path: Path) -> TensorSet:
     """Reads a file's header. The first file of a series, as `llama-gguf-split` names them, brings the others."""
     first = _read_one(path)
-    series = re.fullmatch(r"(.*-)00001(-of-(\d{5})\.gguf)", path.name, re.IGNORECASE)
-    if series:
-        for number in range(2, int(series[3]) + 1):
-            assert series
-            first.tensors.update(_read_one(path.with_name(f"{series[1]}{number:05}{series[2]}")).tensors)
+    if series := re.fullmatch(r"(?P<stem>.*-)00001(?P<end>-of-(?P<count>\d{5})\.gguf)", path.name, re.IGNORECASE):
+        for number in range(2, int(series["count"]) + 1):
+            sibling = path.with_name(f"{series['stem']}{number:05}{series['end']}")
+            first.tensors.update(_read_one(sibling).tensors)
     return first
 
 
@@ -107,11 +117,22 @@ def _read_one(path: Path) -> TensorSet:
             size = len(data)
             if not recognises(data[:4]) or header.number("I") not in (2, 3):
                 raise ValueError("only little-endian GGUF of versions 2 and 3 is read")
-            limits.require_within(limits.TENSORS, count := header.number("Q"), "tensors", path)
-            metadata = {header.text(): header.value(header.number("I")) for _ in range(header.count())}
-            entries = {header.text(): header.tensor() for _ in range(count)}
-        start = header.offset + -header.offset % int(metadata.get("general.alignment", 32))
-        tensors = {name: _lazy(path, name, *entry[:2], start + entry[2], size) for name, entry in entries.items()}
+            tensor_count = header.number("Q")
+            limits.require_within(limits.TENSORS, tensor_count, "tensors", path)
+            metadata = {}
+            for _ in range(header.count()):
+                key = header.text()
+                metadata[key] = header.value(header.number("I"))
+            infos = {}
+            for _ in range(tensor_count):
+                name = header.text()
+                infos[name] = header.tensor()
+        padding = -header.offset % int(metadata.get("general.alignment", 32))
+        data_start = header.offset + padding
+        tensors = {
+            name: _lazy(path, name, info.shape, info.type_number, data_start + info.offset, size)
+            for name, info in infos.items()
+        }
     except InputError:
         raise
     except (ValueError, KeyError, TypeError, ArithmeticError) as error:
@@ -130,7 +151,8 @@ def _lazy(path: Path, name: str, shape: Shape, type_number: int, offset: int, fi
     if dtype := _PLAIN.get(kind.name):
         return LazyTensor(shape, dtype, str(path), mapped_rows(path, offset, math.prod(shape[1:]), dtype))
     # Quantised blocks run along the last axis, so a vector can only be decoded whole.
-    read_blocks = mapped_rows(path, offset, size // (shape[0] if len(shape) > 1 else 1), np.dtype(np.uint8))
+    rows = shape[0] if len(shape) > 1 else 1
+    read_blocks = mapped_rows(path, offset, size // rows, np.dtype(np.uint8))
 
     def read(start: int, stop: int) -> np.ndarray:
         try:
@@ -145,8 +167,11 @@ def _lazy(path: Path, name: str, shape: Shape, type_number: int, offset: int, fi
     if block_type and len(shape) > 1:
         blocks = mapped_rows(path, offset, math.prod(shape[1:]) // block_values, block_type.fields)
         blank = np.zeros(1, block_type.fields)
+        blocks_shape = (*shape[:-1], shape[-1] // block_values)
         groups = Groups(
-            *(_decoded(each, blank, blocks, (*shape[:-1], shape[-1] // block_values), path) for each in block_type[1:])
+            _decoded(block_type.levels, blank, blocks, blocks_shape, path),
+            _decoded(block_type.scale, blank, blocks, blocks_shape, path),
+            _decoded(block_type.offset, blank, blocks, blocks_shape, path),
         )
     return QuantizedTensor(shape, np.dtype(np.float32), str(path), read, groups, kind.name in gguf_blocks.FOUR_BIT)
 
@@ -173,18 +198,18 @@ def write_file(
     names = {dtype: name for name, dtype in _PLAIN.items()}
     types = {name: names[tensor.dtype] for name, tensor in tensors.items()} | dict(block_types or {})
     writer = gguf.GGUFWriter(path, metadata[ARCHITECTURE])
-    kinds = gguf.GGUFValueType
-    main = (
-        statistics.mode(block_types.values())
-        if block_types
-        else types[max(tensors, key=lambda name: tensors[name].size)]
-    )
-    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if main == "F32" else f"MOSTLY_{main}"])
+    value_types = gguf.GGUFValueType
+    if block_types:
+        main_type = statistics.mode(block_types.values())
+    else:
+        largest = max(tensors, key=lambda name: tensors[name].size)
+        main_type = types[largest]
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if main_type == "F32" else f"MOSTLY_{main_type}"])
     if block_types:
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for key, value in metadata.items():
         if key != ARCHITECTURE:
-            writer.add_key_value(key, value, kinds.UINT32 if type(value) is int else kinds.get_type(value))
+            writer.add_key_value(key, value, value_types.UINT32 if type(value) is int else value_types.get_type(value))
     for name, tensor in tensors.items():
         kind = gguf.GGMLQuantizationType[types[name]]
         block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
@@ -204,4 +229,4 @@ def _quantized(tensor: LazyTensor, block_type: str) -> np.ndarray:
 
     kind = gguf.GGMLQuantizationType[block_type]
     pieces = (tensor.read_rows(rows.start, rows.stop) for rows in row_blocks(range(tensor.shape[0]), tensor.shape))
-    return np.concatenate([gguf.quantize(each.astype(np.float32), kind) for each in pieces])
+    return np.concatenate([gguf.quantize(piece.astype(np.float32), kind) for piece in pieces])

@@ -28,12 +28,15 @@ def unpack_bits(words: np.ndarray, bits: int) -> np.ndarray:
     if bits == 8:
         return octets.ravel()
     wide = np.pad(octets, ((0, 0), (0, 8 - bits))).view("<u8")
-    return ((wide >> np.arange(0, 8 * bits, bits, dtype=np.uint64)) & (2**bits - 1)).astype(np.uint8).ravel()
+    shifts = np.arange(0, 8 * bits, bits, dtype=np.uint64)
+    return ((wide >> shifts) & (2**bits - 1)).astype(np.uint8).ravel()
 
 
 def pack_bits(levels: np.ndarray, bits: int) -> np.ndarray:
-    wide = (levels.reshape(-1, 8).astype(np.uint64) << np.arange(0, 8 * bits, bits, dtype=np.uint64)).sum(axis=1)
-    return wide.astype("<u8").view(np.uint8).reshape(-1, 8)[:, :bits].flatten().view("<u4")
+    shifts = np.arange(0, 8 * bits, bits, dtype=np.uint64)
+    wide = (levels.reshape(-1, 8).astype(np.uint64) << shifts).sum(axis=1)
+    octets = wide.astype("<u8").view(np.uint8).reshape(-1, 8)
+    return octets[:, :bits].flatten().view("<u4")
 
 
 def unpacked(name: str, words: LazyTensor, scales: LazyTensor, biases: LazyTensor, inputs: int) -> LazyTensor:
@@ -52,7 +55,8 @@ def unpacked(name: str, words: LazyTensor, scales: LazyTensor, biases: LazyTenso
         return unpack_bits(words.read_rows(start, stop), bits).reshape(stop - start, -1)
 
     def read_rows(start: int, stop: int) -> np.ndarray:
-        scale, bias = (each.read_rows(start, stop).reshape(-1, 1).astype(np.float32) for each in (scales, biases))
+        scale = scales.read_rows(start, stop).reshape(-1, 1).astype(np.float32)
+        bias = biases.read_rows(start, stop).reshape(-1, 1).astype(np.float32)
         return (read_levels(start, stop).reshape(len(scale), -1) * scale + bias).reshape(stop - start, -1)
 
     groups = Groups(LazyTensor(shape, np.dtype(np.uint8), words.file, read_levels), scales, biases)
@@ -65,19 +69,23 @@ def packed(name: str, weight: LazyTensor, bits: int, group: int) -> dict[str, La
     if inputs % group:
         cure = "Leave out --bits" if inputs % min(GROUPS) else "Give a smaller one"
         raise InputError(f"{name} has {inputs} inputs, which do not divide into groups of {group}. {cure}.")
-    kept: list[dict[int, np.ndarray]] = []
+    scales_name, biases_name = companions(name)
+    unread: dict[str, np.ndarray] = {}
 
-    def read_rows(piece: int, start: int, stop: int) -> np.ndarray:
-        # The pieces are made together, and each is let go once it has been read.
-        if not kept or piece not in kept[0]:
-            kept[:] = [dict(enumerate(_quantize(weight.read().reshape(-1, group), bits)))]
-        return kept[0].pop(piece).reshape(rows[0], -1)[start:stop]
+    def read_rows(piece: str, start: int, stop: int) -> np.ndarray:
+        # The three pieces are made together, and a piece is let go once it has been read.
+        if piece not in unread:
+            arrays = _quantize(weight.read().reshape(-1, group), bits)
+            unread.update(zip((name, scales_name, biases_name), arrays, strict=True))
+        return unread.pop(piece).reshape(rows[0], -1)[start:stop]
 
-    shapes = [(*rows, inputs * bits // 32), *[(*rows, inputs // group)] * 2]
-    dtypes = [np.dtype(np.uint32), weight.dtype, weight.dtype]
+    def lazy(piece: str, columns: int, dtype: np.dtype) -> LazyTensor:
+        return LazyTensor((*rows, columns), dtype, weight.file, functools.partial(read_rows, piece))
+
     return {
-        each: LazyTensor(shapes[piece], dtypes[piece], weight.file, functools.partial(read_rows, piece))
-        for piece, each in enumerate((name, *companions(name)))
+        name: lazy(name, inputs * bits // 32, np.dtype(np.uint32)),
+        scales_name: lazy(scales_name, inputs // group, weight.dtype),
+        biases_name: lazy(biases_name, inputs // group, weight.dtype),
     }
 
 

@@ -4,13 +4,13 @@ import json
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorstore as ts
 
 from jaxmodels import limits
-from jaxmodels.errors import InputError
+from jaxmodels.errors import InputError, tensorstore_message
 from jaxmodels.formats.tensor import LazyTensor, TensorSet
 
 METADATA = "_METADATA"
@@ -46,16 +46,16 @@ def read_tree(store: ts.KvStore, label: str) -> TensorSet:
 
 
 def _damaged(label: str, cause: Exception | str) -> InputError:
-    reason = str(cause).split(" [")[0][:300]  # TensorStore appends its source locations.
+    reason = tensorstore_message(cause)[:300]
     return InputError(f"{label} is a half-written or damaged Orbax checkpoint ({reason}). Save or copy it again.")
 
 
 def _json(store: ts.KvStore, key: str, label: str) -> Any:
-    found = store.read(key).result()
-    if found.state == "missing":
+    result = store.read(key).result()
+    if result.state == "missing":
         return None
-    limits.require_within(limits.HEADER_BYTES, len(found.value), "bytes", f"{label}/{key}")
-    return json.loads(found.value)
+    limits.require_within(limits.HEADER_BYTES, len(result.value), "bytes", f"{label}/{key}")
+    return json.loads(result.value)
 
 
 def _open_arrays(store: ts.KvStore, label: str) -> dict[str, LazyTensor]:
@@ -88,12 +88,22 @@ def _open_arrays(store: ts.KvStore, label: str) -> dict[str, LazyTensor]:
     return {name: bands.lazy(name, future.result()) for name, future in opening.items()}
 
 
+class _Band(NamedTuple):
+    name: str
+    start: int
+    values: np.ndarray
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.values)
+
+
 class _Bands:
     """Reads rows through the band of whole chunks that holds them, since a chunk can only be decoded whole."""
 
     def __init__(self, label: str) -> None:
         self._label = label
-        self._kept: tuple[str, int, np.ndarray] | None = None
+        self._kept: _Band | None = None
 
     def lazy(self, name: str, array: ts.TensorStore) -> LazyTensor:
         def read_rows(start: int, stop: int) -> np.ndarray:
@@ -105,16 +115,16 @@ class _Bands:
         return LazyTensor(array.shape, array.dtype.numpy_dtype, self._label, read_rows)
 
     def _read(self, name: str, array: Any, start: int, stop: int) -> np.ndarray:
-        kept = self._kept
+        band = self._kept
         self._kept = None
-        if not (kept and kept[0] == name and kept[1] <= start and stop <= kept[1] + len(kept[2])):
-            kept = None  # Frees the last band before the next is read.
+        if not (band and band.name == name and band.start <= start and stop <= band.stop):
+            band = None  # Frees the last band before the next is read.
             rows = array.shape[0]
-            chunk = array.chunk_layout.read_chunk.shape[0]
-            most = _LARGEST_BAND_BYTES * rows // (array.size * array.dtype.numpy_dtype.itemsize)
-            end = max(stop, min(stop + -stop % chunk, start + most, rows))
-            kept = name, start, array[start:end].read().result()
-        _, first, band = kept
-        if stop < first + len(band):
-            self._kept = kept
-        return band[start - first : stop - first]
+            chunk_rows = array.chunk_layout.read_chunk.shape[0]
+            chunk_end = stop + -stop % chunk_rows
+            most_rows = _LARGEST_BAND_BYTES * rows // (array.size * array.dtype.numpy_dtype.itemsize)
+            end = max(stop, min(chunk_end, start + most_rows, rows))
+            band = _Band(name, start, array[start:end].read().result())
+        if stop < band.stop:
+            self._kept = band
+        return band.values[start - band.start : stop - band.start]

@@ -1,4 +1,4 @@
-"""Writing Orbax trees a block at a time, because one table can be too large to hold twice."""
+"""Writing Orbax trees a block at a time, because one embedding matrix can be too large to hold twice."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ class _LazyHandler(ocp.type_handlers.NumpyHandler):
     async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> Sequence[Any]:
         # Every commit adds a copy of the store's index, so there are few. Until one, the values wait in memory.
         transaction = ts.Transaction(atomic=True)
-        waiting = 0
+        uncommitted_bytes = 0
         for tensor, info in zip(values, infos, strict=True):
             await info.await_path_creation()
             shape = tensor.shape
@@ -35,11 +35,11 @@ class _LazyHandler(ocp.type_handlers.NumpyHandler):
                 stop = min(start + rows, length)
                 target = array[start:stop] if shape else array
                 await target.write(tensor.read_rows(start, stop).reshape(target.shape))
-                waiting += rows * row_bytes
-                if waiting > _COMMIT_BYTES:
+                uncommitted_bytes += rows * row_bytes
+                if uncommitted_bytes > _COMMIT_BYTES:
                     await transaction.commit_async()
                     transaction = ts.Transaction(atomic=True)
-                    waiting = 0
+                    uncommitted_bytes = 0
                     array = array.with_transaction(transaction)
         await transaction.commit_async()
         return []

@@ -16,13 +16,25 @@ from jaxmodels.errors import InputError
 from jaxmodels.formats.tensor import LazyTensor, Shape, TensorSet
 
 _STORAGES = {
-    **{"Float": "float32", "Double": "float64", "Half": "float16", "BFloat16": "bfloat16", "Bool": "bool"},
-    **{"Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"},
+    "Float": "float32",
+    "Double": "float64",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Bool": "bool",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
 }
 # Training checkpoints keep these beside the weights, among their options.
-_SKIPPED = {
-    *(f"torch.{name}" for name in (*_STORAGES.values(), "Size", "device")),
-    *(f"{module}.{name}" for module in ("builtins", "__builtin__") for name in ("set", "frozenset")),
+_SKIPPED = {f"torch.{dtype}" for dtype in _STORAGES.values()} | {
+    "torch.Size",
+    "torch.device",
+    "builtins.set",
+    "builtins.frozenset",
+    "__builtin__.set",
+    "__builtin__.frozenset",
 }
 _PLACES_OF_WEIGHTS = (("trainer", "unitok"), ("state_dict",), ("model",), ())
 _ZIP = b"PK\x03\x04"
@@ -50,7 +62,7 @@ class _Unpickler(pickle.Unpickler):
     def __init__(self, file: Any, path: Path) -> None:
         super().__init__(file, encoding="utf-8")  # For the strings of Python 2.
         self.path = path
-        self.dtypes = dict[str, str]()
+        self.dtypes: dict[str, str] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         match f"{module}.{name}":
@@ -60,7 +72,7 @@ class _Unpickler(pickle.Unpickler):
                 return lambda *arguments: _Tensor(*arguments[:4])
             case "torch._utils._rebuild_parameter":
                 return lambda tensor, *_: tensor
-            case whole if whole in _SKIPPED:
+            case qualified_name if qualified_name in _SKIPPED:
                 return lambda *_: None
             case _ if module == "torch" and name.removesuffix("Storage") in _STORAGES:
                 return _STORAGES[name.removesuffix("Storage")]
@@ -84,7 +96,8 @@ def recognises(head: bytes) -> bool:
 def read_file(path: Path) -> TensorSet:
     try:
         with path.open("rb") as file:
-            saved, extents = (_read_zip if file.read(len(_ZIP)) == _ZIP else _read_unzipped)(file, path)
+            is_zip = file.read(len(_ZIP)) == _ZIP
+            saved, extents = _read_zip(file, path) if is_zip else _read_unzipped(file, path)
         weights = _weights(saved)
         limits.require_within(limits.TENSORS, len(weights), "tensors", path)
         return TensorSet("pytorch", {name: _lazy(path, extents, tensor) for name, tensor in weights.items()})
@@ -102,12 +115,16 @@ def _read_zip(file: BinaryIO, path: Path) -> tuple[Any, _Extents]:
         entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
         limits.require_within(limits.HEADER_BYTES, entries["data.pkl"].file_size, "bytes of header", path)
         with archive.open(entries["data.pkl"]) as header:
-            saved = (unpickler := _Unpickler(header, path)).load()
+            unpickler = _Unpickler(header, path)
+            saved = unpickler.load()
     extents = {}
     for key in unpickler.dtypes:
-        if (entry := entries[f"data/{key}"]).compress_type == zipfile.ZIP_STORED:
-            file.seek(entry.header_offset + 26)  # The entry's own header ends with its name and a padding field.
-            start = entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+        entry = entries[f"data/{key}"]
+        if entry.compress_type == zipfile.ZIP_STORED:
+            # The entry's local header has 30 bytes, which end with the lengths of the two fields that follow it.
+            file.seek(entry.header_offset + 26)
+            name_length, padding_length = struct.unpack("<HH", file.read(4))
+            start = entry.header_offset + 30 + name_length + padding_length
             extents[key] = range(start, start + entry.file_size)
     return saved, extents
 
@@ -115,25 +132,29 @@ def _read_zip(file: BinaryIO, path: Path) -> tuple[Any, _Extents]:
 def _read_unzipped(file: BinaryIO, path: Path) -> tuple[Any, _Extents]:
     """Reads the format before PyTorch 1.6: five pickles, and then each storage after its count of values."""
     with mmap.mmap(file.fileno(), min(path.stat().st_size, limits.HEADER_BYTES), access=mmap.ACCESS_READ) as header:
-        unpicklers = [_Unpickler(header, path) for _ in range(5)]
-        _magic, _version, _machine, saved, keys = (each.load() for each in unpicklers)
+        for _ in range(3):  # A magic number, the format's version and a description of the machine.
+            _Unpickler(header, path).load()
+        unpickler = _Unpickler(header, path)
+        saved = unpickler.load()
+        keys = _Unpickler(header, path).load()
         end = header.tell()
-        extents = {}
+    extents = {}
     for key in keys:
         file.seek(end)
+        (count,) = struct.unpack("<Q", file.read(8))
         start = end + 8
-        end = start + struct.unpack("<Q", file.read(8))[0] * np.dtype(unpicklers[3].dtypes[key]).itemsize
+        end = start + count * np.dtype(unpickler.dtypes[key]).itemsize
         extents[key] = range(start, end)
     return saved, extents
 
 
 def _weights(saved: Any) -> dict[str, _Tensor]:
     for keys in _PLACES_OF_WEIGHTS:
-        found = saved
+        node = saved
         for key in keys:
-            found = found.get(key) if isinstance(found, dict) else None
-        if found and isinstance(found, dict) and all(isinstance(each, _Tensor) for each in found.values()):
-            return {str(name): tensor for name, tensor in found.items()}
+            node = node.get(key) if isinstance(node, dict) else None
+        if node and isinstance(node, dict) and all(isinstance(value, _Tensor) for value in node.values()):
+            return {str(name): tensor for name, tensor in node.items()}
     raise ValueError("it holds no state dict")
 
 

@@ -4,6 +4,7 @@ Each export keeps a weight as a few tensors whose names share its module's.
 Axes: O outputs, I inputs, G groups of inputs.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -24,8 +25,11 @@ _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
 # What to add to the zeros in GPTQ's layout, whose first version stores each less one.
 _GPTQ_OFFSETS = {"gptq": 1, "gptq_v2": 0}
 _AUTO_ROUND_OFFSETS = {
-    **dict.fromkeys(("auto_round:auto_gptq", "auto_round:gptq", "auto"), 1),
-    **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), 0),
+    "auto_round:auto_gptq": 1,
+    "auto_round:gptq": 1,
+    "auto": 1,
+    "auto_round": 0,
+    "auto_round:gptqmodel": 0,
 }
 _AUTO_ROUND_AWQ = ("auto_round:auto_awq", "auto_round:awq")
 
@@ -35,7 +39,7 @@ def expanded(stored: TensorSet, settings: Settings) -> TensorSet:
     export = _Export(dict(stored.tensors), settings)
     if not (weights := dict(export.weights())):
         return stored
-    rest = {name: each for name, each in export.tensors.items() if not _FOR_ACTIVATIONS.search(name)}
+    rest = {name: tensor for name, tensor in export.tensors.items() if not _FOR_ACTIVATIONS.search(name)}
     log.warning(
         "%d quantised weights are expanded as they load, and take the memory of --dtype or --quant.%s",
         len(weights),
@@ -47,8 +51,8 @@ def expanded(stored: TensorSet, settings: Settings) -> TensorSet:
 class _Export:
     def __init__(self, tensors: dict[str, LazyTensor], settings: Settings) -> None:
         self.tensors = tensors
+        """The tensors that no weight has taken yet."""
         self._settings = settings
-        """Those that no weight has taken yet."""
         groups = settings.section("config_groups")
         self._schemes = [groups.section(name).section("weights") for name in groups.values]
 
@@ -76,9 +80,10 @@ class _Export:
 
     def _take(self, *names: str) -> LazyTensor:
         """Removes and returns the first of these tensors that the export has."""
-        if (name := next((each for each in names if each in self.tensors), None)) is None:
-            raise InputError(f"The quantised export lacks the tensor {names[0]}. Download or copy it again.")
-        return self.tensors.pop(name)
+        for name in names:
+            if name in self.tensors:
+                return self.tensors.pop(name)
+        raise InputError(f"The quantised export lacks the tensor {names[0]}. Download or copy it again.")
 
     def _eight_bits(self, name: str, values: LazyTensor) -> tuple[Shape, RowReader]:
         # Despite its name, `_scale_inv` multiplies too.
@@ -89,12 +94,13 @@ class _Export:
         """Two floats to a byte, an FP8 scale for every 16, and one more scale for the whole weight."""
         shape = (*packed.shape[:-1], 2 * packed.shape[-1])
         divides = f"{name}_global_scale" in self.tensors
-        of_groups = self._spread(name, self._take(f"{name}_scale"), shape)
-        of_whole = self._spread(name, self._take(f"{name}_scale_2", f"{name}_global_scale"), shape)
+        group_scales = self._spread(name, self._take(f"{name}_scale"), shape)
+        global_scale = self._spread(name, self._take(f"{name}_scale_2", f"{name}_global_scale"), shape)
 
         def read_rows(start: int, stop: int) -> np.ndarray:
             values = unpack_bits(packed.read_rows(start, stop), 4).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
-            scales = (np.divide if divides else np.multiply)(of_groups(start, stop), of_whole(start, stop))
+            combine = np.divide if divides else np.multiply
+            scales = combine(group_scales(start, stop), global_scale(start, stop))
             return values.reshape(-1, *shape[1:]) * scales
 
         return shape, read_rows
@@ -104,13 +110,14 @@ class _Export:
 
         Fused experts have a further axis in front.
         """
-        widths = {each.integer("num_bits") for each in self._schemes if each.text("type", "") == "int"}
+        widths = {scheme.integer("num_bits") for scheme in self._schemes if scheme.text("type", "") == "int"}
         if len(widths) != 1 or len(words.shape) not in (2, 3):
             self._settings.refuse("config_groups", "groups of one integer width, on plain projections")
         bits = widths.pop()
         scales = self._take(f"{name}_scale")
         self.tensors.pop(f"{name}_shape", None)
-        zeros, order = (self.tensors.pop(f"{name}_{each}", None) for each in ("zero_point", "g_idx"))
+        zeros = self.tensors.pop(f"{name}_zero_point", None)
+        order = self.tensors.pop(f"{name}_g_idx", None)
         shape = (*words.shape[:-1], words.shape[-1] * 32 // bits)
         _require(name, words, scales.shape[:-1] == shape[:-1] and not (order and len(shape) == 3))
         groups = self._groups(name, order, shape[-1], scales.shape[-1])
@@ -121,12 +128,12 @@ class _Export:
             if len(shape) == 2:
                 return _levels(zeros.read().T, bits).T[start:stop]
             experts = zeros.read_rows(start, stop).reshape(-1, *zeros.shape[1:])
-            return np.concatenate([_levels(each.T, bits).T[: shape[1]] for each in experts])
+            return np.concatenate([_levels(expert.T, bits).T[: shape[1]] for expert in experts])
 
         def read_rows(start: int, stop: int) -> np.ndarray:
             levels = _levels(words.read_rows(start, stop).reshape(-1, words.shape[-1]), bits)
-            own_scales = _rows(scales, start, stop).reshape(len(levels), -1)
-            return _by_groups(levels, read_zeros(start, stop), own_scales, groups()).reshape(-1, *shape[1:])
+            row_scales = _rows(scales, start, stop).reshape(len(levels), -1)
+            return _by_groups(levels, read_zeros(start, stop), row_scales, groups()).reshape(-1, *shape[1:])
 
         return shape, read_rows
 
@@ -134,10 +141,12 @@ class _Export:
         """Returns a reader of each input's group. Without a stored `order` they are runs, and the last may be short."""
         if order:
             return order.read
-        own = self._settings.section("extra_config").values.get(name.removesuffix(".weight"))
-        stated = [*_group_sizes(own), *_group_sizes(self._settings.values)]
-        sizes = [inputs if size < 1 else size for size in stated] or [inputs // count]
-        size = inputs if count == 1 else next((size for size in sizes if -(-inputs // size) == count), None)
+        module_settings = self._settings.section("extra_config").values.get(name.removesuffix(".weight"))
+        stated = [*_group_sizes(module_settings), *_group_sizes(self._settings.values)]
+        # A size of -1 means one group of all the inputs.
+        candidates = [inputs if size < 1 else size for size in stated] or [inputs // count]
+        fitting = (size for size in candidates if math.ceil(inputs / size) == count)
+        size = inputs if count == 1 else next(fitting, None)
         if size is None:
             self._settings.refuse("group_size", f"one that makes {count} groups of the {inputs} inputs of {name}")
         return lambda: np.arange(inputs) // size
@@ -169,7 +178,10 @@ class _Export:
         bits = 32 * zeros.shape[1] // outputs
         is_gptq = words.shape[1] == outputs
         offset = self._zero_offset(is_gptq)
-        _require(name, words, bits in (2, 3, 4, 8) if is_gptq else bits == 4 and words.shape[1] == zeros.shape[1])
+        if is_gptq:
+            _require(name, words, bits in (2, 3, 4, 8))
+        else:
+            _require(name, words, bits == 4 and words.shape[1] == zeros.shape[1])
         inputs = words.shape[0] * 32 // bits if is_gptq else words.shape[0]
         groups = self._groups(name, order, inputs, scales.shape[0])
 
@@ -180,7 +192,7 @@ class _Export:
 
         def read_awq(start: int, stop: int) -> np.ndarray:
             def outputs_of(tensor: LazyTensor) -> np.ndarray:
-                levels = _levels(tensor.read()[:, start // 8 : -(-stop // 8)], bits)
+                levels = _levels(tensor.read()[:, start // 8 : math.ceil(stop / 8)], bits)
                 ordered = levels.reshape(len(levels), -1, 8)[..., _AWQ_ORDER].reshape(levels.shape)
                 return ordered[:, start % 8 :][:, : stop - start].T
 
@@ -191,27 +203,28 @@ class _Export:
     def _spread(self, name: str, scales: LazyTensor, shape: Shape) -> RowReader:
         """Returns a reader of scales that broadcast against a weight's rows. Each covers a row, a block, or all."""
         _require(name, scales, len(scales.shape) <= len(shape) and scales.dtype.kind not in "iu")
-        counts = (*scales.shape, *[1] * (len(shape) - len(scales.shape)))
+        counts = scales.shape + (1,) * (len(shape) - len(scales.shape))
         scales = scales.reshaped(counts)
         blocks = []
         for axis, (size, count) in enumerate(zip(shape, counts, strict=True)):
             # A block of the stated size may overhang the weight's end.
-            stated = [each[axis - len(shape)] for each in self._block_shapes() if axis >= len(shape) - 2]
-            fitting = [block for block in (*stated, size // count) if block and -(-size // block) == count]
+            stated = [block_shape[axis - len(shape)] for block_shape in self._block_shapes() if axis >= len(shape) - 2]
+            fitting = [block for block in (*stated, size // count) if block and math.ceil(size / block) == count]
             _require(name, scales, bool(fitting))
             blocks.append(fitting[0])
 
         def read_rows(start: int, stop: int) -> np.ndarray:
             numbers = np.arange(start, stop) // blocks[0]
             values = _rows(scales, int(numbers[0]), int(numbers[-1]) + 1)[numbers - numbers[0]]
-            for axis in (axis for axis in range(1, len(shape)) if counts[axis] > 1):
-                values = values.take(np.arange(shape[axis]) // blocks[axis], axis)
+            for axis in range(1, len(shape)):
+                if counts[axis] > 1:
+                    values = values.take(np.arange(shape[axis]) // blocks[axis], axis)
             return values
 
         return read_rows
 
     def _block_shapes(self) -> list[Shape]:
-        keys = [(self._settings, "weight_block_size"), *((each, "block_structure") for each in self._schemes)]
+        keys = [(self._settings, "weight_block_size")] + [(scheme, "block_structure") for scheme in self._schemes]
         return [settings.list_of(key, int, count=2) for settings, key in keys if key in settings]
 
 
@@ -235,10 +248,11 @@ def _levels(words: np.ndarray, bits: int) -> np.ndarray:
 def _group_sizes(settings: object) -> Iterator[int]:
     """Yields the model's `group_size`, and then those that the settings give for some of its layers."""
     if isinstance(settings, Mapping):
-        if type(size := settings.get("group_size")) is int:
+        size = settings.get("group_size")
+        if type(size) is int:
             yield size
-        for each in settings.values():
-            yield from _group_sizes(each)
+        for section in settings.values():
+            yield from _group_sizes(section)
 
 
 def _by_groups(levels: np.ndarray, zeros: np.ndarray | int, scales: np.ndarray, groups: np.ndarray) -> np.ndarray:

@@ -21,20 +21,24 @@ from jaxmodels.settings import Settings
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-_EIGHT_BIT_FLOATS = {
-    f"F8_{code}": np.dtype(f"float8_{name}")
-    for code, name in {"E4M3": "e4m3fn", "E5M2": "e5m2", "E8M0": "e8m0fnu"}.items()
+_DTYPES: dict[str, np.dtype] = {
+    "BOOL": np.dtype(bool),
+    "BF16": BFLOAT16,
+    "F8_E4M3": np.dtype("float8_e4m3fn"),
+    "F8_E5M2": np.dtype("float8_e5m2"),
+    "F8_E8M0": np.dtype("float8_e8m0fnu"),
+    "F16": np.dtype("<f2"),
+    "F32": np.dtype("<f4"),
+    "F64": np.dtype("<f8"),
+    "I8": np.dtype("<i1"),
+    "I16": np.dtype("<i2"),
+    "I32": np.dtype("<i4"),
+    "I64": np.dtype("<i8"),
+    "U8": np.dtype("<u1"),
+    "U16": np.dtype("<u2"),
+    "U32": np.dtype("<u4"),
+    "U64": np.dtype("<u8"),
 }
-
-_DTYPES = (
-    {"BF16": BFLOAT16, "BOOL": np.dtype(bool)}
-    | _EIGHT_BIT_FLOATS
-    | {
-        f"{kind.upper()}{bits}": np.dtype(f"<{kind}{bits // 8}")
-        for kind, widths in {"f": (16, 32, 64), "i": (8, 16, 32, 64), "u": (8, 16, 32, 64)}.items()
-        for bits in widths
-    }
-)
 
 
 def recognises(head: bytes) -> bool:
@@ -69,10 +73,14 @@ def read_file(path: Path) -> TensorSet:
 def read_ranges(name: str, size: int, read: Callable[[int, int], bytes]) -> TensorSet:
     """Opens a remote file, which the safetensors library cannot. `read` fetches a range of its bytes."""
     damaged = InputError(f"{name} is truncated or damaged. Upload it again.")
-    if size < 8 or (start := 8 + int.from_bytes(read(0, 8), "little")) > size:
+    if size < 8:
         raise damaged
-    limits.require_within(limits.HEADER_BYTES, start, "bytes of header", name)
-    if not isinstance(entries := parse_json(read(8, start).decode(errors="replace"), name), dict):
+    data_start = 8 + int.from_bytes(read(0, 8), "little")
+    if data_start > size:
+        raise damaged
+    limits.require_within(limits.HEADER_BYTES, data_start, "bytes of header", name)
+    entries = parse_json(read(8, data_start).decode(errors="replace"), name)
+    if not isinstance(entries, dict):
         raise damaged
     limits.require_within(limits.TENSORS, len(entries), "tensors", name)
 
@@ -80,8 +88,8 @@ def read_ranges(name: str, size: int, read: Callable[[int, int], bytes]) -> Tens
         shape = entry.list_of("shape", int)
         dtype = numpy_dtype(entry.text("dtype"), key, name)
         limits.require_within(limits.AXES, len(shape), "axes in a tensor", name)
-        first, last = (start + offset for offset in entry.list_of("data_offsets", int, count=2))
-        if first < start or last > size or last - first != math.prod(shape) * dtype.itemsize:
+        first, last = (data_start + offset for offset in entry.list_of("data_offsets", int, count=2))
+        if first < data_start or last > size or last - first != math.prod(shape) * dtype.itemsize:
             raise damaged
 
         def read_values(begin: int, end: int) -> np.ndarray:
@@ -113,11 +121,11 @@ def shard_names(index: Path, only: str = "") -> list[str]:
 
 
 def shards_to_read(index: Path, present: Collection[str], only: str = "") -> list[str]:
-    """As `shard_names`, but for a stale index. Until late 2025 mlx-vlm left that of the model which it converted."""
-    own = [Path(name) for name in present if re.fullmatch(r"model(-\d{5}-of-\d{5})?\.safetensors", name)]
-    if own and not any(name in present for name in shard_names(index)):
+    """As `shard_names`, but it ignores a stale index. Until late 2025 mlx-vlm kept the original model's index."""
+    model_files = [Path(name) for name in present if re.fullmatch(r"model(-\d{5}-of-\d{5})?\.safetensors", name)]
+    if model_files and not any(name in present for name in shard_names(index)):
         _announce_stale(index)
-        return [path.name for path in whole_series(own)]
+        return [path.name for path in whole_series(model_files)]
     return shard_names(index, only)
 
 
@@ -130,9 +138,9 @@ def whole_series(paths: list[Path]) -> list[Path]:
     """Adds to the paths those that their numbering implies, as in model-00001-of-00003.safetensors."""
     series = set(paths)
     for path in paths:
-        if numbered := re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)", path.name):
-            numbers = range(1, int(numbered[4]) + 1)
-            series.update(path.with_name(f"{numbered[1]}{number:05}{numbered[3]}") for number in numbers)
+        if numbered := re.fullmatch(r"(?P<stem>.*-)\d{5}(?P<end>-of-(?P<count>\d{5})\.safetensors)", path.name):
+            numbers = range(1, int(numbered["count"]) + 1)
+            series.update(path.with_name(f"{numbered['stem']}{number:05}{numbered['end']}") for number in numbers)
     return sorted(series)
 
 
@@ -151,11 +159,11 @@ def joined(shards: Sequence[TensorSet]) -> TensorSet:
     tensors: dict[str, LazyTensor] = {}
     for shard in shards:
         if twice := sorted(shard.tensors.keys() & tensors.keys()):
-            files = {tensor.file: each for each in shards for tensor in each.tensors.values()}
-            if single := next((file for file in files if Path(file).name == SINGLE_FILE), None):
-                others = first_few(Path(file).name for file in files if file != single)
+            shard_of_file = {tensor.file: owner for owner in shards for tensor in owner.tensors.values()}
+            if single := next((file for file in shard_of_file if Path(file).name == SINGLE_FILE), None):
+                others = first_few(Path(file).name for file in shard_of_file if file != single)
                 log.info("Reading %s, and not %s, which holds some of the same tensors.", single, others)
-                return files[single]
+                return shard_of_file[single]
             raise InputError(
                 f"Tensor {twice[0]} is in both {tensors[twice[0]].file} and {shard.tensors[twice[0]].file}. "
                 "Remove the file that does not belong, or give one file as the checkpoint."
@@ -175,7 +183,8 @@ def write_file(path: Path, arrays: dict[str, np.ndarray], writer: str = "pt") ->
 def copy_renamed(source: Path, target: Path, rename: Callable[[str], str]) -> None:
     """Copies a file with its tensors renamed. Their bytes, whatever their dtypes, stay as they are."""
     with source.open("rb") as old, target.open("wb") as new:
-        entries = json.loads(old.read(int.from_bytes(old.read(8), "little")))
+        header_size = int.from_bytes(old.read(8), "little")
+        entries = json.loads(old.read(header_size))
         header = json.dumps({rename(name): entry for name, entry in entries.items()}).encode()
         header += b" " * (-len(header) % 8)
         new.write(len(header).to_bytes(8, "little") + header)

@@ -15,7 +15,7 @@ Shape = tuple[int, ...]
 RowReader = Callable[[int, int], np.ndarray]
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-# This bounds the memory that reading takes beside the result. One of Gemma's embedding tables is half of the model.
+# This bounds the memory that reading takes beside the result. One of Gemma's embedding matrices is half of the model.
 VALUES_PER_READ = 1 << 23
 _NEAR_ROWS = 1024
 
@@ -59,9 +59,11 @@ class LazyTensor:
 
     def read_flat(self, start: int, stop: int) -> np.ndarray:
         """Reads a range of the values in row-major order."""
-        row = math.prod(self.shape[1:])
-        first = start // row
-        return self.read_rows(first, -(-stop // row)).reshape(-1)[start - first * row : stop - first * row]
+        row_size = math.prod(self.shape[1:])
+        first_row = start // row_size
+        stop_row = (stop + row_size - 1) // row_size
+        skipped = first_row * row_size
+        return self.read_rows(first_row, stop_row).reshape(-1)[start - skipped : stop - skipped]
 
     def reshaped(self, shape: Shape) -> "LazyTensor":
         return FlatTensor.of(shape, self.dtype, self.file, self.read_flat)
@@ -106,7 +108,7 @@ class FlatTensor(LazyTensor):
 
 
 class Groups(NamedTuple):
-    """Integer levels, whose float value is `level * scale + offset`. The others have an entry for each run of them."""
+    """Integer levels, whose float value is `level * scale + offset`. Each group has one scale and one offset."""
 
     levels: LazyTensor
     scale: LazyTensor
@@ -129,12 +131,16 @@ class QuantizedTensor(LazyTensor):
     def reshaped(self, shape: Shape) -> LazyTensor:
         groups = None
         if self.groups and shape and shape[-1] % self.groups.size == 0:
-            shapes = shape, *[(*shape[:-1], shape[-1] // self.groups.size)] * 2
-            groups = Groups(*map(LazyTensor.reshaped, self.groups, shapes))
+            levels, scale, offset = self.groups
+            groups_shape = (*shape[:-1], shape[-1] // self.groups.size)
+            groups = Groups(levels.reshaped(shape), scale.reshaped(groups_shape), offset.reshaped(groups_shape))
         return self._with(super().reshaped(shape), groups)
 
     def with_rows(self, rows: np.ndarray) -> LazyTensor:
-        groups = Groups(*(each.with_rows(rows) for each in self.groups)) if self.groups and self.shape[1:] else None
+        groups = None
+        if self.groups and len(self.shape) > 1:
+            levels, scale, offset = self.groups
+            groups = Groups(levels.with_rows(rows), scale.with_rows(rows), offset.with_rows(rows))
         return self._with(super().with_rows(rows), groups)
 
     def mapped(self, change: Callable[[np.ndarray], np.ndarray], dtype: np.dtype) -> LazyTensor:

@@ -4,17 +4,17 @@ It is the input's mean square on the data, as in llama.cpp's importance matrix.
 """
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array
 
 from jaxmodels.layers.projection.einsum import Einsum
 from jaxmodels.layers.variables import named
 from jaxmodels.quantization.observe import Observer
 
-# An input that the data left at zero may not always be.
+# An input that is zero on the calibration data may not be on other data.
 _LEAST_SHARE = 1e-3
 
 
@@ -22,18 +22,18 @@ def _sums_of_squares(einsum: Einsum, x: Array) -> tuple[Array, Array]:
     return einsum(x), jnp.square(x.astype(jnp.float32)).reshape(-1, math.prod(einsum.input_shape)).sum(axis=0)
 
 
-def importance_observer(module: Any, paths: list[str]) -> Observer:
+def importance_observer(module: nnx.Module, paths: list[str]) -> Observer:
     return Observer(module, paths, _sums_of_squares, np.add)
 
 
-def importance_from(observer: Observer, module: Any) -> dict[str, np.ndarray]:
+def importance_from(observer: Observer, module: nnx.Module) -> dict[str, np.ndarray]:
     """Returns an array for each projection that ran, which broadcasts against its weight."""
     einsums = named(module, Einsum)
-    found = dict[str, np.ndarray]()
+    importance: dict[str, np.ndarray] = {}
     for path, layer, sums in observer.results():
         einsum = einsums[path]
         size_of = dict(zip(einsum.input_letters, einsum.input_shape, strict=True))
         shape = [size_of.get(axis, 1) for axis in einsum.weight_letters]
-        whole = found.setdefault(path, np.ones((*einsum.stack_shape, *shape), np.float32))
-        whole[layer] = sums.reshape(shape) / max(sums.mean(), 1e-30) + _LEAST_SHARE
-    return found
+        all_layers = importance.setdefault(path, np.ones((*einsum.stack_shape, *shape), np.float32))
+        all_layers[layer] = sums.reshape(shape) / max(sums.mean(), 1e-30) + _LEAST_SHARE
+    return importance

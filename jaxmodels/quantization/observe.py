@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,6 +16,13 @@ Measure = Callable[..., tuple[Array, Array]]
 """Takes a projection, its input and any extra array. It gives the projection's output and a vector of measurements."""
 
 
+class Observation(NamedTuple):
+    path: str
+    layer: tuple[int, ...]
+    """The projection's index in its stack."""
+    values: np.ndarray
+
+
 class _Observed(nnx.Module):
     def __init__(self, einsum: Einsum, first_number: int, observer: "Observer", extra: np.ndarray | None) -> None:
         self.einsum = einsum
@@ -27,7 +34,8 @@ class _Observed(nnx.Module):
         self.number = Frozen(jax.numpy.asarray(numbers.reshape(einsum.stack_shape)))
 
     def __call__(self, x: Array) -> Array:
-        y, measured = self.observer.measure(self.einsum, x, *([] if self.extra is None else [self.extra[...]]))
+        extras = [] if self.extra is None else [self.extra[...]]
+        y, measured = self.observer.measure(self.einsum, x, *extras)
         jax.debug.callback(self.observer.record, self.number[...], measured)
         return y
 
@@ -54,7 +62,8 @@ class Observer:
             einsum = modules[path]
             parent, _, name = path.rpartition(".")
             assert isinstance(einsum, Einsum)
-            setattr(modules[parent], name, _Observed(einsum, len(self._layers), self, (extras or {}).get(path)))
+            extra = extras.get(path) if extras else None
+            setattr(modules[parent], name, _Observed(einsum, len(self._layers), self, extra))
             self._layers += [(path, layer) for layer in np.ndindex(einsum.stack_shape)]
 
     def record(self, number: Array, values: Array) -> None:
@@ -62,7 +71,9 @@ class Observer:
         new = np.asarray(values, np.float64)
         self._totals[key] = self._combine(self._totals[key], new) if key in self._totals else new
 
-    def results(self) -> Iterator[tuple[str, tuple[int, ...], np.ndarray]]:
-        """Yields the path, the index in its stack and the combined measurement of each projection that ran."""
+    def results(self) -> Iterator[Observation]:
+        """Yields the combined measurement of each projection that ran."""
         jax.effects_barrier()
-        return ((*self._layers[number], self._totals[number]) for number in sorted(self._totals))
+        for number in sorted(self._totals):
+            path, layer = self._layers[number]
+            yield Observation(path, layer, self._totals[number])

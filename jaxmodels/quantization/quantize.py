@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,7 @@ from jaxmodels.inference.towers import run_frames
 from jaxmodels.inputs.media import TOWER_OF, Media
 from jaxmodels.inputs.prompt import Prompt, content_parts, user_turn
 from jaxmodels.layers.projection.einsum import Einsum
-from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES, Int4Weight
+from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES, Int4Weight, Int8Weight, QuantizedWeight
 from jaxmodels.layers.specs import Quant
 from jaxmodels.layers.variables import named
 from jaxmodels.progress import progress
@@ -55,9 +55,18 @@ class LayerReport:
     """The error of the quantised output, relative to the float output on the same input."""
 
 
+class _Study(NamedTuple):
+    ranges: dict[str, VariableSource]
+    """The new clip ranges."""
+    importance: dict[str, np.ndarray]
+    """The importance of each 4-bit weight's inputs."""
+    report: list[LayerReport]
+
+
 def _read_example(row: Row) -> list[Turn]:
     if has_plain_text(row):
-        turns = [dict(user_turn(text))] if (text := plain_text(row)) else []
+        text = plain_text(row)
+        turns = [dict(user_turn(text))] if text else []
     else:
         turns = conversation(row)
         template_variables(row)
@@ -91,7 +100,7 @@ def quantize_on(
     check = _prompt if "generate" in checkpoint.uses else _media
     examples = check_again(rows, [(row, turns) for row, turns in examples if turns], functools.partial(check, runner))
     quant = _QUANT_OF_BITS[bits]
-    ranges, importance, report = _study(runner, examples, quant)
+    ranges, importance, report = _study(runner, examples, QUANTIZED_TYPES[quant])
     # The compiled callbacks refer to the weights, which would stay in memory while the new ones are written.
     for array in jax.tree.leaves(runner.module):
         array.delete()
@@ -103,41 +112,35 @@ def quantize_on(
     return report
 
 
-def _study(
-    runner: Runner, examples: Sequence[CalibrationRow], quant: Quant
-) -> tuple[dict[str, VariableSource], dict[str, np.ndarray], list[LayerReport]]:
-    """Returns the new clip ranges, the importance of each 4-bit weight's inputs, and what quantising costs."""
-    media = (item for example in _counted(examples, "Calibrating") for item in _media(runner, *example))
+def _study(runner: Runner, examples: Sequence[CalibrationRow], wanted_type: type[QuantizedWeight]) -> _Study:
+    """Runs the float model on the examples, to calibrate it and to measure what quantising costs."""
+    media = (item for row, turns in _counted(examples, "Calibrating") for item in _media(runner, row, turns))
     calibrated = calibrate(runner.module, media)
     einsums = named(runner.module, Einsum)
     bounded = {path for path, einsum in einsums.items() if einsum.has_finite_ranges}
-    if quant == "int8":
+    if wanted_type is Int8Weight:
         for path in bounded:
             einsums[path].range_mode = "int8"
-    types = {
-        path: kind
-        for path, each in einsums.items()
-        if (kind := each.usable_type(each.weight_name, QUANTIZED_TYPES.get(quant)))
-    }
+    weight_types = {path: einsum.usable_type(einsum.weight_name, wanted_type) for path, einsum in einsums.items()}
     importance = {}
-    if packed := [path for path, kind in types.items() if kind is Int4Weight]:
-        observer = importance_observer(runner.module, packed)
+    if int4_paths := [path for path, weight_type in weight_types.items() if weight_type is Int4Weight]:
+        observer = importance_observer(runner.module, int4_paths)
         _run_on(examples, observer.module, runner, "Weighing the inputs")
         importance = importance_from(observer, runner.module)
-    observer = Observer(runner.module, [*types], functools.partial(_cost, quant), np.add, importance)
+
+    quantized_paths = [path for path, weight_type in weight_types.items() if weight_type]
+    observer = Observer(runner.module, quantized_paths, functools.partial(_cost, wanted_type), np.add, importance)
     _run_on(examples, observer.module, runner, "Measuring")
-    report = [
-        LayerReport(
-            path + "".join(f"[{index}]" for index in layer),
-            "calibrated" if path in calibrated else "kept" if path in bounded else "none",
-            clipped_input / calls,
-            clipped_output / calls,
-            (error / max(power, 1e-30)) ** 0.5,
-        )
-        for path, layer, (calls, clipped_input, clipped_output, error, power) in observer.results()
-    ]
-    by_weight = {f"{path}.{einsums[path].weight_name}": each for path, each in importance.items()}
-    return range_sources(runner.module, calibrated), by_weight, report
+    origin_of_ranges = dict.fromkeys(bounded, "kept") | dict.fromkeys(calibrated, "calibrated")
+    report = []
+    for path, layer, totals in observer.results():
+        calls, clipped_input, clipped_output, squared_error, squared_output = totals
+        name = path + "".join(f"[{index}]" for index in layer)
+        error = (squared_error / max(squared_output, 1e-30)) ** 0.5
+        ranges = origin_of_ranges.get(path, "none")
+        report.append(LayerReport(name, ranges, clipped_input / calls, clipped_output / calls, error))
+    by_weight = {f"{path}.{einsums[path].weight_name}": values for path, values in importance.items()}
+    return _Study(range_sources(runner.module, calibrated), by_weight, report)
 
 
 def _run_on(examples: Sequence[CalibrationRow], module: Any, runner: Runner, label: str) -> None:
@@ -146,18 +149,19 @@ def _run_on(examples: Sequence[CalibrationRow], module: Any, runner: Runner, lab
         if "generate" not in uses:
             run_frames(module, _media(runner, row, messages), method="__call__" if "finetune" in uses else None)
             continue
-        for window in _windows(_prompt(runner, row, messages), runner.module.decoder_config.max_position_embeddings):
+        prompt = _prompt(runner, row, messages)
+        for window in _windows(prompt, runner.module.decoder_config.max_position_embeddings):
             DecodeSession(module, 1).score([window])
 
 
-def _cost(quant: Quant, einsum: Einsum, x: Array, *importance: Array) -> tuple[Array, Array]:
+def _cost(wanted_type: type[QuantizedWeight], einsum: Einsum, x: Array, *importance: Array) -> tuple[Array, Array]:
     """Measures what quantising would change. It passes the float result on, so that each layer's error is its own."""
     name = einsum.weight_name
     floats = einsum.variable[...].astype(jnp.float32)
     plain = nnx.clone(einsum)
     rounded = nnx.clone(einsum)
     plain.range_mode = "clamp"
-    weight_type = einsum.usable_type(name, QUANTIZED_TYPES.get(quant))
+    weight_type = einsum.usable_type(name, wanted_type)
     assert weight_type
     rounded.set_quantized(name, weight_type.quantize(floats, einsum.input_axes()[name], *importance))
     sides = {"input": x, "output": plain.before_output_range(x)}
@@ -189,7 +193,9 @@ def _prompt(runner: Runner, row: Row, messages: list[Turn]) -> Prompt:
     return prompt
 
 
-def _windows(prompt: Prompt, context: int) -> list[Prompt]:
+def _windows(prompt: Prompt, max_position_embeddings: int) -> list[Prompt]:
+    if prompt.media:
+        return [prompt]
     ids = prompt.token_ids
-    size = min(_TEXT_WINDOW, context)
-    return [prompt] if prompt.media else [Prompt(ids[start : start + size]) for start in range(0, len(ids) - 1, size)]
+    size = min(_TEXT_WINDOW, max_position_embeddings)
+    return [Prompt(ids[start : start + size]) for start in range(0, len(ids) - 1, size)]

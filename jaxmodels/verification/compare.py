@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,7 +43,8 @@ class Comparison:
         """
         largest = 0.0
         for name, error in (self.layers | {"the output": self.error}).items():
-            if not error <= min(tolerance, max(sudden, _JUMP * largest)):
+            bound = min(tolerance, max(sudden, _JUMP * largest))
+            if not error <= bound:  # NaN is past it too.
                 return name
             largest = max(largest, error)
         return None
@@ -62,18 +63,18 @@ def compare(runner: Runner, part: str, trace: Trace) -> Comparison:
         method = "__call__"
         inputs = (trace["decoder/ids"][None],)
     else:
-        source = (clip_for if part == "audio" else picture_for)(runner.processor)
+        source = clip_for(runner.processor) if part == "audio" else picture_for(runner.processor)
         method = "__call__" if part == "head" else f"encode_{kind}"
         inputs = runner.prepare_media(kind, source).arrays
     names = [str(name) for name in trace.get(f"{part}/layers", ())]
-    errors = list[float]()
+    errors: list[float] = []
 
-    def error_of(name: str, values: Any) -> float:
+    def error_of(name: str, values: jax.Array) -> float:
         tokens = np.asarray(values).reshape(-1, values.shape[-1])
         rows = trace[f"{part}/{name}/rows"]
         return relative_error(tokens[rows], trace[f"{part}/{name}"])
 
-    def measure(values: Any) -> None:
+    def measure(values: jax.Array) -> None:
         errors.append(error_of(names[len(errors)], values))
 
     module = _reporting(runner.module, measure) if names else runner.module
@@ -83,7 +84,7 @@ def compare(runner: Runner, part: str, trace: Trace) -> Comparison:
     return Comparison(error, dict(zip(names, errors, strict=True)))
 
 
-def _reporting(module: Any, report: Any) -> Any:
+def _reporting(module: nnx.Module, report: Callable[[jax.Array], None]) -> nnx.Module:
     """Returns a copy, on the same weights, whose layers hand their outputs to `report` in order, even under a scan."""
 
     def reporting_class(plain: Any) -> type:

@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from jaxmodels.inputs.media import Processor
+
 # Some 600 tokens, so that it outruns Gemma's sliding window.
 TEXT = " ".join(f"Day {day}: the café's river rose {day * 37 % 100} cm." for day in range(1, 41))
 
 
-def picture_for(processor: Any) -> Image.Image:
+def picture_for(processor: Processor) -> Image.Image:
     """Returns a picture that needs no resizing, in which Pillow and torchvision round differently."""
     blocks = Image.fromarray(np.random.default_rng(0).integers(0, 256, (13, 13, 3), np.uint8))
     return blocks.resize(processor.natural_size(), Image.Resampling.NEAREST)

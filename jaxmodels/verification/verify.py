@@ -12,7 +12,8 @@ import numpy as np
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.variables import FLOAT32
-from jaxmodels.checkpoint.write.export import known_to_transformers, save_merged, why_transformers_cannot_open
+from jaxmodels.checkpoint.write.compatibility import known_to_transformers, why_transformers_cannot_open
+from jaxmodels.checkpoint.write.dispatch import save_merged
 from jaxmodels.checkpoint.write.sidecars import json_files, processor_files, write_files
 from jaxmodels.errors import InputError
 from jaxmodels.inference.runner import Runner
@@ -57,7 +58,7 @@ def record(checkpoint: Checkpoint, parts: Sequence[str], dtype: np.dtype, python
         image = Path(scratch, "image.png")
         audio = Path(scratch, "clip.npy")
         processor = checkpoint.processor(checkpoint.parts)
-        if {"vision", "head"} & {*parts}:
+        if {"vision", "head"} & set(parts):
             picture_for(processor).save(image)
         if "audio" in parts:
             np.save(audio, clip_for(processor)[0])
@@ -65,14 +66,21 @@ def record(checkpoint: Checkpoint, parts: Sequence[str], dtype: np.dtype, python
         settings = processor_files(checkpoint) | json_files({"config.json": checkpoint.settings.values})
         write_files(Path(scratch, "processor"), settings)
         has_text = "decoder" in parts and checkpoint.tokenizer_file is not None
-        job = {
-            **{"folder": _folder_for_transformers(checkpoint, Path(scratch, "model")), "dtype": dtype.name},
-            **{"parts": list(dict.fromkeys(("vision", *parts) if "head" in parts else parts)), "out": out},
-            **{"text": has_text and TEXT, "chat": has_text and checkpoint.tokenizer.template is not None},
-            **{"image": image, "audio": audio, "held": checkpoint.parts, "processor": Path(scratch, "processor")},
+        traced_parts = ["vision", *parts] if "head" in parts else parts
+        request = {
+            "folder": _folder_for_transformers(checkpoint, Path(scratch, "model")),
+            "processor": Path(scratch, "processor"),
+            "dtype": dtype.name,
+            "parts": list(dict.fromkeys(traced_parts)),
+            "held": checkpoint.parts,
             "head_class": checkpoint.family.peft_classes.get(checkpoint.task or ""),
+            "text": TEXT if has_text else None,
+            "chat": has_text and checkpoint.tokenizer.template is not None,
+            "image": image,
+            "audio": audio,
+            "out": out,
         }
-        command = [python, "-P", str(Path(__file__).with_name("reference.py")), json.dumps(job, default=str)]
+        command = [python, "-P", str(Path(__file__).with_name("reference.py")), json.dumps(request, default=str)]
         with elapsed_time("Running transformers"):
             done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
@@ -82,19 +90,16 @@ def record(checkpoint: Checkpoint, parts: Sequence[str], dtype: np.dtype, python
 
 def report_on(checkpoint: Checkpoint, parts: Sequence[str], dtype: np.dtype, trace: Trace) -> ParityReport:
     comparisons = {}
-    prompt = None
+    is_same_prompt = None
     for part in parts:
-        runner = Runner(checkpoint, dtype, _loaded_with(checkpoint, part))
+        runner = Runner(checkpoint, dtype, ["vision", "head"] if part == "head" else [part])
         _lift_ranges_unknown_to_transformers(runner)
         with elapsed_time(f"Running the {part}"):
             comparisons[part] = compare(runner, part, trace)
-        prompt = same_prompt(runner, trace) if part == "decoder" and "prompt" in trace else prompt
+        if part == "decoder" and "prompt" in trace:
+            is_same_prompt = same_prompt(runner, trace)
         del runner
-    return ParityReport(str(trace["version"]), prompt, comparisons)
-
-
-def _loaded_with(checkpoint: Checkpoint, part: str) -> list[str]:
-    return ["vision", "head"] if part == "head" else [part]
+    return ParityReport(str(trace["version"]), is_same_prompt, comparisons)
 
 
 def _require_transformers(python: str) -> None:

@@ -27,7 +27,8 @@ def grafted_config(family: Family, text: Settings, tower: Settings, parts: Colle
         )
     # The export's own ids go with its tokenizer, so they come first.
     ids = {key: value for key, value in tower.values.items() if _ABOUT_MEDIA.fullmatch(key)}
-    sections = {key: tower.values[key] for part in parts if (key := f"{part}_config") in tower}
+    section_keys = [f"{part}_config" for part in parts]
+    sections = {key: tower.values[key] for key in section_keys if key in tower}
     identity = {"model_type": model_type, "architectures": [family.architectures[model_type]]}
     return Settings(ids | values | sections | identity, text.source)
 

@@ -11,7 +11,7 @@ from typing import Any
 from jaxmodels.checkpoint.graft.config import grafted_config, with_exclusions
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.recognition import family_of
-from jaxmodels.checkpoint.sidecars import PROCESSOR_FILES, TOKENIZER_FILES, Sidecars
+from jaxmodels.checkpoint.sidecars import PROCESSOR_FILES, TOKENIZER_FILES, Sidecars, tokenizer_file_name
 from jaxmodels.checkpoint.sources.locate import PathLike, local_copy, locate
 from jaxmodels.checkpoint.write.save import require_new_folder, stored_tensors
 from jaxmodels.errors import InputError
@@ -159,13 +159,13 @@ def _sidecar_contents(
     settings = (tower.sidecars if tower_files else Sidecars(folder)).processor_settings()
     files |= tower.family.make_processor(tower.family.read_config(grafted), settings).files()
 
-    if not files.keys() & TOKENIZER_FILES and (tokenizer := tower.sidecars.tokenizer_file()):
-        files["tokenizer.model" if tower.tokenizer.is_sentencepiece else "tokenizer.json"] = tokenizer
+    tokenizer = tower.sidecars.tokenizer_file()
+    if tokenizer and not files.keys() & TOKENIZER_FILES:
+        files[tokenizer_file_name(tower.tokenizer.is_sentencepiece)] = tokenizer
         files |= {file.name: file for file in tokenizer.parent.glob("tokenizer_config.json")}
         log.warning("The export had no tokenizer, so it has been given %s.", tokenizer)
     if not _shows_pictures(ChatTemplate.find(folder)):
-        tower_tokenizer = tower.sidecars.tokenizer_file()
-        template = ChatTemplate.find(tower_tokenizer.parent if tower_tokenizer else tower.sidecars.folder)
+        template = ChatTemplate.find(tokenizer.parent if tokenizer else tower.sidecars.folder)
         files["chat_template.jinja"] = (
             template.text if template and _shows_pictures(template) else tower.family.default_template
         )

@@ -146,7 +146,8 @@ class Inventory:
         tensor = self.tensors[link.name]
         more = f", and {len(self.misshapen) - 1} more differ" if len(self.misshapen) > 1 else ""
         raise InputError(
-            f"{tensor.file}: tensor {link.name} has shape {list(tensor.shape)}, not {list(link.stored_shape)}{more}. {cure}"
+            f"{tensor.file}: tensor {link.name} has shape {list(tensor.shape)}, "
+            f"not {list(link.stored_shape)}{more}. {cure}"
         )
 
 

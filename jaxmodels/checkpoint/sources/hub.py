@@ -118,7 +118,8 @@ class Repository:
         shards = self._weight_files(only)
         if absent := [name for name in shards if not (folder / name).exists()]:
             files = self._remote_files(absent)
-            if weights and (notice := terms(self.id)):
+            notice = terms(self.id)
+            if weights and notice:
                 log.warning(notice)
             headers_will_do = not weights and shards[0].endswith(".safetensors")
             if headers_will_do or should_stream(files, Path(constants.HF_HUB_CACHE), self.id):
@@ -265,7 +266,8 @@ class _RangeReader:
         headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
         # The token is for the hub, not for its storage hosts.
         is_hub = urlsplit(url).netloc == urlsplit(self._hub_url).netloc
-        if is_hub and (token := hub.get_token()):
+        token = hub.get_token() if is_hub else None
+        if token:
             headers["Authorization"] = f"Bearer {token}"
         with hub.get_session().stream("GET", url, headers=headers, timeout=_READ_SECONDS) as response:
             if response.is_error:

@@ -37,37 +37,44 @@ def save_gguf(
     block_type: str | None = None,
 ) -> Tensors:
     """Writes the model into the folder `out`. One that has only a decoder, or only towers, may go into one file."""
-    form = checkpoint.family.gguf
+    gguf_format = checkpoint.family.gguf
     config = checkpoint.full_config
-    assert form
-    links = [link for link in form.table(config) if link.variable in sources]
-    text, towers = ([link for link in links if (link.part == "decoder") == wanted] for wanted in (True, False))
+    assert gguf_format
+    links = [link for link in gguf_format.table(config) if link.variable in sources]
+    decoder_links = [link for link in links if link.part == "decoder"]
+    tower_links = [link for link in links if link.part != "decoder"]
     one_file = out.suffix.lower() == ".gguf"
-    if one_file and text and towers:
+    if one_file and decoder_links and tower_links:
         raise InputError(f"{checkpoint.name} has towers, which GGUF keeps in a second file. Give --out a folder.")
     # A merged weight is rounded once, to its final type, and not first to the dtype of its base.
-    exact = FLOAT32 if dtype or block_type else None
+    read_dtype = FLOAT32 if dtype or block_type else None
     files: dict[str, tuple[dict[str, Any], Tensors]] = {}
     with progress("Writing", None, "B") as bar, atomic_write(out) as scratch:
-        if text:
-            metadata, tensors = form.write_text(config, stored_tensors(text, sources, exact, bar.update))
+        if decoder_links:
+            metadata, tensors = gguf_format.write_text(
+                config, stored_tensors(decoder_links, sources, read_dtype, bar.update)
+            )
             tokenizer = tokenizer_metadata(
                 checkpoint.tokenizer, checkpoint.decoder_config.vocab_size, checkpoint.stop_ids
             )
             _require_same_tokens(checkpoint, tokenizer)
-            architecture = (checkpoint.decoder_config.experts and form.experts_architecture) or form.architecture
-            metadata = _under(architecture, metadata) | tokenizer
+            architecture = gguf_format.architecture
+            if checkpoint.decoder_config.experts and gguf_format.experts_architecture:
+                architecture = gguf_format.experts_architecture
+            metadata = _prefixed(architecture, metadata) | tokenizer
             if suppressed := checkpoint.sidecars.generation_settings().list_of("suppress_tokens", int, []):
                 metadata[SUPPRESSED_IDS] = list(suppressed)
-            files["model.gguf"] = metadata, _typed(tensors, form.float32_names, dtype)
-        if towers and form.write_towers:
-            metadata, tensors = form.write_towers(config, stored_tensors(towers, sources, FLOAT32, bar.update))
-            metadata = _under(gguf.TOWERS_ARCHITECTURE, metadata) | {"general.type": "mmproj"}
-            files["mmproj.gguf"] = metadata, _typed(tensors, form.float32_names, dtype or np.dtype(np.float16))
+            files["model.gguf"] = metadata, _typed(tensors, gguf_format.float32_names, dtype)
+        if tower_links and gguf_format.write_towers:
+            metadata, tensors = gguf_format.write_towers(
+                config, stored_tensors(tower_links, sources, FLOAT32, bar.update)
+            )
+            metadata = _prefixed(gguf.TOWERS_ARCHITECTURE, metadata) | {"general.type": "mmproj"}
+            files["mmproj.gguf"] = metadata, _typed(tensors, gguf_format.float32_names, dtype or np.dtype(np.float16))
         if not one_file:
             write_sidecars(checkpoint, scratch)
         for name, (metadata, tensors) in files.items():
-            types = _block_types(tensors, form.float32_names, block_type) if name == "model.gguf" else {}
+            types = _block_types(tensors, gguf_format.float32_names, block_type) if name == "model.gguf" else {}
             gguf.write_file(scratch if one_file else scratch / name, metadata, tensors, types)
     return {name: tensor for _, tensors in files.values() for name, tensor in tensors.items()}
 
@@ -75,9 +82,8 @@ def save_gguf(
 def _require_same_tokens(checkpoint: Checkpoint, metadata: dict[str, Any]) -> None:
     """Reads the tokenizer back by llama.cpp's rules, since GGUF cannot describe every kind."""
     folder = cached_folder(tokenizer_files(Settings(metadata, "the new GGUF file"), {}, Settings()))
-    written = Tokenizer(
-        next(file for name in TOKENIZER_FILES if (file := folder / name).is_file()), starts_with_bos=False
-    )
+    file = next(folder / name for name in TOKENIZER_FILES if (folder / name).is_file())
+    written = Tokenizer(file, starts_with_bos=False)
     if written.encode(_SAMPLE_TEXT, start=False) != checkpoint.tokenizer.encode(_SAMPLE_TEXT, start=False):
         raise InputError(
             f"GGUF cannot describe {checkpoint.tokenizer.file}, so the file would give other tokens than the model "
@@ -89,7 +95,9 @@ def _block_types(tensors: Tensors, float32_names: str, block_type: str | None) -
     """Returns the type of each matrix to quantise."""
     if block_type is None:
         return {}
-    matrices = [name for name, each in tensors.items() if len(each.shape) > 1 and not re.search(float32_names, name)]
+    matrices = [
+        name for name, tensor in tensors.items() if len(tensor.shape) > 1 and not re.search(float32_names, name)
+    ]
     if uneven := [name for name in matrices if tensors[name].shape[-1] % gguf.BLOCK_SIZE]:
         log.warning(
             "The rows of %s are no multiple of %d long, so they stay float.", first_few(uneven), gguf.BLOCK_SIZE
@@ -97,17 +105,18 @@ def _block_types(tensors: Tensors, float32_names: str, block_type: str | None) -
     return {name: "Q8_0" if name in _SENSITIVE else block_type for name in matrices if name not in uneven}
 
 
-def _under(architecture: str, metadata: dict[str, Any]) -> dict[str, Any]:
+def _prefixed(architecture: str, metadata: dict[str, Any]) -> dict[str, Any]:
     return {gguf.ARCHITECTURE: architecture} | {f"{architecture}.{key}": value for key, value in metadata.items()}
 
 
 def _typed(tensors: Tensors, float32_names: str, dtype: np.dtype | None) -> Tensors:
-    return {
-        name: _cast(
-            name, each, FLOAT32 if len(each.shape) == 1 or re.search(float32_names, name) else dtype or each.dtype
-        )
-        for name, each in tensors.items()
-    }
+    typed = {}
+    for name, tensor in tensors.items():
+        if len(tensor.shape) == 1 or re.search(float32_names, name):
+            typed[name] = _cast(name, tensor, FLOAT32)
+        else:
+            typed[name] = _cast(name, tensor, dtype or tensor.dtype)
+    return typed
 
 
 def _cast(name: str, tensor: LazyTensor, dtype: np.dtype) -> LazyTensor:

@@ -14,7 +14,7 @@ from jaxmodels.checkpoint.read.variables import FLOAT32, Region, VariableSource,
 from jaxmodels.formats.tensor import BFLOAT16
 from jaxmodels.layers.projection.quantizable import quantizable_weights
 from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES, Int4Weight, array_names
-from jaxmodels.layers.specs import LORA_MASK, LORA_NAMES, Quant
+from jaxmodels.layers.specs import LORA_A, LORA_MASK, LORA_NAMES, Quant
 
 
 class Merged:
@@ -39,12 +39,12 @@ class Merged:
 
     def read(self, dtype: np.dtype, region: Region = ()) -> np.ndarray:
         stacks = len(self._adapter[-1].shape)
-        down, up, gain = (source.read(FLOAT32, region[:stacks]) for source in self._adapter)
+        down, up, scaling = (source.read(FLOAT32, region[:stacks]) for source in self._adapter)
         inputs = down.shape[stacks:-1]
         outputs = up.shape[stacks + 1 :]
         rank = down.shape[-1]
-        change = down.reshape(*gain.shape, -1, rank) @ up.reshape(*gain.shape, rank, math.prod(outputs))
-        change = (change * gain[..., None, None]).reshape(*gain.shape, *inputs, *outputs)
+        change = down.reshape(*scaling.shape, -1, rank) @ up.reshape(*scaling.shape, rank, math.prod(outputs))
+        change = (change * scaling[..., None, None]).reshape(*scaling.shape, *inputs, *outputs)
         change = np.moveaxis(change, tuple(range(stacks, stacks + len(inputs))), self._input_axes)
         spans = spans_of(self.shape, region)
         change = change[(..., *(slice(span.start, span.stop) for span in spans[stacks:]))]  # type: ignore[arg-type]
@@ -68,30 +68,35 @@ def merged_variables(checkpoint: Checkpoint, quant: Quant | None = None) -> dict
 
     Those are the rounded ones, if the run rounded its base as it loaded it, unless `quant` says otherwise.
     """
-    quant = checkpoint.choose_quant(quant)
+    wanted_type = QUANTIZED_TYPES.get(checkpoint.choose_quant(quant))
     module, sources = module_and_sources(checkpoint, checkpoint.parts)
     for path, owner, name in quantizable_weights(module):
         axes = owner.input_axes()[name]
-        if not stored_type(path, sources) and (wanted := owner.usable_type(name, QUANTIZED_TYPES.get(quant))):
-            stays_packed = quant == "int4" and isinstance(packed_weight(sources[path], axes[-1]), Int4Weight)
-            sources |= {} if stays_packed else quantizing_sources(wanted, path, sources[path], axes)
+        rounded_type = None if stored_type(path, sources) else owner.usable_type(name, wanted_type)
+        if rounded_type:
+            # The run has used a GGUF or MLX file's 4-bit weight as it is.
+            is_kept = wanted_type is Int4Weight and isinstance(packed_weight(sources[path], axes[-1]), Int4Weight)
+            if not is_kept:
+                sources |= quantizing_sources(rounded_type, path, sources[path], axes)
         if weight_type := stored_type(path, sources):
-            arrays = [sources.pop(each) for each in array_names(weight_type, path)]
+            arrays = [sources.pop(array) for array in array_names(weight_type, path)]
             sources[path] = dequantized_source(weight_type, arrays, BFLOAT16)
-        adapter = [f"{path.rpartition('.')[0]}.{piece}" for piece in LORA_NAMES]
-        if adapter[0] in sources:
-            sources[path] = Merged(path, sources[path], [sources.pop(piece) for piece in adapter], axes)
+        owner_path = path.rpartition(".")[0]
+        if f"{owner_path}.{LORA_A}" in sources:
+            adapter = [sources.pop(f"{owner_path}.{piece}") for piece in LORA_NAMES]
+            sources[path] = Merged(path, sources[path], adapter, axes)
     # `lora_b` is zero wherever its mask is.
     return {name: source for name, source in sources.items() if not name.endswith(LORA_MASK)}
 
 
 def changed_in_bfloat16(checkpoint: Checkpoint, sources: dict[str, VariableSource]) -> list[str]:
     """Lists the merged variables that lie a small step away from a bfloat16 base's values."""
-    is_bfloat16 = "bfloat16" in (checkpoint.settings.values.get(key) for key in ("dtype", "torch_dtype"))
-    is_bfloat16 |= checkpoint.sidecars.are_of_fine_weights
-    return [
-        name
-        for name, source in sources.items()
-        if (isinstance(source, Merged) and source.dtype == BFLOAT16)
-        or (name in checkpoint.finely_tuned and is_bfloat16 and source.dtype == FLOAT32 and ".clip_" not in name)
-    ]
+    stated_dtypes = [checkpoint.settings.values.get(key) for key in ("dtype", "torch_dtype")]
+    base_is_bfloat16 = "bfloat16" in stated_dtypes or checkpoint.sidecars.are_of_fine_weights
+    changed = []
+    for name, source in sources.items():
+        has_adapter = isinstance(source, Merged) and source.dtype == BFLOAT16
+        is_trained = base_is_bfloat16 and name in checkpoint.finely_tuned and ".clip_" not in name
+        if has_adapter or (is_trained and source.dtype == FLOAT32):
+            changed.append(name)
+    return changed

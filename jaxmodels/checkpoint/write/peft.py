@@ -16,7 +16,7 @@ from jaxmodels.checkpoint.read.peft.contents import EMBEDDING, HEAD, PREFIX, Ada
 from jaxmodels.checkpoint.read.variables import FLOAT32, VariableSource
 from jaxmodels.checkpoint.sidecars import PEFT_FILE
 from jaxmodels.checkpoint.sources.catalogue import releases
-from jaxmodels.checkpoint.write.export import warn_of_limits, why_transformers_cannot_open
+from jaxmodels.checkpoint.write.compatibility import warn_of_limits, why_transformers_cannot_open
 from jaxmodels.checkpoint.write.save import require_new_folder, stored_tensors
 from jaxmodels.checkpoint.write.sidecars import (
     generation_settings,
@@ -43,13 +43,14 @@ def export_peft(checkpoint: Checkpoint, out: Path, dtype: np.dtype | None = None
         raise InputError(f"transformers has no {checkpoint.family.name} model for PEFT to adapt. Use --to safetensors.")
     sources = checkpoint.variables(checkpoint.parts)
     links = checkpoint.family.module_table(checkpoint.full_config)
-    adapters = {link.name.removesuffix(".weight"): each for link in links if (each := _factors_of(link, sources))}
-    adapters |= _untrained_factors(checkpoint.adapter) if checkpoint.adapter else {}
+    adapters = {link.name.removesuffix(".weight"): factors for link in links if (factors := _factors_of(link, sources))}
+    if checkpoint.adapter:
+        adapters |= _untrained_factors(checkpoint.adapter)
     if not adapters:
         raise InputError(f"{checkpoint.name} has no LoRA adapters. Use --to safetensors, or train with --lora-rank.")
     history = _history(checkpoint)
     saved = _saved_modules(checkpoint, history)
-    if any(each.run.flag("calibrated", False) for each in history) or checkpoint.quantized_type:
+    if any(model.run.flag("calibrated", False) for model in history) or checkpoint.quantized_type:
         log.warning("An adapter holds no clip ranges or quantised weights, so PEFT will run this one without them.")
     if checkpoint.choose_quant(quant) == "int4" and not checkpoint.quantized_type:
         raise InputError(
@@ -57,24 +58,24 @@ def export_peft(checkpoint: Checkpoint, out: Path, dtype: np.dtype | None = None
             "unrounded ones, with other results. Use --to safetensors, or add --quant clamp to accept that."
         )
     config = {"peft_type": "LORA", **_task_keys(checkpoint), **_base_keys(history[-1]), **_size_keys(adapters)}
-    tensors = {f"{name}.lora_A.weight": each.a for name, each in adapters.items()}
-    tensors |= {f"{name}.lora_B.weight": each.b for name, each in adapters.items()}
+    tensors = {f"{name}.lora_A.weight": factors.a for name, factors in adapters.items()}
+    tensors |= {f"{name}.lora_B.weight": factors.b for name, factors in adapters.items()}
     if checkpoint.adapter and saved:
-        config["modules_to_save"] = sorted({each.module for each in saved if each.module})
+        config["modules_to_save"] = sorted({whole.module for whole in saved if whole.module})
         config["ensure_weight_tying"] = checkpoint.adapter.config.keeps_head_tied
-        whole_links = [each.link for each in saved]
+        whole_links = [whole.link for whole in saved]
         if config["ensure_weight_tying"] and any(link.variable == EMBEDDING for link in whole_links):
-            # PEFT asks for both ends of a tied table.
+            # PEFT asks for both ends of a tied embedding matrix.
             whole_links += [link.replace(variable=EMBEDDING) for link in links if link.variable == HEAD and link.unused]
         wholes = stored_tensors(whole_links, sources, FLOAT32, lambda size: None)
-        tensors |= {name: each.read() for name, each in wholes.items()}
+        tensors |= {name: tensor.read() for name, tensor in wholes.items()}
     warn_of_limits(checkpoint)
     files = _adapters_tokenizer(checkpoint) | processor_files(checkpoint) | json_files({PEFT_FILE: config})
     if checkpoint.default_thinking is not None:
         files |= json_files({"generation_config.json": generation_settings(checkpoint)})
     with atomic_write(out) as scratch:
         scratch.mkdir()
-        safetensors.write_file(scratch / PEFT_WEIGHTS[0], {PREFIX + name: each for name, each in tensors.items()})
+        safetensors.write_file(scratch / PEFT_WEIGHTS[0], {PREFIX + name: array for name, array in tensors.items()})
         write_files(scratch, files)
     return len(tensors)
 
@@ -100,31 +101,39 @@ def _factors_of(link: Link, sources: Mapping[str, VariableSource]) -> _Factors |
     def read(name: str) -> np.ndarray:
         return sources[f"{module}.{name}"].read(FLOAT32)[layer]
 
-    down, up, gain = map(read, LORA_NAMES)
+    down, up, scaling = (read(name) for name in LORA_NAMES)
     of_half: Any = (slice(None), *half)
-    used = read(LORA_MASK)[of_half].ravel() > 0 if f"{module}.{LORA_MASK}" in sources else np.ones(len(up), bool)
-    if not (rank := int(used.sum())):
+    has_mask = f"{module}.{LORA_MASK}" in sources
+    used = read(LORA_MASK)[of_half].ravel() > 0 if has_mask else np.ones(len(up), bool)
+    rank = int(used.sum())
+    if not rank:
         return None
+
+    def as_stored(matrix: np.ndarray) -> np.ndarray:
+        """Adds the axes of size 1 that a pointwise convolution's kernel has."""
+        return np.ascontiguousarray(matrix).reshape(matrix.shape + link.stored_shape[2:])
+
     # Without a mask, fused projections share the first factor, of which each gets a copy.
-    matrices = down[..., used].reshape(-1, rank).T, up[of_half][used].reshape(rank, -1).T
-    a, b = (np.ascontiguousarray(each).reshape(*each.shape, *link.stored_shape[2:]) for each in matrices)
-    return _Factors(a, b, float(gain) * rank)
+    a = as_stored(down[..., used].reshape(-1, rank).T)
+    b = as_stored(up[of_half][used].reshape(rank, -1).T)
+    return _Factors(a, b, float(scaling) * rank)
 
 
 def _untrained_factors(adapter: Adapter) -> dict[str, _Factors]:
     """Returns the factors that were merged into their weights on loading, which go out as they came in."""
-    merged = (each for each in adapter.factors if not (each.on_projection or each.of_embedding))
-    return {
-        each.link.name.removesuffix(".weight"): _Factors(each.a.read(), each.b.read(), each.gain * each.rank)
-        for each in merged
-    }
+    untrained = {}
+    for factors in adapter.factors:
+        if not (factors.on_projection or factors.of_embedding):
+            module = factors.link.name.removesuffix(".weight")
+            untrained[module] = _Factors(factors.a.read(), factors.b.read(), factors.scaling * factors.rank)
+    return untrained
 
 
 def _size_keys(adapters: Mapping[str, _Factors]) -> dict[str, Any]:
     """Returns the commonest rank and alpha, and those of the modules that have others."""
-    keys: dict[str, Any] = {"target_modules": [*adapters]}
-    ranks: dict[str, float] = {name: len(each.a) for name, each in adapters.items()}
-    alphas = {name: float(f"{each.alpha:.7g}") for name, each in adapters.items()}
+    keys: dict[str, Any] = {"target_modules": list(adapters)}
+    ranks: dict[str, float] = {name: len(factors.a) for name, factors in adapters.items()}
+    alphas = {name: float(f"{factors.alpha:.7g}") for name, factors in adapters.items()}
     for key, pattern, values in (("r", "rank_pattern", ranks), ("lora_alpha", "alpha_pattern", alphas)):
         keys[key] = statistics.mode(values.values())
         keys[pattern] = {name: value for name, value in values.items() if value != keys[key]}
@@ -140,18 +149,19 @@ def _history(checkpoint: Checkpoint) -> list[Checkpoint]:
 
 def _saved_modules(checkpoint: Checkpoint, history: list[Checkpoint]) -> list[Whole]:
     """Returns the tensors of `modules_to_save`, and refuses any other change to the base, which would be lost."""
-    if any(each.run.section("settings").values.get("classes") for each in history):
+    if any(model.run.section("settings").values.get("classes") for model in history):
         raise InputError(f"{checkpoint.name} has new classes, which an adapter cannot hold. Use --to safetensors.")
-    saved = list[Whole]()
-    lost = list[str]()
+    saved: list[Whole] = []
+    lost: list[str] = []
     if adapter := checkpoint.adapter:
-        saved = [each for each in adapter.wholes if each.module]
-        lost = [each.link.name for each in adapter.wholes if not each.module]
-        lost += [each.link.name for each in adapter.factors if each.of_embedding]
-    if runs := [each for each in history if each.run]:
-        weights = named(module_and_sources(checkpoint, checkpoint.parts)[0], nnx.Param)
+        saved = [whole for whole in adapter.wholes if whole.module]
+        lost = [whole.link.name for whole in adapter.wholes if not whole.module]
+        lost += [factors.link.name for factors in adapter.factors if factors.of_embedding]
+    if runs := [model for model in history if model.run]:
+        module, _ = module_and_sources(checkpoint, checkpoint.parts)
+        weights = named(module, nnx.Param)
         trained = {link.variable for run in runs for link in run.table if not link.name.startswith(BASE_PREFIX)}
-        trained -= {each.link.variable for each in saved}
+        trained -= {whole.link.variable for whole in saved}
         lost += sorted(name for name in trained & weights.keys() if not name.endswith(LORA_NAMES))
     if lost:
         raise InputError(
@@ -180,12 +190,19 @@ def _base_keys(first: Checkpoint) -> dict[str, Any]:
     if name is None:
         log.warning("%s does not say which model it adapts. Give that to PeftModel.from_pretrained.", first.name)
         return keys
-    base = None if is_url(name) else first.unadapted or open_base(first.run, first.settings, weights=False)
-    if why := why_transformers_cannot_open(base) if base else "is behind a URL":
+    base = None
+    why: str | None = "is behind a URL"
+    if not is_url(name):
+        base = first.unadapted or open_base(first.run, first.settings, weights=False)
+        why = why_transformers_cannot_open(base)
+    if why:
         log.warning(
             "transformers cannot open the adapter's base, %s, which %s. Run `jaxmodels export --ckpt %s --config %s "
             "--to safetensors --out FOLDER`, and make that folder `base_model_name_or_path` in adapter_config.json.",
-            *(name, why, name, first.settings.source),
+            name,
+            why,
+            name,
+            first.settings.source,
         )
     elif base and (name in releases() or Path(name).exists()):
         keys["base_model_name_or_path"] = str(base.sidecars.folder.absolute())
@@ -197,6 +214,6 @@ def _base_keys(first: Checkpoint) -> dict[str, Any]:
 
 def _task_keys(checkpoint: Checkpoint) -> dict[str, Any]:
     """Returns the keys that choose the base's class. PEFT heeds `auto_mapping` only where there is no task."""
-    if kind := checkpoint.family.peft_classes.get(checkpoint.task or checkpoint.settings.text("model_type")):
-        return {"task_type": None, "auto_mapping": {"base_model_class": kind, "parent_library": "transformers"}}
+    if model_class := checkpoint.family.peft_classes.get(checkpoint.task or checkpoint.settings.text("model_type")):
+        return {"task_type": None, "auto_mapping": {"base_model_class": model_class, "parent_library": "transformers"}}
     return {"task_type": "CAUSAL_LM"}

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,18 +13,18 @@ import numpy as np
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.opening import open_base
 from jaxmodels.checkpoint.read.quantized import check_ranges, stored_type
-from jaxmodels.checkpoint.read.variables import VariableSource
+from jaxmodels.checkpoint.read.variables import ArraySource, VariableSource
 from jaxmodels.checkpoint.write.sidecars import write_sidecars
 from jaxmodels.errors import InputError
 from jaxmodels.files import atomic_write, remove_abandoned
 from jaxmodels.formats import mlx, safetensors
 from jaxmodels.formats.mlx import Quantization
-from jaxmodels.formats.tensor import LazyTensor, is_float
+from jaxmodels.formats.tensor import BFLOAT16, LazyTensor, is_float
 from jaxmodels.layers.projection.weight_types import Int4Weight
 from jaxmodels.models import supported_formats
 from jaxmodels.models.tables.extras import with_extras
 from jaxmodels.models.tables.links import Link, WeightTable
-from jaxmodels.progress import progress
+from jaxmodels.progress import log, progress
 
 
 def require_new_folder(out: Path) -> None:
@@ -60,13 +60,14 @@ def save(
         if not carried:
             checkpoint = replace(checkpoint, settings=checkpoint.family.without_unread(checkpoint.settings))
         if to == "orbax":
-            from jaxmodels.formats.orbax_writer import write_tree
+            from jaxmodels.formats.orbax_writer import write_tree  # Orbax is slow to import.
 
             write_tree(scratch, tensors)
         else:
             safetensors.write_shards(scratch, tensors, writer="mlx" if to == "mlx" else "pt")
-        has_packed = any(stored_type(name, sources) is Int4Weight for name in sources)
-        write_sidecars(checkpoint, scratch, main_dtype, extra_files, quantization, 2 if has_packed else 1)
+        has_int4 = any(stored_type(name, sources) is Int4Weight for name in sources)
+        format_version = 2 if has_int4 else 1
+        write_sidecars(checkpoint, scratch, main_dtype, extra_files, quantization, format_version)
     return tensors
 
 
@@ -83,15 +84,17 @@ def _unread_tensors(checkpoint: Checkpoint, dtype: np.dtype | None) -> dict[str,
             return {}
     if checkpoint.stored.format != "safetensors" or not checkpoint.ignored:
         return {}
-    found = {name: each for name, each in checkpoint.tensors.items() if re.match(checkpoint.ignored, name)}
-    return {name: each.mapped(lambda rows: rows, dtype) if dtype else each for name, each in found.items()}
+    unread = {name: tensor for name, tensor in checkpoint.tensors.items() if re.match(checkpoint.ignored, name)}
+    return {name: tensor.mapped(lambda rows: rows, dtype) if dtype else tensor for name, tensor in unread.items()}
 
 
 def table_for(checkpoint: Checkpoint, to: str) -> WeightTable:
     family = checkpoint.family
     if to not in family.formats:
         raise InputError(f"A {family.name} model cannot be written as {to}. {supported_formats()}")
-    return (family.gguf if family.gguf and to == "gguf" else family.schemes[to]).table(checkpoint.full_config)
+    if family.gguf and to == "gguf":
+        return family.gguf.table(checkpoint.full_config)
+    return family.schemes[to].table(checkpoint.full_config)
 
 
 def stored_tensors(
@@ -131,3 +134,23 @@ def _stored(link: Link, source: VariableSource, dtype: np.dtype | None, advance:
         return rows
 
     return LazyTensor(shape, dtype, link.name, read_rows)
+
+
+def sources_to_write(
+    checkpoint: Checkpoint, sources: Mapping[str, VariableSource], to: str, table: WeightTable
+) -> dict[str, VariableSource]:
+    """Returns these variables and the unused ones, as far as the format's table has a place for them."""
+    in_table = {link.variable for link in table}
+    if to in ("gguf", "mlx") and sources.keys() - in_table:
+        log.warning("%s has no place for this model's clip ranges, so they are left out.", to.upper())
+        sources = {name: source for name, source in sources.items() if name in in_table}
+    carried = {name: source for name, source in checkpoint.unused_variables().items() if name in in_table}
+    zeros = _unread_zeros(checkpoint, table, carried) if to == "gguf" else {}
+    return {**sources, **carried, **zeros}
+
+
+def _unread_zeros(checkpoint: Checkpoint, table: WeightTable, carried: Collection[str]) -> dict[str, VariableSource]:
+    """Returns zero weights for layers that share keys and values. llama.cpp wants them; transformers omits them."""
+    unread = (link for link in table if link.unused and ".attn." in link.variable)
+    absent = [link for link in unread if link.variable not in carried and link.part in checkpoint.parts]
+    return {link.variable: ArraySource(np.zeros(link.shape, BFLOAT16)) for link in absent}

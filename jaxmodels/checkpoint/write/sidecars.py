@@ -8,12 +8,16 @@ from typing import Any
 import numpy as np
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
-from jaxmodels.checkpoint.sidecars import FORMAT_FILE, PROCESSOR_FILES, TEMPLATE_DEFAULTS, TOKENIZER_FILES
+from jaxmodels.checkpoint.sidecars import (
+    FORMAT_FILE,
+    PROCESSOR_FILES,
+    TEMPLATE_DEFAULTS,
+    tokenizer_file_name,
+)
 from jaxmodels.files import atomic_write
 from jaxmodels.formats.mlx import Quantization
 from jaxmodels.formats.tensor import is_float
 from jaxmodels.progress import log
-from jaxmodels.settings import Settings
 
 _SETTINGS_FILE = "tokenizer_config.json"
 
@@ -21,7 +25,7 @@ _SETTINGS_FILE = "tokenizer_config.json"
 def processor_files(checkpoint: Checkpoint) -> dict[str, bytes]:
     files = _copied(checkpoint, PROCESSOR_FILES)
     changed = checkpoint.processor(checkpoint.parts).files()
-    nested = Settings.read(file) if (file := checkpoint.sidecars.find("processor_config.json")) else Settings()
+    nested = checkpoint.sidecars.settings_in("processor_config.json")
     if "preprocessor_config.json" in changed and "image_processor" in nested:  # That copy overrules the flat file.
         changed["processor_config.json"] = {**nested.values, "image_processor": changed["preprocessor_config.json"]}
     return files | json_files(changed)
@@ -46,12 +50,13 @@ def tokenizer_files(checkpoint: Checkpoint) -> dict[str, bytes]:
             log.warning("%s has no tokenizer, so the new checkpoint has none. --tokenizer adds one.", checkpoint.name)
         return files
     tokenizer = checkpoint.tokenizer
-    files[TOKENIZER_FILES[tokenizer.is_sentencepiece]] = tokenizer.file.read_bytes()
+    files[tokenizer_file_name(tokenizer.is_sentencepiece)] = tokenizer.file.read_bytes()
     if tokenizer.template:
         files["chat_template.jinja"] = tokenizer.template.text.encode()
-    own = Settings.read(file).values if (file := checkpoint.sidecars.find(_SETTINGS_FILE)) else {}
-    if checkpoint.family.generates and (absent := _absent_settings(checkpoint, own)):
-        files |= json_files({_SETTINGS_FILE: {**own, **absent}})
+    stated = checkpoint.sidecars.settings_in(_SETTINGS_FILE).values
+    absent = _absent_settings(checkpoint, stated) if checkpoint.family.generates else {}
+    if absent:
+        files |= json_files({_SETTINGS_FILE: {**stated, **absent}})
     return files
 
 
@@ -69,7 +74,7 @@ def _copied(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, bytes]:
     return {name: file.read_bytes() for name in names if (file := checkpoint.sidecars.find(name))}
 
 
-def _absent_settings(checkpoint: Checkpoint, own: Mapping[str, Any]) -> dict[str, Any]:
+def _absent_settings(checkpoint: Checkpoint, stated: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings that jaxmodels takes from the model's config, and transformers from the tokenizer's."""
     tokenizer = checkpoint.tokenizer
     ids = {"bos": tokenizer.bos_id, "eos": tokenizer.eos_id, "pad": tokenizer.token_id("<pad>")}
@@ -83,7 +88,7 @@ def _absent_settings(checkpoint: Checkpoint, own: Mapping[str, Any]) -> dict[str
     defaults["tokenizer_class"] = "PreTrainedTokenizerFast"
     if tokenizer.is_sentencepiece:
         defaults["add_bos_token"] = tokenizer.bos_id is not None
-    return {key: value for key, value in defaults.items() if key not in own}
+    return {key: value for key, value in defaults.items() if key not in stated}
 
 
 def write_sidecars(
@@ -94,7 +99,7 @@ def write_sidecars(
     quantization: Quantization | None = None,
     format_version: int = 1,
 ) -> None:
-    # A quantised export's packed weights have been read as plain ones.
+    # A quantised export's weights have been read as plain floats.
     config = dict(checkpoint.settings.updated({}, without=("quantization", "quantization_config")).values)
     if quantization:
         config["quantization"] = config["quantization_config"] = {**quantization._asdict(), "mode": "affine"}

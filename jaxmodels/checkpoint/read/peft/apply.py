@@ -18,7 +18,7 @@ from jaxmodels.layers.projection.weight_types import array_names
 from jaxmodels.models.tables.links import Link, WeightTable, native
 from jaxmodels.settings import Settings
 
-OWN_PREFIX = "adapter/"
+ADAPTER_PREFIX = "adapter/"
 
 Change = TypeVar("Change", Factors, Whole)
 
@@ -31,38 +31,41 @@ def with_adapter(base: Checkpoint, adapter: Adapter) -> Checkpoint:
         raise InputError(f"{base.name} has LoRA adapters already. Merge them with `export --to safetensors` first.")
     base.check()
     settings = with_saved_vocabulary(base.settings, base.full_config, adapter)
-    named = [link for link in family.module_table(family.read_config(settings)) if link.part in base.parts]
-    settings, adapter, untied = with_head_settled(settings, named, matched(adapter, named, base.name))
-    # Of two copies of a tensor, the one of `modules_to_save` is the one that PEFT runs.
-    latest = {each.link.name: each for each in sorted(adapter.wholes, key=lambda each: bool(each.module))}
-    adapter = replace(adapter, wholes=[*latest.values()])
-    _check_shapes(base, adapter, named)
+    module_links = [link for link in family.module_table(family.read_config(settings)) if link.part in base.parts]
+    adapter = matched(adapter, module_links, base.name)
+    settings, adapter, is_untied = with_head_settled(settings, module_links, adapter)
+    adapter = _without_copies(adapter)
+    _check_shapes(base, adapter, module_links)
 
     # A stored copy of a tied head would no longer be one.
     table = [link for link in base.table if not (link.unused and link.variable == HEAD)]
-    if untied:
-        table += [link.replace(variable=link.variable.replace(EMBEDDING, HEAD)) for link in table if _is_table(link)]
+    if is_untied:
+        # These are the links of the embedding matrix and of any scales.
+        embedding_links = [link for link in table if link.variable.startswith(EMBEDDING)]
+        table += [link.replace(variable=link.variable.replace(EMBEDDING, HEAD)) for link in embedding_links]
     sources: dict[str, VariableSource] = dict(stored_variables(table, base.tensors))
     wholes = _by_variable(adapter.wholes)
-    merged = _by_variable(f for f in adapter.factors if not f.on_projection)
+    merged = _by_variable(factors for factors in adapter.factors if not factors.on_projection)
     variables: dict[str, tuple[Link, LazyTensor]] = {}
-    replaced = set[str]()
+    replaced: set[str] = set()
     for name in dict.fromkeys([*wholes, *merged]):
         floats, arrays = _as_floats(name, sources)
         tensor = changed_variable(None if _cover(wholes[name]) else floats, wholes[name], merged[name])
         link = wholes[name][0].link if wholes[name] else merged[name][0].link
         variables[name] = native([link])[0].replace(unused=False, default=None), tensor
         replaced.update(arrays)
-    for group in _by_variable(each for each in adapter.factors if each.on_projection).values():
-        lora = lora_variables(group)
-        variables |= {each: (Link(each, lora[each].shape, each, part=group[0].link.part), lora[each]) for each in lora}
+    for group in _by_variable(factors for factors in adapter.factors if factors.on_projection).values():
+        for name, tensor in lora_variables(group).items():
+            variables[name] = Link(name, tensor.shape, name, part=group[0].link.part), tensor
 
     table = [link for link in table if link.variable not in replaced]
-    tensors = {link.name: each for link in table if (each := base.tensors.get(link.name))}
-    # A prefix keeps these names apart from the base's, which may be the same.
-    table += [link.replace(name=OWN_PREFIX + name) for name, (link, _) in variables.items()]
-    tensors |= {OWN_PREFIX + name: tensor for name, (_, tensor) in variables.items()}
-    saved = frozenset(name for name, group in wholes.items() if _cover([each for each in group if each.module]))
+    tensors = {link.name: base.tensors[link.name] for link in table if link.name in base.tensors}
+    for name, (link, tensor) in variables.items():
+        # A prefix keeps these names apart from the base's, which may be the same.
+        table.append(link.replace(name=ADAPTER_PREFIX + name))
+        tensors[ADAPTER_PREFIX + name] = tensor
+    trained_wholes = _by_variable(whole for whole in adapter.wholes if whole.module)
+    saved = frozenset(name for name, group in trained_wholes.items() if _cover(group))
     return replace(
         base,
         stored=replace(base.stored, tensors=tensors),
@@ -76,17 +79,17 @@ def with_adapter(base: Checkpoint, adapter: Adapter) -> Checkpoint:
     )
 
 
-def _check_shapes(base: Checkpoint, adapter: Adapter, named: WeightTable) -> None:
-    for each in adapter.wholes:
-        if not each.link.fits(each.tensor.shape):
+def _check_shapes(base: Checkpoint, adapter: Adapter, module_links: WeightTable) -> None:
+    for whole in adapter.wholes:
+        if not whole.link.fits(whole.tensor.shape):
             raise InputError(
-                f"{each.tensor.file}: tensor {each.link.name} has shape {list(each.tensor.shape)}, not "
-                f"{list(each.link.stored_shape)}. Check that {base.name} is the adapter's base. If it was resized for "
+                f"{whole.tensor.file}: tensor {whole.link.name} has shape {list(whole.tensor.shape)}, not "
+                f"{list(whole.link.stored_shape)}. Check that {base.name} is the adapter's base. If it was resized for "
                 "training, merge the adapter with PEFT's `merge_and_unload`, and give the result."
             )
     shapes = {link.variable: link.shape for link in base.table if not link.unused}
-    saved = {each.link.variable for each in adapter.wholes}
-    for link in named:
+    saved = {whole.link.variable for whole in adapter.wholes}
+    for link in module_links:
         if link.variable in {EMBEDDING, HEAD} - saved and shapes.get(link.variable, link.shape) != link.shape:
             raise InputError(
                 f"{adapter.origin} changes the size of the vocabulary, but lacks {link.name}. Save it again with "
@@ -94,27 +97,32 @@ def _check_shapes(base: Checkpoint, adapter: Adapter, named: WeightTable) -> Non
             )
 
 
-def _is_table(link: Link) -> bool:
-    """Tells whether the link is of the token table, or of its scales."""
-    return link.variable.startswith(EMBEDDING)
+def _without_copies(adapter: Adapter) -> Adapter:
+    """Of two copies of a tensor, keeps the one of `modules_to_save`, which is the one that PEFT runs."""
+    saved_modules_last = sorted(adapter.wholes, key=lambda whole: bool(whole.module))
+    by_name = {whole.link.name: whole for whole in saved_modules_last}
+    return replace(adapter, wholes=list(by_name.values()))
 
 
 def _by_variable(changes: Iterable[Change]) -> dict[str, list[Change]]:
     groups = defaultdict(list)
-    for each in changes:
-        groups[each.link.variable].append(each)
+    for change in changes:
+        groups[change.link.variable].append(change)
     return groups
 
 
 def _cover(wholes: list[Whole]) -> bool:
     """Tells whether these tensors are all the layers and fused halves of their variable."""
-    places = {each.link.index for each in wholes}
-    return bool(wholes) and len(places) == math.prod(wholes[0].link.shape[: len(wholes[0].link.index)])
+    if not wholes:
+        return False
+    link = wholes[0].link
+    indices = {whole.link.index for whole in wholes}
+    return len(indices) == math.prod(link.shape[: len(link.index)])
 
 
 def _as_floats(name: str, sources: dict[str, VariableSource]) -> tuple[VariableSource | None, list[str]]:
     """Returns the base's variable, and the names of all the arrays that it is stored as."""
     if weight_type := stored_type(name, sources):
         arrays = array_names(weight_type, name)
-        return dequantized_source(weight_type, [sources[each] for each in arrays], FLOAT32), arrays
+        return dequantized_source(weight_type, [sources[array] for array in arrays], FLOAT32), arrays
     return sources.get(name), [name]

@@ -11,21 +11,43 @@ from jaxmodels.settings import Settings
 MERGE_IN_PEFT = "Merge it into its base with PEFT's `merge_and_unload`, and give the result."
 
 _HONOURED = {
-    *("peft_type", "task_type", "base_model_name_or_path", "revision", "init_lora_weights"),
-    *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("modules_to_save", "modules_to_tie", "ensure_weight_tying"),
+    "peft_type",
+    "task_type",
+    "base_model_name_or_path",
+    "revision",
+    "init_lora_weights",
+    "r",
+    "lora_alpha",
+    "rank_pattern",
+    "alpha_pattern",
+    "use_rslora",
+    "target_modules",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "modules_to_save",
+    "modules_to_tie",
+    "ensure_weight_tying",
     "bias",  # Trained biases are in the file, under their own names.
 }
 _WITHOUT_EFFECT = {
-    *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "lora_dropout"),
+    "auto_mapping",
+    "peft_version",
+    "inference_mode",
+    "runtime_config",
+    "lora_dropout",
     "fan_in_fan_out",  # PEFT overrules it for every layer that these families have.
     # These only tune an option that is checked itself.
-    *("megatron_core", "qalora_group_size", "eva_config", "loftq_config", "corda_config", "astra_config"),
+    "megatron_core",
+    "qalora_group_size",
+    "eva_config",
+    "loftq_config",
+    "corda_config",
+    "astra_config",
     "lora_ga_config",
 }
 # Others, such as PiSSA, OLoRA and LoftQ, also change the base's weights, and the file does not hold that change.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 class AdapterConfig:
@@ -37,25 +59,30 @@ class AdapterConfig:
             self._refuse("peft_type")
         if settings.text("task_type", "CAUSAL_LM") not in ("CAUSAL_LM", "FEATURE_EXTRACTION"):
             settings.refuse("task_type", '"CAUSAL_LM" or null, since no model here has the head of another task')
-        if settings.values.get("init_lora_weights", True) not in _PLAIN_STARTS:
+        if settings.values.get("init_lora_weights", True) not in _PLAIN_INITIALISATIONS:
             self._refuse("init_lora_weights")
         # Every variant of LoRA is off when its key is empty, so this also refuses those of a later PEFT.
         for key, value in settings.values.items():
-            if key not in _HONOURED | _WITHOUT_EFFECT and (value or (value == {} and key.endswith("_config"))):
+            is_on = bool(value) or (value == {} and key.endswith("_config"))
+            if is_on and key not in _HONOURED | _WITHOUT_EFFECT:
                 self._refuse(key)
         self.rank = settings.integer("r", 8)
         self.keeps_head_tied = settings.flag("ensure_weight_tying", False)
 
     @property
     def base(self) -> str | None:
-        name, revision = (self.settings.text(key, "") for key in ("base_model_name_or_path", "revision"))
-        return f"{name}@{revision}" if name and revision and not Path(name).exists() else name or None
+        name = self.settings.text("base_model_name_or_path", "")
+        revision = self.settings.text("revision", "")
+        if not name:
+            return None
+        return f"{name}@{revision}" if revision and not Path(name).exists() else name
 
     def rank_of(self, module: str) -> int:
         ranks = self.settings.section("rank_pattern")
-        return ranks.integer(key) if (key := self._first_match(ranks, module)) else self.rank
+        key = self._first_match(ranks, module)
+        return ranks.integer(key) if key else self.rank
 
-    def gain_of(self, module: str) -> float:
+    def scaling_of(self, module: str) -> float:
         alphas = self.settings.section("alpha_pattern")
         rank = self.rank_of(module)
         key = self._first_match(alphas, module)
@@ -64,10 +91,13 @@ class AdapterConfig:
 
     def saved_module(self, tensor: str) -> str | None:
         """Returns the module of `modules_to_save` that holds this tensor, if one does."""
-        words = tensor.split(".")
-        wanted = self.settings.list_of("modules_to_save", str, [])
-        modules = (".".join(words[:count]) for count in range(1, len(words)))
-        return next((module for module in modules if any(_ends_in(module, each) for each in wanted)), None)
+        path = tensor.split(".")
+        endings = self.settings.list_of("modules_to_save", str, [])
+        for depth in range(1, len(path)):
+            module = ".".join(path[:depth])
+            if any(_ends_in(module, ending) for ending in endings):
+                return module
+        return None
 
     def targets(self, module: str) -> bool:
         """Tells whether PEFT would give this module an adapter, and so read its factors."""
@@ -87,9 +117,10 @@ class AdapterConfig:
 
     def _lists(self, key: str, module: str) -> bool:
         """A lone string is a regular expression, and a list holds the ends of names."""
-        if isinstance(pattern := self.settings.values.get(key), str):
+        pattern = self.settings.values.get(key)
+        if isinstance(pattern, str):
             return bool(self._match(pattern, module))
-        return any(_ends_in(module, each) for each in self.settings.list_of(key, str, []))
+        return any(_ends_in(module, ending) for ending in self.settings.list_of(key, str, []))
 
     def _first_match(self, patterns: Settings, module: str) -> str | None:
         return next((key for key in patterns.values if self._match(rf"(.*\.)?({key})", module)), None)

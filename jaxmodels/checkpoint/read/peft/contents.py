@@ -22,14 +22,14 @@ _WRAPPER = re.compile(r"\.(base_layer|original_module|modules_to_save)(?=\.)")
 
 @dataclass(frozen=True)
 class Factors:
-    """The LoRA of one of transformers' modules, which adds `gain * b @ a` to the tensor that `link` names."""
+    """The LoRA of one of transformers' modules, which adds `scaling * b @ a` to the tensor that `link` names."""
 
     link: Link
     a: LazyTensor
     b: LazyTensor
-    gain: float
+    scaling: float
     of_embedding: bool
-    """Whether the module is an embedding table, for which that product is transposed."""
+    """Whether the module is an embedding matrix, for which `b @ a` is transposed."""
 
     @property
     def rank(self) -> int:
@@ -73,7 +73,7 @@ def matched(adapter: Adapter, table: WeightTable, model: str) -> Adapter:
     pairs: dict[str, dict[str, LazyTensor]] = defaultdict(dict)
     wholes = []
     unknown = []
-    dead = []
+    unread = []
     for stored, tensor in sorted(adapter.tensors.items()):
         name = _WRAPPER.sub("", stored.removeprefix(PREFIX))
         factor = _FACTOR.fullmatch(name)
@@ -83,19 +83,23 @@ def matched(adapter: Adapter, table: WeightTable, model: str) -> Adapter:
         elif not is_float(tensor.dtype):
             raise InputError(f"{tensor.file}: tensor {stored} is {tensor.dtype}. Save the adapter in a float type.")
         elif link.unused and link.variable != HEAD:
-            dead.append(stored)
+            unread.append(stored)
         elif factor:
             pairs[factor["module"]][factor["kind"]] = tensor
         else:
             module = None if ".original_module." in stored else adapter.config.saved_module(name)
-            wholes.append(Whole(link, tensor, module and link.name.removesuffix(name.removeprefix(module))))
+            if module:
+                # The link may spell the module's path for another of transformers' classes than the adapter does.
+                within_module = name.removeprefix(module)
+                module = link.name.removesuffix(within_module)
+            wholes.append(Whole(link, tensor, module))
     if unknown:
         raise InputError(
             f"{adapter.origin} holds {first_few(unknown)}, for which {model} has no place. Check that this is the "
             f"adapter's base, with all its parts. If so, the adapter is of a kind that is not read. {MERGE_IN_PEFT}"
         )
-    if dead:
-        log.warning("Nothing reads %s, since those layers share another's keys and values.", first_few(dead, 2))
+    if unread:
+        log.warning("Nothing reads %s, since those layers share another's keys and values.", first_few(unread, 2))
     factors = [
         _factors(adapter, module, pair, links[_in_any_class(f"{module}.weight")], model)
         for module, pair in pairs.items()
@@ -127,10 +131,13 @@ def _factors(adapter: Adapter, module: str, pair: dict[str, LazyTensor], link: L
         )
     rank = config.rank_of(module)
     outputs, *inputs = link.stored_shape[::-1] if of_embedding else link.stored_shape
-    for kind, (rows, *columns) in zip(kinds, ((rank, *inputs), (outputs, rank)), strict=True):
-        if (shape := pair[kind].shape)[:2] != (rows, *columns[:1]) or math.prod(shape) != rows * math.prod(columns):
+    expected_shapes = [[rank, *inputs], [outputs, rank]]
+    for kind, expected in zip(kinds, expected_shapes, strict=True):
+        shape = pair[kind].shape
+        # A convolution's factors may have further axes of size 1.
+        if list(shape[:2]) != expected[:2] or math.prod(shape) != math.prod(expected):
             raise InputError(
-                f"{pair[kind].file}: tensor {module}.{kind} has shape {list(shape)}, not {[rows, *columns]}. Check "
+                f"{pair[kind].file}: tensor {module}.{kind} has shape {list(shape)}, not {expected}. Check "
                 f"that {model} is the adapter's base, and `r` and `rank_pattern` in {config.settings.source}."
             )
-    return Factors(link, pair[kinds[0]], pair[kinds[1]], config.gain_of(module), of_embedding)
+    return Factors(link, pair[kinds[0]], pair[kinds[1]], config.scaling_of(module), of_embedding)

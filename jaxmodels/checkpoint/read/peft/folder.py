@@ -10,9 +10,9 @@ from jaxmodels.checkpoint.read.peft.contents import Adapter
 from jaxmodels.checkpoint.sidecars import (
     PEFT_FILE,
     PROCESSOR_FILES,
-    TOKENIZER_FILES,
     Sidecars,
     cached_folder,
+    tokenizer_file_name,
 )
 from jaxmodels.checkpoint.sources.locate import Location
 from jaxmodels.errors import InputError
@@ -46,7 +46,8 @@ def read_adapter(location: Location) -> Adapter:
     config = AdapterConfig(mlx_lm.peft_config(settings) if is_mlx else settings)
     if location.is_file and PEFT_FILE in names:
         raise InputError(f"{location.origin} is only an adapter's config. Give its folder.")
-    if not (file := next((name for name in PEFT_WEIGHTS if name in names), None)):
+    file = next((name for name in PEFT_WEIGHTS if name in names), None)
+    if not file:
         raise InputError(f"{location.origin} has {PEFT_FILE}, but no {' or '.join(PEFT_WEIGHTS)}. Copy that beside it.")
     tensors = read_tensors(location.fetch(file)).tensors
     return Adapter(location.origin, config, mlx_lm.peft_tensors(tensors) if is_mlx else tensors)
@@ -55,15 +56,18 @@ def read_adapter(location: Location) -> Adapter:
 def with_sidecars_of(checkpoint: Checkpoint, folder: Path) -> Checkpoint:
     """Lays the adapter's tokenizer, chat template and settings over the base's. It may have any of them alone."""
     # `export` puts a tokenizer there if PEFT must not find it.
-    own = Sidecars(folder, folder / "tokenizer" if (folder / "tokenizer").is_dir() else None)
-    own_tokenizer = own.tokenizer_file()
-    own_template = ChatTemplate.find(own.tokenizer or folder)
-    if not (own_tokenizer or own_template or any(map(own.find, _SETTINGS_FILES))):
+    subfolder = folder / "tokenizer"
+    sidecars = Sidecars(folder, subfolder if subfolder.is_dir() else None)
+    tokenizer = sidecars.tokenizer_file()
+    template = ChatTemplate.find(sidecars.tokenizer or folder)
+    if not (tokenizer or template or any(sidecars.find(name) for name in _SETTINGS_FILES)):
         return checkpoint
-    found = {name: own.find(name) or checkpoint.sidecars.find(name) for name in _SETTINGS_FILES}
-    if tokenizer := own_tokenizer or checkpoint.tokenizer_file:
-        found[TOKENIZER_FILES[tokenizer.suffix == ".model"]] = tokenizer
-    files = {name: file.read_bytes() for name, file in found.items() if file}
-    if template := own_template or (checkpoint.tokenizer_file and ChatTemplate.find(checkpoint.tokenizer_file.parent)):
+    paths = {name: sidecars.find(name) or checkpoint.sidecars.find(name) for name in _SETTINGS_FILES}
+    if tokenizer := tokenizer or checkpoint.tokenizer_file:
+        paths[tokenizer_file_name(is_sentencepiece=tokenizer.suffix == ".model")] = tokenizer
+    files = {name: path.read_bytes() for name, path in paths.items() if path}
+    if not template and checkpoint.tokenizer_file:
+        template = ChatTemplate.find(checkpoint.tokenizer_file.parent)
+    if template:
         files["chat_template.jinja"] = template.text.encode()
     return replace(checkpoint, sidecars=replace(checkpoint.sidecars, tokenizer=cached_folder(files)))

@@ -16,7 +16,8 @@ def is_from_mlx_lm(config: Settings) -> bool:
 
 
 def peft_config(config: Settings) -> Settings:
-    if (kind := config.text("fine_tune_type", "lora")) != "lora" or config.flag("use_dora", False):
+    kind = config.text("fine_tune_type", "lora")
+    if kind != "lora" or config.flag("use_dora", False):
         raise InputError(
             f"{config.source}: this is a {kind.replace('lora', 'dora')} fine-tune, and no plain LoRA. {_FUSE}"
         )
@@ -32,15 +33,15 @@ def peft_config(config: Settings) -> Settings:
 
 def peft_tensors(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     """mlx-lm multiplies from the other side, so each factor is the transpose of PEFT's."""
-    found = {}
+    factors = {}
     for name, tensor in tensors.items():
         factor = _FACTOR.fullmatch(name)
-        # Its adapter on a token table also changes a tied head, which PEFT's does not.
+        # Its adapter on an embedding matrix also changes a tied head, which PEFT's does not.
         if not factor or len(tensor.shape) != 2 or "embed_tokens" in name:
             raise InputError(f"{tensor.file} holds {name}, which is no LoRA factor of a plain projection. {_FUSE}")
         module = factor["module"].removeprefix("language_model.")
-        found[f"{module}.lora_{factor['side'].upper()}.weight"] = _transposed(tensor)
-    return found
+        factors[f"{module}.lora_{factor['side'].upper()}.weight"] = _transposed(tensor)
+    return factors
 
 
 def _transposed(tensor: LazyTensor) -> LazyTensor:

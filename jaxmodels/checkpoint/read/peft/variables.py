@@ -1,15 +1,28 @@
 """Turns an adapter's tensors into whole variables of the model, whose values are worked out as they are read."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxmodels.checkpoint.read.peft.contents import Factors, Whole
 from jaxmodels.checkpoint.read.variables import FLOAT32, StoredVariable, VariableSource
 from jaxmodels.formats.tensor import LazyTensor, Shape
-from jaxmodels.layers.specs import LORA_MASK, LORA_NAMES
+from jaxmodels.layers.specs import LORA_A, LORA_B, LORA_MASK, LORA_SCALING
+
+
+class _Placement(NamedTuple):
+    """Where one of transformers' modules has its factors within an `Einsum`'s adapter."""
+
+    factors: Factors
+    layer: Shape
+    ranks: slice
+    half: Shape
+
+    def block_of(self, values: np.ndarray) -> np.ndarray:
+        """Returns a view of this module's share of B or of the mask."""
+        index: Any = (*self.layer, self.ranks, *self.half)
+        return values[index]
 
 
 def lora_variables(group: Sequence[Factors]) -> dict[str, LazyTensor]:
@@ -21,39 +34,50 @@ def lora_variables(group: Sequence[Factors]) -> dict[str, LazyTensor]:
     link = group[0].link
     stack = link.shape[: link.stacks]
     fused = link.shape[link.stacks : len(link.index)]
-    outputs, inputs = (tuple(link.piece_shape[axis] for axis in axes) for axes in link.layout.groups[:2])
-    used = np.zeros(stack, int)
-    gains = np.zeros(stack, FLOAT32)
-    places = []
-    for each in sorted(group, key=lambda each: each.link.index):
-        layer = each.link.index[: link.stacks]
-        half = each.link.index[link.stacks :]
-        places.append((each, layer, slice(used[layer], used[layer] + each.rank), half))
-        used[layer] += each.rank
-        gains[layer] = gains[layer] or each.gain
-    rank = int(used.max())
-    mask = np.zeros((*stack, rank, *fused, *[1] * len(outputs)), FLOAT32)
-    for _, layer, ranks, half in places:
-        _block(mask, layer, ranks, half)[:] = 1
+    output_axes, input_axes = link.layout.groups[:2]
+    outputs = tuple(link.piece_shape[axis] for axis in output_axes)
+    inputs = tuple(link.piece_shape[axis] for axis in input_axes)
+    ranks_used = np.zeros(stack, int)
+    scalings = np.zeros(stack, FLOAT32)
+    placements = []
+    for factors in sorted(group, key=lambda factors: factors.link.index):
+        layer = factors.link.index[: link.stacks]
+        half = factors.link.index[link.stacks :]
+        ranks = slice(ranks_used[layer], ranks_used[layer] + factors.rank)
+        placements.append(_Placement(factors, layer, ranks, half))
+        ranks_used[layer] += factors.rank
+        scalings[layer] = scalings[layer] or factors.scaling
+    rank = int(ranks_used.max())
+    a_shape = (*stack, *inputs, rank)
+    b_shape = (*stack, rank, *fused, *outputs)
+    mask = np.zeros((*stack, rank, *fused) + (1,) * len(outputs), FLOAT32)
+    for placement in placements:
+        placement.block_of(mask)[:] = 1
 
-    def fill_a(values: np.ndarray) -> None:
-        for each, layer, ranks, _ in places:
-            values[layer][..., ranks] = _matrix(each.a).T.reshape(*inputs, -1)
+    def make_a() -> np.ndarray:
+        a = np.zeros(a_shape, FLOAT32)
+        for placement in placements:
+            a[placement.layer][..., placement.ranks] = _matrix(placement.factors.a).T.reshape(*inputs, -1)
+        return a
 
-    def fill_b(values: np.ndarray) -> None:
-        for each, layer, ranks, half in places:
-            # Both halves have the layer's one gain, so B makes up any difference.
-            scale = each.gain / (gains[layer] or 1)
-            _block(values, layer, ranks, half)[:] = _matrix(each.b).T.reshape(-1, *outputs) * scale
+    def make_b() -> np.ndarray:
+        b = np.zeros(b_shape, FLOAT32)
+        for placement in placements:
+            # Both halves have the layer's one scaling, so B makes up any difference.
+            scale = placement.factors.scaling / (scalings[placement.layer] or 1)
+            placement.block_of(b)[:] = _matrix(placement.factors.b).T.reshape(-1, *outputs) * scale
+        return b
 
-    shapes = (*stack, *inputs, rank), (*stack, rank, *fused, *outputs), stack
-    fills: list[Callable[[np.ndarray], None]] = [fill_a, fill_b, partial(np.copyto, src=gains)]
     module = link.variable.rpartition(".")[0]
     file = group[0].a.file
-    pieces = [*zip(LORA_NAMES, shapes, fills, strict=True)]
+    variables = {
+        f"{module}.{LORA_A}": _made_on_demand(a_shape, file, make_a),
+        f"{module}.{LORA_B}": _made_on_demand(b_shape, file, make_b),
+        f"{module}.{LORA_SCALING}": _made_on_demand(stack, file, scalings.copy),
+    }
     if not mask.all():
-        pieces.append((LORA_MASK, mask.shape, partial(np.copyto, src=mask)))
-    return {f"{module}.{name}": _filled(shape, file, fill) for name, shape, fill in pieces}
+        variables[f"{module}.{LORA_MASK}"] = _made_on_demand(mask.shape, file, mask.copy)
+    return variables
 
 
 def changed_variable(base: VariableSource | None, wholes: Sequence[Whole], merged: Sequence[Factors]) -> LazyTensor:
@@ -61,9 +85,11 @@ def changed_variable(base: VariableSource | None, wholes: Sequence[Whole], merge
 
     There is no `base` if the tensors cover all of the variable.
     """
-    saved = StoredVariable([each.link for each in wholes], {each.link.name: each.tensor for each in wholes})
-    changes = StoredVariable([each.link for each in merged], {each.link.name: _product(each) for each in merged})
-    shape = (saved if wholes else changes).shape
+    saved_tensors = {whole.link.name: whole.tensor for whole in wholes}
+    saved = StoredVariable([whole.link for whole in wholes], saved_tensors)
+    updates = {factors.link.name: _weight_update(factors) for factors in merged}
+    changes = StoredVariable([factors.link for factors in merged], updates)
+    shape = saved.shape if wholes else changes.shape
     dtype = FLOAT32 if base or merged else saved.dtype
 
     def read_rows(start: int, stop: int) -> np.ndarray:
@@ -71,7 +97,8 @@ def changed_variable(base: VariableSource | None, wholes: Sequence[Whole], merge
         values = (base or saved).read(dtype, region)
         if base and wholes:
             replacing = saved.read(dtype, region)
-            for row, *rest in (each.link.index for each in wholes):
+            for whole in wholes:
+                row, *rest = whole.link.index
                 if start <= row < stop:
                     values[row - start, *rest] = replacing[row - start, *rest]
         return values + changes.read(dtype, region) if merged else values
@@ -79,27 +106,18 @@ def changed_variable(base: VariableSource | None, wholes: Sequence[Whole], merge
     return LazyTensor(shape, dtype, wholes[0].tensor.file if wholes else merged[0].a.file, read_rows)
 
 
-def _product(factors: Factors) -> LazyTensor:
+def _weight_update(factors: Factors) -> LazyTensor:
     def read_rows(start: int, stop: int) -> np.ndarray:
         a = _matrix(factors.a)
         b = _matrix(factors.b)
-        return factors.gain * (a.T[start:stop] @ b.T if factors.of_embedding else b[start:stop] @ a)
+        return factors.scaling * (a.T[start:stop] @ b.T if factors.of_embedding else b[start:stop] @ a)
 
     return LazyTensor(factors.link.stored_shape, FLOAT32, factors.a.file, read_rows)
-
-
-def _block(values: np.ndarray, layer: Shape, ranks: slice, half: Shape) -> np.ndarray:
-    index: Any = (*layer, ranks, *half)
-    return values[index]
 
 
 def _matrix(tensor: LazyTensor) -> np.ndarray:
     return tensor.read().astype(FLOAT32).reshape(tensor.shape[0], -1)
 
 
-def _filled(shape: Shape, file: str, fill: Callable[[np.ndarray], None]) -> LazyTensor:
-    def read_rows(start: int, stop: int) -> np.ndarray:
-        fill(values := np.zeros(shape, FLOAT32))
-        return np.atleast_1d(values)[start:stop]
-
-    return LazyTensor(shape, FLOAT32, file, read_rows)
+def _made_on_demand(shape: Shape, file: str, make: Callable[[], np.ndarray]) -> LazyTensor:
+    return LazyTensor(shape, FLOAT32, file, lambda start, stop: np.atleast_1d(make())[start:stop])
