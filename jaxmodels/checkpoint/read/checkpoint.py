@@ -1,4 +1,4 @@
-"""An opened checkpoint, with its config, its tokenizer and its history. It reads no values and imports no JAX."""
+"""An opened checkpoint, with its config, its tokenizer and its history. It imports no JAX."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
