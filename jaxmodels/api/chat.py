@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
 from jaxmodels.inference.chat import ChatSession
-from jaxmodels.inference.engine import Event
+from jaxmodels.inference.engine import Event, final_reply
 from jaxmodels.inference.generation import Reply
 from jaxmodels.inference.replies.parser import Delta
 from jaxmodels.inference.requests import Conversation, Request, with_system
@@ -21,8 +21,7 @@ class Chat:
 
     def send(self, text: Conversation, **request: Unpack[Request]) -> Reply:
         """Answers a user's text, or a list of messages such as the results of the last reply's tool calls."""
-        *_, (job, _) = self._turn(text, request)
-        return job.reply
+        return final_reply(self._turn(text, request))
 
     def stream(self, text: Conversation, **request: Unpack[Request]) -> Iterator[str]:
         """Yields the reply's text as it comes. The turn joins `messages` only once its reply is whole."""

@@ -25,7 +25,8 @@ def evaluate(model: Model | PathLike, task: str | None = None, *, data: Data = N
     Returns the command's JSON, with each sample's result added under `samples`.
     """
     selection = Selection(task, data, **options)
-    runner = (model if isinstance(model, Model) else load(model))._runner
+    loaded = model if isinstance(model, Model) else load(model)
+    runner = loaded._runner
     results = selection.scoring(runner.checkpoint).run(runner)
     return summary_of(results) | {"samples": samples_of(results)}
 
@@ -48,8 +49,8 @@ def export(
             f'`to` is {to!r}. Give "safetensors" or "gguf" for the merged model, or "peft" for its adapters.'
         )
     folder = local_path(out)
-    wanted = None if dtype is None else compute_dtype(dtype)
-    export_as(lambda: open_checkpoint(checkpoint, config, tokenizer, adapter), to, folder, wanted, type, quant)
+    export_dtype = None if dtype is None else compute_dtype(dtype)
+    export_as(lambda: open_checkpoint(checkpoint, config, tokenizer, adapter), to, folder, export_dtype, type, quant)
     return folder
 
 
@@ -66,16 +67,16 @@ def quantize(
     **options: Any,
 ) -> list[dict[str, Any]]:
     """Writes an int8 or 4-bit checkpoint, calibrated on the data, and returns what that costs each layer."""
-    reading = DataOptions.from_flags(options)
+    data_options = DataOptions.from_flags(options)
     if options:
         raise TypeError(f"quantize() got an unexpected keyword argument {next(iter(options))!r}")
     report = quantize_on(
         lambda: open_checkpoint(checkpoint, config, tokenizer),
         data,
-        reading,
+        data_options,
         limit,
         local_path(out),
         compute_dtype(dtype),
         bits,
     )
-    return [*map(dataclasses.asdict, report)]
+    return [dataclasses.asdict(layer) for layer in report]

@@ -7,6 +7,7 @@ from lm_eval.api.registry import register_model
 
 from jaxmodels.api.model import Model, load
 from jaxmodels.evaluation.harness.backend import Backend
+from jaxmodels.inference.options import DEFAULT_BATCH_SIZE
 
 
 @register_model("jaxmodels")
@@ -16,7 +17,7 @@ class RegisteredBackend(Backend):
     def __init__(
         self,
         pretrained: str | Model,
-        batch_size: int | str = 8,
+        batch_size: int | str = DEFAULT_BATCH_SIZE,
         max_length: int | None = None,
         device: str | None = None,
         max_batch_size: int | None = None,
@@ -24,5 +25,6 @@ class RegisteredBackend(Backend):
         **options: Any,
     ) -> None:
         model = pretrained if isinstance(pretrained, Model) else load(pretrained, **options)
-        size = int(batch_size) if str(batch_size).isdecimal() else max_batch_size or 8
-        super().__init__(model._runner, size, max_length, enable_thinking)
+        if not str(batch_size).isdecimal():  # Such as the harness's "auto".
+            batch_size = max_batch_size or DEFAULT_BATCH_SIZE
+        super().__init__(model._runner, int(batch_size), max_length, enable_thinking)

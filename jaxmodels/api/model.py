@@ -21,12 +21,15 @@ from jaxmodels.files import local_path
 from jaxmodels.formats.tensor import compute_dtype
 from jaxmodels.heads import HEADS
 from jaxmodels.heads.prediction import Prediction
-from jaxmodels.inference.engine import DEFAULT_SLOTS
+from jaxmodels.heads.segmentation import class_names
+from jaxmodels.inference.engine import final_reply
 from jaxmodels.inference.generation import Reply
+from jaxmodels.inference.options import DEFAULT_BATCH_SIZE
 from jaxmodels.inference.replies.parser import Delta
 from jaxmodels.inference.requests import Conversation, Options, Request
 from jaxmodels.inference.runner import Runner
 from jaxmodels.inference.transcription import joined, transcribe
+from jaxmodels.inference.unitok import ZeroShotClassifier, checked_codes
 from jaxmodels.inputs.audio.loading import AudioSource
 from jaxmodels.inputs.media import LABEL_TEMPLATE, TOWER_OF, TRANSCRIPTION_PROMPT
 from jaxmodels.inputs.pictures.image import ImageSource, load_image
@@ -93,8 +96,7 @@ class Model:
 
     def generate(self, prompt: Conversation, *, raw: bool = False, **request: Unpack[Request]) -> Reply:
         """Answers a prompt. `raw` continues its text without the chat template."""
-        *_, (job, _) = self._runner.stream(prompt, raw, request)
-        return job.reply
+        return final_reply(self._runner.stream(prompt, raw, request))
 
     def stream(self, prompt: Conversation, *, raw: bool = False, **request: Unpack[Request]) -> Iterator[str]:
         """Answers as `generate` does, and yields the text as it comes."""
@@ -109,7 +111,7 @@ class Model:
         prompts: Sequence[Conversation],
         *,
         raw: bool = False,
-        batch_size: int = DEFAULT_SLOTS,
+        batch_size: int = DEFAULT_BATCH_SIZE,
         per_prompt: Sequence[Request] | None = None,
         **options: Unpack[Options],
     ) -> list[Reply]:
@@ -122,21 +124,23 @@ class Model:
         if per_prompt is not None and len(per_prompt) != len(prompts):
             raise InputError(f"`per_prompt` has {len(per_prompt)} entries for {len(prompts)} prompts. Give one each.")
         runner = self._runner
-        requests = [Request(**options) | own for own in per_prompt or [Request()] * len(prompts)]
+        if per_prompt is None:
+            per_prompt = [Request()] * len(prompts)
+        requests = [Request(**options) | prompt_options for prompt_options in per_prompt]
         for request in requests:  # A bad option is reported before any work is done.
             runner.generation_defaults.updated(request)
-        jobs = (
+        generations = (
             runner.job(runner.prompt(prompt, raw, request), request, number)
             for number, (prompt, request) in enumerate(zip(prompts, requests, strict=True))
         )
-        return runner.replies(jobs, len(prompts), batch_size)
+        return runner.replies(generations, len(prompts), batch_size)
 
     def transcribe(
         self,
         audio: AudioSource,
         prompt: str = TRANSCRIPTION_PROMPT,
         *,
-        batch_size: int = DEFAULT_SLOTS,
+        batch_size: int = DEFAULT_BATCH_SIZE,
         **options: Unpack[Options],
     ) -> str:
         """Transcribes a recording of any length, which is cut at pauses into clips that the model can take."""
@@ -166,13 +170,13 @@ class Model:
 
     @cached_property
     def _batch_maker(self) -> Callable[[Data, int | None, DataOptions], TokenBatch]:
-        from jaxmodels.training.own_loop import BatchMaker
+        from jaxmodels.training.own_loop import BatchMaker  # Slow to import.
 
         return BatchMaker(self._runner)
 
     def save(self, out: PathLike) -> None:
         """Writes what has changed in `module` into a new folder, which `load` opens and `export` converts."""
-        from jaxmodels.training.own_loop import save
+        from jaxmodels.training.own_loop import save  # Slow to import.
 
         save(self._runner, local_path(out))
 
@@ -190,22 +194,24 @@ class Model:
         embedding [width] of unit length.
         """
         sources = {"image": image, "audio": audio, "video": video, "text": text}
-        if len(given := [kind for kind, source in sources.items() if source is not None]) != 1:
+        kinds = [kind for kind, source in sources.items() if source is not None]
+        if len(kinds) != 1:
             raise InputError(f"Give exactly one input to embed: {' or '.join(sources)}.")
-        return self._runner.embed([self._runner.prepare_media(given[0], sources[given[0]])])[0]
+        (kind,) = kinds
+        medium = self._runner.prepare_media(kind, sources[kind])
+        return self._runner.embed([medium])[0]
 
     @property
     def classes(self) -> tuple[str, ...]:
         """The name of each class number that `segment` returns."""
-        return self._runner.classes
+        return class_names(self._runner)
 
     def segment(self, image: ImageSource) -> np.ndarray:
         """Returns the class of each pixel, as uint8 [height, width] at the picture's own size."""
         self._runner.require("segment")
         picture = load_image(image)
-        return mask_from_logits(
-            self._runner.segmentation_logits([self._runner.prepare_media("image", picture)])[0], picture.size
-        )
+        (logits,) = self._runner.segmentation_logits([self._runner.prepare_media("image", picture)])
+        return mask_from_logits(logits, picture.size)
 
     def predict(self, image: ImageSource, *, boxes: ArrayLike | None = None, mask: Any = None) -> Prediction:
         """Runs a pose, normal, pointmap or matting model.
@@ -215,7 +221,8 @@ class Model:
         """
         self._runner.require("predict")
         task = HEADS[str(self._runner.checkpoint.task)](self._runner.checkpoint)
-        return task.predict(self._runner, [task.subject(load_image(image), boxes, mask)])[0]
+        subject = task.subject(load_image(image), boxes, mask)
+        return task.predict(self._runner, [subject])[0]
 
     def encode(self, image: ImageSource) -> np.ndarray:
         """Returns the codes [codebooks, tokens] of the picture's central square."""
@@ -224,9 +231,9 @@ class Model:
 
     def decode(self, codes: np.ndarray) -> np.ndarray:
         """Returns the picture that the codes stand for, as float32 [height, width, 3] in -1..1."""
-        return self._runner.reconstruct([self._runner.checked_codes(codes)])[0]
+        return self._runner.reconstruct([checked_codes(self._runner, codes)])[0]
 
     def classify(self, image: ImageSource, labels: Sequence[str], template: str = LABEL_TEMPLATE) -> dict[str, float]:
         """Returns each label's probability, the likeliest first. Each label is put into `template` to be matched."""
-        texts = self._runner.embed_labels(labels, template)
-        return self._runner.rank_labels(self.embed(image=image), labels, texts)
+        classifier = ZeroShotClassifier(self._runner, labels, template)
+        return classifier.probabilities(self.embed(image=image))

@@ -17,6 +17,7 @@ from jaxmodels.settings import split_names
 
 if TYPE_CHECKING:
     from jaxmodels.checkpoint.read.checkpoint import Checkpoint
+    from jaxmodels.inference.runner import Runner
 
 OUR_TASKS = ", ".join((*TASKS, *NAMED_TASKS))
 
@@ -46,14 +47,14 @@ class Selection:
         paired: bool = False,
         **flags: Any,
     ) -> None:
-        sources = data if isinstance(data, tuple) else () if data is None else (data,)
-        reading = DataOptions.from_flags(flags, default_splits=("test", *VALIDATION_SPLITS))
+        sources = _as_sources(data)
+        data_options = DataOptions.from_flags(flags, default_splits=("test", *VALIDATION_SPLITS))
         flags["labels"] = split_names(flags["labels"]) if flags.get("labels") else None
         options = EvalOptions(**{key: value for key, value in flags.items() if value is not None})
         if any(count is not None and count < 1 for count in (limit, options.batch_size, options.max_new_tokens)):
             raise InputError("limit, batch_size and max_new_tokens must be at least 1.")
         max_new_tokens = flags.get("max_new_tokens")
-        named, for_harness = _sorted_names(task, bool(sources), reading)
+        named, for_harness = _split_task_names(task, bool(sources), data_options)
         if not for_harness and (task_folder or examples is not None or apply_chat_template):
             raise InputError(
                 "--task-folder, --examples and --apply-chat-template are for the tasks of lm-evaluation-harness. "
@@ -63,18 +64,19 @@ class Selection:
             raise InputError(
                 "--raw skips the chat template, which --apply-chat-template asks for. Give one of the two."
             )
-        names = [fspath(each) for each in sources if isinstance(each, str | PathLike)]
+        paths = [fspath(source) for source in sources if isinstance(source, str | PathLike)]
 
         self._selected: list[_Tasks] = []
         self._has_palette = options.palette is not None
         self.rows: list[Rows] = []
         """The user's data."""
         if named:
-            from jaxmodels.evaluation.named.selection import NamedTasks
+            from jaxmodels.evaluation.named.selection import NamedTasks  # This imports JAX.
 
-            if len(names) < len(sources):
+            if len(paths) < len(sources):
                 raise InputError(f"Your copy of {named[0]} must be a path or a hub id. Save it, and give that.")
-            self._selected.append(benchmarks := NamedTasks(named, names, reading, options, limit, max_new_tokens))
+            benchmarks = NamedTasks(named, paths, data_options, options, limit, max_new_tokens)
+            self._selected.append(benchmarks)
             self.rows = benchmarks.rows
         if for_harness:
             require_harness(f"'{for_harness[0]}' is none of {OUR_TASKS}, and any other task")
@@ -82,40 +84,70 @@ class Selection:
 
             if max_new_tokens:
                 log.warning("--max-new-tokens has no effect on the harness's tasks, which set their own max_gen_toks.")
-            switches = {"apply_chat_template": apply_chat_template, "paired": paired}
-            self._selected.append(HarnessTasks(for_harness, task_folder, options, limit, examples, **switches))
+            self._selected.append(
+                HarnessTasks(
+                    for_harness,
+                    task_folder,
+                    options,
+                    limit,
+                    examples,
+                    apply_chat_template=apply_chat_template,
+                    paired=paired,
+                )
+            )
         if not self._selected:
-            task = task or ("perplexity" if names and all(name.lower().endswith(".txt") for name in names) else None)
-            self.rows = [open_rows(sources, reading)] if sources else []
-            self._selected.append(OwnTasks(task, next(iter(self.rows), None), options, limit, max_new_tokens))
+            if not task and paths and all(path.lower().endswith(".txt") for path in paths):
+                task = "perplexity"
+            rows = None
+            if sources:
+                rows = open_rows(sources, data_options)
+                self.rows = [rows]
+            self._selected.append(OwnTasks(task or None, rows, options, limit, max_new_tokens))
 
     def scoring(self, checkpoint: "Checkpoint") -> Scoring:
         """Refuses a checkpoint that does not suit the tasks, or that is not whole."""
         if self._has_palette and "segment" not in checkpoint.uses:
             raise InputError(f"--palette is for segmentation, which {checkpoint.name} does not do. Leave it out.")
-        several = [tasks.scoring(checkpoint) for tasks in self._selected]
+        scorings = [tasks.scoring(checkpoint) for tasks in self._selected]
         checkpoint.check()
-        return Scoring(
-            [*dict.fromkeys(part for each in several for part in each.parts)],
-            lambda runner: {name: result for each in several for name, result in each.run(runner).items()},
-        )
+
+        def run(runner: "Runner") -> dict[str, Result]:
+            results: dict[str, Result] = {}
+            for scoring in scorings:
+                results |= scoring.run(runner)
+            return results
+
+        distinct_parts = dict.fromkeys(part for scoring in scorings for part in scoring.parts)
+        return Scoring(list(distinct_parts), run)
 
 
-def _sorted_names(task: str | None, has_data: bool, reading: DataOptions) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _as_sources(data: Data) -> tuple[Any, ...]:
+    if data is None:
+        return ()
+    return data if isinstance(data, tuple) else (data,)
+
+
+def _split_task_names(
+    task: str | None, has_data: bool, data_options: DataOptions
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Returns the named tasks and those of the harness, and refuses the data flags that do not go with them."""
     names = tuple(dict.fromkeys(split_names(task))) if task and task not in TASKS else ()
-    named, others = (tuple(name for name in names if (name in NAMED_TASKS) == is_named) for is_named in (True, False))
-    if alone := [name for name in names if name in TASKS]:
-        raise InputError(f"--task {alone[0]} cannot be one of several. Give it a command of its own.")
-    if has_data and others:
-        raise InputError(f"--data goes with a --task of {OUR_TASKS}, and '{others[0]}' is none of them.")
+    named = tuple(name for name in names if name in NAMED_TASKS)
+    for_harness = tuple(name for name in names if name not in NAMED_TASKS)
+    if own_tasks := [name for name in names if name in TASKS]:
+        raise InputError(f"--task {own_tasks[0]} cannot be one of several. Give it a command of its own.")
+    if has_data and for_harness:
+        raise InputError(f"--data goes with a --task of {OUR_TASKS}, and '{for_harness[0]}' is none of them.")
     if not (has_data or named):
-        reading.refuse_without_data()
-    if others and (given := reading.given_flags):
-        raise InputError(f"{given[0]} does not reach the harness's task '{others[0]}'. Give that a command of its own.")
-    if len(named) > 1 and (has_data or reading.subset or reading.columns.pairs):
+        data_options.refuse_without_data()
+    if for_harness and data_options.given_flags:
+        flag = data_options.given_flags[0]
+        raise InputError(
+            f"{flag} does not reach the harness's task '{for_harness[0]}'. Give that a command of its own."
+        )
+    if len(named) > 1 and (has_data or data_options.subset or data_options.columns.pairs):
         raise InputError("--data, --subset and --columns describe one data set. Give each task a command of its own.")
-    return named, others
+    return named, for_harness
 
 
 def summary_of(results: dict[str, Result]) -> dict[str, Any]:
@@ -125,13 +157,14 @@ def summary_of(results: dict[str, Result]) -> dict[str, Any]:
         for data, result in results.items()
         for name, metric in result.metrics.items()
     }
-    scored = metrics.get("perplexity")
-    counts = {
-        name: sum(getattr(result, name) for result in results.values()) for name in ("skipped_rows", "cut_replies")
+    summary: dict[str, Any] = {
+        "metrics": metrics,
+        "skipped_rows": sum(result.skipped_rows for result in results.values()),
+        "cut_replies": sum(result.cut_replies for result in results.values()),
     }
-    return {"metrics": metrics, **counts} | (
-        {"perplexity": scored["value"], "tokens": scored["samples"]} if scored else {}
-    )
+    if perplexity := metrics.get("perplexity"):
+        summary |= {"perplexity": perplexity["value"], "tokens": perplexity["samples"]}
+    return summary
 
 
 def samples_of(results: dict[str, Result]) -> list[dict[str, Any]]:

@@ -23,10 +23,10 @@ TASKS = {
     "exact-match": "jaxmodels.evaluation.tasks.answers:ExactMatch",
     "wer": "jaxmodels.evaluation.tasks.answers:WordErrorRate",
     "segmentation": "jaxmodels.evaluation.tasks.pictures:Segmentation",
-    **{
-        head: f"jaxmodels.evaluation.tasks.heads:{head.capitalize()}Evaluation"
-        for head in ("pose", "normal", "pointmap", "matting")
-    },
+    "pose": "jaxmodels.evaluation.tasks.heads:PoseEvaluation",
+    "normal": "jaxmodels.evaluation.tasks.heads:NormalEvaluation",
+    "pointmap": "jaxmodels.evaluation.tasks.heads:PointmapEvaluation",
+    "matting": "jaxmodels.evaluation.tasks.heads:MattingEvaluation",
     "reconstruction": "jaxmodels.evaluation.tasks.pictures:Reconstruction",
 }
 _ONLY_TASK = {"segment": "segmentation", "encode": "reconstruction"}
@@ -66,7 +66,7 @@ def own_task(name: str, rows: Rows, options: EvalOptions, limit: int | None) -> 
 def bundled_tasks(
     name: str | None, uses: Collection[str], options: EvalOptions, limit: int | None, max_new_tokens: int | None
 ) -> dict[str, Task]:
-    entries = [entry for entry in _SUITE if {*entry.uses} <= {*uses} and name in (None, entry.task)]
+    entries = [entry for entry in _SUITE if set(entry.uses) <= set(uses) and name in (None, entry.task)]
     if not entries:
         raise InputError(f"No bundled {name or 'test'} data suits this model. Give your own with --data.")
     # The answers are digits, and "7" is as right as "seven".
@@ -99,18 +99,18 @@ class OwnTasks:
 
     def scoring(self, checkpoint: "Checkpoint") -> Scoring:
         if rows := self._rows:
-            tasks = self._on_rows(
-                self._task or checkpoint.task or default_task(checkpoint.family.needs, rows.name), rows
-            )
+            name = self._task or checkpoint.task or default_task(checkpoint.family.needs, rows.name)
+            tasks = self._on_rows(name, rows)
         else:
             tasks = self._bundled(checkpoint)
-        checkpoint.parts_for(*(use for each in tasks.values() for use in each.uses))
+        checkpoint.parts_for(*(use for task in tasks.values() for use in task.uses))
         return Scoring(checkpoint.parts, functools.partial(run_tasks, tasks))
 
     def _on_rows(self, task: str, rows: Rows) -> dict[str, Task]:
         if task not in self._checked:
             self._checked[task] = own_task(task, rows, self._options, self._limit)
-        return {first_few((Path(table.name).name for table in rows.tables), 2): self._checked[task]}
+        file_names = [Path(source.name).name for source in rows.tables]
+        return {first_few(file_names, 2): self._checked[task]}
 
     def _bundled(self, checkpoint: "Checkpoint") -> dict[str, Task]:
         options = self._options

@@ -13,6 +13,7 @@ from jaxmodels.data.rows.forms import template_variables
 from jaxmodels.data.rows.row import Row
 from jaxmodels.data.rows.turns import Turn
 from jaxmodels.data.sources.opening import Rows
+from jaxmodels.inference.options import DEFAULT_BATCH_SIZE
 from jaxmodels.inputs.media import LABEL_TEMPLATE
 from jaxmodels.inputs.prompt import Prompt, PromptBuilder
 from jaxmodels.metrics import Metric
@@ -83,7 +84,7 @@ class Task(abc.ABC):
 
     @property
     def batch_size(self) -> int:
-        return self.options.batch_size or 8
+        return self.options.batch_size or DEFAULT_BATCH_SIZE
 
     def question(self, runner: "Runner", row: Row, turns: list[Turn], *, await_reply: bool = True) -> Prompt:
         """Builds a row's prompt. Unless the row says otherwise thinking is off, as the whole reply is the answer."""
@@ -117,5 +118,6 @@ def run_tasks(tasks: dict[str, Task], runner: "Runner") -> dict[str, Result]:
 def batches(items: Sequence[Item], size: int, label: str, unit: str) -> Iterator[Sequence[Item]]:
     with progress(label, len(items), unit) as bar:
         for start in range(0, len(items), size):
-            yield (batch := items[start : start + size])
+            batch = items[start : start + size]
+            yield batch
             bar.update(len(batch))

@@ -1,6 +1,7 @@
 """What the heads' tasks have in common."""
 
 import abc
+import itertools
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -59,9 +60,14 @@ class HeadTask(abc.ABC):
         return Subject(picture)
 
     def predict(self, runner: Runner, subjects: Sequence[Subject], batch_size: int = 0) -> list[Prediction]:
-        inputs = [self.inputs(each) for each in subjects]
-        outputs = iter(runner.head_outputs([media for each in inputs for media in each], batch_size))
-        return [self.finish(each, [next(outputs) for _ in own]) for each, own in zip(subjects, inputs, strict=True)]
+        inputs_by_subject = [self.inputs(subject) for subject in subjects]
+        runner.require("predict")
+        all_inputs = [medium for inputs in inputs_by_subject for medium in inputs]
+        outputs = iter(runner.run_method("__call__", all_inputs, batch_size))
+        return [
+            self.finish(subject, list(itertools.islice(outputs, len(inputs))))
+            for subject, inputs in zip(subjects, inputs_by_subject, strict=True)
+        ]
 
     def inputs(self, subject: Subject) -> list[Media]:
         return [self.processor.image(subject.picture)]
@@ -111,7 +117,8 @@ class MapTask(HeadTask):
 
     def target_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         width, height = self.processor.output_size
-        return (height, width, len(self.config.classes) + bool(self.config.scale)), (height, width, 1)
+        channels = len(self.config.classes) + (1 if self.config.scale else 0)
+        return (height, width, channels), (height, width, 1)
 
     def restored(self, subject: Subject, maps: np.ndarray) -> np.ndarray:
         """Cuts off any padding, resizes to the picture, and blanks what is outside the subject's mask."""
@@ -123,7 +130,8 @@ class MapTask(HeadTask):
         width, height = self.processor.output_size
         maps = np.full((height, width, labels.shape[-1]), np.nan, np.float32)
         content = maps[self.processor.content((labels.shape[1], len(labels)))]
-        rows, columns = (centres(labels.shape[axis], content.shape[axis]).round().astype(int) for axis in range(2))
+        rows = centres(labels.shape[0], content.shape[0]).round().astype(int)
+        columns = centres(labels.shape[1], content.shape[1]).round().astype(int)
         content[...] = labels[rows[:, None], columns]
         return maps
 
@@ -141,10 +149,14 @@ class SurfaceTask(MapTask):
 
     @classmethod
     def label_sources(cls, row: Row) -> tuple[Any, Any]:
-        return row.medium(cls.name), row.medium("mask") if "mask" in row else None
+        """Returns the source of the map, and that of its mask or None."""
+        source = row.medium(cls.name)
+        mask = row.medium("mask") if "mask" in row else None
+        return source, mask
 
     def masked(self, values: np.ndarray, known: np.ndarray, mask: Any) -> np.ndarray:
-        known = known if mask is None else known & load_region(mask, (known.shape[1], len(known)))
+        if mask is not None:
+            known = known & load_region(mask, (known.shape[1], len(known)))
         if not known.any():
             raise InputError(
                 f"No pixel of the {self.name} labels is known and inside the mask. Mend it, or leave it out."
@@ -162,17 +174,19 @@ def step_errors(errors: Array, weights: Array) -> list[Array]:
 
 def pixel_means(scores: Sequence[Scores], *names: str) -> dict[str, Metric]:
     """Returns means over all the pixels, from each sample's own mean. One named "rms..." is a root mean square."""
-    pixels = np.array([each["pixels"] for each in scores])
+    pixels = np.array([sample["pixels"] for sample in scores])
     metrics = {}
     for name in names:
-        values = np.array([each[name] for each in scores])
-        metrics[name] = (
-            _root(ratio(values**2 * pixels, pixels)) if name.startswith("rms") else ratio(values * pixels, pixels)
-        )
+        values = np.array([sample[name] for sample in scores])
+        if name.startswith("rms"):
+            metrics[name] = _root(ratio(values**2 * pixels, pixels))
+        else:
+            metrics[name] = ratio(values * pixels, pixels)
     return metrics
 
 
 def _root(square: Metric) -> Metric:
     assert square.shares is not None
     slope = 0.5 / max(square.value, 1e-30) ** 0.5
-    return Metric(square.value**0.5, square.stderr and square.stderr * slope, square.samples, square.shares * slope)
+    stderr = None if square.stderr is None else square.stderr * slope
+    return Metric(square.value**0.5, stderr, square.samples, square.shares * slope)

@@ -41,7 +41,9 @@ class Matting(MapTask):
             raise InputError(
                 "The matte's alpha channel is opaque everywhere. If its greys are the matte, save it as grey."
             )
-        return np.dstack([values[..., :3] * alpha, alpha]) if values.shape[-1] == 4 else alpha
+        if values.shape[-1] == 4:
+            return np.dstack([values[..., :3] * alpha, alpha])
+        return alpha
 
     def example(self, picture: Image.Image, labels: np.ndarray) -> PictureExample:
         targets = self.placed(_with_colours(labels, picture))
@@ -60,18 +62,24 @@ class Matting(MapTask):
 
     def score(self, prediction: Prediction, labels: np.ndarray) -> Scores:
         truth = _with_colours(labels, prediction.picture)
-        alpha = abs(prediction.alpha - truth[..., 3])
-        colours = abs(prediction.foreground - truth[..., :3])
-        known = colours[np.isfinite(colours)]
+        alpha_errors = abs(prediction.alpha - truth[..., 3])
+        colour_errors = abs(prediction.foreground - truth[..., :3])
+        colour_errors = colour_errors[np.isfinite(colour_errors)]
         return {
-            **{"pixels": alpha.size, "alpha_mae": float(alpha.mean()), "alpha_mse": float(np.mean(alpha**2))},
-            **{"sad": float(alpha.sum()) / 1000, "colours": np.array([known.sum(), known.size])},
+            "pixels": alpha_errors.size,
+            "alpha_mae": float(alpha_errors.mean()),
+            "alpha_mse": float(np.mean(alpha_errors**2)),
+            "sad": float(alpha_errors.sum()) / 1000,
+            "colours": np.array([colour_errors.sum(), colour_errors.size]),
         }
 
     def metrics(self, scores: Sequence[Scores]) -> dict[str, Metric]:
-        errors, counts = np.transpose([each["colours"] for each in scores])
-        metrics = pixel_means(scores, "alpha_mae", "alpha_mse") | {"sad": ratio([each["sad"] for each in scores])}
-        return metrics | ({"foreground_mae": ratio(errors, counts)} if counts.any() else {})
+        metrics = pixel_means(scores, "alpha_mae", "alpha_mse")
+        metrics["sad"] = ratio([sample["sad"] for sample in scores])
+        colour_errors, colour_counts = np.transpose([sample["colours"] for sample in scores])
+        if colour_counts.any():
+            metrics["foreground_mae"] = ratio(colour_errors, colour_counts)
+        return metrics
 
 
 def _with_colours(labels: np.ndarray, picture: Image.Image) -> np.ndarray:
@@ -79,4 +87,5 @@ def _with_colours(labels: np.ndarray, picture: Image.Image) -> np.ndarray:
     if labels.shape[-1] == 4:
         return labels
     colours = np.asarray(picture, np.float32) / 255 * labels
-    return np.dstack([np.where((labels == 0) | (labels == 1), colours, np.float32(np.nan)), labels])
+    is_unmixed = (labels == 0) | (labels == 1)
+    return np.dstack([np.where(is_unmixed, colours, np.float32(np.nan)), labels])

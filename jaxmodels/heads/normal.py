@@ -29,7 +29,8 @@ class Normal(SurfaceTask):
         return Prediction(self.name, subject.picture, outputs[0], normals=normals, mask=subject.mask)
 
     def labels(self, row: Row, sources: tuple[Any, Any], size: tuple[int, int]) -> np.ndarray:
-        values, is_picture = load_map(sources[0], size, (3, 4), "normal map")
+        source, mask = sources
+        values, is_picture = load_map(source, size, (3, 4), "normal map")
         normals = 2 * values[..., :3] - 1 if is_picture else values[..., :3]
         if values.shape[-1] == 4 and not row.as_version2 and not _is_mask(values[..., 3]):
             raise InputError(
@@ -39,9 +40,10 @@ class Normal(SurfaceTask):
         # A background of zeros, or of black, grey or white, is far from unit length.
         is_opaque = (values[..., 3:] > 0.5).all(axis=-1)
         known = is_opaque & (abs(np.linalg.norm(normals, axis=-1) - 1) < 0.1)
-        if (is_opaque & ~known & (np.ptp(values[..., :3], axis=-1) > 0.05)).sum() > known.sum():
+        is_coloured = np.ptp(values[..., :3], axis=-1) > 0.05
+        if (is_opaque & ~known & is_coloured).sum() > known.sum():
             raise InputError("Most normals are not of unit length. Give floats in -1..1, or a picture of (n + 1) / 2.")
-        return self.masked(_unit(normals), known, sources[1])
+        return self.masked(_unit(normals), known, mask)
 
     def example(self, picture: Image.Image, labels: np.ndarray) -> PictureExample:
         return self.example_of(picture, self.placed(labels))
@@ -60,14 +62,17 @@ class Normal(SurfaceTask):
         cosines = (prediction.normals * labels).sum(axis=-1)
         angles = np.degrees(np.arccos(cosines[np.isfinite(cosines)].clip(-1, 1).astype(np.float64)))
         return {
-            **{"pixels": angles.size, "mean_angle": angles.mean(), "rms_angle": np.sqrt(np.mean(angles**2))},
+            "pixels": angles.size,
+            "mean_angle": angles.mean(),
+            "rms_angle": np.sqrt(np.mean(angles**2)),
             **{name: np.mean(angles < degrees) for name, degrees in _WITHIN.items()},
             "histogram": np.histogram(angles, 180 * _BINS_PER_DEGREE, (0, 180))[0],
         }
 
     def metrics(self, scores: Sequence[Scores]) -> dict[str, Metric]:
-        counts = np.sum([each["histogram"] for each in scores], axis=0).cumsum()
-        median = Metric((float(np.searchsorted(counts, counts[-1] / 2)) + 0.5) / _BINS_PER_DEGREE, None, len(scores))
+        cumulative_counts = np.sum([sample["histogram"] for sample in scores], axis=0).cumsum()
+        median_bin = float(np.searchsorted(cumulative_counts, cumulative_counts[-1] / 2))
+        median = Metric((median_bin + 0.5) / _BINS_PER_DEGREE, None, len(scores))
         return pixel_means(scores, "mean_angle") | {"median_angle": median} | pixel_means(scores, "rms_angle", *_WITHIN)
 
 

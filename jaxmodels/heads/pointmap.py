@@ -38,20 +38,24 @@ class Pointmap(SurfaceTask):
     def finish(self, subject: Subject, outputs: list[np.ndarray]) -> Prediction:
         raw = outputs[0][..., :3]
         scale = float(outputs[0][0, 0, 3]) if self.config.scale else None
+        divisor = scale if scale is not None and scale > 0 else 1
         if (scale is None or scale <= 0) and not self._has_warned:
             self._has_warned = True
             log.warning("Where the model gives no scale above 0, the points are left undivided, and are not in metres.")
-        points = self.restored(subject, raw) / (scale if scale and scale > 0 else 1)
+        points = self.restored(subject, raw) / divisor
         return Prediction(self.name, subject.picture, raw, points=points, scale=scale, mask=subject.mask)
 
     def labels(self, row: Row, sources: tuple[Any, Any], size: tuple[int, int]) -> ScaledPoints:
-        points, is_picture = load_map(sources[0], size, (3,), "pointmap")
+        source, mask = sources
+        points, is_picture = load_map(source, size, (3,), "pointmap")
         if is_picture:
             raise InputError("A pointmap holds metres, which a picture cannot. Give a .npy file of floats.")
         if (points[..., 2] < 0).any() and not (points[..., 2] > 0).any():
             raise InputError(f"The points lie behind the camera, with z below 0. {_AXES}")
-        points = self.masked(points, np.isfinite(points).all(axis=-1) & (points[..., 2] > 0), sources[1])
-        if (nearest := np.nanmin(points[..., 2])) > _FARTHEST_METRES:
+        known = np.isfinite(points).all(axis=-1) & (points[..., 2] > 0)
+        points = self.masked(points, known, mask)
+        nearest = np.nanmin(points[..., 2])
+        if nearest > _FARTHEST_METRES:
             raise InputError(f"The nearest point is {nearest:.0f} away, which is too far for a person. Give metres.")
         columns = self.processor.content(size)[1]
         enlargement = (columns.stop - columns.start) / size[0] * self.processor.width / self.processor.output_size[0]
@@ -59,8 +63,10 @@ class Pointmap(SurfaceTask):
         return ScaledPoints(points * np.float32(scale), scale)
 
     def example(self, picture: Image.Image, labels: ScaledPoints) -> PictureExample:
-        scale_channel = (0, 0), (0, 0), (0, int(bool(self.config.scale)))
-        return self.example_of(picture, np.pad(self.placed(labels.points), scale_channel, constant_values=labels.scale))
+        targets = self.placed(labels.points)
+        if self.config.scale:
+            targets = np.pad(targets, ((0, 0), (0, 0), (0, 1)), constant_values=labels.scale)
+        return self.example_of(picture, targets)
 
     def losses(self, outputs: Array, targets: Array, weights: Array) -> dict[str, Array]:
         """The two main terms of Meta's, with their weights."""
@@ -71,20 +77,24 @@ class Pointmap(SurfaceTask):
         errors = self.restored(Subject(prediction.picture), prediction.raw) - labels.points
         errors = errors[np.isfinite(errors[..., 0])].astype(np.float64)
         distances = np.linalg.norm(errors, axis=-1)
-        return {
-            **{
-                "pixels": len(errors),
-                "mean_distance": distances.mean(),
-                "rms_distance": np.sqrt(np.mean(distances**2)),
-            },
-            **{f"{axis}_error": each for axis, each in zip("xyz", abs(errors).mean(axis=0), strict=True)},
-            **{name: np.mean(distances < distance) for name, distance in _WITHIN.items()},
-            **({} if prediction.scale is None else {"scale_error": abs(prediction.scale / labels.scale - 1)}),
+        scores: Scores = {
+            "pixels": len(errors),
+            "mean_distance": distances.mean(),
+            "rms_distance": np.sqrt(np.mean(distances**2)),
         }
+        for axis, error in zip("xyz", abs(errors).mean(axis=0), strict=True):
+            scores[f"{axis}_error"] = error
+        for name, distance in _WITHIN.items():
+            scores[name] = np.mean(distances < distance)
+        if prediction.scale is not None:
+            scores["scale_error"] = abs(prediction.scale / labels.scale - 1)
+        return scores
 
     def metrics(self, scores: Sequence[Scores]) -> dict[str, Metric]:
         metrics = pixel_means(scores, "mean_distance", "rms_distance", "x_error", "y_error", "z_error", *_WITHIN)
-        return metrics | ({"scale_error": ratio([each["scale_error"] for each in scores])} if self.config.scale else {})
+        if self.config.scale:
+            metrics["scale_error"] = ratio([sample["scale_error"] for sample in scores])
+        return metrics
 
 
 def _focal_length(points: np.ndarray) -> float:
@@ -93,8 +103,9 @@ def _focal_length(points: np.ndarray) -> float:
     known = points[rows, columns].astype(np.float64)
     lengths = []
     for axis, pixels in enumerate((columns, rows)):
-        (variance, covariance), (_, spread) = np.cov(known[:, axis] / known[:, 2], pixels, ddof=0)
-        if not covariance > 0.9 * np.sqrt(variance * spread):
+        slopes = known[:, axis] / known[:, 2]
+        (slope_variance, covariance), (_, pixel_variance) = np.cov(slopes, pixels, ddof=0)
+        if not covariance > 0.9 * np.sqrt(slope_variance * pixel_variance):
             raise InputError(f"The points do not lie along their pixels' rays. {_AXES}")
-        lengths.append(float(covariance / variance))
+        lengths.append(float(covariance / slope_variance))
     return lengths[0]

@@ -59,10 +59,15 @@ class Prediction:
         """Returns each person as an entry of a COCO results file."""
         if self.keypoints is None or self.boxes is None:
             raise InputError(f"A {self.task} model gives no keypoints. Use a pose model.")
-        shared = {"image_id": image_id, "category_id": 1}
         return [
-            shared | {"keypoints": each.ravel().tolist(), "score": float(each[:, 2].mean()), "bbox": box.tolist()}
-            for each, box in zip(self.keypoints, self.boxes, strict=True)
+            {
+                "image_id": image_id,
+                "category_id": 1,
+                "keypoints": person.ravel().tolist(),
+                "score": float(person[:, 2].mean()),
+                "bbox": box.tolist(),
+            }
+            for person, box in zip(self.keypoints, self.boxes, strict=True)
         ]
 
     def ply(self) -> bytes:
@@ -74,5 +79,6 @@ class Prediction:
         vertices["point"] = self.points[known]
         vertices["colour"] = np.asarray(self.picture)[known]
         lines = ["ply", "format binary_little_endian 1.0", f"element vertex {len(vertices)}"]
-        lines += [*(f"property {kind} {name}" for name, kind in _PLY_FIELDS.items()), "end_header", ""]
+        lines += [f"property {kind} {name}" for name, kind in _PLY_FIELDS.items()]
+        lines += ["end_header", ""]
         return "\n".join(lines).encode() + vertices.tobytes()

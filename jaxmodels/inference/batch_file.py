@@ -55,26 +55,43 @@ class BatchFile:
         self._cut: set[int] = set()
         self._numbers = self._checked(range(len(rows))[:limit], lambda number: self._question(number).row)
 
-    def fill(self, checkpoint: Checkpoint, how: list[Any], load: Callable[[], Runner], slots: int) -> dict[str, int]:
-        """Answers the rows that the file lacks. `how` has the settings with which `load` loads the checkpoint."""
-        asked = [[checkpoint.fingerprints, *how], self._options, self._raw, self._rows.options.columns.pairs]
-        command = digest_of(asked if self._version == 1 else [*asked, _small_files(checkpoint)]).hex()
+    def fill(
+        self, checkpoint: Checkpoint, load_settings: list[Any], load: Callable[[], Runner], slots: int
+    ) -> dict[str, int]:
+        """Answers the rows that the file lacks. `load` loads the checkpoint, with `load_settings`."""
+        command_digest = self._command_digest(checkpoint, load_settings)
         with self._locked() as file:
-            places = self._places_of_lines(file, command)
-            if due := [number for number in self._numbers if number not in places]:
-                if places:
-                    log.info("Resuming: %s has %d replies, and %d are to come.", self._out, len(places), len(due))
+            offsets = self._line_offsets(file, command_digest)
+            unanswered = [number for number in self._numbers if number not in offsets]
+            if unanswered:
+                if offsets:
+                    log.info(
+                        "Resuming: %s has %d replies, and %d are to come.", self._out, len(offsets), len(unanswered)
+                    )
                 runner = load()
-                due = self._checked(due, lambda number: self._job(runner, number)[0])
-                for job in self._finished(runner, due, slots):
-                    places[job.number] = file.tell()
-                    file.write(self._line(job, command))
+                unanswered = self._checked(unanswered, lambda number: self._generation(runner, number)[0])
+                for generation in self._finished(runner, unanswered, slots):
+                    offsets[generation.number] = file.tell()
+                    file.write(self._line(generation, command_digest))
                     file.flush()
-            self._sort(file, places)
+            self._sort(file, offsets)
         if self._cut:
             cut = len(self._cut)
-            log.warning("%d of %d replies were cut at --max-new-tokens or at the context's end.", cut, len(places))
-        return {"rows": len(places), "new": len(due), "skipped_rows": len(self._skipped), "cut_replies": len(self._cut)}
+            log.warning("%d of %d replies were cut at --max-new-tokens or at the context's end.", cut, len(offsets))
+        return {
+            "rows": len(offsets),
+            "new": len(unanswered),
+            "skipped_rows": len(self._skipped),
+            "cut_replies": len(self._cut),
+        }
+
+    def _command_digest(self, checkpoint: Checkpoint, load_settings: list[Any]) -> str:
+        """Hashes all that decides the replies, other than the rows."""
+        model = [checkpoint.fingerprints, *load_settings]
+        hashed = [model, self._options, self._raw, self._rows.options.columns.pairs]
+        if self._version != 1:
+            hashed.append(_small_files(checkpoint))
+        return digest_of(hashed).hex()
 
     def _question(self, number: int) -> _Question:
         row = self._rows[number]
@@ -90,7 +107,7 @@ class BatchFile:
             row.finish()
         return _Question(row, conversation)
 
-    def _job(self, runner: Runner, number: int) -> tuple[Row, Generation]:
+    def _generation(self, runner: Runner, number: int) -> tuple[Row, Generation]:
         row, conversation = self._question(number)
         row.notes.clear()  # They have been shown.
         with row.blamed():
@@ -98,41 +115,44 @@ class BatchFile:
             variables = template_variables(row)
             if not (raw or isinstance(conversation, str)):  # This refuses a part that the template would drop.
                 conversation = render_row(PromptBuilder(runner.tokenizer, runner.processor), row, conversation).messages
-            options = self._options | Request(tools=variables["tools"]) if "tools" in variables else self._options
-            return row, runner.job(runner.prompt(conversation, raw, options, variables=variables), options, number)
+            options = self._options
+            if "tools" in variables:
+                options = options | Request(tools=variables["tools"])
+            prompt = runner.prompt(conversation, raw, options, variables=variables)
+            return row, runner.job(prompt, options, number)
 
     def _checked(self, numbers: Sequence[int], read: Callable[[int], Row]) -> list[int]:
         findings = Findings()
         checked = check_rows(numbers, lambda number: (read(number), None), findings, self._rows.options.workers)
-        good = [number for number, _, _ in checked]
+        usable = [number for number, _, _ in checked]
         findings.report(self._rows)
-        self._skipped |= {*numbers} - {*good}
-        return good
+        self._skipped |= set(numbers) - set(usable)
+        return usable
 
     def _finished(self, runner: Runner, numbers: Sequence[int], slots: int) -> Iterator[Generation]:
-        jobs = prefetched(lambda number: self._job(runner, number)[1], numbers)
+        generations = prefetched(lambda number: self._generation(runner, number)[1], numbers)
         with progress("Generating", len(numbers), "row") as bar:
-            for job in runner.engine(min(slots, len(numbers))).finish(jobs):
-                if job.reply.finish_reason != "stop":
-                    self._cut.add(job.number)
-                yield job
+            for generation in runner.engine(min(slots, len(numbers))).finish(generations):
+                if generation.reply.finish_reason != "stop":
+                    self._cut.add(generation.number)
+                yield generation
                 bar.update()
 
-    def _digest(self, number: int, command: str) -> str:
-        asked = [command, self._rows[number].written]
+    def _digest(self, number: int, command_digest: str) -> str:
+        hashed = [command_digest, self._rows[number].written]
         if self._version > 1:
             row = self._question(number).row
-            asked.append([_checksum(row.fetch(row.folder, name)) for name in row.files])
-        return digest_of(asked).hex()[:16]
+            hashed.append([_checksum(row.fetch(row.folder, name)) for name in row.files])
+        return digest_of(hashed).hex()[:16]
 
-    def _line(self, job: Generation, command: str) -> bytes:
-        row = self._rows[job.number]
+    def _line(self, generation: Generation, command_digest: str) -> bytes:
+        row = self._rows[generation.number]
         line = {
-            "index": job.number,
+            "index": generation.number,
             "row": row.place,
-            **dataclasses.asdict(job.reply),
+            **dataclasses.asdict(generation.reply),
             "input": {column: value for column, value in row.written.items() if _is_json(value)},
-            "digest": self._digest(job.number, command),
+            "digest": self._digest(generation.number, command_digest),
             "format_version": self._version,
         }
         return f"{json.dumps(line)}\n".encode()
@@ -153,40 +173,44 @@ class BatchFile:
                 log.warning("%s cannot be locked, so do not let two commands write it at once.", self._out)
             yield file
 
-    def _places_of_lines(self, file: IO[bytes], command: str) -> dict[int, int]:
+    def _line_offsets(self, file: IO[bytes], command_digest: str) -> dict[int, int]:
         """Returns where the line of each answered row starts, and leaves the file at its end."""
-        places = {}
-        place = file.seek(0)
-        for count, line in enumerate(file, 1):
-            if not line.endswith(b"\n") and _LINE_START.startswith(line[: len(_LINE_START)]):
+        offsets = {}
+        offset = file.seek(0)
+        for line_number, line in enumerate(file, 1):
+            where = f"{self._out}, line {line_number}"
+            is_cut_short = not line.endswith(b"\n") and _LINE_START.startswith(line[: len(_LINE_START)])
+            if is_cut_short:
                 if _parses(line):
-                    self._row_number(line, command, f"{self._out}, line {count}")  # It refuses another's JSON.
-                file.truncate(place)  # The command was killed while it wrote this line.
+                    self._row_number(line, command_digest, where)  # This refuses JSON that another program wrote.
+                file.truncate(offset)  # The command was killed while it wrote this line.
                 break
             if line.strip():
-                places[self._row_number(line, command, f"{self._out}, line {count}")] = place
-            place += len(line)
-        file.seek(place)
-        return places
+                offsets[self._row_number(line, command_digest, where)] = offset
+            offset += len(line)
+        file.seek(offset)
+        return offsets
 
-    def _row_number(self, line: bytes, command: str, where: str) -> int:
+    def _row_number(self, line: bytes, command_digest: str, where: str) -> int:
         with contextlib.suppress(ValueError, KeyError, IndexError, TypeError):
-            found = json.loads(line)
-            if found["format_version"] == self._version and found["digest"] == self._digest(found["index"], command):
-                if found["finish_reason"] != "stop":
-                    self._cut.add(found["index"])
-                return found["index"]
+            record = json.loads(line)
+            if record["format_version"] == self._version and record["digest"] == self._digest(
+                record["index"], command_digest
+            ):
+                if record["finish_reason"] != "stop":
+                    self._cut.add(record["index"])
+                return record["index"]
         raise InputError(
             f"{where} is no reply of this model, with these options, to these rows and their media. "
             "To resume, give the command that wrote it. Otherwise give another --out."
         )
 
-    def _sort(self, file: IO[bytes], places: dict[int, int]) -> None:
+    def _sort(self, file: IO[bytes], offsets: dict[int, int]) -> None:
         """Puts the lines into the order of the rows."""
-        if [*places] != sorted(places):
+        if list(offsets) != sorted(offsets):
             with atomic_write(self._out) as scratch, scratch.open("wb") as ordered:
-                for number in sorted(places):
-                    file.seek(places[number])
+                for number in sorted(offsets):
+                    file.seek(offsets[number])
                     ordered.write(file.readline())
 
 
@@ -198,9 +222,15 @@ def _small_files(checkpoint: Checkpoint) -> list[Any]:
         checkpoint.sidecars.generation_settings(),
         checkpoint.sidecars.processor_settings(),
     )
-    template = tokenizer.template and tokenizer.template.text
-    in_order = json.dumps([each.values for each in settings], sort_keys=True, default=str)
-    return [in_order, template, _checksum(tokenizer.file), sorted(checkpoint.stop_ids), checkpoint.default_thinking]
+    template = tokenizer.template.text if tokenizer.template else None
+    settings_json = json.dumps([file.values for file in settings], sort_keys=True, default=str)
+    return [
+        settings_json,
+        template,
+        _checksum(tokenizer.file),
+        sorted(checkpoint.stop_ids),
+        checkpoint.default_thinking,
+    ]
 
 
 def _checksum(path: Path) -> str:

@@ -20,20 +20,23 @@ class ChatSession:
         """Answers the new text or messages, token by token. They join `messages` once the reply is whole."""
         turn = messages_of(new, request)
         options: Any = {name: value for name, value in request.items() if name not in TOWER_OF}
-        job = self._runner.job(self._runner.prompt([*messages, *turn], False, options), options)
-        job.session = self._session_for(job.prompt)
+        prompt = self._runner.prompt([*messages, *turn], False, options)
+        generation = self._runner.job(prompt, options)
+        generation.session = self._session_for(generation.prompt)
         self._last_turn = None  # An interrupted turn leaves the cache in no known state.
-        for _, delta in self._runner.engine(1).run([job]):
+        for _, delta in self._runner.engine(1).run([generation]):
             if delta.finish_reason:
-                messages += [*turn, job.reply.message]
-                self._last_turn = job.session, job.prompt
-            yield job, delta
+                messages += [*turn, generation.reply.message]
+                self._last_turn = generation.session, generation.prompt
+            yield generation, delta
 
     def _session_for(self, prompt: Prompt) -> DecodeSession:
         """Starts afresh if the template or the user rewrote an earlier turn, since a sliding cache cannot rewind."""
         if self._last_turn:
-            session, earlier = self._last_turn
-            same_tokens = list(prompt.token_ids[:-1][: len(session.history[0])]) == session.history[0]
-            if same_tokens and all(map(Media.same_content, earlier.media, prompt.media)):
+            session, earlier_prompt = self._last_turn
+            cached_ids = session.history[0]
+            prefill_ids = prompt.token_ids[:-1]
+            same_tokens = list(prefill_ids[: len(cached_ids)]) == cached_ids
+            if same_tokens and all(map(Media.same_content, earlier_prompt.media, prompt.media)):
                 return session
         return self._runner.session(1)

@@ -51,14 +51,21 @@ class BatchedJit:
             results, state = whole(module, state, jax.tree.map(constrain, rows), *rest)
             return jax.tree.map(lambda x: constrain(x, None), results), jax.tree.map(constrain, state)
 
-        numbers = tuple(range(4, 4 + static))
-        donated = (1,) if donate else ()
+        static_argnums = tuple(range(4, 4 + static))
+        donate_argnums = (1,) if donate else ()
         # Without its unused arguments a program's results could be uncommitted, and the next would compile twice.
         self.jitted = jax.jit(
-            placed, static_argnums=numbers, donate_argnums=donated, keep_unused=True, compiler_options=COMPILER_OPTIONS
+            placed,
+            static_argnums=static_argnums,
+            donate_argnums=donate_argnums,
+            keep_unused=True,
+            compiler_options=COMPILER_OPTIONS,
         )
-        in_axes = (None, 0, 0, 0 if shared_is_state else None, *[None] * static)
-        self._pmapped = jax.pmap(whole, in_axes=in_axes, static_broadcasted_argnums=numbers, donate_argnums=donated)
+        shared_axis = 0 if shared_is_state else None
+        in_axes = (None, 0, 0, shared_axis) + (None,) * static
+        self._pmapped = jax.pmap(
+            whole, in_axes=in_axes, static_broadcasted_argnums=static_argnums, donate_argnums=donate_argnums
+        )
 
     def __call__(
         self, devices: Devices, module: FlatModule, state: Any, rows: Any, shared: Any = None, *static: Any

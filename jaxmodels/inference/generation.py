@@ -1,4 +1,4 @@
-"""A reply, and the job that builds it token by token."""
+"""A reply, and the generation that builds it token by token."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -30,8 +30,12 @@ class Reply:
     @property
     def message(self) -> dict[str, Any]:
         """The reply as the next message of its conversation."""
-        parts = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
-        return {"role": "assistant", "content": self.answer} | {key: value for key, value in parts.items() if value}
+        message: dict[str, Any] = {"role": "assistant", "content": self.answer}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = self.tool_calls
+        return message
 
 
 @dataclass(eq=False)
@@ -46,9 +50,9 @@ class Generation:
     number: int = 0
     """Seeds the sampling beside the seed, so that equal prompts of one batch get different replies."""
     session: DecodeSession | None = None
-    """Holds the start of the prompt already. An engine with one slot goes on in it."""
+    """A session whose KV cache holds the start of the prompt already. An engine with one slot decodes in it."""
     cancelled: bool = False
-    """Any thread may set this, to free the job's slot."""
+    """Any thread may set this, to free the generation's slot."""
     error: Exception | None = None
 
     def __post_init__(self) -> None:
@@ -61,11 +65,13 @@ class Generation:
 
     @property
     def last_token(self) -> int:
-        return (self.reply.token_ids or self.prompt.token_ids)[-1]
+        token_ids = self.reply.token_ids or self.prompt.token_ids
+        return token_ids[-1]
 
     @property
     def tokens_left(self) -> int:
-        return min(self.settings.max_new_tokens, self.context - len(self.prompt.token_ids)) - len(self.reply.token_ids)
+        longest_reply = min(self.settings.max_new_tokens, self.context - len(self.prompt.token_ids))
+        return longest_reply - len(self.reply.token_ids)
 
     def extend(self, token: Token, stop_ids: Collection[int]) -> Delta:
         reply = self.reply

@@ -70,25 +70,25 @@ def grow_cache(module: LanguageModel, cache: Cache, rows: Array, _: None, length
     empty = module.empty_cache(len(rows), length)
     if not cache:
         return None, empty
-    # A ring buffer that can still grow has not wrapped around, so its entries keep their slots.
+    # A ring buffer that can still grow has not wrapped around, so its entries keep their indices.
     return None, jax.tree.map(lambda new, old: jax.lax.dynamic_update_slice(new, old, (0,) * new.ndim), empty, cache)
 
 
 @functools.partial(BatchedJit, shared_is_state=True)
-def copy_rows(_: LanguageModel, cache: Cache, sources: Array, other: Cache) -> tuple[None, Cache]:
-    """Overwrites each row of the cache with the row of the other that `sources` [B] names, unless that is -1.
+def copy_rows(_: LanguageModel, cache: Cache, sources: Array, source_cache: Cache) -> tuple[None, Cache]:
+    """Overwrites each row of the cache with the row of `source_cache` that `sources` [B] names, unless that is -1.
 
     Under pmap, the two rows must be on one device.
     """
 
     def copied(target: Array, source: Array) -> Array:
-        # The caches may differ in length. Entries keep their slots, as in `grow_cache`, and -1 marks an empty position.
-        widths = [(0, 0, 0), *((0, new - old, 0) for new, old in zip(target.shape[1:], source.shape[1:], strict=True))]
+        # The caches may differ in length. Entries keep their indices, as in `grow_cache`. -1 marks an empty position.
+        padding = [(0, new - old, 0) for new, old in zip(target.shape[1:], source.shape[1:], strict=True)]
         empty = jnp.array(-1 if target.dtype == jnp.int32 else 0, target.dtype)
-        rows = jax.lax.pad(source[sources % len(source)], empty, widths)
+        rows = jax.lax.pad(source[sources % len(source)], empty, [(0, 0, 0), *padding])
         return jnp.where(jnp.expand_dims(sources >= 0, range(1, target.ndim)), rows, target)
 
-    return None, jax.tree.map(copied, cache, other)
+    return None, jax.tree.map(copied, cache, source_cache)
 
 
 @BatchedJit
@@ -100,15 +100,16 @@ def prefill(module: LanguageModel, cache: Cache, chunk: Chunk, _: None) -> tuple
 def score(module: LanguageModel, cache: Cache, chunk: Chunk, _: None) -> tuple[Scores, Cache]:
     trunk = module.run_trunk(chunk.tokens, chunk.positions, chunk.soft, cache)
     targets = Targets.of(chunk.targets)
-    lazy = LazyLogits.of(module, trunk, targets)
+    lazy_logits = LazyLogits.of(module, trunk, targets)
 
     def scores(source: Array, ids: Array) -> tuple[Array, Array]:
-        logits = lazy.of_chunk(source)
-        chosen = jnp.take_along_axis(logits, ids[..., None], axis=-1)[..., 0]
-        return jnp.where(ids >= 0, chosen - jax.nn.logsumexp(logits, axis=-1), 0), chosen >= logits.max(axis=-1)
+        logits = lazy_logits.of_chunk(source)
+        target_logits = jnp.take_along_axis(logits, ids[..., None], axis=-1)[..., 0]
+        logprobs = jnp.where(ids >= 0, target_logits - jax.nn.logsumexp(logits, axis=-1), 0)
+        return logprobs, target_logits >= logits.max(axis=-1)
 
-    results = map_tokens(scores, lazy.source, targets.ids, needed=targets.needed)
-    return Scores(*map(targets.in_rows, results)), trunk.cache
+    logprobs, greedy = map_tokens(scores, lazy_logits.source, targets.ids, needed=targets.needed)
+    return Scores(targets.in_rows(logprobs), targets.in_rows(greedy)), trunk.cache
 
 
 @BatchedJit
@@ -132,12 +133,15 @@ def decode(module: LanguageModel, cache: Cache, inputs: DecodeInputs, stop_ids: 
         logits = model.logits(hidden[:, 0])
         penalized = penalize(logits, inputs.sampling, inputs.bias, state.history, inputs.prompt_lengths)
         chosen = sample(penalized, inputs.sampling, inputs.numbers, positions)
-        news = (
-            jnp.where(active, chosen, -1),
-            logprobs_from_logits(logits, chosen),
-            *_likeliest(logits, inputs.top_logprobs),
+        new_tokens = jnp.where(active, chosen, -1)
+        logprobs = logprobs_from_logits(logits, chosen)
+        top_tokens, top_logprobs = _likeliest(logits, inputs.top_logprobs)
+        decoded = Decoded(
+            tokens=state.decoded.tokens.at[:, step].set(new_tokens),
+            logprobs=state.decoded.logprobs.at[:, step].set(logprobs),
+            top_tokens=state.decoded.top_tokens.at[:, step].set(top_tokens),
+            top_logprobs=state.decoded.top_logprobs.at[:, step].set(top_logprobs),
         )
-        decoded = Decoded(*(each.at[:, step].set(new) for each, new in zip(state.decoded, news, strict=True)))
         ends = active & ((step + 1 == inputs.counts) | jnp.isin(chosen, stop_ids))
         history = jnp.where(columns == positions[:, None] + 1, chosen[:, None], state.history)
         return _LoopState(step + 1, ~ends.any(), history, decoded, cache)
@@ -145,9 +149,9 @@ def decode(module: LanguageModel, cache: Cache, inputs: DecodeInputs, stop_ids: 
     shape = inputs.rope_offsets.shape[:2]
     top_shape = (*shape, MAX_TOP_LOGPROBS)
     empty = Decoded(jnp.full(shape, -1), jnp.zeros(shape), jnp.zeros(top_shape, jnp.int32), jnp.zeros(top_shape))
-    first = _LoopState(0, active.any(), inputs.history, empty, cache)
-    last = jax.lax.while_loop(lambda state: state.goes_on, next_token, first)
-    return last.decoded, last.cache
+    first_state = _LoopState(0, active.any(), inputs.history, empty, cache)
+    last_state = jax.lax.while_loop(lambda state: state.goes_on, next_token, first_state)
+    return last_state.decoded, last_state.cache
 
 
 def _likeliest(logits: Array, wanted: Array) -> tuple[Array, Array]:

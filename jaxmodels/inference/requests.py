@@ -47,21 +47,25 @@ class Request(Options, total=False):
 
 def tools_of(request: Request) -> list[dict[str, Any]]:
     tools = request.get("tools")
-    return [*map(standard_tool, tools if isinstance(tools, tuple) else listed(tools))]
+    schemas = tools if isinstance(tools, tuple) else listed(tools)
+    return [standard_tool(schema) for schema in schemas]
 
 
 def with_system(messages: Sequence[Message], system: str | None) -> list[Message]:
-    if system and any(isinstance(each, Mapping) and each.get("role") == "system" for each in messages):
+    if not system:
+        return list(messages)
+    if any(isinstance(message, Mapping) and message.get("role") == "system" for message in messages):
         raise InputError("The conversation has a system message already. Give that or the option, not both.")
-    return [{"role": "system", "content": system}, *messages] if system else list(messages)
+    return [{"role": "system", "content": system}, *messages]
 
 
 def messages_of(prompt: Conversation, request: Request) -> Sequence[Message]:
     """Returns the prompt as messages, with the request's media in them."""
-    given: dict[str, Any] = {kind: value for kind, value in request.items() if kind in TOWER_OF and value is not None}
-    sources = {
-        kind: given[kind] if isinstance(given[kind], list) else [given[kind]] for kind in TOWER_OF if kind in given
-    }
+    sources: dict[str, Any] = {}
+    for kind in TOWER_OF:
+        source = request.get(kind)
+        if source is not None:
+            sources[kind] = source if isinstance(source, list) else [source]
     if isinstance(prompt, str):
         return [user_turn(prompt, **sources)]
     if sources:

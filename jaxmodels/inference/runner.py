@@ -1,6 +1,8 @@
-"""A loaded model, as the commands, evaluation and the public `Model` use it."""
+"""A loaded model, as the commands, evaluation and the public `Model` use it.
 
-import math
+What is particular to Sapiens2 is in `heads/`, and what is particular to UniTok in `unitok.py`.
+"""
+
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,17 +13,18 @@ import numpy as np
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.load import load_module
 from jaxmodels.compilation_cache import use_persistent_cache
-from jaxmodels.errors import InputError, first_few
+from jaxmodels.errors import InputError
 from jaxmodels.inference.engine import Engine, Event
 from jaxmodels.inference.generation import Generation, Reply
+from jaxmodels.inference.options import MAX_NEW_TOKENS_WITH_REASONING
 from jaxmodels.inference.replies.parser import ReplyParser
 from jaxmodels.inference.replies.syntax import Syntax, syntax_of
 from jaxmodels.inference.requests import Conversation, Request, messages_of, tools_of, with_system
 from jaxmodels.inference.session import DecodeSession, check_prompt
-from jaxmodels.inference.settings import MAX_NEW_TOKENS_WITH_REASONING, GenerationSettings
+from jaxmodels.inference.settings import GenerationSettings
 from jaxmodels.inference.towers import default_batch_size, run_frames
 from jaxmodels.inputs.media import Media
-from jaxmodels.inputs.prompt import Prompt, PromptBuilder, content_parts
+from jaxmodels.inputs.prompt import Message, Prompt, PromptBuilder, content_parts
 from jaxmodels.inputs.text.tokenizer import Tokenizer
 from jaxmodels.layers.specs import Quant
 from jaxmodels.parallel.sharding import ONE_DEVICE, Devices
@@ -76,13 +79,34 @@ class Runner:
 
     def prepare_media(self, kind: str, source: Any) -> Media:
         self.require(kind)
-        return self.processor.text(source, self.tokenizer) if kind == "text" else self.processor.prepare(kind, source)
+        if kind == "text":
+            return self.processor.text(source, self.tokenizer)
+        return self.processor.prepare(kind, source)
 
     def embed(self, media: Sequence[Media], batch_size: int = 0) -> list[np.ndarray]:
-        pairs = zip(media, run_frames(self.module, media, self.devices, batch=batch_size), strict=True)
-        return [np.concatenate(frames[:, : item.soft_tokens]).astype(np.float32) for item, frames in pairs]
+        features = run_frames(self.module, media, self.devices, batch=batch_size)
+        return [
+            np.concatenate(frames[:, : medium.soft_tokens]).astype(np.float32)
+            for medium, frames in zip(media, features, strict=True)
+        ]
 
-    # Language models
+    def run_method(self, method: str, media: Sequence[Media], batch_size: int = 0) -> list[np.ndarray]:
+        """Runs a method of the module on media of one frame each."""
+        return [frames[0] for frames in run_frames(self.module, media, self.devices, method, batch_size)]
+
+    def segmentation_logits(self, pictures: Sequence[Media], batch_size: int = 0) -> list[np.ndarray]:
+        self.require("segment")
+        return self.run_method("__call__", pictures, batch_size)
+
+    def encode(self, pictures: Sequence[Media], batch_size: int = 0) -> list[np.ndarray]:
+        self.require("encode")
+        return self.run_method("encode", pictures, batch_size)
+
+    def reconstruct(self, codes: Sequence[np.ndarray], batch_size: int = 0) -> list[np.ndarray]:
+        self.require("decode")
+        return self.run_method("reconstruct", codes_as_media(codes), batch_size)
+
+    # Prompts and generations
 
     def prompt(
         self,
@@ -97,20 +121,16 @@ class Runner:
         if unknown := request.keys() - Request.__annotations__.keys():
             raise TypeError(f"Unknown option {', '.join(unknown)}. Choose from {', '.join(Request.__annotations__)}.")
         messages = with_system(messages_of(conversation, request), request.get("system"))
-        variables = {**({"tools": tools} if (tools := tools_of(request)) else {}), **(variables or {})}
-        kinds = {part["type"] for message in messages for part in content_parts(message)} - {"text"}
-        self.require("generate", *kinds)
+        variables = dict(variables or {})
+        if tools := tools_of(request):
+            variables = {"tools": tools} | variables
+        media_kinds = {part["type"] for message in messages for part in content_parts(message)} - {"text"}
+        self.require("generate", *media_kinds)
         builder = PromptBuilder(self.tokenizer, self.processor)
-        if (thinking := request.get("thinking")) is not None and raw:
-            raise InputError(
-                "Thinking is a switch of the chat template, which a raw prompt skips. Give one of the two."
-            )
-        if raw and (variables.get("tools") or any(message.get("tool_calls") for message in messages)):
-            raise InputError("Tools need the chat template, which a raw prompt skips. Leave out --raw.")
-        if raw and request.get("system"):
-            raise InputError("A system prompt needs the chat template, which a raw prompt skips. Leave out --raw.")
         if raw:
+            _check_raw_prompt(messages, request, variables)
             return builder.raw(messages)
+        thinking = request.get("thinking")
         if thinking is None and builder.template.can_think:
             thinking = self._default_thinking
         return builder.chat(messages, await_reply=await_reply, thinking=thinking, variables=variables)
@@ -120,7 +140,7 @@ class Runner:
         return self.checkpoint.default_thinking
 
     @cached_property
-    def has_own_limit(self) -> bool:
+    def has_length_limit(self) -> bool:
         """Whether the checkpoint says how long a reply may be."""
         return "max_new_tokens" in self.checkpoint.sidecars.generation_settings()
 
@@ -131,16 +151,17 @@ class Runner:
         return GenerationSettings.read(config, self.module.decoder_config.vocab_size)
 
     def job(self, prompt: Prompt, request: Request, number: int = 0, syntax: Syntax | None = None) -> Generation:
-        """Checks the prompt and the options, and returns a job for an `Engine`. `number` seeds its sampling."""
+        """Checks the prompt and the options, and returns a generation for an `Engine`. `number` seeds its sampling."""
         settings = self.generation_defaults.updated(request)
         tools = tools_of(request)
         check_prompt(self.module, prompt, room=1)
         syntax = syntax or syntax_of(self.tokenizer, has_tools=bool(tools))
         parser = ReplyParser(self.tokenizer, syntax, prompt.token_ids, settings.stop, tools)
-        is_limited = request.get("max_new_tokens") or self.has_own_limit
+        is_limited = request.get("max_new_tokens") or self.has_length_limit
         if not is_limited and (parser.opens_thought or request.get("thinking", self._default_thinking)):
             settings = replace(settings, max_new_tokens=MAX_NEW_TOKENS_WITH_REASONING)
-        return Generation(prompt, settings, parser, self.module.decoder_config.max_position_embeddings, number)
+        context = self.module.decoder_config.max_position_embeddings
+        return Generation(prompt, settings, parser, context, number)
 
     def engine(self, slots: int) -> Engine:
         return Engine(self.module, self.devices, self.checkpoint.stop_ids, slots)
@@ -150,91 +171,34 @@ class Runner:
 
     def stream(self, conversation: Conversation, raw: bool, request: Request) -> Iterator[Event]:
         """Answers one prompt, token by token."""
-        job = self.job(self.prompt(conversation, raw, request), request)
-        return self.engine(1).run([job])
+        generation = self.job(self.prompt(conversation, raw, request), request)
+        return self.engine(1).run([generation])
 
-    def replies(self, jobs: Iterable[Generation], count: int, slots: int, label: str = "Generating") -> list[Reply]:
-        """Runs `count` jobs, `slots` at a time, and returns their replies in order."""
+    def replies(
+        self, generations: Iterable[Generation], count: int, slots: int, label: str = "Generating"
+    ) -> list[Reply]:
+        """Runs `count` generations, `slots` at a time, and returns their replies in order."""
         replies = []
 
-        def started(job: Generation) -> Generation:
-            replies.append(job.reply)
-            return job
+        def started(generation: Generation) -> Generation:
+            replies.append(generation.reply)
+            return generation
 
         with progress(label, count, "reply") as bar:
-            for _ in self.engine(min(slots, count)).finish(map(started, jobs)):
+            for _ in self.engine(min(slots, count)).finish(map(started, generations)):
                 bar.update()
         return replies
 
-    # Sapiens2
 
-    @property
-    def classes(self) -> tuple[str, ...]:
-        self.require("segment")
-        return self.module.config.head.classes
+def codes_as_media(codes: Sequence[np.ndarray]) -> list[Media]:
+    return [Media("codes", (picture_codes[None],)) for picture_codes in codes]
 
-    def segmentation_logits(self, pictures: Sequence[Media], batch_size: int = 0) -> list[np.ndarray]:
-        self.require("segment")
-        return self._run("__call__", pictures, batch_size)
 
-    def head_outputs(self, pictures: Sequence[Media], batch_size: int = 0) -> list[np.ndarray]:
-        self.require("predict")
-        return self._run("__call__", pictures, batch_size)
-
-    # Image tokenizers
-
-    def encode(self, pictures: Sequence[Media], batch_size: int = 0) -> list[np.ndarray]:
-        self.require("encode")
-        return self._run("encode", pictures, batch_size)
-
-    def reconstruct(self, codes: Sequence[np.ndarray], batch_size: int = 0) -> list[np.ndarray]:
-        self.require("decode")
-        return self._run("reconstruct", [Media("codes", (each[None],)) for each in codes], batch_size)
-
-    def embed_codes(self, codes: Sequence[np.ndarray], batch_size: int = 0) -> list[np.ndarray]:
-        return self._run("embed_codes", [Media("codes", (each[None],)) for each in codes], batch_size)
-
-    def checked_codes(self, codes: np.ndarray) -> np.ndarray:
-        self.require("decode")
-        codes = np.asarray(codes)
-        sizes = self.module.config.quantizer
-        if (
-            codes.ndim != 2
-            or len(codes) != sizes.codebooks
-            or not 0 < math.isqrt(codes.shape[1]) ** 2 == codes.shape[1]
-        ):
-            raise InputError(
-                f"The codes have shape {list(codes.shape)}. Give [{sizes.codebooks}, tokens] as `encode` does, "
-                "where the tokens fill a square, as 256 do."
-            )
-        if codes.dtype.kind not in "iu":
-            raise InputError(f"The codes are {codes.dtype}. Give integers, as `encode` does.")
-        if codes.min() < 0 or codes.max() >= sizes.codebook_size:
-            raise InputError(
-                f"The codes run from {codes.min()} to {codes.max()}, and this model's from 0 to "
-                f"{sizes.codebook_size - 1}. Give its own codes, with no offset between codebooks."
-            )
-        return codes.astype(np.int32)
-
-    def embed_labels(self, labels: Sequence[str], template: str) -> np.ndarray:
-        self.require("classify")
-        if isinstance(labels, str) or not 2 <= len(set(labels)) == len(labels) or not all(map(str.strip, labels)):
-            raise InputError("Give two or more different labels, none of them empty.")
-        if "{}" not in template:
-            raise InputError(f"The template '{template}' has no place for the label. Put {{}} in it.")
-        tokenizer = self.checkpoint.tokenizer
-        if unknown := [label for label in labels if tokenizer.knows_none_of(label.lower())]:
-            raise InputError(
-                f"The model has no word for {first_few(unknown)}, so its probability would mean nothing. Give labels "
-                f"from the words in {tokenizer.file}."
-            )
-        return np.stack(self.embed([self.prepare_media("text", template.replace("{}", label)) for label in labels]))
-
-    def rank_labels(self, embedding: np.ndarray, labels: Sequence[str], of_labels: np.ndarray) -> dict[str, float]:
-        """Returns each label's probability, the likeliest first, from the picture's and the labels' embeddings."""
-        logits = math.exp(self.module.logit_scale[...]) * (of_labels @ embedding).astype(np.float64)
-        weights = np.exp(logits - logits.max())
-        return {labels[index]: float(weights[index] / weights.sum()) for index in np.argsort(-logits, kind="stable")}
-
-    def _run(self, method: str, media: Sequence[Media], batch_size: int) -> list[np.ndarray]:
-        return [frames[0] for frames in run_frames(self.module, media, self.devices, method, batch_size)]
+def _check_raw_prompt(messages: Sequence[Message], request: Request, variables: Mapping[str, Any]) -> None:
+    """Refuses what only the chat template can put into a prompt."""
+    if request.get("thinking") is not None:
+        raise InputError("Thinking is a switch of the chat template, which a raw prompt skips. Give one of the two.")
+    if variables.get("tools") or any(message.get("tool_calls") for message in messages):
+        raise InputError("Tools need the chat template, which a raw prompt skips. Leave out --raw.")
+    if request.get("system"):
+        raise InputError("A system prompt needs the chat template, which a raw prompt skips. Leave out --raw.")

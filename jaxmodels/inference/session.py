@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -12,7 +13,7 @@ import numpy as np
 from jaxmodels.errors import InputError
 from jaxmodels.inference import passes
 from jaxmodels.inference.compilation import BatchedJit, FlatModule, next_power_of_two
-from jaxmodels.inference.passes import Chunk, DecodeInputs, Scores, Token
+from jaxmodels.inference.passes import Chunk, Decoded, DecodeInputs, Scores, Token
 from jaxmodels.inference.sampling import LogitBias, Sampling
 from jaxmodels.inference.settings import GenerationSettings
 from jaxmodels.inference.towers import require_finite, run_frames
@@ -48,7 +49,8 @@ class DecodeSession:
         self.module = module
         self._flat = FlatModule.of(module)
         self._devices = devices
-        self.batch = next_power_of_two(-(-rows // devices.batch_shards)) * devices.batch_shards
+        rows_per_shard = next_power_of_two(math.ceil(rows / devices.batch_shards))
+        self.batch = rows_per_shard * devices.batch_shards
         self.history: list[list[int]] = [[] for _ in range(self.batch)]
         """The tokens that the cache holds for each row."""
         self.capacity = 0
@@ -61,24 +63,24 @@ class DecodeSession:
 
     def fork(self) -> Self:
         """Returns a session with a copy of the KV cache, which can go on without disturbing this one."""
-        other = copy.copy(self)
-        other.history = copy.deepcopy(self.history)
-        other._cache = jax.tree.map(jnp.copy, self._cache)
-        return other
+        forked = copy.copy(self)
+        forked.history = copy.deepcopy(self.history)
+        forked._cache = jax.tree.map(jnp.copy, self._cache)
+        return forked
 
     def reserve(self, length: int) -> None:
         if length > self.capacity:
             self.capacity = cache_length(length)
             self._run(passes.grow_cache, np.zeros(self.batch, np.int32), None, self.capacity)
 
-    def copy_rows(self, other: "DecodeSession", source_of: Mapping[int, int]) -> None:
-        """Replaces some rows with the other session's. Each must fit in this one's cache, and stay on its shard."""
+    def copy_rows(self, source_session: "DecodeSession", source_of: Mapping[int, int]) -> None:
+        """Replaces some rows with the source session's. Each must fit in this KV cache, and stay on its shard."""
         sources = np.full(self.batch, -1, np.int32)
         for row, source in source_of.items():
             sources[row] = source
-            self.history[row] = list(other.history[source])
-            self._rope_offsets[row] = other._rope_offsets[source]
-        self._run(passes.copy_rows, sources, other._cache)
+            self.history[row] = list(source_session.history[source])
+            self._rope_offsets[row] = source_session._rope_offsets[source]
+        self._run(passes.copy_rows, sources, source_session._cache)
 
     def prefill(self, prompts: Sequence[Prompt], stops: Sequence[int]) -> None:
         """Prefills each row's prompt, from the tokens that the cache holds up to the exclusive position in `stops`."""
@@ -92,39 +94,38 @@ class DecodeSession:
         A soft token is not scored, and gets a log-probability of 0.
         """
         rows = [Scores([], []) for _ in prompts]
-        for chunk in self._chunks(prompts, [len(each.token_ids) - 1 for each in prompts]):
+        for chunk in self._chunks(prompts, [len(prompt.token_ids) - 1 for prompt in prompts]):
             if (chunk.targets >= 0).any():
                 scores = self._run(passes.score, chunk)
             else:
                 self._run(passes.prefill, chunk)
                 scores = Scores(np.zeros(chunk.targets.shape), np.zeros(chunk.targets.shape, bool))
-            for row, logprobs, greedy, real in zip(rows, *scores, chunk.positions >= 0, strict=False):
-                row.logprobs.extend(require_finite(logprobs[real], "logits"))
-                row.greedy.extend(greedy[real])
+            is_token = chunk.positions >= 0
+            for index, row in enumerate(rows):
+                row.logprobs.extend(require_finite(scores.logprobs[index, is_token[index]], "logits"))
+                row.greedy.extend(scores.greedy[index, is_token[index]])
         return [Scores(np.array(row.logprobs, np.float64), np.array(row.greedy, bool)) for row in rows]
 
     def decode(self, requests: Mapping[int, RowRequest], stop_ids: Collection[int] = ()) -> dict[int, list[Token]]:
         """Generates at least one token for each of these rows, and returns once some row has ended."""
         self.reserve(max(len(self.history[row]) for row in requests) + 1)
         decoded = self._run(passes.decode, self.decode_inputs(requests), np.array(sorted(stop_ids), np.int32))
-        found = {}
+        new_tokens = {}
         for row, request in requests.items():
-            made = decoded.tokens[row] >= 0
-            wanted = request.settings.top_logprobs
-            found[row] = [
-                Token(token, logprob, list(zip(top_tokens[:wanted], top_logprobs, strict=False)))
-                for token, logprob, top_tokens, top_logprobs in zip(
-                    *(each[row, made].tolist() for each in decoded), strict=True
-                )
-            ]
-            self.history[row] += [request.last_token, *(token.id for token in found[row][:-1])]
-        return found
+            tokens = _tokens_of_row(decoded, row, request.settings.top_logprobs)
+            self.history[row] += [request.last_token, *(token.id for token in tokens[:-1])]
+            new_tokens[row] = tokens
+        return new_tokens
 
     def decode_inputs(self, requests: Mapping[int, RowRequest]) -> DecodeInputs:
         def zeros(*shape: int, dtype: type = np.int32) -> np.ndarray:
             return np.zeros((self.batch, *shape), dtype)
 
-        biases = next_power_of_two(max(len(each.settings.logit_bias) for each in requests.values()), _FEWEST_BIASES)
+        most_biases = max(len(request.settings.logit_bias) for request in requests.values())
+        bias_count = next_power_of_two(most_biases, _FEWEST_BIASES)
+        default_sampling = [
+            np.full(self.batch, default, np.int32 if type(default) is int else np.float32) for default in Sampling()
+        ]
         inputs = DecodeInputs(
             history=zeros(self.capacity) - 1,
             prompt_lengths=zeros(),
@@ -132,15 +133,13 @@ class DecodeSession:
             numbers=zeros(),
             top_logprobs=zeros(),
             rope_offsets=zeros(MAX_STEPS, 3),
-            sampling=Sampling(
-                *(np.full(self.batch, x, np.int32 if type(x) is int else np.float32) for x in Sampling())
-            ),
-            bias=LogitBias(zeros(biases), zeros(biases, dtype=np.float32)),
+            sampling=Sampling(*default_sampling),
+            bias=LogitBias(zeros(bias_count), zeros(bias_count, dtype=np.float32)),
         )
         for row, request in requests.items():
             start = len(self.history[row])
             settings = request.settings
-            bias = request.settings.logit_bias
+            bias = settings.logit_bias
             inputs.history[row, : start + 1] = [*self.history[row], request.last_token]
             # The cache grows at the same token whatever the counts, so they cannot change a result's last bit.
             inputs.counts[row] = min(request.max_tokens, MAX_STEPS, self.capacity - start)
@@ -148,80 +147,123 @@ class DecodeSession:
             inputs.numbers[row] = request.number
             inputs.top_logprobs[row] = settings.top_logprobs
             inputs.rope_offsets[row] = self._rope_offsets[row].take(start + np.arange(MAX_STEPS), axis=0, mode="clip")
-            inputs.bias.token_ids[row, : len(bias)] = [*bias]
-            inputs.bias.values[row, : len(bias)] = [*bias.values()]
+            inputs.bias.token_ids[row, : len(bias)] = list(bias)
+            inputs.bias.values[row, : len(bias)] = list(bias.values())
             for values, value in zip(inputs.sampling, settings.sampling, strict=True):
                 values[row] = value
         return inputs
 
     def _chunks(self, prompts: Sequence[Prompt], stops: Sequence[int]) -> Iterator[Chunk]:
+        """Yields the tokens between each row's history and its stop in chunks, and adds them to the history."""
         for prompt in prompts:
             check_prompt(self.module, prompt)
         self.reserve(max(stops))
-        soft_at = self._soft_rows(prompts, stops)
-        history = self.history[: len(prompts)]
+        soft_tokens = self._soft_tokens(prompts, stops)
         self._rope_offsets[: len(prompts)] = [prompt.rope_offsets() for prompt in prompts]
+        spans = [
+            _bidirectional_spans(prompt.token_ids[:stop], len(self.history[row]), self.module.bidirectional_ids)
+            for row, (prompt, stop) in enumerate(zip(prompts, stops, strict=True))
+        ]
 
         def most_remaining() -> int:
-            return max(stop - len(past) for stop, past in zip(stops, history, strict=True))
+            return max(stop - len(self.history[row]) for row, stop in enumerate(stops))
 
         remaining = most_remaining()
-        size = _SMALL_CHUNK if remaining <= 2 * _SMALL_CHUNK else execution().prefill_tokens
-        spans = [
-            _two_way_spans(prompt.token_ids[:stop], len(past), self.module.bidirectional_ids)
-            for prompt, stop, past in zip(prompts, stops, history, strict=True)
-        ]
-        if (longest := max((len(span) for each in spans for span in each), default=0)) > size:
-            size = longest + -longest % _SPAN_MULTIPLE
-        shape = (self.batch, size)
-        width = self.module.decoder_config.hidden_size
+        size = _chunk_size(remaining, spans)
         with progress("Reading", remaining, "token") as bar:
             while remaining > 0:
-                tokens, targets, positions = (np.full(shape, value, np.int32) for value in (0, -1, -1))
-                values = np.zeros((*shape, width), self.module.dtype)
-                mask = np.zeros(shape, bool)
-                rope_offsets = np.zeros((*shape, 3), np.int32)
-                for row, (prompt, stop, past) in enumerate(zip(prompts, stops, history, strict=True)):
-                    end = min(len(past) + size, stop)
-                    end = next((span.start for span in spans[row] if span.start < end < span.stop), end)
-                    for column, position in enumerate(range(len(past), end)):
-                        tokens[row, column], targets[row, column] = prompt.token_ids[position : position + 2]
-                        positions[row, column] = position
-                        rope_offsets[row, column] = self._rope_offsets[row][position]
-                        if position in soft_at[row]:
-                            values[row, column] = soft_at[row][position]
-                            mask[row, column] = True
-                        if position + 1 in soft_at[row]:
-                            targets[row, column] = -1
-                        past.append(prompt.token_ids[position])
-                yield Chunk(tokens, positions, SoftTokens(values, mask, rope_offsets), targets)
-                before = remaining
+                chunk = self._empty_chunk(size)
+                for row, prompt in enumerate(prompts):
+                    end = min(len(self.history[row]) + size, stops[row])
+                    self._fill_row(chunk, row, prompt, _outside_spans(end, spans[row]), soft_tokens[row])
+                yield chunk
+                remaining_before = remaining
                 remaining = most_remaining()
-                bar.update(before - remaining)
+                bar.update(remaining_before - remaining)
 
-    def _soft_rows(self, prompts: Sequence[Prompt], stops: Sequence[int]) -> list[dict[int, np.ndarray]]:
+    def _empty_chunk(self, size: int) -> Chunk:
+        shape = (self.batch, size)
+        soft = SoftTokens(
+            np.zeros((*shape, self.module.decoder_config.hidden_size), self.module.dtype),
+            np.zeros(shape, bool),
+            np.zeros((*shape, 3), np.int32),
+        )
+        return Chunk(
+            tokens=np.zeros(shape, np.int32),
+            positions=np.full(shape, -1, np.int32),
+            soft=soft,
+            targets=np.full(shape, -1, np.int32),
+        )
+
+    def _fill_row(
+        self, chunk: Chunk, row: int, prompt: Prompt, end: int, soft_tokens: Mapping[int, np.ndarray]
+    ) -> None:
+        """Writes the prompt's tokens from the row's history up to `end` into the chunk, and into that history."""
+        history = self.history[row]
+        soft: Any = chunk.soft  # Its arrays are still NumPy's, and can be written to.
+        for column, position in enumerate(range(len(history), end)):
+            chunk.tokens[row, column] = prompt.token_ids[position]
+            chunk.positions[row, column] = position
+            soft.rope_offsets[row, column] = self._rope_offsets[row][position]
+            if position in soft_tokens:
+                soft.values[row, column] = soft_tokens[position]
+                soft.mask[row, column] = True
+            if position + 1 not in soft_tokens:
+                chunk.targets[row, column] = prompt.token_ids[position + 1]
+            history.append(prompt.token_ids[position])
+
+    def _soft_tokens(self, prompts: Sequence[Prompt], stops: Sequence[int]) -> list[dict[int, np.ndarray]]:
         """Runs the towers on the media about to be prefilled, and returns each row's soft tokens by position."""
-        due = [
-            (row, item, slots)
-            for row, (prompt, stop) in enumerate(zip(prompts, stops, strict=True))
-            for item, slots in prompt.placed_media()
-            if slots[-1] >= len(self.history[row]) and slots[0] < stop
-        ]
-        rows: list[dict[int, np.ndarray]] = [{} for _ in prompts]
-        for (row, _, slots), encoded in zip(
-            due, run_frames(self.module, [item for _, item, _ in due], self._devices), strict=True
-        ):
-            rows[row].update(zip(slots, encoded.reshape(len(slots), -1), strict=True))
-        return rows
+        media = []
+        destinations = []
+        for row, (prompt, stop) in enumerate(zip(prompts, stops, strict=True)):
+            for medium, placeholders in prompt.placed_media():
+                if placeholders[-1] >= len(self.history[row]) and placeholders[0] < stop:
+                    media.append(medium)
+                    destinations.append((row, placeholders))
+        features = run_frames(self.module, media, self._devices)
+        soft_tokens: list[dict[int, np.ndarray]] = [{} for _ in prompts]
+        for (row, placeholders), frames in zip(destinations, features, strict=True):
+            soft_tokens[row].update(zip(placeholders, frames.reshape(len(placeholders), -1), strict=True))
+        return soft_tokens
 
 
-def _two_way_spans(token_ids: Sequence[int], start: int, bidirectional_ids: Collection[int]) -> list[range]:
-    """Returns the runs of positions from `start` on that attend both ways. A chunk must not end inside one."""
-    positions = range(start, len(token_ids)) if bidirectional_ids else ()
-    runs = (
-        [*run] for inside, run in itertools.groupby(positions, lambda at: token_ids[at] in bidirectional_ids) if inside
-    )
-    return [range(run[0], run[-1] + 1) for run in runs]
+def _tokens_of_row(decoded: Decoded, row: int, top_count: int) -> list[Token]:
+    is_made = decoded.tokens[row] >= 0
+    steps = zip(*(array[row, is_made].tolist() for array in decoded), strict=True)
+    return [
+        Token(token_id, logprob, list(zip(top_tokens[:top_count], top_logprobs, strict=False)))
+        for token_id, logprob, top_tokens, top_logprobs in steps
+    ]
+
+
+def _chunk_size(remaining: int, spans: Sequence[Sequence[range]]) -> int:
+    size = _SMALL_CHUNK if remaining <= 2 * _SMALL_CHUNK else execution().prefill_tokens
+    longest_span = max((len(span) for row_spans in spans for span in row_spans), default=0)
+    if longest_span > size:
+        return math.ceil(longest_span / _SPAN_MULTIPLE) * _SPAN_MULTIPLE
+    return size
+
+
+def _bidirectional_spans(token_ids: Sequence[int], start: int, bidirectional_ids: Collection[int]) -> list[range]:
+    """Returns the runs of positions from `start` on whose attention is bidirectional."""
+    if not bidirectional_ids:
+        return []
+    spans = []
+    runs = itertools.groupby(range(start, len(token_ids)), lambda position: token_ids[position] in bidirectional_ids)
+    for is_bidirectional, run in runs:
+        if is_bidirectional:
+            positions = list(run)
+            spans.append(range(positions[0], positions[-1] + 1))
+    return spans
+
+
+def _outside_spans(end: int, spans: Sequence[range]) -> int:
+    """Moves a chunk's end back to the start of a bidirectional span that it would cut."""
+    for span in spans:
+        if span.start < end < span.stop:
+            return span.start
+    return end
 
 
 def check_prompt(module: LanguageModel, prompt: Prompt, room: int = 0) -> None:

@@ -7,19 +7,22 @@ from typing import Any, Self
 
 from jaxmodels.checkpoint.sidecars import TEMPLATE_DEFAULTS
 from jaxmodels.errors import InputError
+from jaxmodels.inference.options import MAX_NEW_TOKENS, SAMPLING_OPTIONS
 from jaxmodels.inference.sampling import Sampling
 from jaxmodels.progress import log
 from jaxmodels.settings import Settings
 
-MAX_NEW_TOKENS = 256
-MAX_NEW_TOKENS_WITH_REASONING = 4096
-
-_NUMBERS = ("top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-_HONOURED = (*_NUMBERS, "do_sample", "temperature", "top_k", "max_new_tokens", "stop_strings", "suppress_tokens")
+_HONOURED_KEYS = (*SAMPLING_OPTIONS, "do_sample", "max_new_tokens", "stop_strings", "suppress_tokens")
 # The checkpoint reads the stop tokens, and the rest cannot change a reply.
-_NOT_SAMPLING = (
-    *("eos_token_id", "bos_token_id", "pad_token_id"),
-    *("transformers_version", "_from_model_config", "use_cache", "cache_implementation", TEMPLATE_DEFAULTS),
+_OTHER_KNOWN_KEYS = (
+    "eos_token_id",
+    "bos_token_id",
+    "pad_token_id",
+    "transformers_version",
+    "_from_model_config",
+    "use_cache",
+    "cache_implementation",
+    TEMPLATE_DEFAULTS,
 )
 
 
@@ -34,33 +37,41 @@ class GenerationSettings:
     """How many of the likeliest tokens to report at each position."""
 
     @classmethod
-    def read(cls, config: Settings, vocabulary: int) -> Self:
+    def read(cls, config: Settings, vocab_size: int) -> Self:
         """Reads a generation_config.json, and names the options in it that have no effect."""
-        others = (key for key in config.values if key not in (*_HONOURED, *_NOT_SAMPLING))
-        if ignored := [key for key in others if key in config and config.values[key] is not False]:
+        unknown_keys = [key for key in config.values if key not in (*_HONOURED_KEYS, *_OTHER_KNOWN_KEYS)]
+        if ignored := [key for key in unknown_keys if key in config and config.values[key] is not False]:
             log.warning("%s: jaxmodels ignores %s.", config.source, ", ".join(ignored))
         suppressed = config.list_of("suppress_tokens", int, [])
-        if not all(0 <= token < vocabulary for token in suppressed):
-            config.refuse("suppress_tokens", f"a list of the model's token ids, which are below {vocabulary}")
-        sampling = Sampling(
-            temperature=config.number("temperature", 1) if config.flag("do_sample", False) else 0.0,
-            top_k=config.integer("top_k", 0, least=0),
-            **{name: config.number(name) for name in _NUMBERS if name in config},
-        )
+        if not all(0 <= token < vocab_size for token in suppressed):
+            config.refuse("suppress_tokens", f"a list of the model's token ids, which are below {vocab_size}")
         return cls(
-            sampling,
-            config.integer("max_new_tokens", MAX_NEW_TOKENS),
-            config.list_of("stop_strings", str, []),
-            dict.fromkeys(suppressed, -math.inf),
+            sampling=_read_sampling(config),
+            max_new_tokens=config.integer("max_new_tokens", MAX_NEW_TOKENS),
+            stop=config.list_of("stop_strings", str, []),
+            logit_bias=dict.fromkeys(suppressed, -math.inf),
         )
 
     def updated(self, options: Mapping[str, Any]) -> Self:
         """Applies and checks the options that concern generation. One that is None keeps its default."""
-        given = {name: value for name, value in options.items() if value is not None}
-        sampling = self.sampling._replace(**{name: given[name] for name in Sampling._fields if name in given})
-        stop = (given["stop"],) if isinstance(given.get("stop"), str) else tuple(given.get("stop", self.stop))
-        if not all(isinstance(each, str) and each for each in stop):
+        overrides = {name: value for name, value in options.items() if value is not None}
+        sampling = self.sampling._replace(**{name: overrides[name] for name in Sampling._fields if name in overrides})
+        stop = overrides.get("stop", self.stop)
+        stop = (stop,) if isinstance(stop, str) else tuple(stop)
+        if not all(isinstance(text, str) and text for text in stop):
             raise InputError("A stop string is empty, or is not text. Give the text at which a reply should end.")
-        if (max_new_tokens := given.get("max_new_tokens", self.max_new_tokens)) < 1:
+        max_new_tokens = overrides.get("max_new_tokens", self.max_new_tokens)
+        if max_new_tokens < 1:
             raise InputError(f"max-new-tokens is {max_new_tokens}. Give at least 1.")
         return replace(self, sampling=sampling.checked(), max_new_tokens=int(max_new_tokens), stop=stop)
+
+
+def _read_sampling(config: Settings) -> Sampling:
+    values = {
+        "temperature": config.number("temperature", 1) if config.flag("do_sample", False) else 0.0,
+        "top_k": config.integer("top_k", 0, least=0),
+    }
+    for name in SAMPLING_OPTIONS:
+        if name not in values and name in config:
+            values[name] = config.number(name)
+    return Sampling(**values)

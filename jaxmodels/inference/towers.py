@@ -1,9 +1,10 @@
 """Runs the towers over prepared media."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,6 +20,11 @@ from jaxmodels.progress import progress
 
 # The rest is for the KV cache, the results and fragmentation.
 _USABLE_SHARE = 0.5
+
+
+class _Frame(NamedTuple):
+    medium_index: int
+    arrays: tuple[np.ndarray, ...]
 
 
 @functools.partial(BatchedJit, static=1, donate=False)
@@ -38,33 +44,39 @@ def run_frames(
     Frames of one shape go `batch` at a time and the rest one to a device, so a shape compiles at most twice. The
     default batch shrinks to what the device's memory holds.
     """
-    fewest = devices.batch_shards
-    most = -(-batch // fewest) * fewest or default_batch_size(devices)
-    alike = defaultdict(list)
-    for number, item in enumerate(media):
-        for frame in zip(*item.arrays, strict=True):
-            alike[item.kind, *(array.shape for array in frame)].append((number, frame))
+    shards = devices.batch_shards
+    largest_batch = math.ceil(batch / shards) * shards if batch else default_batch_size(devices)
+    frames_by_shape = defaultdict(list)
+    for index, medium in enumerate(media):
+        for arrays in zip(*medium.arrays, strict=True):
+            shapes = tuple(array.shape for array in arrays)
+            frames_by_shape[medium.kind, shapes].append(_Frame(index, arrays))
     results: list[list[np.ndarray]] = [[] for _ in media]
+    count = sum(len(frames) for frames in frames_by_shape.values())
     # One batch has no progress to show, and its caller may have a bar of its own.
-    count = sum(map(len, alike.values()))
-    with progress("Encoding", count, "frame", hidden=count <= most) as bar:
-        for (kind, *_), waiting in alike.items():
-            name = method or f"encode_{kind}"
-            group = most
-            if fewest < most <= min(len(waiting), default_batch_size(devices)):
-                group = min(most, fewest * _frames_that_fit(module, name, waiting[0][1], devices))
+    with progress("Encoding", count, "frame", hidden=count <= largest_batch) as bar:
+        for (kind, _), waiting in frames_by_shape.items():
+            method_name = method or f"encode_{kind}"
+            full_batch = largest_batch
+            if shards < largest_batch <= min(len(waiting), default_batch_size(devices)):
+                frames_per_device = _frames_that_fit(module, method_name, waiting[0].arrays, devices)
+                full_batch = min(largest_batch, shards * frames_per_device)
             while waiting:
-                size = group if len(waiting) >= group else fewest
-                numbers, frames = zip(*waiting[:size], strict=True)
+                size = full_batch if len(waiting) >= full_batch else shards
+                frames = waiting[:size]
                 waiting = waiting[size:]
-                arrays = [*map(np.stack, zip(*frames, *frames[-1:] * (size - len(frames)), strict=True))]
-                outputs, _ = _apply(devices, FlatModule.of(module), None, arrays, None, name)
-                for number, output in zip(numbers, outputs, strict=False):
-                    results[number].append(
-                        require_finite(output[: media[number].placeholder_count or None], f"{kind} features")
-                    )
+                outputs, _ = _apply(devices, FlatModule.of(module), None, _stacked(frames, size), None, method_name)
+                for frame, output in zip(frames, outputs, strict=False):
+                    length = media[frame.medium_index].placeholder_count or None
+                    results[frame.medium_index].append(require_finite(output[:length], f"{kind} features"))
                 bar.update(len(frames))
-    return [np.stack(frames) for frames in results]
+    return [np.stack(outputs) for outputs in results]
+
+
+def _stacked(frames: list[_Frame], size: int) -> list[np.ndarray]:
+    """Stacks each of the frames' arrays into a batch of this size, which copies of the last frame fill up."""
+    padded = frames + [frames[-1]] * (size - len(frames))
+    return [np.stack(arrays) for arrays in zip(*(frame.arrays for frame in padded), strict=True)]
 
 
 def _frames_that_fit(module: Any, method: str, frame: Sequence[np.ndarray], devices: Devices) -> int:
@@ -73,9 +85,11 @@ def _frames_that_fit(module: Any, method: str, frame: Sequence[np.ndarray], devi
     if memory is None:
         return execution().frames
     flat = FlatModule.of(module)
-    weights = sum(array.addressable_shards[0].data.nbytes for array in flat.arrays)
+    weight_bytes = sum(array.addressable_shards[0].data.nbytes for array in flat.arrays)
+    usable_bytes = int(_USABLE_SHARE * (memory - weight_bytes))
     traced = _apply.jitted.trace(flat, None, [array[None] for array in frame], None, method)
-    return max(int(_USABLE_SHARE * (memory - weights)) // max(working_bytes(traced.jaxpr.jaxpr), 1), 1)
+    bytes_per_frame = max(working_bytes(traced.jaxpr.jaxpr), 1)
+    return max(usable_bytes // bytes_per_frame, 1)
 
 
 def require_finite(values: np.ndarray, what: str) -> np.ndarray:

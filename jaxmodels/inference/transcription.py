@@ -34,8 +34,8 @@ class Recording:
     def sounds(self) -> list[AudioSource]:
         return [(self._samples[clip], RATE) for clip in self.clips]
 
-    def jobs(self, prompt: str, options: Request) -> Iterator[Generation]:
-        """Yields a job for each clip. It is greedy by default, whatever the checkpoint recommends for chat."""
+    def generations(self, prompt: str, options: Request) -> Iterator[Generation]:
+        """Yields a generation for each clip, by default greedy, whatever the checkpoint recommends for chat."""
         options = Request(temperature=0) | options
         for number, sound in enumerate(self.sounds()):
             request = options | Request(audio=sound)
@@ -46,8 +46,8 @@ class Recording:
         for clip, reply in zip(self.clips, replies, strict=True):
             segments.append(Segment(clip.start / RATE, clip.stop / RATE, reply.answer.strip()))
             if reply.finish_reason != "stop":
-                cut = "The transcript from %.1f s was cut after %d tokens. Raise --max-new-tokens."
-                log.warning(cut, clip.start / RATE, len(reply.token_ids))
+                message = "The transcript from %.1f s was cut after %d tokens. Raise --max-new-tokens."
+                log.warning(message, clip.start / RATE, len(reply.token_ids))
         return segments
 
 
@@ -55,9 +55,10 @@ def transcribe(runner: Runner, source: AudioSource, prompt: str, options: Reques
     if batch_size < 1:
         raise InputError(f"The batch size is {batch_size}. Give at least 1.")
     recording = Recording(runner, source)
-    replies = runner.replies(recording.jobs(prompt, options), len(recording.clips), batch_size, "Transcribing")
+    generations = recording.generations(prompt, options)
+    replies = runner.replies(generations, len(recording.clips), batch_size, "Transcribing")
     return recording.segments(replies)
 
 
 def joined(segments: Sequence[Segment]) -> str:
-    return " ".join(each.text for each in segments if each.text)
+    return " ".join(segment.text for segment in segments if segment.text)

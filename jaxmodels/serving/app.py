@@ -24,8 +24,8 @@ from jaxmodels.inference.runner import Runner
 from jaxmodels.inference.transcription import Recording, joined
 from jaxmodels.inputs.media import TRANSCRIPTION_PROMPT
 from jaxmodels.serving.errors import ApiError, as_api_error, without_paths
+from jaxmodels.serving.generations import GenerationMaker
 from jaxmodels.serving.guard import Access, Guard
-from jaxmodels.serving.jobs import GenerationMaker
 from jaxmodels.serving.responses import ChatCompletion, Completion, Json, TextCompletion, json_response
 from jaxmodels.serving.schema import (
     MAX_CHOICES,
@@ -65,12 +65,19 @@ def make_app(
     ]
 
     def refuse(request: Request, error: Any) -> Response:
-        known = ", ".join(f"{max(route.methods or ()).replace('HEAD', 'GET')} {route.path}" for route in routes[1:])
-        cure = f" The routes are {known.replace(':path', '')}." if error.status_code in (404, 405) else ""
-        return ApiError(error.status_code, f"{error.detail.rstrip('.')}.{cure}").response()
+        message = f"{error.detail.rstrip('.')}."
+        if error.status_code in (404, 405):
+            api_routes = [_describe(route) for route in routes if route.path != "/health"]
+            message += f" The routes are {', '.join(api_routes)}."
+        return ApiError(error.status_code, message).response()
 
     guard = Middleware(Guard, Access(api_key, is_public), slots + max_queue)
     return Starlette(routes=routes, middleware=[guard], exception_handlers={HTTPException: refuse}, lifespan=lifespan)
+
+
+def _describe(route: Route) -> str:
+    method = "POST" if "POST" in (route.methods or ()) else "GET"
+    return f"{method} {route.path.replace(':path', '')}"
 
 
 class _Api:
@@ -78,14 +85,14 @@ class _Api:
         self.worker = Worker(runner.engine(slots))
         self._runner = runner
         self._name = name
-        self._jobs = GenerationMaker(runner, context)
+        self._maker = GenerationMaker(runner, context)
         self._card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "jaxmodels"}
-        self._turns = anyio.Semaphore(slots + _PREPARING_AT_ONCE)
+        self._turn_semaphore = anyio.Semaphore(slots + _PREPARING_AT_ONCE)
         self._threads = anyio.CapacityLimiter(_PREPARING_AT_ONCE)
 
     async def health(self, _: Request) -> Response:
         engine = self.worker.engine
-        waiting = len(engine.waiting) + self._turns.statistics().tasks_waiting
+        waiting = len(engine.waiting) + self._turn_semaphore.statistics().tasks_waiting
         return json_response({"status": "ok", "running": len(engine.running), "waiting": waiting})
 
     async def models(self, _: Request) -> Response:
@@ -96,46 +103,48 @@ class _Api:
         return json_response(self._card)
 
     async def chat(self, request: Request) -> Response:
-        body = await self._in_thread(read_body, ChatRequest, await request.body(), self._jobs.context)
+        body = await self._in_thread(read_body, ChatRequest, await request.body(), self._maker.context)
         await self._await_turn(request, body.model)
-        jobs = await self._in_thread(self._jobs.chat, body)
-        completion = ChatCompletion(jobs, body.n, self._name, self._runner.tokenizer, logprobs=body.logprobs)
+        generations = await self._in_thread(self._maker.chat, body)
+        completion = ChatCompletion(generations, body.n, self._name, self._runner.tokenizer, logprobs=body.logprobs)
         return await self._respond(request, body, completion)
 
     async def completions(self, request: Request) -> Response:
-        tokens = MAX_CHOICES * self._jobs.context
+        tokens = MAX_CHOICES * self._maker.context
         body = await self._in_thread(read_body, CompletionRequest, await request.body(), tokens)
         await self._await_turn(request, body.model)
-        jobs = await self._in_thread(self._jobs.completions, body)
+        generations = await self._in_thread(self._maker.completions, body)
         logprobs = body.logprobs is not None
-        completion = TextCompletion(jobs, body.n, self._name, self._runner.tokenizer, logprobs=logprobs)
+        completion = TextCompletion(generations, body.n, self._name, self._runner.tokenizer, logprobs=logprobs)
         return await self._respond(request, body, completion)
 
     async def transcriptions(self, request: Request) -> Response:
         async with request.form(max_files=1) as form:
-            fields = {key: await each.read() if isinstance(each, UploadFile) else each for key, each in form.items()}
+            fields = {
+                key: await value.read() if isinstance(value, UploadFile) else value for key, value in form.items()
+            }
         body = TranscriptionRequest.model_validate(fields)
         await self._await_turn(request, body.model)
         recording = await self._in_thread(Recording, self._runner, body.file, MAX_RECORDING_SECONDS)
-        # As OpenAI defines it, `prompt` is a hint of names and style, and not an instruction.
-        hints = {"Its language is {}.": body.language, "For context, this came before it: {}": body.prompt}
-        prompt = " ".join([TRANSCRIPTION_PROMPT, *(form.format(hint) for form, hint in hints.items() if hint)])
-        jobs = recording.jobs(prompt, requests.Request(temperature=body.temperature or 0))
-        replies = list[Reply]()
-        while group := await self._in_thread(lambda: [*itertools.islice(jobs, self.worker.engine.slots)]):
+        options = requests.Request(temperature=body.temperature or 0)
+        generations = recording.generations(_transcription_prompt(body), options)
+        replies: list[Reply] = []
+        while group := await self._in_thread(lambda: list(itertools.islice(generations, self.worker.engine.slots))):
             with self.worker.events(group) as events:
                 async for _ in events:
                     pass
-            replies += [job.reply for job in group]
+            replies += [generation.reply for generation in group]
         segments = recording.segments(replies)
         if body.response_format == "text":
             return PlainTextResponse(joined(segments) + "\n")
-        details = {
-            "language": body.language,
-            "duration": segments[-1].end,
-            "segments": [{"id": number, **dataclasses.asdict(each)} for number, each in enumerate(segments)],
-        }
-        return json_response({"text": joined(segments), **(details if body.response_format == "verbose_json" else {})})
+        result: Json = {"text": joined(segments)}
+        if body.response_format == "verbose_json":
+            result["language"] = body.language
+            result["duration"] = segments[-1].end
+            result["segments"] = [
+                {"id": number, **dataclasses.asdict(segment)} for number, segment in enumerate(segments)
+            ]
+        return json_response(result)
 
     def _check_name(self, name: str | None) -> None:
         if name not in (None, self._name):
@@ -143,7 +152,7 @@ class _Api:
 
     async def _await_turn(self, request: Request, model: str | None) -> None:
         self._check_name(model)
-        await request.state.held.enter_async_context(self._turns)
+        await request.state.held.enter_async_context(self._turn_semaphore)
 
     async def _in_thread(self, function: Callable[..., Result], *arguments: Any) -> Result:
         try:
@@ -152,11 +161,21 @@ class _Api:
             raise ApiError(400, without_paths(str(error), self._runner.checkpoint)) from error
 
     async def _respond(self, request: Request, body: GenerationRequest, completion: Completion) -> Response:
-        events = request.state.held.enter_context(self.worker.events(completion.jobs))
+        events = request.state.held.enter_context(self.worker.events(completion.generations))
         if not body.stream:
             return json_response(await completion.whole(events))
         chunks = completion.chunks(events, with_usage=body.stream_options.include_usage)
         return StreamingResponse(_server_sent(chunks), media_type="text/event-stream")
+
+
+def _transcription_prompt(body: TranscriptionRequest) -> str:
+    prompt = TRANSCRIPTION_PROMPT
+    if body.language:
+        prompt += f" Its language is {body.language}."
+    # As OpenAI defines it, `prompt` is a hint of names and style, and not an instruction.
+    if body.prompt:
+        prompt += f" For context, this came before it: {body.prompt}"
+    return prompt
 
 
 async def _server_sent(chunks: AsyncIterator[Json]) -> AsyncIterator[str]:

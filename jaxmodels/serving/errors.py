@@ -31,10 +31,15 @@ def without_paths(message: str, checkpoint: Checkpoint) -> str:
     """Rewrites a message that was meant for the model's owner, so that a client learns nothing of the server's disk."""
     files = (Path(checkpoint.settings.source), checkpoint.tokenizer.file)
     folders = {checkpoint.sidecars.folder, *(file.parent for file in files)}
-    places = {checkpoint.name, checkpoint.origin, *map(str, folders)}
-    for place in sorted((place for place in places if "/" in place.strip("/")), key=len, reverse=True):
-        message = re.sub(rf"{re.escape(place.rstrip('/'))}/(?=\w)", "", message).replace(place, "the model")
-    return message[:1].upper() + message[1:] if message.startswith("the model") else message
+    names = {checkpoint.name, checkpoint.origin, *map(str, folders)}
+    paths = [name for name in names if "/" in name.strip("/")]
+    for path in sorted(paths, key=len, reverse=True):
+        # A file inside the folder keeps its bare name.
+        message = re.sub(rf"{re.escape(path.rstrip('/'))}/(?=\w)", "", message)
+        message = message.replace(path, "the model")
+    if message.startswith("the model"):
+        return message[0].upper() + message[1:]
+    return message
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -45,13 +50,18 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, HTTPException):
         return ApiError(error.status_code, error.detail)
     if isinstance(error, pydantic.ValidationError):
-        # A field that takes several forms has an error for each. The deepest is about the form that was meant.
-        fault = max(error.errors(), key=lambda each: len(each["loc"]))
-        param = ".".join(str(step) for step in fault["loc"] if isinstance(step, int) or step.isidentifier())
-        unknown = fault["type"] == "extra_forbidden"
-        reason = (
-            "This server does not support it. Leave it out" if unknown else fault["msg"].removeprefix("Value error, ")
-        )
-        return ApiError(400, f"{f'`{param:.200}`' if param else 'The body'}: {reason:.300}.", param[:200] or None)
+        return _invalid_body(error)
     log.error("A request failed.", exc_info=error)
     return ApiError(500, f"The server failed with {type(error).__name__}. Its log has the details.")
+
+
+def _invalid_body(error: pydantic.ValidationError) -> ApiError:
+    # A field that takes several forms has an error for each. The deepest is about the form that was meant.
+    fault = max(error.errors(), key=lambda details: len(details["loc"]))
+    param = ".".join(str(step) for step in fault["loc"] if isinstance(step, int) or step.isidentifier())[:200]
+    if fault["type"] == "extra_forbidden":
+        reason = "This server does not support it. Leave it out"
+    else:
+        reason = fault["msg"].removeprefix("Value error, ")
+    subject = f"`{param}`" if param else "The body"
+    return ApiError(400, f"{subject}: {reason:.300}.", param or None)

@@ -23,62 +23,74 @@ def json_response(body: Json, status: int = 200) -> Response:
 
 
 class Completion(abc.ABC):
-    """The response to one request, which has a choice for each job."""
+    """The response to one request, which has a choice for each generation."""
 
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, jobs: Sequence[Generation], n: int, model: str, tokenizer: Tokenizer, *, logprobs: bool) -> None:
-        self.jobs = jobs
+    def __init__(
+        self, generations: Sequence[Generation], n: int, model: str, tokenizer: Tokenizer, *, logprobs: bool
+    ) -> None:
+        self.generations = generations
         self._n = n
         self._tokenizer = tokenizer
         self._wants_logprobs = logprobs
-        self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self._header = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
 
     async def whole(self, events: AsyncIterator[Event]) -> Json:
         async for _ in events:
             pass
-        choices = [self._choice(job, range(len(job.reply.token_ids)), self.content(job), True) for job in self.jobs]
-        return self._head | {"object": self.whole_object, "choices": choices, "usage": self._usage()}
+        choices = []
+        for generation in self.generations:
+            indices = range(len(generation.reply.token_ids))
+            choices.append(self._choice(generation, indices, self.content(generation), is_last=True))
+        return self._header | {"object": self.whole_object, "choices": choices, "usage": self._usage()}
 
     async def chunks(self, events: AsyncIterator[Event], *, with_usage: bool) -> AsyncIterator[Json]:
         # The engine's thread runs ahead of the events, so they are counted here.
-        head = self._head | {"object": self.chunk_object}
-        tokens_sent = dict.fromkeys(self.jobs, 0)
-        async for job, delta in events:
-            place = tokens_sent[job]
-            tokens_sent[job] = tokens_sent[job] + 1
-            if not place or self._wants_logprobs or delta != Delta():
-                content = self.addition(job, delta, is_first=not place)
-                yield head | {"choices": [self._choice(job, [place], content, bool(delta.finish_reason))]}
+        header = self._header | {"object": self.chunk_object}
+        tokens_sent = dict.fromkeys(self.generations, 0)
+        async for generation, delta in events:
+            index = tokens_sent[generation]
+            tokens_sent[generation] += 1
+            is_first = index == 0
+            if is_first or self._wants_logprobs or delta != Delta():
+                content = self.addition(generation, delta, is_first=is_first)
+                choice = self._choice(generation, [index], content, is_last=bool(delta.finish_reason))
+                yield header | {"choices": [choice]}
         if with_usage:
-            yield head | {"choices": [], "usage": self._usage()}
+            yield header | {"choices": [], "usage": self._usage()}
 
-    def _choice(self, job: Generation, places: Sequence[int], content: Json, is_last: bool) -> Json:
-        logprobs = self.logprobs(job, places) if self._wants_logprobs else None
-        reason = self.finish_reason(job) if is_last else None
-        return {"index": self.jobs.index(job), **content, "logprobs": logprobs, "finish_reason": reason}
+    def _choice(self, generation: Generation, indices: Sequence[int], content: Json, is_last: bool) -> Json:
+        logprobs = self.logprobs(generation, indices) if self._wants_logprobs else None
+        reason = self.finish_reason(generation) if is_last else None
+        return {"index": self.generations.index(generation), **content, "logprobs": logprobs, "finish_reason": reason}
 
     def _usage(self) -> Json:
-        read = sum(len(job.prompt.token_ids) for job in self.jobs[:: self._n])
-        written = sum(len(job.reply.token_ids) for job in self.jobs)
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        # A prompt counts once, however many choices answer it.
+        prompt_tokens = sum(len(generation.prompt.token_ids) for generation in self.generations[:: self._n])
+        completion_tokens = sum(len(generation.reply.token_ids) for generation in self.generations)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+        }
 
     def spelt(self, token: int) -> str:
         return self._tokenizer.spell([token])
 
-    def finish_reason(self, job: Generation) -> str:
-        return "stop" if job.reply.finish_reason == "stop" else "length"
+    def finish_reason(self, generation: Generation) -> str:
+        return "stop" if generation.reply.finish_reason == "stop" else "length"
 
     @abc.abstractmethod
-    def content(self, job: Generation) -> Json: ...
+    def content(self, generation: Generation) -> Json: ...
 
     @abc.abstractmethod
-    def addition(self, job: Generation, delta: Delta, *, is_first: bool) -> Json: ...
+    def addition(self, generation: Generation, delta: Delta, *, is_first: bool) -> Json: ...
 
     @abc.abstractmethod
-    def logprobs(self, job: Generation, places: Sequence[int]) -> Json: ...
+    def logprobs(self, generation: Generation, indices: Sequence[int]) -> Json: ...
 
 
 class ChatCompletion(Completion):
@@ -86,34 +98,35 @@ class ChatCompletion(Completion):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def finish_reason(self, job: Generation) -> str:
-        reason = super().finish_reason(job)
-        return "tool_calls" if reason == "stop" and job.reply.tool_calls else reason
+    def finish_reason(self, generation: Generation) -> str:
+        reason = super().finish_reason(generation)
+        return "tool_calls" if reason == "stop" and generation.reply.tool_calls else reason
 
-    def content(self, job: Generation) -> Json:
-        reply = job.reply
+    def content(self, generation: Generation) -> Json:
+        reply = generation.reply
         content = None if reply.tool_calls and not reply.answer else reply.answer
-        parts = _filled(reasoning_content=reply.reasoning, tool_calls=[*map(_call, reply.tool_calls)])
+        calls = [_openai_call(call) for call in reply.tool_calls]
+        parts = _non_empty(reasoning_content=reply.reasoning, tool_calls=calls)
         return {"message": {"role": "assistant", "content": content, **parts}}
 
-    def addition(self, job: Generation, delta: Delta, *, is_first: bool) -> Json:
-        calls = [_call(call) | {"index": job.reply.tool_calls.index(call)} for call in delta.tool_calls]
-        parts = _filled(content=delta.answer, reasoning_content=delta.reasoning, tool_calls=calls)
+    def addition(self, generation: Generation, delta: Delta, *, is_first: bool) -> Json:
+        calls = [_openai_call(call) | {"index": generation.reply.tool_calls.index(call)} for call in delta.tool_calls]
+        parts = _non_empty(content=delta.answer, reasoning_content=delta.reasoning, tool_calls=calls)
         return {"delta": {"role": "assistant", "content": "", **parts} if is_first else parts}
 
-    def logprobs(self, job: Generation, places: Sequence[int]) -> Json:
+    def logprobs(self, generation: Generation, indices: Sequence[int]) -> Json:
         def entry(token: int, logprob: float) -> Json:
             text = self.spelt(token)
             # A token that is only part of a character has no text to take the bytes from.
-            return {"token": text, "logprob": logprob, "bytes": None if "\ufffd" in text else [*text.encode()]}
+            encoded = None if "\ufffd" in text else list(text.encode())
+            return {"token": text, "logprob": logprob, "bytes": encoded}
 
-        return {
-            "content": [
-                entry(job.reply.token_ids[place], job.reply.logprobs[place])
-                | {"top_logprobs": [entry(*each) for each in job.top_logprobs[place]]}
-                for place in places
-            ]
-        }
+        content = []
+        for index in indices:
+            chosen = entry(generation.reply.token_ids[index], generation.reply.logprobs[index])
+            likeliest = [entry(token, logprob) for token, logprob in generation.top_logprobs[index]]
+            content.append(chosen | {"top_logprobs": likeliest})
+        return {"content": content}
 
 
 class TextCompletion(Completion):
@@ -121,27 +134,28 @@ class TextCompletion(Completion):
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
-    def content(self, job: Generation) -> Json:
-        return {"text": job.reply.text}
+    def content(self, generation: Generation) -> Json:
+        return {"text": generation.reply.text}
 
-    def addition(self, job: Generation, delta: Delta, *, is_first: bool) -> Json:
+    def addition(self, generation: Generation, delta: Delta, *, is_first: bool) -> Json:
         return {"text": delta.text}
 
-    def logprobs(self, job: Generation, places: Sequence[int]) -> Json:
+    def logprobs(self, generation: Generation, indices: Sequence[int]) -> Json:
         return {
-            "tokens": [self.spelt(job.reply.token_ids[place]) for place in places],
-            "token_logprobs": [job.reply.logprobs[place] for place in places],
+            "tokens": [self.spelt(generation.reply.token_ids[index]) for index in indices],
+            "token_logprobs": [generation.reply.logprobs[index] for index in indices],
             # Tokens may share a spelling, which then keeps the likeliest one's value.
             "top_logprobs": [
-                {self.spelt(token): logprob for token, logprob in reversed(job.top_logprobs[place])} for place in places
+                {self.spelt(token): logprob for token, logprob in reversed(generation.top_logprobs[index])}
+                for index in indices
             ],
         }
 
 
-def _filled(**fields: Any) -> Json:
+def _non_empty(**fields: Any) -> Json:
     return {name: value for name, value in fields.items() if value}
 
 
-def _call(call: Json) -> Json:
+def _openai_call(call: Json) -> Json:
     arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     return call | {"function": call["function"] | {"arguments": arguments}}

@@ -8,9 +8,10 @@ import binascii
 import re
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, model_validator
 
 from jaxmodels.errors import InputError
+from jaxmodels.inference.options import SAMPLING_OPTIONS
 from jaxmodels.inference.passes import MAX_TOP_LOGPROBS
 from jaxmodels.inputs.pictures.image import PICTURE_FORMATS, open_image
 
@@ -31,7 +32,8 @@ _List = Annotated[list[Item], Field(fail_fast=True)]
 def read_body(schema: type[Body], body: bytes, tokens: int) -> Body:
     """Counts the values before it parses them, since each takes far more memory than its JSON does."""
     limit = _VALUES_BESIDE_THE_PROMPT + _VALUES_PER_TOKEN * tokens
-    if sum(map(body.count, b",:[{")) > limit:
+    value_count = sum(body.count(separator) for separator in b",:[{")
+    if value_count > limit:
         raise InputError(f"The body's JSON has over {limit:,} values, which the context cannot hold. Shorten it.")
     return schema.model_validate_json(body)
 
@@ -44,7 +46,8 @@ def _from_base64(text: Any) -> bytes:
 
 
 def _from_picture_url(url: Any) -> bytes:
-    if not isinstance(url, str) or not (header := re.match(r"data:[^,]*;base64,", url)):
+    header = re.match(r"data:[^,]*;base64,", url) if isinstance(url, str) else None
+    if not header:
         raise ValueError("this server opens no file and fetches no URL. Give data:image/png;base64,... instead")
     content = _from_base64(url[header.end() :])
     try:
@@ -68,7 +71,9 @@ class _Schema(BaseModel):
     @classmethod
     def _without_nulls(cls, values: Any) -> Any:
         """Clients send null for a field that they do not set."""
-        return {key: each for key, each in values.items() if each is not None} if isinstance(values, dict) else values
+        if not isinstance(values, dict):
+            return values
+        return {key: value for key, value in values.items() if value is not None}
 
 
 class _TextPart(_Schema):
@@ -137,7 +142,9 @@ class Message(_Schema):
         turn["role"] = "system" if self.role == "developer" else self.role
         turn["content"] = [part.as_part() for part in self.parts] or self.content
         # A reply that was cut off while it reasoned has no content.
-        return turn | {"content": ""} if self.role == "assistant" and not turn["content"] else turn
+        if self.role == "assistant" and not turn["content"]:
+            turn["content"] = ""
+        return turn
 
 
 class _Function(_Schema):
@@ -162,18 +169,22 @@ class _ResponseFormat(_Schema):
 
 class ModelRequest(_Schema):
     model: str | None = None
-    temperature: float | None = Field(None, ge=0)
+    temperature: float | None = Field(None, ge=SAMPLING_OPTIONS["temperature"].minimum)
 
 
-class GenerationRequest(ModelRequest):
+# A field for each other sampling option. `Sampling.checked` holds them to their bounds.
+_SAMPLING_FIELDS: dict[str, Any] = {
+    name: (int | None if option.is_integer else float | None, None)
+    for name, option in SAMPLING_OPTIONS.items()
+    if name not in ModelRequest.model_fields
+}
+_SamplingSchema: Any = create_model("_SamplingSchema", __base__=_Schema, **_SAMPLING_FIELDS)
+
+
+class GenerationRequest(_SamplingSchema, ModelRequest):
     max_tokens: int | None = Field(None, ge=1)
-    top_p: float | None = None
     top_k: int | None = Field(None, ge=-1)
     """As in vLLM, -1 is no limit, as 0 is."""
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
     seed: int | None = None
     stop: Annotated[list[Annotated[str, Field(max_length=256)]], Field(max_length=16), _Listed] | None = None
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=300)
@@ -201,27 +212,31 @@ class ChatRequest(GenerationRequest):
 
     @model_validator(mode="after")
     def _checked(self) -> "ChatRequest":
-        if (media := sum(part.type != "text" for each in self.messages for part in each.parts)) > MAX_MEDIA:
-            raise ValueError(f"it has {media} pictures and clips, and the limit is {MAX_MEDIA}. Send fewer")
+        media_count = sum(part.type != "text" for part in self._parts())
+        if media_count > MAX_MEDIA:
+            raise ValueError(f"it has {media_count} pictures and clips, and the limit is {MAX_MEDIA}. Send fewer")
         if self.top_logprobs and not self.logprobs:
             raise ValueError("`top_logprobs` needs `logprobs` to be true")
         if self.max_tokens and self.max_completion_tokens not in (None, self.max_tokens):
             raise ValueError("`max_tokens` and `max_completion_tokens` differ. Give one")
         return self
 
+    def _parts(self) -> list[_TextPart | _ImagePart | _AudioPart]:
+        return [part for message in self.messages for part in message.parts]
+
     def without_effect(self) -> list[str]:
         """Names the fields that clients set by habit. Refusing them would shut those clients out."""
-        pictures = (part.image_url for each in self.messages for part in each.parts if isinstance(part, _ImagePart))
-        given = {
-            "A picture's `detail`": any(each.detail != "auto" for each in pictures),
-            "A tool's `strict`": any(each.function.strict for each in self.tools),
-        }
-        return [name for name, is_given in given.items() if is_given]
+        names = []
+        if any(isinstance(part, _ImagePart) and part.image_url.detail != "auto" for part in self._parts()):
+            names.append("A picture's `detail`")
+        if any(tool.function.strict for tool in self.tools):
+            names.append("A tool's `strict`")
+        return names
 
 
 def _as_prompts(value: Any) -> Any:
-    is_one = isinstance(value, str) or (isinstance(value, list) and value and isinstance(value[0], int))
-    return [value] if is_one else value
+    is_token_ids = isinstance(value, list) and len(value) > 0 and isinstance(value[0], int)
+    return [value] if isinstance(value, str) or is_token_ids else value
 
 
 _TokenIds = Annotated[_List[Annotated[int, Field(ge=0)]], Field(min_length=1)]

@@ -1,4 +1,4 @@
-"""Runs the engine in a thread of its own, and hands each job's tokens to the event loop that waits for them."""
+"""Runs the engine in a thread of its own, and hands each generation's tokens to the event loop that awaits them."""
 
 import asyncio
 import contextlib
@@ -28,47 +28,53 @@ class Worker:
             thread.join()
 
     @contextlib.contextmanager
-    def events(self, jobs: Sequence[Generation]) -> Iterator[AsyncIterator[Event]]:
-        """Starts the jobs, and gives their events until all have finished. Leaving the block frees their slots."""
+    def events(self, generations: Sequence[Generation]) -> Iterator[AsyncIterator[Event]]:
+        """Starts the generations, and gives their events until all have ended. Leaving the block frees their slots."""
         loop = asyncio.get_running_loop()
         events = asyncio.Queue[Event]()
 
         async def received() -> AsyncIterator[Event]:
-            unfinished = len(jobs)
+            unfinished = len(generations)
             while unfinished:
-                job, delta = await events.get()
-                if job.error:
-                    raise job.error
-                unfinished -= bool(delta.finish_reason)
-                yield job, delta
+                generation, delta = await events.get()
+                if generation.error:
+                    raise generation.error
+                if delta.finish_reason:
+                    unfinished -= 1
+                yield generation, delta
 
-        self._listeners |= dict.fromkeys(jobs, lambda event: loop.call_soon_threadsafe(events.put_nowait, event))
-        self._arrivals.put(jobs)
+        def listener(event: Event) -> None:
+            loop.call_soon_threadsafe(events.put_nowait, event)
+
+        self._listeners |= dict.fromkeys(generations, listener)
+        self._arrivals.put(generations)
         try:
             yield received()
         finally:
-            for job in jobs:
-                job.cancelled = True
-                del self._listeners[job]
+            for generation in generations:
+                generation.cancelled = True
+                del self._listeners[generation]
 
     def _work(self) -> None:
         while self._take_arrivals():
             try:
                 for event in self.engine.step():
-                    self._tell(event)
+                    self._notify(event)
             except Exception as error:  # Such as running out of memory. The KV cache is lost, but not the server.
-                for job in self.engine.abandon():
-                    job.error = error
-                    self._tell((job, Delta()))
+                for generation in self.engine.abandon():
+                    generation.error = error
+                    self._notify((generation, Delta()))
 
     def _take_arrivals(self) -> bool:
         """Waits if there is no work, and returns False once the server is stopping."""
         while not (self._arrivals.empty() and (self.engine.running or self.engine.waiting)):
-            if (jobs := self._arrivals.get()) is None:
+            generations = self._arrivals.get()
+            if generations is None:
                 return False
-            self.engine.waiting.extend(jobs)
+            self.engine.waiting.extend(generations)
         return True
 
-    def _tell(self, event: Event) -> None:
-        if listener := self._listeners.get(event[0]):
+    def _notify(self, event: Event) -> None:
+        generation, _ = event
+        if listener := self._listeners.get(generation):
             listener(event)

@@ -164,8 +164,8 @@ def test_another_skeleton_is_told_how_to_get_a_head(run, tmp_path):
 def test_cocos_17_keypoints_are_found_among_the_308():
     task = HEADS["pose"](open_checkpoint(folder_of("pose")))
     task.config = replace(task.config, classes=KEYPOINTS)
-    assert task._places(COCO_NAMES) == [*range(9), 62, 41, *range(9, 15)]
-    assert task._places(["Right-Shoulder", "nose"]) == [6, 0]
+    assert task._keypoint_indices(COCO_NAMES) == [*range(9), 62, 41, *range(9, 15)]
+    assert task._keypoint_indices(["Right-Shoulder", "nose"]) == [6, 0]
 
 
 def test_the_feet_and_hands_of_coco_wholebody_are_used(tmp_path):

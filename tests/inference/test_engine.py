@@ -14,7 +14,7 @@ from tests.inference.test_generation import compilations
 from tests.support import SQUARE, TEXT_PROMPT, edit_json, error, needs_references, run_reference, tiny
 
 
-def varied_jobs(runner, count, longest_prompt=60):
+def varied_generations(runner, count, longest_prompt=60):
     rng = np.random.default_rng(0)
     for number in range(count):
         options = {
@@ -53,7 +53,7 @@ def sweep(*values):
 def test_64_concurrent_jobs_give_what_each_gives_alone(family, slots, longest_prompt):
     """With few slots rows are used again, and with long prompts the KV cache grows and shrinks."""
     runner = tiny(family)._runner
-    together, alone = (runner.replies(varied_jobs(runner, 64, longest_prompt), 64, each) for each in (slots, 1))
+    together, alone = (runner.replies(varied_generations(runner, 64, longest_prompt), 64, each) for each in (slots, 1))
     assert_same(together, alone)
 
 
@@ -62,7 +62,10 @@ def test_jobs_on_several_devices_give_what_they_give_on_one(mesh, pmap):
     one = tiny("llama")._runner
     devices = Devices.choose(mesh, pmap, None, jax.devices()[: 2 if pmap else 4])
     several = Runner(one.checkpoint, np.dtype("float32"), None, devices)
-    assert_same(several.replies(varied_jobs(several, 20, 330), 20, 5), one.replies(varied_jobs(one, 20, 330), 20, 1))
+    assert_same(
+        several.replies(varied_generations(several, 20, 330), 20, 5),
+        one.replies(varied_generations(one, 20, 330), 20, 1),
+    )
 
 
 def test_a_waiting_job_takes_a_slot_as_soon_as_it_is_free(monkeypatch):
@@ -85,10 +88,10 @@ def test_jobs_that_come_and_go_compile_a_bounded_number_of_programs():
     runner, rng = tiny("llama")._runner, np.random.default_rng(1)
     # Two batch sizes: an empty cache and a step for each, two copies between them, and one prefill.
     for limit in (7, 0):
-        engine, jobs = runner.engine(8), list(varied_jobs(runner, 60))
+        engine, generations = runner.engine(8), list(varied_generations(runner, 60))
         with compilations() as seen:
-            while jobs or engine.running or engine.waiting:
-                engine.waiting.extend(jobs.pop() for _ in range(min(rng.integers(3), len(jobs))))
+            while generations or engine.running or engine.waiting:
+                engine.waiting.extend(generations.pop() for _ in range(min(rng.integers(3), len(generations))))
                 list(engine.step())
         assert len(seen) <= limit, seen
 
@@ -104,15 +107,15 @@ def test_a_cancelled_or_failed_job_leaves_the_others_alone(monkeypatch):
         prefill(self, given, stops)
 
     monkeypatch.setattr(DecodeSession, "prefill", failing)
-    engine, jobs = runner.engine(2), [runner.job(prompt, options) for prompt in prompts]
-    engine.waiting.extend(jobs)
+    engine, generations = runner.engine(2), [runner.job(prompt, options) for prompt in prompts]
+    engine.waiting.extend(generations)
     list(engine.step())
-    jobs[2].cancelled = jobs[3].cancelled = True
+    generations[2].cancelled = generations[3].cancelled = True
     while engine.running:
         list(engine.step())
-    assert isinstance(jobs[1].error, MemoryError)
-    assert [len(job.reply.token_ids) for job in jobs[1:]] == [0, 1, 0]
-    assert_same([jobs[0].reply], [expected])
+    assert isinstance(generations[1].error, MemoryError)
+    assert [len(generation.reply.token_ids) for generation in generations[1:]] == [0, 1, 0]
+    assert_same([generations[0].reply], [expected])
 
 
 def configured(copy_of, **settings):
@@ -147,11 +150,11 @@ def test_in_bfloat16_a_batch_differs_from_one_row_only_by_rounding():
     prompts = [Prompt(tuple(range(20 + number, 40 + 3 * number))) for number in range(8)]
 
     def finished(slots):
-        jobs = [runner.job(prompt, {"max_new_tokens": 24, "temperature": 0}) for prompt in prompts]
-        for job in jobs:
-            job.settings = dataclasses.replace(job.settings, top_logprobs=2)
-        list(runner.engine(slots).run(jobs))
-        return jobs
+        generations = [runner.job(prompt, {"max_new_tokens": 24, "temperature": 0}) for prompt in prompts]
+        for generation in generations:
+            generation.settings = dataclasses.replace(generation.settings, top_logprobs=2)
+        list(runner.engine(slots).run(generations))
+        return generations
 
     for together, alone in zip(finished(8), finished(1), strict=True):
         for mine, own in zip(together.top_logprobs, alone.top_logprobs, strict=False):

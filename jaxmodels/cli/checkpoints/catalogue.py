@@ -25,20 +25,28 @@ def list_models(as_json: bool) -> None:
             "cached": bool(release.folder) or Repository(release.repository).is_cached(),
         }
     rows = [
-        (name, each["licence"], _where(each), _count(each["parameters"]), _bytes(2 * each["parameters"]))
-        for name, each in models.items()
+        (
+            name,
+            model["licence"],
+            _cache_status(model),
+            _format_count(model["parameters"]),
+            _format_bytes(2 * model["parameters"]),
+        )
+        for name, model in models.items()
     ]
     text = format_columns([("name", "licence", "cached", "parameters", "in bfloat16"), *rows], left=3)
     report({"models": models}, text, as_json)
 
 
-def _where(model: dict[str, object]) -> str:
-    return "bundled" if model["repository"] is None else "yes" if model["cached"] else "no"
+def _cache_status(model: dict[str, object]) -> str:
+    if model["repository"] is None:
+        return "bundled"
+    return "yes" if model["cached"] else "no"
 
 
-def _count(count: int) -> str:
+def _format_count(count: int) -> str:
     return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M"
 
 
-def _bytes(count: int) -> str:
+def _format_bytes(count: int) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -24,7 +24,7 @@ def inspect(common: Common) -> None:
     }
     shown = result | {"parts": ", ".join(checkpoint.parts), "parameters": f"{parameters:,}"}
     shown |= {fault: first_few(names) or "none" for fault, names in faults.items()}
-    shown |= {"step": checkpoint.step_in_words} if checkpoint.steps else {}
-    common.report(
-        result | faults | checkpoint.steps, format_columns([(key, str(value)) for key, value in shown.items()], left=2)
-    )
+    if checkpoint.steps:
+        shown["step"] = checkpoint.step_in_words
+    rows = [(key, str(value)) for key, value in shown.items()]
+    common.report(result | faults | checkpoint.steps, format_columns(rows, left=2))

@@ -26,7 +26,10 @@ def quantize(common: Common, data: tuple[str, ...], limit: int | None, bits: int
     )
     size = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
     worst = sorted(report, key=lambda layer: -layer.error)[:_LAYERS_SHOWN]
-    cells = [(e.layer, e.ranges, f"{e.clipped_input:.2%}", f"{e.clipped_output:.2%}", f"{e.error:.2%}") for e in worst]
+    cells = [
+        (layer.layer, layer.ranges, f"{layer.clipped_input:.2%}", f"{layer.clipped_output:.2%}", f"{layer.error:.2%}")
+        for layer in worst
+    ]
     text = format_columns([("layer", "ranges", "input clipped", "output clipped", "error added"), *cells], left=2)
     text += f"\nThe {len(worst)} largest errors of {len(report)} layers; {out / quantize.REPORT_FILE} has them all."
     result = {"out": str(out), "bytes": size, "layers": [dataclasses.asdict(layer) for layer in report]}

@@ -33,19 +33,24 @@ def verify(common: Common, parts: str | None, tolerance: float | None, reference
         raise InputError(f"--tolerance is {tolerance}, which decides nothing. Give a finite number.")
     checkpoint = common.open()
     dtype = compute_dtype(common.dtype or "float32")
-    limit, sudden = _TOLERANCES[dtype.name] if tolerance is None else (tolerance, math.inf)
-    report = verify.verify(checkpoint, split_names(parts) if parts else checkpoint.parts, dtype, reference_python)
-    divergences = {part: each.first_divergence(limit, sudden) for part, each in report.parts.items()}
+    if tolerance is None:
+        limit, jump_limit = _TOLERANCES[dtype.name]
+    else:
+        limit = tolerance
+        jump_limit = math.inf
+    part_names = split_names(parts) if parts else checkpoint.parts
+    report = verify.verify(checkpoint, part_names, dtype, reference_python)
+    divergences = {part: comparison.first_divergence(limit, jump_limit) for part, comparison in report.parts.items()}
     agrees = report.same_prompt is not False and not any(divergences.values())
     rows = [
-        (part, divergences[part] or "none", str(len(each.layers)), f"{each.error:.1e}")
-        for part, each in report.parts.items()
+        (part, divergences[part] or "none", str(len(comparison.layers)), f"{comparison.error:.1e}")
+        for part, comparison in report.parts.items()
     ]
     lines = [format_columns([("part", "first divergence", "layers", "error"), *rows], left=2)]
     if report.same_prompt is not None:
         lines.append(f"The prompt's tokens {'are the same' if report.same_prompt else 'differ'}.")
     verdict = "agrees with" if agrees else "differs from"
-    rule = f"{limit:g}, or {sudden:g} for a sudden error" if sudden < limit else f"{limit:g}"
+    rule = f"{limit:g}, or {jump_limit:g} for a sudden error" if jump_limit < limit else f"{limit:g}"
     lines.append(f"{checkpoint.name} {verdict} transformers {report.transformers}, at a tolerance of {rule}.")
     result = dataclasses.asdict(report) | {"agrees": agrees, "tolerance": limit, "first_divergence": divergences}
     common.report(result, "\n".join(lines))

@@ -21,6 +21,7 @@ from jaxmodels.evaluation.comparison import differences
 from jaxmodels.evaluation.selection import OUR_TASKS, Selection, samples_of, summary_of
 from jaxmodels.evaluation.task import EvalOptions, Result
 from jaxmodels.files import atomic_write, without_file_scheme
+from jaxmodels.inference.options import DEFAULT_BATCH_SIZE
 from jaxmodels.progress import log
 from jaxmodels.results import holds_scores
 
@@ -32,7 +33,11 @@ from jaxmodels.results import holds_scores
 @click.option("--out", type=PATH, help="Write each sample's result to this JSON Lines file.")
 @overwrite_flag
 @click.option("--limit", type=COUNT, help="Score only the first rows.")
-@click.option("--batch-size", type=COUNT, help="[default: 8; for pictures alone, 1 a CPU and 8 an accelerator]")
+@click.option(
+    "--batch-size",
+    type=COUNT,
+    help=f"[default: {DEFAULT_BATCH_SIZE}; for pictures alone, 1 a CPU and 8 an accelerator]",
+)
 @click.option("--max-new-tokens", type=COUNT, help="For replies.  [default: the task's, or twice the longest answer]")
 @max_image_tokens_flag
 @click.option("--window", type=COUNT, help="Tokens seen at once for perplexity.  [default: the context, to 8192]")
@@ -57,8 +62,8 @@ def evaluate(
     check_paths([flags["palette"]], out)
     selection = Selection(task, data, paired=len(models) > 1, **flags)
     # Only once the data is open is it known which files a glob or a folder stands for.
-    tables = (table for rows in selection.rows for table in rows.tables)
-    check_paths([path for table in tables if (path := _local(table.name)).is_file()], out)
+    data_paths = [_local(source.name) for rows in selection.rows for source in rows.tables]
+    check_paths([path for path in data_paths if path.is_file()], out)
     if not overwrite:
         refuse_to_replace(out, holds_scores)
     scores = _score(models, selection, max_image_tokens)
@@ -76,25 +81,28 @@ def _local(name: str) -> Path:
 
 def _score(models: list[Common], selection: Selection, max_image_tokens: int | None) -> list[dict[str, Result]]:
     """Checks every checkpoint before the first is loaded, and then holds one model in memory at a time."""
-    plans = [(model, checkpoint := model.open(), selection.scoring(checkpoint)) for model in models]
+    plans = []
+    for model in models:
+        checkpoint = model.open()
+        plans.append((model, checkpoint, selection.scoring(checkpoint)))
     scores = []
     while plans:
         model, checkpoint, scoring = plans.pop(0)
         if len(models) > 1:
             log.info("Scoring %s.", model.ckpt)
+        # No variable holds the runner, so that its weights are freed at once.
         scores.append(scoring.run(model.load(checkpoint, scoring.parts, max_image_tokens)))
         gc.collect()  # A cycle of references would keep the weights while the next ones load.
     return scores
 
 
 def _write_samples(out: Path, models: list[Common], scores: list[dict[str, Result]]) -> None:
-    samples = (
-        ({"ckpt": model.ckpt} if len(models) > 1 else {}) | sample
-        for model, results in zip(models, scores, strict=True)
-        for sample in samples_of(results)
-    )
+    lines = []
+    for model, results in zip(models, scores, strict=True):
+        label = {"ckpt": model.ckpt} if len(models) > 1 else {}
+        lines += [json.dumps(label | sample, default=str) + "\n" for sample in samples_of(results)]
     with atomic_write(out) as scratch:
-        scratch.write_text("".join(f"{json.dumps(sample, default=str)}\n" for sample in samples))
+        scratch.write_text("".join(lines))
 
 
 def _report(common: Common, results: dict[str, Result]) -> None:
@@ -105,17 +113,20 @@ def _report(common: Common, results: dict[str, Result]) -> None:
 
 def _report_differences(models: list[Common], scores: list[dict[str, Result]]) -> None:
     checkpoints: list[dict[str, Any]] = []
-    lines: dict[tuple[str, str], list[tuple[str, ...]]] = {}
+    cells_by_metric: dict[tuple[str, str], list[tuple[str, ...]]] = {}
     for number, (model, results) in enumerate(zip(models, scores, strict=True)):
-        paired = differences(scores[0], results, model.ckpt) if number else {}
-        checkpoints.append({"ckpt": model.ckpt, **summary_of(results)})
-        for name, entry in checkpoints[-1]["metrics"].items():
+        is_baseline = number == 0
+        paired = {} if is_baseline else differences(scores[0], results, model.ckpt)
+        summary = summary_of(results)
+        for name, entry in summary["metrics"].items():
             difference, stderr = paired.get(name, (None, None))
             entry |= {"difference": difference, "difference_stderr": stderr}
-            change = (_figure(difference, "+"), _figure(stderr)) if number else ("", "")
-            lines.setdefault(_labels(entry["data"], name), []).append((model.ckpt, *_figures(entry), *change))
+            change = ("", "") if is_baseline else (_figure(difference, "+"), _figure(stderr))
+            cells = (model.ckpt, *_figures(entry), *change)
+            cells_by_metric.setdefault(_labels(entry["data"], name), []).append(cells)
+        checkpoints.append({"ckpt": model.ckpt, **summary})
     header = ("data", "metric", "checkpoint", "value", "std. error", "samples", "difference", "std. error")
-    rows = [(*labels, *line) for labels, several in lines.items() for line in several]
+    rows = [labels + cells for labels, metric_cells in cells_by_metric.items() for cells in metric_cells]
     models[0].report({"checkpoints": checkpoints}, format_columns([header, *rows], left=3))
 
 

@@ -11,7 +11,7 @@ import click
 from jaxmodels.cli.common import Common, max_image_tokens_flag, with_common_flags
 from jaxmodels.cli.inference.generate import checked_options, print_reply, with_sampling_flags
 from jaxmodels.errors import InputError
-from jaxmodels.inputs.media import TOWER_OF
+from jaxmodels.inputs.media import TOWER_OF, Media
 from jaxmodels.progress import log
 
 _HELP = """\
@@ -37,12 +37,12 @@ def chat(common: Common, system: str | None, max_image_tokens: int | None, **fla
     runner = common.load(checkpoint, max_image_tokens=max_image_tokens)
     session = ChatSession(runner)
     messages = with_system([], system)
-    attached = dict[str, list[Any]]()
+    attached: dict[str, list[Media]] = {}
     replies = []
     log.info(_HELP)
     failures = 0
     for line in _typed_messages():
-        word, _, rest = line.partition(" ")
+        word, _, argument = line.partition(" ")
         try:
             if word in ("/quit", "/exit"):
                 break
@@ -52,8 +52,10 @@ def chat(common: Common, system: str | None, max_image_tokens: int | None, **fla
                 attached = {}
             elif word[0] == "/" and word[1:] in TOWER_OF:
                 # Prepared at once, so that a bad file does not cost the message. Terminals quote a dropped file.
-                media = runner.prepare_media(word[1:], Path(rest.strip().strip("'\"")).expanduser())
-                attached.setdefault(word[1:], []).append(media)
+                kind = word[1:]
+                path = Path(argument.strip().strip("'\"")).expanduser()
+                media = runner.prepare_media(kind, path)
+                attached.setdefault(kind, []).append(media)
             elif word == "/help":
                 log.info(_HELP)
             elif word[0] == "/" and word[1:].isalpha():
@@ -78,12 +80,13 @@ def chat(common: Common, system: str | None, max_image_tokens: int | None, **fla
 
 def _typed_messages() -> Iterator[str]:
     interactive = sys.stdin.isatty() and sys.stdout.isatty()
-    lines = list[str]()
+    lines: list[str] = []
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  Importing it gives `input` editing and history.
     while True:
+        marker = ". " if lines else "> "
         try:
-            lines.append(input((". " if lines else "> ") if interactive else ""))
+            lines.append(input(marker if interactive else ""))
         except EOFError:
             if not lines:
                 return

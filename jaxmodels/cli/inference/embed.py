@@ -10,7 +10,7 @@ from jaxmodels.cli.common import (
     overwrite_flag,
     with_common_flags,
 )
-from jaxmodels.cli.inference.folders import Inputs, batch_size_flag, origin_of, protect_file
+from jaxmodels.cli.inference.outputs import ResultWriter, batch_size_flag, open_inputs, origin_of, protect_file
 from jaxmodels.errors import InputError
 from jaxmodels.inputs.media import TOWER_OF
 from jaxmodels.results import write_result
@@ -36,19 +36,22 @@ def embed(
     **paths: Path | None,
 ) -> None:
     """Write an input's float32 features: tokens [tokens, width], or UniTok's embedding [width]."""
-    given = {kind: path for kind, path in paths.items() if path}
-    if len(given) + (text is not None) != 1:
+    inputs_by_kind = {"text": text, **paths}
+    kinds = [kind for kind, source in inputs_by_kind.items() if source is not None]
+    if len(kinds) != 1:
         raise InputError(f"Give exactly one of {', '.join(f'--{kind}' for kind in TOWER_OF)}, --text.")
-    if max_image_tokens and "image" not in given:
+    (kind,) = kinds
+    if max_image_tokens and kind != "image":
         raise InputError("--max-image-tokens goes with --image. Leave it out.")
     if text is not None:
         return _embed_text(common, text, out, overwrite)
-    ((kind, source),) = given.items()
+    (source,) = (path for path in paths.values() if path)
     if kind != "image":
         check_paths([source])
-    inputs = Inputs(source, out)
+    inputs = open_inputs(source, out)
+    writer = ResultWriter(inputs)
     if not overwrite:
-        inputs.protect((out, ".npy"))
+        writer.protect((out, ".npy"))
     runner = common.load_for(kind, tower=TOWER_OF[kind], max_image_tokens=max_image_tokens)
     batch = runner.batch_size(batch_size)
     shape = None
@@ -56,9 +59,9 @@ def embed(
         lambda file: runner.prepare_media(kind, file), lambda media: runner.embed(media, batch), batch
     )
     for file, _, features in results:
-        inputs.write(file, out, ".npy", features)
+        writer.write(file, out, ".npy", features)
         shape = features.shape
-    inputs.report_written(common, out, shape=shape)
+    writer.report(common, out, shape=shape)
 
 
 def _embed_text(common: Common, text: str, out: Path, overwrite: bool) -> None:

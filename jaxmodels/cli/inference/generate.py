@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,29 +16,43 @@ from jaxmodels.data.sources.base import DataOptions
 from jaxmodels.data.sources.splits import VALIDATION_SPLITS
 from jaxmodels.errors import InputError
 from jaxmodels.files import parse_json, read_text
+from jaxmodels.inference.options import (
+    DEFAULT_BATCH_SIZE,
+    DEFAULT_SEED,
+    MAX_NEW_TOKENS,
+    MAX_NEW_TOKENS_WITH_REASONING,
+    SAMPLING_OPTIONS,
+    SamplingOption,
+)
 from jaxmodels.inputs.media import TOWER_OF, TRANSCRIPTION_PROMPT
 from jaxmodels.progress import log, progress
 
 if TYPE_CHECKING:
     from jaxmodels.inference.engine import Event
     from jaxmodels.inference.generation import Reply
+    from jaxmodels.inference.requests import Request
 
-_OWN = "  [default: the checkpoint's]"
-_BATCH_SIZE = 8
-_FOR_DATA = ("out", "limit", "batch_size")
+
+def _sampling_flag(name: str, option: SamplingOption) -> Callable[..., Any]:
+    flag_type: click.ParamType = click.FLOAT
+    if option.flag_has_range:
+        range_type: Any = click.IntRange if option.is_integer else click.FloatRange
+        flag_type = range_type(option.minimum, option.maximum, min_open=option.excludes_minimum)
+    return click.option(
+        f"--{name.replace('_', '-')}", type=flag_type, help=f"{option.help}  [default: the checkpoint's]"
+    )
+
 
 with_sampling_flags = with_flags(
     click.option("--thinking/--no-thinking", default=None, help="Reason before answering.  [default: the template's]"),
-    click.option("--max-new-tokens", type=COUNT, help="[default: the checkpoint's, or 256, or 4096 with reasoning]"),
+    click.option(
+        "--max-new-tokens",
+        type=COUNT,
+        help=f"[default: the checkpoint's, or {MAX_NEW_TOKENS}, or {MAX_NEW_TOKENS_WITH_REASONING} with reasoning]",
+    ),
     click.option("--stop", multiple=True, metavar="TEXT", help="End the answer before this text; repeat for more."),
-    click.option("--temperature", type=click.FloatRange(min=0), help=f"0 is greedy.{_OWN}"),
-    click.option("--top-k", type=click.IntRange(min=0), help=f"0 is no limit.{_OWN}"),
-    click.option("--top-p", type=click.FloatRange(0, 1, min_open=True), help=f"1 is no limit.{_OWN}"),
-    click.option("--min-p", type=click.FloatRange(0, 1), help=f"0 is no limit.{_OWN}"),
-    click.option("--repetition-penalty", type=float, help=f"1 is none.{_OWN}"),
-    click.option("--presence-penalty", type=float, help=f"0 is none.{_OWN}"),
-    click.option("--frequency-penalty", type=float, help=f"0 is none.{_OWN}"),
-    click.option("--seed", type=int, default=0, show_default=True),
+    *(_sampling_flag(name, option) for name, option in SAMPLING_OPTIONS.items()),
+    click.option("--seed", type=int, default=DEFAULT_SEED, show_default=True),
 )
 
 
@@ -65,54 +79,74 @@ def checked_options(flags: dict[str, Any]) -> Any:
 @data_flags("Rows to answer, in place of --prompt.", required=False)
 @click.option("--out", type=PATH, help="The JSON Lines file for the replies to --data. The same command resumes it.")
 @click.option("--limit", type=COUNT, help="Answer only the first rows of --data.")
-@click.option("--batch-size", type=COUNT, help=f"Rows of --data that are answered at once.  [default: {_BATCH_SIZE}]")
+@click.option(
+    "--batch-size", type=COUNT, help=f"Rows of --data that are answered at once.  [default: {DEFAULT_BATCH_SIZE}]"
+)
 def generate(
-    common: Common, prompt: str | None, data: tuple[str, ...], raw: bool, max_image_tokens: int | None, **flags: Any
+    common: Common,
+    prompt: str | None,
+    data: tuple[str, ...],
+    raw: bool,
+    max_image_tokens: int | None,
+    out: Path | None,
+    limit: int | None,
+    batch_size: int | None,
+    **flags: Any,
 ) -> None:
     """Answer a prompt, printing the text as it comes, or every row of a file."""
     media: dict[str, list[Path]] = {kind: list(paths) for kind in TOWER_OF if (paths := flags.pop(kind))}
-    check_paths([flags["tools"], *(path for paths in media.values() for path in paths)], flags["out"])
-    flags["tools"] = flags["tools"] and _read_tools(flags["tools"])
-    if (prompt is None) == (not data):
+    media_files = [path for paths in media.values() for path in paths]
+    check_paths([flags["tools"], *media_files], out)
+    if flags["tools"]:
+        flags["tools"] = _read_tools(flags["tools"])
+    if (prompt is not None) == bool(data):
         raise InputError("Give either --prompt, or --data with --out.")
-    reading = DataOptions.from_flags(flags, default_splits=("test", *VALIDATION_SPLITS))
+    data_options = DataOptions.from_flags(flags, default_splits=("test", *VALIDATION_SPLITS))
     if not data:
-        reading.refuse_without_data(*(f"--{name}".replace("_", "-") for name in _FOR_DATA if flags[name]))
-    out, limit, batch_size = map(flags.pop, _FOR_DATA)
+        flags_for_data = {"--out": out, "--limit": limit, "--batch-size": batch_size}
+        data_options.refuse_without_data(*(flag for flag, value in flags_for_data.items() if value))
     options = checked_options(flags)
-    if prompt is None:
-        if media or not out:
-            raise InputError("With --data, give --out FILE.jsonl, and name each row's media in the row itself.")
-        from jaxmodels.data.sources.opening import open_rows
-        from jaxmodels.inference.batch_file import BatchFile, version_of
-
-        # A file of the first version goes on with the rows as they were read then.
-        rows = open_rows(data, dataclasses.replace(reading, as_version2=version_of(out) == 1))
-        file = BatchFile(rows, limit, out, options, raw=raw)
-        checkpoint = common.open()
-        checkpoint.parts_for("generate")
-        how = [common.compute_dtype, checkpoint.choose_quant(common.quant), max_image_tokens]
-        counts = file.fill(
-            checkpoint,
-            how,
-            lambda: common.load(checkpoint, max_image_tokens=max_image_tokens),
-            batch_size or _BATCH_SIZE,
-        )
-        common.report({"out": str(out), **counts}, f"{out} has {counts['rows']} replies, {counts['new']} of them new.")
+    if prompt is not None:
+        _answer_prompt(common, prompt, media, options, raw, max_image_tokens)
         return
+    if media or not out:
+        raise InputError("With --data, give --out FILE.jsonl, and name each row's media in the row itself.")
+    from jaxmodels.data.sources.opening import open_rows
+    from jaxmodels.inference.batch_file import BatchFile, version_of
+
+    # A file of the first version goes on with the rows as they were read then.
+    rows = open_rows(data, dataclasses.replace(data_options, as_version2=version_of(out) == 1))
+    batch_file = BatchFile(rows, limit, out, options, raw=raw)
+    checkpoint = common.open()
+    checkpoint.parts_for("generate")
+    counts = batch_file.fill(
+        checkpoint,
+        load_settings=[common.compute_dtype, checkpoint.choose_quant(common.quant), max_image_tokens],
+        load=lambda: common.load(checkpoint, max_image_tokens=max_image_tokens),
+        slots=batch_size or DEFAULT_BATCH_SIZE,
+    )
+    common.report({"out": str(out), **counts}, f"{out} has {counts['rows']} replies, {counts['new']} of them new.")
+
+
+def _answer_prompt(
+    common: Common, prompt: str, media: dict[str, list[Path]], options: Any, raw: bool, max_image_tokens: int | None
+) -> None:
     checkpoint = common.open()
     checkpoint.parts_for("generate", *media)
     checkpoint.tokenizer.encode(prompt)  # A bad tokenizer is reported before minutes go into loading.
-    events = common.load(checkpoint, max_image_tokens=max_image_tokens).stream(prompt, raw, options | media)
-    reply = print_reply(events, quiet=common.as_json)
+    runner = common.load(checkpoint, max_image_tokens=max_image_tokens)
+    request: Request = options | media
+    reply = print_reply(runner.stream(prompt, raw, request), quiet=common.as_json)
     if common.as_json:
         common.report(dataclasses.asdict(reply), "")
 
 
 def _read_tools(file: Path) -> list[dict[str, Any]]:
-    given = parse_json(read_text(file), file)
+    schemas = parse_json(read_text(file), file)
+    if isinstance(schemas, dict):
+        schemas = schemas.get("tools", schemas)
     try:
-        tools = [*map(standard_tool, listed(given.get("tools", given) if isinstance(given, dict) else given))]
+        tools = [standard_tool(schema) for schema in listed(schemas)]
     except InputError as error:
         raise InputError(f"{file}: {error}") from error
     if not tools:
@@ -124,16 +158,18 @@ def print_reply(events: Iterator["Event"], *, quiet: bool) -> "Reply":
     """Prints the text as it comes, and then each tool call as a line of JSON. Reasoning goes to stderr."""
     with progress("Generating", None, "token", hidden=not quiet) as bar:
         is_reasoning = False
-        for job, delta in events:
-            reply = job.reply
+        for generation, delta in events:
+            reply = generation.reply
             bar.update()
             if quiet:
                 continue
-            reasoning = delta.reasoning
-            has_ended = bool(delta.text or delta.finish_reason) and (is_reasoning or bool(reasoning))
-            click.echo(f"{reasoning}\n\n" if has_ended else reasoning, nl=False, err=True)
+            if delta.reasoning:
+                is_reasoning = True
+                click.echo(delta.reasoning, nl=False, err=True)
+            if is_reasoning and (delta.text or delta.finish_reason):
+                is_reasoning = False
+                click.echo("\n\n", nl=False, err=True)
             click.echo(delta.text, nl=False)
-            is_reasoning = (is_reasoning or bool(reasoning)) and not has_ended
     if not quiet:
         calls = [json.dumps(call["function"], ensure_ascii=False) for call in reply.tool_calls]
         click.echo("\n".join(["", *calls] if reply.text else calls))
@@ -147,8 +183,10 @@ def print_reply(events: Iterator["Event"], *, quiet: bool) -> "Reply":
 @with_common_flags
 @click.option("--audio", type=PATH, required=True, help="The recording.")
 @click.option("--prompt", default=TRANSCRIPTION_PROMPT, show_default=True, help="What to ask about each clip.")
-@click.option("--max-new-tokens", type=COUNT, help="For each clip.  [default: the checkpoint's, or 256]")
-@click.option("--batch-size", type=COUNT, default=_BATCH_SIZE, show_default=True, help="Clips to transcribe at once.")
+@click.option("--max-new-tokens", type=COUNT, help=f"For each clip.  [default: the checkpoint's, or {MAX_NEW_TOKENS}]")
+@click.option(
+    "--batch-size", type=COUNT, default=DEFAULT_BATCH_SIZE, show_default=True, help="Clips to transcribe at once."
+)
 def transcribe(common: Common, audio: Path, prompt: str, batch_size: int, **flags: Any) -> None:
     """Transcribe a recording. One that is longer than the model's 30 s is cut at pauses."""
     from jaxmodels.inference import transcription
@@ -157,4 +195,4 @@ def transcribe(common: Common, audio: Path, prompt: str, batch_size: int, **flag
     runner = common.load_for("generate", "audio")
     segments = transcription.transcribe(runner, audio, prompt, checked_options(flags), batch_size)
     text = transcription.joined(segments)
-    common.report({"text": text, "segments": [*map(dataclasses.asdict, segments)]}, text)
+    common.report({"text": text, "segments": [dataclasses.asdict(segment) for segment in segments]}, text)

@@ -2,7 +2,6 @@
 
 import functools
 from pathlib import Path
-from typing import Any
 
 import click
 import numpy as np
@@ -10,10 +9,18 @@ from PIL import Image
 
 from jaxmodels import drawing
 from jaxmodels.cli.common import PATH, Common, format_columns, overwrite_flag, with_common_flags
-from jaxmodels.cli.inference.folders import PICTURE_SUFFIXES, Inputs, batch_size_flag, picture_flags, picture_inputs
+from jaxmodels.cli.inference.outputs import (
+    PICTURE_SUFFIXES,
+    ResultWriter,
+    batch_size_flag,
+    open_inputs,
+    open_pictures,
+    picture_flags,
+    report_files,
+)
 from jaxmodels.errors import InputError
 from jaxmodels.files import files_in
-from jaxmodels.inputs.media import LABEL_TEMPLATE
+from jaxmodels.inputs.media import LABEL_TEMPLATE, Media
 from jaxmodels.inputs.pictures.masks import mask_from_logits
 from jaxmodels.settings import split_names
 
@@ -39,25 +46,29 @@ def segment(
     overwrite: bool,
 ) -> None:
     """Give each pixel its class, such as a body part."""
-    inputs = picture_inputs(image, video, out, overlay, logits)
-    inputs.require_suffix(out, ".png")
-    inputs.require_suffix(overlay, *PICTURE_SUFFIXES)
+    from jaxmodels.heads.segmentation import class_names
+
+    inputs = open_pictures(image, video, out, overlay, logits)
+    writer = ResultWriter(inputs)
+    writer.require_suffix(out, ".png")
+    writer.require_suffix(overlay, *PICTURE_SUFFIXES)
     if not overwrite:
-        inputs.protect((out, ".png"), (overlay, ".png"), (logits, ".npy"))
+        writer.protect((out, ".png"), (overlay, ".png"), (logits, ".npy"))
     runner = common.load_for("segment")
+    classes = class_names(runner)
     batch = runner.batch_size(batch_size)
 
     def compute(pictures: list[Image.Image]) -> list[np.ndarray]:
         return runner.segmentation_logits([runner.prepare_media("image", picture) for picture in pictures], batch)
 
-    for file, picture, scores in inputs.results(inputs.picture, compute, batch):
-        mask = mask_from_logits(scores, picture.size)
-        inputs.write(file, out, ".png", Image.fromarray(mask))
+    for file, picture, picture_logits in inputs.results(inputs.picture, compute, batch):
+        mask = mask_from_logits(picture_logits, picture.size)
+        writer.write(file, out, ".png", Image.fromarray(mask))
         if overlay:
-            inputs.write(file, overlay, ".png", drawing.overlay(picture, mask, runner.classes))
+            writer.write(file, overlay, ".png", drawing.overlay(picture, mask, classes))
         if logits:
-            inputs.write(file, logits, ".npy", scores)
-    inputs.report_written(common, out, overlay, logits, classes=runner.classes)
+            writer.write(file, logits, ".npy", picture_logits)
+    writer.report(common, out, overlay, logits, classes=classes)
 
 
 @click.command()
@@ -71,25 +82,26 @@ def encode(
     common: Common, image: Path, out: Path, reconstruction: Path | None, batch_size: int | None, overwrite: bool
 ) -> None:
     """Turn a picture into codes [codebooks, tokens]."""
-    inputs = Inputs(image, out, reconstruction)
-    inputs.require_suffix(reconstruction, *PICTURE_SUFFIXES)
+    inputs = open_inputs(image, out, reconstruction)
+    writer = ResultWriter(inputs)
+    writer.require_suffix(reconstruction, *PICTURE_SUFFIXES)
     if not overwrite:
-        inputs.protect((out, ".npy"), (reconstruction, ".png"))
+        writer.protect((out, ".npy"), (reconstruction, ".png"))
     uses = ("encode", "decode") if reconstruction else ("encode",)
     runner = common.load_for(*uses)
     batch = runner.batch_size(batch_size)
 
-    def compute(media: list[Any]) -> list[tuple[np.ndarray, Any]]:
+    def compute(media: list[Media]) -> list[tuple[np.ndarray, np.ndarray | None]]:
         codes = runner.encode(media, batch)
-        return list(zip(codes, runner.reconstruct(codes, batch) if reconstruction else codes, strict=True))
+        rebuilt = runner.reconstruct(codes, batch) if reconstruction else [None] * len(codes)
+        return list(zip(codes, rebuilt, strict=True))
 
-    for file, seen, (codes, rebuilt) in inputs.results(
-        functools.partial(runner.prepare_media, "image"), compute, batch
-    ):
-        inputs.write(file, out, ".npy", codes)
-        if reconstruction:
-            inputs.write(file, reconstruction, ".png", drawing.side_by_side(seen.arrays[0][0], rebuilt))
-    inputs.report_written(common, out, reconstruction)
+    read = functools.partial(runner.prepare_media, "image")
+    for file, medium, (codes, rebuilt) in inputs.results(read, compute, batch):
+        writer.write(file, out, ".npy", codes)
+        if reconstruction and rebuilt is not None:
+            writer.write(file, reconstruction, ".png", drawing.side_by_side(medium.arrays[0][0], rebuilt))
+    writer.report(common, out, reconstruction)
 
 
 @click.command()
@@ -100,25 +112,28 @@ def encode(
 @overwrite_flag
 def decode(common: Common, codes: Path, out: Path, batch_size: int | None, overwrite: bool) -> None:
     """Turn codes back into a picture."""
-    inputs = Inputs(codes, out, files_in=lambda folder: files_in(folder, [".npy"], ".npy files"))
-    inputs.require_suffix(out, *PICTURE_SUFFIXES, ".npy")
+    from jaxmodels.inference.unitok import checked_codes
+
+    inputs = open_inputs(codes, out, list_files=lambda folder: files_in(folder, [".npy"], ".npy files"))
+    writer = ResultWriter(inputs)
+    writer.require_suffix(out, *PICTURE_SUFFIXES, ".npy")
     if not overwrite:
-        inputs.protect((out, ".png"))
+        writer.protect((out, ".png"))
     runner = common.load_for("decode")
     batch = runner.batch_size(batch_size)
     as_array = out.suffix.lower() == ".npy" and not codes.is_dir()
 
     def read(file: Path) -> np.ndarray:
         try:
-            return runner.checked_codes(np.lib.format.open_memmap(file, "r"))
+            return checked_codes(runner, np.lib.format.open_memmap(file, "r"))
         except InputError as error:
             raise InputError(f"{file}: {error}") from error
         except (OSError, ValueError, EOFError, SyntaxError) as error:
             raise InputError(f"{file} is not a whole .npy array ({error}). Give what `encode` wrote.") from error
 
     for file, _, picture in inputs.results(read, lambda codes: runner.reconstruct(codes, batch), batch):
-        inputs.write(file, out, ".png", picture if as_array else drawing.side_by_side(picture))
-    inputs.report_written(common, out)
+        writer.write(file, out, ".png", picture if as_array else drawing.side_by_side(picture))
+    writer.report(common, out)
 
 
 @click.command()
@@ -129,17 +144,19 @@ def decode(common: Common, codes: Path, out: Path, batch_size: int | None, overw
 @batch_size_flag
 def classify(common: Common, image: Path, labels: str, template: str, batch_size: int | None) -> None:
     """Say which of some labels suits a picture best."""
-    inputs = Inputs(image)
+    from jaxmodels.inference.unitok import ZeroShotClassifier
+
+    inputs = open_inputs(image)
     names = split_names(labels)
     runner = common.load_for("classify")
     batch = runner.batch_size(batch_size)
-    texts = runner.embed_labels(names, template)
-    results = inputs.results(
-        functools.partial(runner.prepare_media, "image"), lambda some: runner.embed(some, batch), batch
-    )
-    ranked = {str(file): runner.rank_labels(embedding, names, texts) for file, _, embedding in results}
-    shown = 1 if image.is_dir() else len(names)
-    rows = [(file, label, f"{each[label]:.1%}") for file, each in ranked.items() for label in list(each)[:shown]]
-    inputs.report(
-        common, {"probabilities": ranked}, format_columns([("picture", "label", "probability"), *rows], left=2)
-    )
+    classifier = ZeroShotClassifier(runner, names, template)
+    read = functools.partial(runner.prepare_media, "image")
+    results = inputs.results(read, lambda media: runner.embed(media, batch), batch)
+    ranked = {str(file): classifier.probabilities(embedding) for file, _, embedding in results}
+    labels_shown = 1 if image.is_dir() else len(names)
+    rows = [("picture", "label", "probability")]
+    for file, probabilities in ranked.items():
+        for label in list(probabilities)[:labels_shown]:
+            rows.append((file, label, f"{probabilities[label]:.1%}"))
+    report_files(common, inputs, {"probabilities": ranked}, format_columns(rows, left=2))

@@ -7,22 +7,24 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from jaxmodels.cli.common import PATH, Common, check_paths, overwrite_flag, with_common_flags
-from jaxmodels.cli.inference.boxes import Boxes
-from jaxmodels.cli.inference.folders import (
+from jaxmodels.cli.inference.outputs import (
     PICTURE_SUFFIXES,
+    ResultWriter,
     batch_size_flag,
+    open_pictures,
     origin_of,
     picture_flags,
-    picture_inputs,
     protect_file,
 )
 from jaxmodels.errors import InputError
+from jaxmodels.inference.input_files import InputFiles
 from jaxmodels.inputs.pictures.boxes import require_labelled_size
 from jaxmodels.progress import log
 from jaxmodels.results import write_result
 
 if TYPE_CHECKING:
     from jaxmodels.heads.base import Subject
+    from jaxmodels.heads.person_boxes import PersonBoxes
 
 # The flags that only some heads can serve.
 _HEADS_OF = {
@@ -50,76 +52,122 @@ _HEADS_OF = {
 @click.option("--mask", type=PATH, help="Normal, pointmap: what `segment` wrote, to leave out the background.")
 @batch_size_flag
 @overwrite_flag
-def predict(common: Common, image: Path | None, video: Path | None, batch_size: int | None, **flags: Any) -> None:
+def predict(
+    common: Common,
+    image: Path | None,
+    video: Path | None,
+    out: Path | None,
+    draw: Path | None,
+    keypoints: Path | None,
+    ply: Path | None,
+    box: tuple[str, ...],
+    boxes: Path | None,
+    mask: Path | None,
+    batch_size: int | None,
+    overwrite: bool,
+) -> None:
     """Find people's keypoints, surface normals, 3D points or alpha matte, by the model's head."""
-    out, draw, keypoints, ply, mask = (flags[name] for name in ("out", "draw", "keypoints", "ply", "mask"))
-    if not (written := [each for each in (out, draw, keypoints, ply) if each]):
-        raise InputError("Say what to write, with --out or --draw, or --keypoints for pose or --ply for a pointmap.")
-    if lost := {each.resolve() for each in written} & {each.resolve() for each in (mask, flags["boxes"]) if each}:
-        raise InputError(f"{lost.pop()} is also an input, and would be lost. Write to another place.")
-    # COCO's tools want the results of all pictures in one file.
-    gathered = keypoints if keypoints and keypoints.suffix.lower() == ".json" else None
-    check_paths([], gathered)
-    inputs = picture_inputs(image, video, out, draw, ply, None if gathered else keypoints)
-    boxes = Boxes(flags["box"], flags["boxes"], [inputs.name(file) for file in inputs.files])
-    people = []
-    if mask and mask.exists() and mask.is_dir() != inputs.are_many:
-        raise InputError(f"--mask {mask} must be a file for one picture, and a folder for a folder or a video.")
-    for path, suffixes in ((out, [".npy"]), (draw, PICTURE_SUFFIXES), (keypoints, [".json"]), (ply, [".ply"])):
-        inputs.require_suffix(path, *suffixes)
-    if not flags["overwrite"]:
-        protect_file(gathered)
-        inputs.protect((out, ".npy"), (draw, ".png"), (ply, ".ply"), (None if gathered else keypoints, ".json"))
-    checkpoint = common.open()
-    parts = checkpoint.parts_for("predict")
-    for flag, heads in _HEADS_OF.items():
-        if flags[flag] and checkpoint.task not in heads:
-            raise InputError(f"--{flag} is for a {' or '.join(heads)} model, not for {checkpoint.task}. Leave it out.")
-    if checkpoint.task == "matting":
-        inputs.require_suffix(draw, ".png", ".webp")  # JPEG has no alpha.
-
     from jaxmodels.heads import HEADS
 
+    outputs = [path for path in (out, draw, keypoints, ply) if path]
+    _check_outputs(outputs, [path for path in (mask, boxes) if path])
+    # COCO's tools want the results of all pictures in one file.
+    coco_file = keypoints if keypoints and keypoints.suffix.lower() == ".json" else None
+    keypoints_folder = None if coco_file else keypoints
+    check_paths([], coco_file)
+    inputs = open_pictures(image, video, out, draw, ply, keypoints_folder)
+    person_boxes = _person_boxes(box, boxes, inputs)
+    if mask and mask.exists() and mask.is_dir() != inputs.are_many:
+        raise InputError(f"--mask {mask} must be a file for one picture, and a folder for a folder or a video.")
+    writer = ResultWriter(inputs)
+    writer.require_suffix(out, ".npy")
+    writer.require_suffix(draw, *PICTURE_SUFFIXES)
+    writer.require_suffix(keypoints, ".json")
+    writer.require_suffix(ply, ".ply")
+    if not overwrite:
+        protect_file(coco_file)
+        writer.protect((out, ".npy"), (draw, ".png"), (ply, ".ply"), (keypoints_folder, ".json"))
+
+    checkpoint = common.open()
+    parts = checkpoint.parts_for("predict")
+    _check_flags_suit(checkpoint.task)
+    if checkpoint.task == "matting":
+        writer.require_suffix(draw, ".png", ".webp")  # JPEG has no alpha.
     task = HEADS[str(checkpoint.task)](checkpoint)
     runner = common.load(checkpoint, parts)
     batch = runner.batch_size(batch_size)
-    found = dict[str, dict[str, Any]]()
 
     def read(file: Path) -> "Subject":
         picture = inputs.picture(file)
-        given = boxes.of(inputs.name(file))
+        people = person_boxes.of(inputs.name(file))
+        mask_file = inputs.output_path(file, mask, ".png") if mask else None
         try:
-            require_labelled_size(given.size, picture.size)
-            subject = task.subject(picture, given.boxes, mask and inputs.place(file, mask, ".png"))
+            require_labelled_size(people.size, picture.size)
+            subject = task.subject(picture, people.boxes, mask_file)
         except InputError as error:
             raise InputError(f"{file}: {error}") from error
         if subject.mask is not None and (subject.mask.all() or not subject.mask.any()):
-            log.warning(
-                "The mask of %s is %s background, which is class 0.", file, "without" if subject.mask.any() else "all"
-            )
+            how_much = "without" if subject.mask.any() else "all"
+            log.warning("The mask of %s is %s background, which is class 0.", file, how_much)
         return subject
 
-    for file, _, result in inputs.results(read, lambda subjects: task.predict(runner, subjects, batch), batch):
+    coco_results = []
+    reported: dict[str, dict[str, Any]] = {}  # By the JSON's key, and then by the picture's name.
+    for file, _, prediction in inputs.results(read, lambda subjects: task.predict(runner, subjects, batch), batch):
+        name = inputs.name(file)
         # Without boxes there is one person, who needs no axis of people.
-        only = 0 if result.keypoints is not None and not (flags["box"] or flags["boxes"]) else slice(None)
+        is_one_person = prediction.keypoints is not None and not (box or boxes)
+        people_index = 0 if is_one_person else slice(None)
         if out:
-            inputs.write(file, out, ".npy", result.raw[only])
+            writer.write(file, out, ".npy", prediction.raw[people_index])
         if draw:
-            inputs.write(file, draw, ".png", result.draw())
-        if gathered:
-            people += boxes.with_ids(inputs.name(file), result.coco())
-        elif keypoints:
-            inputs.write(
-                file, keypoints, ".json", json.dumps(boxes.with_ids(inputs.name(file), result.coco())).encode()
-            )
+            writer.write(file, draw, ".png", prediction.draw())
+        if coco_file:
+            coco_results += person_boxes.with_ids(name, prediction.coco())
+        if keypoints_folder:
+            results = person_boxes.with_ids(name, prediction.coco())
+            writer.write(file, keypoints_folder, ".json", json.dumps(results).encode())
         if ply:
-            inputs.write(file, ply, ".ply", result.ply())
-        if result.keypoints is not None and common.as_json:
-            found.setdefault("keypoints", {})[inputs.name(file)] = result.keypoints[only].tolist()
-        if result.scale is not None:
-            found.setdefault("scale", {})[inputs.name(file)] = result.scale
-    if gathered:
-        write_result(gathered, json.dumps(people).encode(), origin_of(gathered))
-    report = found if inputs.are_many else {key: each.popitem()[1] for key, each in found.items()}
-    names = {"names": task.config.classes} if checkpoint.task == "pose" else {}
-    inputs.report_written(common, *written, task=checkpoint.task, **report, **names)
+            writer.write(file, ply, ".ply", prediction.ply())
+        if prediction.keypoints is not None and common.as_json:
+            reported.setdefault("keypoints", {})[name] = prediction.keypoints[people_index].tolist()
+        if prediction.scale is not None:
+            reported.setdefault("scale", {})[name] = prediction.scale
+    if coco_file:
+        write_result(coco_file, json.dumps(coco_results).encode(), origin_of(coco_file))
+
+    report: dict[str, Any] = {"task": checkpoint.task}
+    for key, by_name in reported.items():
+        report[key] = by_name if inputs.are_many else by_name[inputs.name(inputs.files[0])]
+    if checkpoint.task == "pose":
+        report["names"] = task.config.classes
+    writer.report(common, *outputs, **report)
+
+
+def _check_outputs(outputs: list[Path], input_paths: list[Path]) -> None:
+    if not outputs:
+        raise InputError("Say what to write, with --out or --draw, or --keypoints for pose or --ply for a pointmap.")
+    if lost := {path.resolve() for path in outputs} & {path.resolve() for path in input_paths}:
+        raise InputError(f"{lost.pop()} is also an input, and would be lost. Write to another place.")
+
+
+def _check_flags_suit(head: str | None) -> None:
+    flags = click.get_current_context().params
+    for flag, heads in _HEADS_OF.items():
+        if flags[flag] and head not in heads:
+            raise InputError(f"--{flag} is for a {' or '.join(heads)} model, not for {head}. Leave it out.")
+
+
+def _person_boxes(box_flags: tuple[str, ...], file: Path | None, inputs: InputFiles) -> "PersonBoxes":
+    """Takes --box and --boxes."""
+    from jaxmodels.heads.person_boxes import People, PersonBoxes
+
+    if file is None:
+        boxes = [box.split(",") for box in box_flags]
+        return PersonBoxes(People(boxes or None))
+    if box_flags:
+        raise InputError("Give --box or --boxes, not both.")
+    if not file.exists() and file.name.count(",") == 3:
+        raise InputError(f"--boxes names a file. For the box itself, give --box {file}.")
+    check_paths([file])
+    return PersonBoxes.read(file, [inputs.name(picture) for picture in inputs.files])

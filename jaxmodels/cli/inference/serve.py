@@ -7,6 +7,7 @@ import click
 
 from jaxmodels.cli.common import COUNT, Common, max_image_tokens_flag, with_common_flags
 from jaxmodels.errors import InputError
+from jaxmodels.inference.options import DEFAULT_BATCH_SIZE
 from jaxmodels.progress import log
 
 _LONGEST_DEFAULT_CONTEXT = 8192
@@ -20,7 +21,9 @@ _SECONDS_TO_FINISH = 5
 @click.option("--api-key", envvar="JAXMODELS_API_KEY", show_envvar=True, help="The key that clients must give.")
 @click.option("--no-api-key", is_flag=True, help="Let anyone who can reach --host use the model.")
 @click.option("--name", help="The model's name in the API.  [default: --ckpt]")
-@click.option("--batch-size", type=COUNT, default=8, show_default=True, help="Replies that are written at once.")
+@click.option(
+    "--batch-size", type=COUNT, default=DEFAULT_BATCH_SIZE, show_default=True, help="Replies that are written at once."
+)
 @click.option("--max-queue", type=click.IntRange(min=0), default=128, show_default=True, help="Requests that may wait.")
 @click.option(
     "--max-context",
@@ -61,16 +64,19 @@ def serve(
         checkpoint.parts_for("generate")
         runner = common.load(checkpoint, max_image_tokens=max_image_tokens)
         runner.generation_defaults.updated({})  # A bad generation_config.json would otherwise fail every request.
-        longest = runner.module.decoder_config.max_position_embeddings
-        if (context := max_context or min(longest, _LONGEST_DEFAULT_CONTEXT)) > longest:
-            raise InputError(f"--max-context is {context}. Give at most the model's context, {longest}.")
+        model_context = runner.module.decoder_config.max_position_embeddings
+        context = max_context or min(model_context, _LONGEST_DEFAULT_CONTEXT)
+        if context > model_context:
+            raise InputError(f"--max-context is {context}. Give at most the model's context, {model_context}.")
         name = name or common.ckpt
-        url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+        url_host = f"[{host}]" if ":" in host else host
+        url = f"http://{url_host}:{port}/v1"
         app = make_app(
             runner, name, slots=batch_size, max_queue=max_queue, context=context, api_key=api_key, is_public=no_api_key
         )
         # uvicorn's own settings would send the requests' log to stdout.
-        (requests_log := logging.getLogger("uvicorn.access")).handlers = list(log.handlers)
+        requests_log = logging.getLogger("uvicorn.access")
+        requests_log.handlers = list(log.handlers)
         requests_log.setLevel(logging.INFO)
         common.report({"url": url, "model": name}, f"Serving '{name}' at {url}. Ctrl-C stops it.")
         config = uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=_SECONDS_TO_FINISH)

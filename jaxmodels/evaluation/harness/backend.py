@@ -14,8 +14,9 @@ from jaxmodels.data.rows.cells import listed
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.evaluation.harness.placeholders import interleaved, marked_text, split_at_placeholders
 from jaxmodels.evaluation.task import batches
-from jaxmodels.evaluation.tasks.likelihood import score_continuations
+from jaxmodels.evaluation.tasks.likelihood import Continuations, score_continuations
 from jaxmodels.inference.generation import Generation
+from jaxmodels.inference.passes import Scores
 from jaxmodels.inference.requests import Request
 from jaxmodels.inference.runner import Runner
 from jaxmodels.inference.session import check_prompt
@@ -41,8 +42,8 @@ class Backend(TemplateLM):
         self.cut_replies = 0
         self._runner.require("generate")
         self._builder = PromptBuilder(runner.tokenizer, runner.processor)
-        context = self._runner.module.decoder_config.max_position_embeddings
-        self.max_length = min(max_length or context, context)
+        self._context = runner.module.decoder_config.max_position_embeddings
+        self.max_length = min(max_length or self._context, self._context)
 
     @property
     def eot_token_id(self) -> int:
@@ -79,8 +80,9 @@ class Backend(TemplateLM):
             return text
         # Without a new turn, the model goes on with the last one.
         content = turns[-1]["content"]
-        last = (content if isinstance(content, str) else content[-1].get("text", "")).strip()
-        return text[: text.rindex(last) + len(last)]
+        last_text = content if isinstance(content, str) else content[-1].get("text", "")
+        last_text = last_text.strip()
+        return text[: text.rindex(last_text) + len(last_text)]
 
     def _with_media(self, context: str, sources: dict[str, list[Any]]) -> tuple[str, list[Media]]:
         """Returns the context with each placeholder expanded to its medium's tokens, and the media in order."""
@@ -106,27 +108,31 @@ class Backend(TemplateLM):
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
         # An empty context asks for a choice's prior, which no medium may inform.
         has_media = [bool(request.args[0] and _media_of(request.args)) for request in requests]
-        plain = [request for request, has in zip(requests, has_media, strict=True) if not has]
-        pairs = [dataclasses.replace(request, arguments=request.args[:2]) for request in plain]
-        without = iter(super().loglikelihood(pairs, disable_tqdm) if pairs else [])
-        with_media = iter(
-            self._loglikelihood_with_media([each.args for each in itertools.compress(requests, has_media)])
-        )
-        return [next(with_media if has else without) for has in has_media]
+        text_requests = []
+        media_arguments = []
+        for request, is_multimodal in zip(requests, has_media, strict=True):
+            if is_multimodal:
+                media_arguments.append(request.args)
+            else:
+                text_requests.append(dataclasses.replace(request, arguments=request.args[:2]))
+        text_results = iter(super().loglikelihood(text_requests, disable_tqdm) if text_requests else [])
+        media_results = iter(self._loglikelihood_with_media(media_arguments))
+        return [next(media_results if is_multimodal else text_results) for is_multimodal in has_media]
 
     def _loglikelihood_with_media(self, requests: list[Any]) -> list[tuple[float, bool]]:
         # The choices of one document come in a row, and share the object that holds its media.
-        documents = [list(same) for _, same in itertools.groupby(requests, lambda args: (args[0], id(args[2])))]
+        documents = [list(group) for _, group in itertools.groupby(requests, lambda args: (args[0], id(args[2])))]
         results = []
         for batch in batches(documents, self._batch_size, "Scoring", "context"):
             scored = score_continuations(self._runner, [self._continuations(document) for document in batch])
             for args, scores in zip(itertools.chain(*batch), itertools.chain(*scored), strict=True):
-                results.append((float(scores.logprobs.sum()), bool(scores.greedy.all())))
+                results.append(_loglikelihood(scores))
                 self.cache_hook.add_partial("loglikelihood", args, results[-1])
         return results
 
-    def _continuations(self, requests: list[Any]) -> tuple[int, list[Prompt]]:
-        text, media = self._with_media(requests[0][0], _media_of(requests[0]))
+    def _continuations(self, requests: list[Any]) -> Continuations:
+        first_arguments = requests[0]
+        text, media = self._with_media(first_arguments[0], _media_of(first_arguments))
         # As for text, the spaces that end a context count as the continuation's.
         context = self._builder.tokenize(text.rstrip(), media)
         shared = len(context.token_ids)
@@ -135,35 +141,44 @@ class Backend(TemplateLM):
             ids = context.token_ids + tuple(self.tok_encode(text + ending)[shared:])
             prompts.append(dataclasses.replace(context, token_ids=ids))
             self._check_length(prompts[-1], self.max_length + 1)
-        return shared, prompts
+        return Continuations(shared, prompts)
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         # The harness never reads a text's last token, and so fits one more than a prompt may hold here.
-        longest = min(self.max_length + 1, self._runner.module.decoder_config.max_position_embeddings)
-        sharing: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+        longest = min(self.max_length + 1, self._context)
+        requests_by_context: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         for number, (_, context, ending) in enumerate(requests):
             if len(ending) >= longest:
                 raise InputError(f"A continuation has {len(ending)} tokens. Give one of under {longest}.")
-            sharing[tuple(context[len(ending) - longest :])].append(number)
+            room = longest - len(ending)
+            requests_by_context[tuple(context[-room:])].append(number)
         if cut := sum(len(context) + len(ending) > longest for _, context, ending in requests):
             log.warning("%d contexts were cut from the left, to fit in %d tokens.", cut, longest)
+        texts = [request[0] for request in requests]
+        endings = [request[2] for request in requests]
+
+        def continuations(context: tuple[int, ...]) -> Continuations:
+            prompts = [Prompt((*context, *endings[number])) for number in requests_by_context[context]]
+            return Continuations(len(context), prompts)
+
         results = {}
-        for batch in batches(sorted(sharing, key=len, reverse=True), self._batch_size, "Scoring", "context"):
-            whole = [(len(each), [Prompt((*each, *requests[number][2])) for number in sharing[each]]) for each in batch]
-            numbers = (number for context in batch for number in sharing[context])
-            for number, scores in zip(numbers, itertools.chain(*score_continuations(self._runner, whole)), strict=True):
-                results[number] = float(scores.logprobs.sum()), bool(scores.greedy.all())
-                if requests[number][0]:
-                    self.cache_hook.add_partial("loglikelihood", requests[number][0], results[number])
+        longest_first = sorted(requests_by_context, key=len, reverse=True)
+        for batch in batches(longest_first, self._batch_size, "Scoring", "context"):
+            scored = score_continuations(self._runner, [continuations(context) for context in batch])
+            for context, context_scores in zip(batch, scored, strict=True):
+                for number, scores in zip(requests_by_context[context], context_scores, strict=True):
+                    results[number] = _loglikelihood(scores)
+                    if texts[number]:
+                        self.cache_hook.add_partial("loglikelihood", texts[number], results[number])
         return [results[number] for number in range(len(requests))]
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        size = min(self.max_length, self._runner.module.decoder_config.max_position_embeddings - 1)
+        size = min(self.max_length, self._context - 1)
         texts = [self.tok_encode(request.args[0]) for request in requests]
         windows = [list(get_rolling_token_windows(ids, self.prefix_token_id, size, 1)) for ids in texts]
         totals = []
-        for request, own in zip(requests, batches(windows, 1, "Scoring", "text"), strict=True):
-            scores = self._loglikelihood_tokens([(None, *make_disjoint_window(window)) for window in own[0]])
+        for request, (text_windows,) in zip(requests, batches(windows, 1, "Scoring", "text"), strict=True):
+            scores = self._loglikelihood_tokens([(None, *make_disjoint_window(window)) for window in text_windows])
             totals.append(sum(logprob for logprob, _ in scores))
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, totals[-1])
         return totals
@@ -171,33 +186,38 @@ class Backend(TemplateLM):
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         # The settings are checked for all requests first. Prompts are made as slots come free, since media are large.
         settings = [self._settings(request.args[1]) for request in requests]
-        rooms = [self.max_length - each["max_new_tokens"] for each in settings]
+        rooms = [self.max_length - options["max_new_tokens"] for options in settings]
         texts = [""] * len(requests)
         cut = 0
 
-        def job(number: int) -> Generation:
+        def start(number: int) -> Generation:
             nonlocal cut
-            whole = self._prompt(requests[number].args, rooms[number])
-            cut += len(whole.token_ids) > rooms[number]
-            prompt = dataclasses.replace(whole, token_ids=whole.token_ids[-rooms[number] :])
+            room = rooms[number]
+            prompt = self._prompt(requests[number].args, room)
+            if len(prompt.token_ids) > room:
+                cut += 1
+                prompt = dataclasses.replace(prompt, token_ids=prompt.token_ids[-room:])
             return self._runner.job(prompt, settings[number], number)
 
         with progress("Generating", len(requests), "prompt") as bar:
-            for done in self._runner.engine(min(self._batch_size, len(requests))).finish(
-                map(job, range(len(requests)))
-            ):
-                texts[done.number] = done.reply.answer
-                self.cut_replies += done.reply.finish_reason != "stop"
-                self.cache_hook.add_partial("generate_until", requests[done.number].args, done.reply.answer)
+            engine = self._runner.engine(min(self._batch_size, len(requests)))
+            for generation in engine.finish(start(number) for number in range(len(requests))):
+                reply = generation.reply
+                texts[generation.number] = reply.answer
+                if reply.finish_reason != "stop":
+                    self.cut_replies += 1
+                self.cache_hook.add_partial("generate_until", requests[generation.number].args, reply.answer)
                 bar.update()
         if cut:
             log.warning("%d prompts were cut from the left, to fit with a reply in %d tokens.", cut, self.max_length)
         return texts
 
-    def _settings(self, of_task: dict[str, Any]) -> Request:
-        options: Any = dict(normalize_gen_kwargs(of_task))
-        until, new_tokens, _ = (options.pop(key) for key in ("until", "max_gen_toks", "do_sample"))
-        if unknown := options.keys() - {*_SAMPLING_KEYS}:
+    def _settings(self, generation_kwargs: dict[str, Any]) -> Request:
+        options: Any = dict(normalize_gen_kwargs(generation_kwargs))
+        until = options.pop("until")
+        new_tokens = options.pop("max_gen_toks")
+        del options["do_sample"]
+        if unknown := options.keys() - set(_SAMPLING_KEYS):
             raise InputError(f"The task asks for {first_few(unknown)}. Only {', '.join(_SAMPLING_KEYS)} are supported.")
         if new_tokens >= self.max_length:
             raise InputError(f"max_gen_toks is {new_tokens}. Give fewer than the model's {self.max_length} positions.")
@@ -206,15 +226,21 @@ class Backend(TemplateLM):
     def _prompt(self, args: Any, room: int) -> Prompt:
         if not (sources := _media_of(args)):
             return Prompt(tuple(self.tok_encode(args[0])))
-        prompt = self._builder.tokenize(*self._with_media(args[0], sources))
+        text, media = self._with_media(args[0], sources)
+        prompt = self._builder.tokenize(text, media)
         self._check_length(prompt, room)
         return prompt
 
 
+def _loglikelihood(scores: Scores) -> tuple[float, bool]:
+    """Returns a continuation's log-probability, and whether greedy decoding would have written it."""
+    return float(scores.logprobs.sum()), bool(scores.greedy.all())
+
+
 def _media_of(args: Any) -> dict[str, list[Any]]:
     """Returns a request's media by kind. The harness puts them after its two other arguments."""
-    given = args[2] if len(args) > 2 else {}
-    return {kind: sources for kind, key in _MEDIA_KEYS.items() if (sources := listed(given.get(key)))}
+    media = args[2] if len(args) > 2 else {}
+    return {kind: sources for kind, key in _MEDIA_KEYS.items() if (sources := listed(media.get(key)))}
 
 
 def _with_parts(turn: dict[str, str], kinds: Collection[str]) -> dict[str, Any]:

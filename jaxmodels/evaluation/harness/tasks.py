@@ -22,6 +22,7 @@ from jaxmodels.evaluation.harness.results import results_of
 from jaxmodels.evaluation.named import NAMED_TASKS
 from jaxmodels.evaluation.suite import TASKS
 from jaxmodels.evaluation.task import EvalOptions, Result, Scoring
+from jaxmodels.inference.options import DEFAULT_BATCH_SIZE
 from jaxmodels.inference.runner import Runner
 from jaxmodels.progress import log
 
@@ -73,28 +74,32 @@ class HarnessTasks:
             return self._manager.load(self._names)
 
     def _run(self, runner: Runner) -> dict[str, Result]:
-        backend = Backend(runner, self._options.batch_size or 8, self._options.window, thinking=False)
+        backend = Backend(runner, self._options.batch_size or DEFAULT_BATCH_SIZE, self._options.window, thinking=False)
         results: dict[str, Result] = {}
         for with_template, tasks in self._by_template().items():
             if with_template and not self._apply_chat_template:
                 log.info("Tasks with media go through the chat template. --raw turns that off.")
             settings = {"limit": self._limit, "num_fewshot": self._examples, "apply_chat_template": with_template}
             with self._calling_the_harness():
-                found = lm_eval.simple_evaluate(backend, tasks=tasks, task_manager=self._manager, **settings)
-            results |= results_of(found, self._loaded, paired=self._paired)
+                output = lm_eval.simple_evaluate(backend, tasks=tasks, task_manager=self._manager, **settings)
+            results |= results_of(output, self._loaded, paired=self._paired)
         # The harness mixes the requests of its tasks, so only their total is known.
         first = next(iter(results))
-        return results | {first: dataclasses.replace(results[first], cut_replies=backend.cut_replies)}
+        results[first] = dataclasses.replace(results[first], cut_replies=backend.cut_replies)
+        return results
 
     def _by_template(self) -> dict[bool, list[Any]]:
         """Sorts the outermost groups and tasks by whether they get the chat template, which is set for a whole run."""
         groups = self._loaded["groups"]
-        runs = dict[bool, list[Any]]()
-        inner = {child for group in groups.values() for child in group.child_names}
+        runs: dict[bool, list[Any]] = {}
+        children = {child for group in groups.values() for child in group.child_names}
         for name, item in (groups | self._loaded["tasks"]).items():
-            if name not in inner:
-                has_media = any(map(_media_kinds, item.get_all_tasks() if name in groups else [item]))
-                runs.setdefault(self._apply_chat_template or (has_media and not self._options.raw), []).append(item)
+            if name in children:
+                continue
+            tasks = item.get_all_tasks() if name in groups else [item]
+            has_media = any(_media_kinds(task) for task in tasks)
+            with_template = self._apply_chat_template or (has_media and not self._options.raw)
+            runs.setdefault(with_template, []).append(item)
         return runs
 
     @contextlib.contextmanager

@@ -44,21 +44,29 @@ class ChartQa(PictureQuestions):
 
 def _final_answer(reply: str) -> str:
     """Returns the first line after the last "answer:", without its markdown."""
-    _, *after = re.split(r"(?:[aA]nswer\**:\**|(?i:answer:))", reply)
-    return re.sub(r"[][()*_]", "", after[-1].strip().partition("\n")[0].strip()) if after else ""
+    pieces = re.split(r"(?:[aA]nswer\**:\**|(?i:answer:))", reply)
+    if len(pieces) == 1:
+        return ""
+    first_line, _, _ = pieces[-1].strip().partition("\n")
+    return re.sub(r"[][()*_]", "", first_line.strip())
 
 
-def _is_close(given: str, answer: str) -> bool:
+def _is_close(stated: str, answer: str) -> bool:
     """Numbers may be 5% off, and a percentage may be written as a fraction. Texts must be equal but for case."""
-    given = _cleaned(given)
+    stated = _cleaned(stated)
     answer = _cleaned(answer)
-    if (value := _number(given.strip().rstrip("%"))) is None or (right := _number(answer.strip().rstrip("%"))) is None:
-        if given and len(answer) == 1 and answer.isalpha():
-            return given[0].lower() == answer.lower()
-        return given.rstrip(string.punctuation).lower() == answer.lower()
-    pairs = [(value, right)]
-    pairs += [(value / 100, right)] * given.endswith("%") + [(value, right / 100)] * answer.endswith("%")
-    return any(abs(first - second) / max(abs(second), 1e-10) <= _TOLERANCE for first, second in pairs)
+    stated_value = _number(stated.strip().rstrip("%"))
+    true_value = _number(answer.strip().rstrip("%"))
+    if stated_value is None or true_value is None:
+        if stated and len(answer) == 1 and answer.isalpha():
+            return stated[0].lower() == answer.lower()
+        return stated.rstrip(string.punctuation).lower() == answer.lower()
+    pairs = [(stated_value, true_value)]
+    if stated.endswith("%"):
+        pairs.append((stated_value / 100, true_value))
+    if answer.endswith("%"):
+        pairs.append((stated_value, true_value / 100))
+    return any(abs(value - target) / max(abs(target), 1e-10) <= _TOLERANCE for value, target in pairs)
 
 
 def _cleaned(text: str) -> str:
@@ -75,7 +83,8 @@ def _number(text: str) -> float | None:
 
 
 def _mentions(reply: str, answer: str) -> bool:
-    if (number := _number(answer)) is None or not math.isfinite(number):
+    number = _number(answer)
+    if number is None or not math.isfinite(number):
         return any(form.format(answer).lower() in reply for form in ("is {}", "was {}", "are {}", " {}.", "\n\n{}"))
     shortest = int(number) if number.is_integer() else number
     return f"{shortest}" in reply or f"{shortest:,}" in reply

@@ -20,5 +20,9 @@ class DocVqa(PictureQuestions):
 
 
 def _similarity(reply: str, answer: str) -> float:
-    edits = Levenshtein.distance(*(" ".join(text.lower().split()) for text in (reply, answer)))
+    edits = Levenshtein.distance(_normalized(reply), _normalized(answer))
     return 1 - edits / max(len(reply), len(answer), 1)
+
+
+def _normalized(text: str) -> str:
+    return " ".join(text.lower().split())

@@ -48,7 +48,7 @@ class Mmmu(ReplyTask):
         text = row.required_text("prompt", "the question")
         options = _options(row)
         answers = _answers(row)
-        if options and not {*answers} <= {*_LETTERS[: len(options)]}:
+        if options and not set(answers) <= set(_LETTERS[: len(options)]):
             row.refuse("answer", "the letter of an option")
         lines = "\n".join(f"({letter}) {option}" for letter, option in zip(_LETTERS, options, strict=False))
         text = f"{text}\n\n{lines}\n\n{_CHOOSE}" if options else f"{text}\n\n{_ANSWER}"
@@ -59,7 +59,8 @@ class Mmmu(ReplyTask):
     def question(self, runner: Runner, row: Row, turns: list[Turn], *, await_reply: bool = True) -> Prompt:
         if self.options.raw:  # A raw prompt would put all the pictures first, and options may be pictures.
             text, media = marked_text(runner, turns[0]["content"])
-            parts = [*({"type": "image", "image": each} for each in media), {"type": "text", "text": text}]
+            parts: list[dict[str, Any]] = [{"type": "image", "image": medium} for medium in media]
+            parts.append({"type": "text", "text": text})
             turns = [{"role": "user", "content": parts}]
         return super().question(runner, row, turns, await_reply=await_reply)
 
@@ -78,7 +79,8 @@ def _as_list(cell: Any) -> Any:
     """The data set stores lists as Python spells them."""
     if isinstance(cell, str) and cell.startswith("["):
         with contextlib.suppress(ValueError, SyntaxError, TypeError):
-            if isinstance(value := ast.literal_eval(cell), list):
+            value = ast.literal_eval(cell)
+            if isinstance(value, list):
                 return value
     return cell
 
@@ -94,25 +96,29 @@ def _options(row: Row) -> tuple[str, ...]:
 
 
 def _answers(row: Row) -> tuple[str, ...]:
-    given = row.take("answer")
-    spelt = _as_list(given)
+    cell = row.take("answer")
+    items = listed(_as_list(cell))
     # A list of texts holds alternatives, while "[0, 1]" is one answer.
-    answers = tuple(map(str, listed(spelt if all(isinstance(each, str) for each in listed(spelt)) else given)))
-    if not answers or any(each.strip() in ("", "?") for each in answers):
+    if not all(isinstance(item, str) for item in items):
+        items = listed(cell)
+    answers = tuple(str(item) for item in items)
+    if not answers or any(answer.strip() in ("", "?") for answer in answers):
         row.refuse("answer", "the right answer, so choose a --split that has answers")
     return answers
 
 
 def _pictures(row: Row, text: str) -> list[Any]:
     """Returns a picture for each placeholder. One may be shown several times."""
-    cells = dict(enumerate(row.media_sources("image"), 1)) or {n: row.values.get(f"image_{n}") for n in range(1, 8)}
-    held = {number: cell for number, cell in cells.items() if not is_empty(cell)}
-    shown = [*map(int, _PLACEHOLDER.findall(text))]
-    if absent := sorted({*shown} - held.keys()):
+    cells: dict[int, Any] = dict(enumerate(row.media_sources("image"), 1))
+    if not cells:
+        cells = {number: row.values.get(f"image_{number}") for number in range(1, 8)}
+    pictures = {number: cell for number, cell in cells.items() if not is_empty(cell)}
+    shown = [int(number) for number in _PLACEHOLDER.findall(text)]
+    if absent := sorted(set(shown) - pictures.keys()):
         row.fail(f"it has <image {absent[0]}>, and no picture in `image_{absent[0]}`. Add one, or remove the tag")
-    if held.keys() - {*shown}:
+    if pictures.keys() - set(shown):
         row.notes.add("A picture that neither the question nor an option names is not shown, as in the harness.")
-    return [row.located("image", unwrapped(held[number])) for number in shown]
+    return [row.located("image", unwrapped(pictures[number])) for number in shown]
 
 
 def _judged(reply: str, question: Any) -> dict[str, Any]:
@@ -122,14 +128,14 @@ def _judged(reply: str, question: Any) -> dict[str, Any]:
             "correct_by_authors_rule": states_answer(reply, question.answers),
         }
     chosen = named_option(reply, question.options)
-    found = chosen_option(reply, question.options)
+    authors_choice = chosen_option(reply, question.options)
     # The guess depends only on the question, so that it adds no noise to the difference between two models.
     guess = _LETTERS[question.seed % len(question.options)]
     return {
         "chosen": chosen,
         "correct": chosen in question.answers,
-        "guessed": not found,
-        "correct_by_authors_rule": (found or guess) in question.answers,
+        "guessed": not authors_choice,
+        "correct_by_authors_rule": (authors_choice or guess) in question.answers,
     }
 
 
@@ -139,28 +145,37 @@ def chosen_option(reply: str, options: Sequence[str]) -> str | None:
         reply = reply.strip(mark)
     reply = f" {reply} "
     letters = _LETTERS[: len(options)]
-    searches = [[reply.rfind(form.format(letter)) for letter in letters] for form in ("({})", " {} ")]
+    searches = [
+        [reply.rfind(f"({letter})") for letter in letters],
+        [reply.rfind(f" {letter} ") for letter in letters],
+    ]
     if len(reply.split()) > 5:
         searches.append([reply.lower().rfind(option.lower()) for option in options])
-    return next((letters[places.index(max(places))] for places in searches if max(places) >= 0), None)
+    for positions in searches:
+        if max(positions) >= 0:
+            return letters[positions.index(max(positions))]
+    return None
 
 
 def states_answer(reply: str, answers: Sequence[str]) -> bool:
     """Tells whether a conclusion of the reply holds an answer's text, or its number to two decimal places."""
     conclusions = _conclusions(reply.strip().strip(".").lower())
-    numbers = [found[0] for text in conclusions for form in _NUMBERS for found in re.finditer(form, text)]
-    stated, right = ([form for text in texts for form in _forms(text)] for texts in ([*conclusions, *numbers], answers))
-    return any(
-        answer in given if isinstance(answer, str) and isinstance(given, str) else answer == given
-        for given in stated
-        for answer in right
-    )
+    numbers = [match[0] for text in conclusions for pattern in _NUMBERS for match in re.finditer(pattern, text)]
+    stated_forms = [form for text in (*conclusions, *numbers) for form in _forms(text)]
+    answer_forms = [form for text in answers for form in _forms(text)]
+    return any(_holds(stated, answer) for stated in stated_forms for answer in answer_forms)
+
+
+def _holds(stated: str | float, answer: str | float) -> bool:
+    if isinstance(stated, str) and isinstance(answer, str):
+        return answer in stated
+    return answer == stated
 
 
 def _conclusions(reply: str) -> list[str]:
     """Returns the shortest ending of each line that follows a lead, or the whole reply if no line has one."""
     lines = reply.split("\n")
-    found = []
+    conclusions = []
     for number, line in enumerate(lines, 1):
         shortest = ""
         leads = (*_LEADS, "=") if number == len(lines) else _LEADS
@@ -169,8 +184,8 @@ def _conclusions(reply: str) -> list[str]:
             if lead in line and (not shortest or len(ending) < len(shortest)):
                 shortest = ending
         if shortest not in ("", *":,.!?;'"):
-            found.append(shortest)
-    return found or [reply]
+            conclusions.append(shortest)
+    return conclusions or [reply]
 
 
 def _forms(text: str) -> list[str] | list[float]:

@@ -13,14 +13,15 @@ _NO_WORD = r"(?!(?<=[AI]) (?!is\b|was\b|and\b|or\b|because\b|since\b|seems\b|fit
 
 
 def without_markup(reply: str) -> str:
-    return _MARKUP.sub(lambda found: found[1] or "", reply).strip()
+    return _MARKUP.sub(lambda match: match[1] or "", reply).strip()
 
 
 def named_option(reply: str, options: Sequence[str]) -> str | None:
     """Returns the letter that the reply concludes with, starts with or names last, or that of the option it quotes."""
     letters = string.ascii_uppercase[: len(options)]
     text = without_markup(reply)
-    if (alone := text.strip("()[].: ").upper()) in list(letters):
+    alone = text.strip("()[].: ").upper()
+    if alone in list(letters):
         return alone
     letter = rf"(?<![\w'-])([{letters}])(?![\w'])"
     mention = rf"(?i:option |choice )?[(\[]?{letter}[)\]]?"
@@ -31,14 +32,16 @@ def named_option(reply: str, options: Sequence[str]) -> str | None:
         rf"[(\[]{letter}[)\]]",
     )
     for form in forms:
-        if found := re.findall(form, text):
-            return found[-1]
+        if mentioned := re.findall(form, text):
+            return mentioned[-1]
     quoted = [letter for letter, option in zip(letters, options, strict=True) if _quotes(text, option)]
-    found = re.findall(letter + _NO_WORD, text)
+    mentioned = re.findall(letter + _NO_WORD, text)
     # An option's own text may hold a letter, as "Vitamin A" does.
-    if len(quoted) == 1 and all(each in options[letters.index(quoted[0])] for each in found):
-        return quoted[0]
-    return found[-1] if found else None
+    if len(quoted) == 1:
+        quoted_option = options[letters.index(quoted[0])]
+        if all(mentioned_letter in quoted_option for mentioned_letter in mentioned):
+            return quoted[0]
+    return mentioned[-1] if mentioned else None
 
 
 def _quotes(text: str, option: str) -> bool:

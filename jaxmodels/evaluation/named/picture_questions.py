@@ -30,5 +30,6 @@ class PictureQuestions(ReplyTask):
 
     def run(self, runner: Runner) -> Result:
         scored = [(sample, self.scores(sample["reply"], example.answers)) for example, sample in self.replies(runner)]
-        metrics = {name: ratio([scores[name] for _, scores in scored]) for name in scored[0][1]}
+        _, first_scores = scored[0]
+        metrics = {name: ratio([scores[name] for _, scores in scored]) for name in first_scores}
         return Result(metrics, [sample | scores for sample, scores in scored])

@@ -18,11 +18,11 @@ from jaxmodels.settings import split_names
 
 
 class _InTurn(Rows):
-    """Takes a row from each table in turn, so that the first few rows cover all subjects."""
+    """Takes a row from each data source in turn, so that the first few rows cover all subjects."""
 
-    def __init__(self, tables: Sequence[DataSource], options: DataOptions) -> None:
-        super().__init__(tables, options)
-        self._order = np.argsort(np.concatenate([np.arange(len(table)) for table in tables]), kind="stable")
+    def __init__(self, sources: Sequence[DataSource], options: DataOptions) -> None:
+        super().__init__(sources, options)
+        self._order = np.argsort(np.concatenate([np.arange(len(source)) for source in sources]), kind="stable")
 
     def __getitem__(self, number: int) -> Row:
         return super().__getitem__(int(self._order[number]))
@@ -38,36 +38,39 @@ def open_benchmark(benchmark: Benchmark, data: Sequence[str], options: DataOptio
         log.info("Reading the %s split of %s.", options.split, data[0])
     options = replace(options, default_splits=(benchmark.split, *options.default_splits))
 
-    def tables(subset: str | None) -> Sequence[DataSource]:
-        found = open_rows(data, replace(options, subset=subset)).tables
+    def open_subset(subset: str | None) -> Sequence[DataSource]:
+        sources = open_rows(data, replace(options, subset=subset)).tables
         if subset:
-            for table in found:
-                if table.name in data:  # Messages would otherwise give every subset the same name.
-                    table.name = f"{table.name} ({subset})"
-        return found
+            for source in sources:
+                if source.name in data:  # Messages would otherwise give every subset the same name.
+                    source.name = f"{source.name} ({subset})"
+        return sources
 
     subsets: Sequence[str | None]
     if options.subset:
         subsets = split_names(options.subset)
     elif benchmark.pooled:
-        pool = [table for subset in (benchmark.subsets if is_like_hub else [None]) for table in tables(subset)]
+        subsets = benchmark.subsets if is_like_hub else [None]
+        pool = [source for subset in subsets for source in open_subset(subset)]
         rows = _InTurn(pool, _with_columns(benchmark, pool, options))
         rows.name = ", ".join(data)
         return {None: rows}
     else:
-        subsets = [each for each in benchmark.subsets if is_like_hub or (folder / each).is_dir()] or [None]
-    opened = {subset: tables(subset) for subset in subsets}
+        subsets = [subset for subset in benchmark.subsets if is_like_hub or (folder / subset).is_dir()] or [None]
+    sources_by_subset = {subset: open_subset(subset) for subset in subsets}
     return {
-        subset: Rows(own, _with_columns(benchmark, own, replace(options, subset=subset)))
-        for subset, own in opened.items()
+        subset: Rows(sources, _with_columns(benchmark, sources, replace(options, subset=subset)))
+        for subset, sources in sources_by_subset.items()
     }
 
 
-def _with_columns(benchmark: Benchmark, tables: Sequence[DataSource], options: DataOptions) -> DataOptions:
+def _with_columns(benchmark: Benchmark, sources: Sequence[DataSource], options: DataOptions) -> DataOptions:
     """Adds the benchmark's own columns to the user's, where the data has them and the user has named no others."""
-    given = options.columns
-    present = Rows(tables, options).as_written(0)
-    own = Columns.parse(benchmark.columns).pairs
-    usual = [(field, column) for field, column in own if column in present and not given.names(field)]
+    user_columns = options.columns
+    first_row = Rows(sources, options).as_written(0)
+    benchmark_pairs = Columns.parse(benchmark.columns).pairs
+    usual = [
+        (field, column) for field, column in benchmark_pairs if column in first_row and not user_columns.names(field)
+    ]
     unread = Columns.parse({"ignore": split_names(benchmark.unread)}).pairs
-    return replace(options, columns=Columns((*given.pairs, *usual, *unread)))
+    return replace(options, columns=Columns((*user_columns.pairs, *usual, *unread)))

@@ -22,14 +22,14 @@ class NamedTasks:
         self,
         names: Sequence[str],
         data: Sequence[str],
-        reading: DataOptions,
+        data_options: DataOptions,
         options: EvalOptions,
         limit: int | None,
         max_new_tokens: int | None,
     ) -> None:
         self._names = names
         self._data = data
-        self._reading = reading
+        self._data_options = data_options
         self._options = options
         self._limit = limit
         self._max_new_tokens = max_new_tokens
@@ -47,16 +47,17 @@ class NamedTasks:
         tasks = {}
         for name in self._names:
             benchmark = NAMED_TASKS[name]
-            make = pkgutil.resolve_name(f"{__package__}.{benchmark.task}")
+            task_class = pkgutil.resolve_name(f"{__package__}.{benchmark.task}")
             options = replace(self._options, max_new_tokens=self._max_new_tokens or benchmark.max_new_tokens)
-            for subset, rows in open_benchmark(benchmark, self._data, self._reading).items():
+            for subset, rows in open_benchmark(benchmark, self._data, self._data_options).items():
                 self.rows.append(rows)
-                tasks[f"{name}/{subset}" if subset else name] = make(rows, options, self._limit)
+                tasks[f"{name}/{subset}" if subset else name] = task_class(rows, options, self._limit)
         return tasks
 
 
 def _run(tasks: dict[str, Task], runner: Runner) -> dict[str, Result]:
-    return {
-        name: replace(result, metrics={f"{name}/{key}": metric for key, metric in result.metrics.items()})
-        for name, result in run_tasks(tasks, runner).items()
-    }
+    results = {}
+    for name, result in run_tasks(tasks, runner).items():
+        metrics = {f"{name}/{key}": metric for key, metric in result.metrics.items()}
+        results[name] = replace(result, metrics=metrics)
+    return results

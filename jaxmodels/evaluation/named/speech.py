@@ -11,14 +11,14 @@ from jaxmodels.errors import InputError
 from jaxmodels.evaluation.task import EvalOptions
 from jaxmodels.evaluation.tasks.answers import AnsweredRow, WordErrorRate
 from jaxmodels.inputs.prompt import user_turn
+from jaxmodels.settings import split_names
 
 _PROMPT = "Please recognize the speech and only output the recognized content:"
 
 # Each language by the start of its subset's name, and as the `language` column has it.
 _ENGLISH = ("en", "english")
-_WITHOUT_SPACES = (
-    *("cmn", "yue", "ja", "th", "lo", "my"),
-    *("mandarin chinese", "cantonese chinese", "japanese", "thai", "lao", "burmese"),
+_WITHOUT_SPACES = split_names(
+    "cmn, yue, ja, th, lo, my, mandarin chinese, cantonese chinese, japanese, thai, lao, burmese"
 )
 
 
@@ -46,6 +46,7 @@ class _Transcription(WordErrorRate):
 
     def parse(self, row: Row) -> AnsweredRow:
         """Takes a transcript such as "hmm" too, which is normalised to nothing. Its clip may still have insertions."""
+        # A field that --columns names comes first.
         fields = sorted(("caption", "text", "answer"), key=lambda name: not row.columns.names(name))
         field = next((name for name in fields if name in row), "answer")
         transcript = row.required_text(field, "the transcript")
@@ -68,6 +69,7 @@ class Fleurs(_Transcription):
         super().__init__(rows, options, limit, str(language))
 
     def parse(self, row: Row) -> AnsweredRow:
-        if (language := row.values.get("language")) != self._language:
+        language = row.values.get("language")
+        if language != self._language:
             row.fail(f"its language is {language}, and the first row's {self._language}. Choose one with --subset")
         return super().parse(row)

@@ -45,22 +45,28 @@ class ReplyTask(Task):
         return [example.messages]
 
     def replies(self, runner: Runner) -> Iterator[tuple[AnsweredRow, dict[str, Any]]]:
-        counts: dict[int, int] = {}
-        self.check_with_model(lambda row, example: counts.update({id(row): len(self._prompts(runner, row, example))}))
+        """Yields each example with the start of its sample, which holds the model's reply."""
+        prompt_counts: dict[int, int] = {}
+
+        def count_prompts(row: Row, example: AnsweredRow) -> None:
+            prompt_counts[id(row)] = len(self._prompts(runner, row, example))
+
+        self.check_with_model(count_prompts)
         pairs = list(zip(self.rows, self.examples, strict=True))
-        total = sum(counts.values())
+        total = sum(prompt_counts.values())
         limit = self.options.max_new_tokens or self._room_for_the_answers(runner)
         options = Request(max_new_tokens=limit, temperature=0)
-        jobs = (runner.job(prompt, options) for pair in pairs for prompt in self._prompts(runner, *pair))
-        replies = runner.replies(jobs, total, self.batch_size, "Answering")
+        prompts = (prompt for row, example in pairs for prompt in self._prompts(runner, row, example))
+        generations = (runner.job(prompt, options) for prompt in prompts)
+        replies = runner.replies(generations, total, self.batch_size, "Answering")
         self.cut_replies = sum(reply.finish_reason != "stop" for reply in replies)
         if self.cut_replies:
             log.warning("%d of %d replies were cut at --max-new-tokens %d.", self.cut_replies, total, limit)
-        if long := sum(count > 1 for count in counts.values()):
-            log.info("%d clips were longer than the model can hear, and were transcribed in parts.", long)
+        if split_clips := sum(count > 1 for count in prompt_counts.values()):
+            log.info("%d clips were longer than the model can hear, and were transcribed in parts.", split_clips)
         answers = (reply.answer for reply in replies)
         for row, example in pairs:
-            reply = " ".join(itertools.islice(answers, counts[id(row)]))
+            reply = " ".join(itertools.islice(answers, prompt_counts[id(row)]))
             yield example, {"row": row.place, "answers": example.answers, "reply": reply}
 
     def _room_for_the_answers(self, runner: Runner) -> int:
@@ -82,10 +88,10 @@ class ExactMatch(ReplyTask):
         return super().words(text) if self.options.spell_digits else answer_tokens(text)
 
     def run(self, runner: Runner) -> Result:
-        samples = [
-            {**sample, "correct": self.words(sample["reply"]) in map(self.words, example.answers)}
-            for example, sample in self.replies(runner)
-        ]
+        samples = []
+        for example, sample in self.replies(runner):
+            is_correct = self.words(sample["reply"]) in map(self.words, example.answers)
+            samples.append({**sample, "correct": is_correct})
         return Result({"exact_match": ratio([sample["correct"] for sample in samples])}, samples)
 
 
@@ -105,10 +111,17 @@ class WordErrorRate(ReplyTask):
         *earlier, last = example.messages
         parts = content_parts(last)
         clips = [part for part in parts if part["type"] == "audio"]
-        if len(clips) != 1 or len(sounds := Recording(runner, clips[0]["audio"]).sounds()) == 1:
+        if len(clips) != 1:
             return [example.messages]
-        contents = ([{**part, "audio": sound} if part is clips[0] else part for part in parts] for sound in sounds)
-        return [[*earlier, {**last, "content": content}] for content in contents]
+        (clip,) = clips
+        sounds = Recording(runner, clip["audio"]).sounds()
+        if len(sounds) == 1:
+            return [example.messages]
+        conversations = []
+        for sound in sounds:
+            content = [{**part, "audio": sound} if part is clip else part for part in parts]
+            conversations.append([*earlier, {**last, "content": content}])
+        return conversations
 
     def run(self, runner: Runner) -> Result:
         samples = []

@@ -23,19 +23,24 @@ class _HeadEvaluation(PictureTask):
         self._task.labels(row, answer, size)
 
     def run(self, runner: Runner) -> Result:
-        self._task = task = HEADS[self.head](runner.checkpoint)
-        size = runner.batch_size(self.options.batch_size)
+        task = HEADS[self.head](runner.checkpoint)
+        self._task = task
+        batch_size = runner.batch_size(self.options.batch_size)
         scores = []
         samples = []
-        for batch in batches(self.readable(runner), size, "Predicting", "picture"):
-            pictures = [load_image(file) for _, file, _ in batch]
-            labels = [task.labels(row, own, each.size) for (row, _, own), each in zip(batch, pictures, strict=True)]
-            predictions = task.predict(runner, list(map(task.labelled_subject, pictures, labels)), size)
-            for (row, *_), score in zip(batch, map(task.score, predictions, labels), strict=True):
+        for batch in batches(self.readable(runner), batch_size, "Predicting", "picture"):
+            pictures = [load_image(example.image) for example in batch]
+            labels = [
+                task.labels(example.row, example.answer, picture.size)
+                for example, picture in zip(batch, pictures, strict=True)
+            ]
+            subjects = list(map(task.labelled_subject, pictures, labels))
+            predictions = task.predict(runner, subjects, batch_size)
+            for example, prediction, picture_labels in zip(batch, predictions, labels, strict=True):
+                score = task.score(prediction, picture_labels)
                 scores.append(score)
-                samples.append(
-                    {"row": row.place} | {key: each for key, each in score.items() if isinstance(each, Real)}
-                )
+                numbers = {key: value for key, value in score.items() if isinstance(value, Real)}
+                samples.append({"row": example.row.place} | numbers)
         return Result(task.metrics(scores), samples)
 
 

@@ -39,9 +39,17 @@ def strided_windows(length: int, window: int, stride: int) -> Iterator[tuple[int
 
 class _Window(NamedTuple):
     length: int
-    row: int
+    row_number: int
     first_scored: int
     prompt: Prompt | None
+    """None for a row with media, which are prepared again in their turn, so that memory holds only one batch."""
+
+
+class Continuations(NamedTuple):
+    """Prompts that start with the same context."""
+
+    shared_length: int
+    prompts: list[Prompt]
 
 
 class Perplexity(Task):
@@ -52,46 +60,55 @@ class Perplexity(Task):
         return conversation(row)
 
     def run(self, runner: Runner) -> Result:
-        window, stride = self._window_and_stride(runner.module.decoder_config.max_position_embeddings)
+        window_size, stride = self._window_and_stride(runner.module.decoder_config.max_position_embeddings)
         self.check_with_model(functools.partial(self._prompt, runner))
-        pieces: list[_Window] = []
+        windows: list[_Window] = []
         digest = hashlib.sha256()
         for number, row in enumerate(self.rows):
             prompt = self._prompt(runner, row, self.examples[number])
             ids = prompt.token_ids
             digest.update(np.delete(np.array(ids, np.int64), list(prompt.placeholders)).tobytes())
             if prompt.media:
-                # The media are prepared again when their turn comes, so that memory holds only one batch of them.
-                pieces.append(_Window(len(ids), number, 1, None))
+                windows.append(_Window(len(ids), number, 1, None))
                 continue
-            if len(ids) > window:
+            if len(ids) > window_size:
                 log.info(
-                    "%s: %d tokens, scored in windows of %d that advance by %d.", row.place, len(ids), window, stride
+                    "%s: %d tokens, scored in windows of %d that advance by %d.",
+                    row.place,
+                    len(ids),
+                    window_size,
+                    stride,
                 )
-            for start, first, end in strided_windows(len(ids), window, stride):
+            for start, first_scored, end in strided_windows(len(ids), window_size, stride):
                 # A later window's first token is only context, and a family that has a BOS expects it there.
-                head = ids[start] if runner.tokenizer.bos_id is None else runner.tokenizer.bos_id
-                pieces.append(_Window(end - start, number, first - start, Prompt((head, *ids[start + 1 : end]))))
-        if not pieces:
+                first_id = ids[start] if runner.tokenizer.bos_id is None else runner.tokenizer.bos_id
+                window_prompt = Prompt((first_id, *ids[start + 1 : end]))
+                windows.append(_Window(end - start, number, first_scored - start, window_prompt))
+        if not windows:
             raise InputError(f"{self.rows[0].place}: perplexity needs at least two tokens. Give a longer text.")
-        pieces.sort(key=lambda piece: -piece.length)
+        losses = self._losses_by_row(runner, windows)
+        samples = [
+            {"row": row.place, "tokens": len(row_losses), "loss": float(np.mean(row_losses)) if row_losses else None}
+            for row, row_losses in zip(self.rows, losses, strict=True)
+        ]
+        return Result({"perplexity": perplexity(np.concatenate(losses))}, samples, digest.digest())
+
+    def _losses_by_row(self, runner: Runner, windows: list[_Window]) -> list[list[float]]:
+        windows = sorted(windows, key=lambda window: -window.length)
+        batch_size = min(self.batch_size, max(_TOKENS_PER_BATCH // windows[0].length, 1))
         losses: list[list[float]] = [[] for _ in self.rows]
-        size = min(self.batch_size, max(_TOKENS_PER_BATCH // pieces[0].length, 1))
-        for batch in batches(pieces, size, "Perplexity", "window"):
+        for batch in batches(windows, batch_size, "Perplexity", "window"):
             prompts = [
-                prompt or self._prompt(runner, self.rows[number], self.examples[number])
-                for _, number, _, prompt in batch
+                window.prompt or self._prompt(runner, self.rows[window.row_number], self.examples[window.row_number])
+                for window in batch
             ]
             session = runner.session(len(batch))
             session.reserve(batch[0].length)
-            session.prefill(prompts, [first - 1 for _, _, first, _ in batch])
-            for (_, number, first, _), prompt, scores in zip(batch, prompts, session.score(prompts), strict=True):
-                losses[number].extend(-np.delete(scores.logprobs, [slot - first for slot in prompt.placeholders]))
-        samples = [
-            {"row": row.place, "tokens": len(each), "loss": float(np.mean(each)) if each else None}
-            for row, each in zip(self.rows, losses, strict=True)
-        ]
-        return Result({"perplexity": perplexity(np.concatenate(losses))}, samples, digest.digest())
+            session.prefill(prompts, [window.first_scored - 1 for window in batch])
+            for window, prompt, scores in zip(batch, prompts, session.score(prompts), strict=True):
+                unscored = [position - window.first_scored for position in prompt.placeholders]
+                losses[window.row_number].extend(-np.delete(scores.logprobs, unscored))
+        return losses
 
     def _prompt(self, runner: Runner, row: Row, example: str | list[Turn]) -> Prompt:
         with row.blamed():
@@ -135,44 +152,61 @@ class MultipleChoice(Task):
         self.check_with_model(functools.partial(self._continuations, runner))
         pairs = list(zip(self.rows, self.examples, strict=True))
         for batch in batches(pairs, self.batch_size, "Multiple choice", "row"):
-            scores = score_continuations(runner, [self._continuations(runner, *pair) for pair in batch])
-            for (row, question), choices in zip(batch, scores, strict=True):
-                logprobs = [float(each.logprobs.sum()) for each in choices]
+            scores = score_continuations(
+                runner, [self._continuations(runner, row, question) for row, question in batch]
+            )
+            for (row, question), choice_scores in zip(batch, scores, strict=True):
+                logprobs = [float(choice.logprobs.sum()) for choice in choice_scores]
                 per_character = np.divide(logprobs, [len(choice) for choice in question.choices])
-                picks = {"chosen": int(np.argmax(logprobs)), "chosen_per_character": int(per_character.argmax())}
-                samples.append({"row": row.place, "answer": question.answer, **picks, "logprobs": logprobs})
-        names = {"accuracy": "chosen", "accuracy_per_character": "chosen_per_character"}
-        metrics = {name: ratio([each[key] == each["answer"] for each in samples]) for name, key in names.items()}
+                samples.append(
+                    {
+                        "row": row.place,
+                        "answer": question.answer,
+                        "chosen": int(np.argmax(logprobs)),
+                        "chosen_per_character": int(per_character.argmax()),
+                        "logprobs": logprobs,
+                    }
+                )
+        metrics = {
+            "accuracy": ratio([sample["chosen"] == sample["answer"] for sample in samples]),
+            "accuracy_per_character": ratio([sample["chosen_per_character"] == sample["answer"] for sample in samples]),
+        }
         return Result(metrics, samples)
 
-    def _continuations(self, runner: Runner, row: Row, question: Question) -> tuple[int, list[Prompt]]:
-        """Returns how many tokens the choices share, and a prompt of the context followed by each choice."""
+    def _continuations(self, runner: Runner, row: Row, question: Question) -> Continuations:
+        """Returns a prompt of the context followed by each choice."""
         with row.blamed():
-            if isinstance(text := question.context, str):
+            if isinstance(question.context, str):
                 # Tokenised whole, since a choice's first token may take in the space before it.
-                context = runner.prompt(text, raw=True)
-                gap = "" if text[-1:].isspace() else " "
-                joined = [text + (choice if choice[0].isspace() else gap + choice) for choice in question.choices]
-                prompts = [runner.prompt(each, raw=True) for each in joined]
+                context = runner.prompt(question.context, raw=True)
+                prompts = [runner.prompt(_joined(question.context, choice), raw=True) for choice in question.choices]
             else:
-                context = self.question(runner, row, text)
+                context = self.question(runner, row, question.context)
                 replies = [tuple(runner.tokenizer.encode(choice, start=False)) for choice in question.choices]
                 prompts = [replace(context, token_ids=context.token_ids + reply) for reply in replies]
             for prompt in prompts:
                 check_prompt(runner.module, prompt)
-            shared = shared_length(*(each.token_ids for each in (context, *prompts)))
+            shared = shared_length(context.token_ids, *(prompt.token_ids for prompt in prompts))
             if not shared:
                 raise InputError("the prompt merges with the choices' first token. Give a longer prompt.")
-        return shared, prompts
+        return Continuations(shared, prompts)
 
 
-def score_continuations(runner: Runner, contexts: Sequence[tuple[int, list[Prompt]]]) -> list[list[Scores]]:
+def _joined(text: str, choice: str) -> str:
+    has_space = choice[0].isspace() or text[-1:].isspace()
+    return text + choice if has_space else f"{text} {choice}"
+
+
+def score_continuations(runner: Runner, contexts: Sequence[Continuations]) -> list[list[Scores]]:
     """Scores the prompts past their shared length. Each context is prefilled once, and its KV cache is copied."""
     session = runner.session(len(contexts))
-    session.reserve(max(len(prompt.token_ids) for _, prompts in contexts for prompt in prompts))
-    session.prefill([prompts[0] for _, prompts in contexts], [shared - 1 for shared, _ in contexts])
-    columns = [
-        session.fork().score([prompts[min(index, len(prompts) - 1)] for _, prompts in contexts])
-        for index in range(max(len(prompts) for _, prompts in contexts))
-    ]
-    return [[column[row] for column in columns[: len(prompts)]] for row, (_, prompts) in enumerate(contexts)]
+    session.reserve(max(len(prompt.token_ids) for context in contexts for prompt in context.prompts))
+    session.prefill([context.prompts[0] for context in contexts], [context.shared_length - 1 for context in contexts])
+    scores: list[list[Scores]] = [[] for _ in contexts]
+    for index in range(max(len(context.prompts) for context in contexts)):
+        # A context with fewer prompts repeats its last, to fill its row of the batch.
+        prompts = [context.prompts[min(index, len(context.prompts) - 1)] for context in contexts]
+        for row, row_scores in enumerate(session.fork().score(prompts)):
+            if index < len(contexts[row].prompts):
+                scores[row].append(row_scores)
+    return scores

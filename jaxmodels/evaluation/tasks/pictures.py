@@ -1,6 +1,6 @@
 """Tasks for Sapiens2 and UniTok."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,36 +8,46 @@ from jaxmodels.data.examples.palette import Palette
 from jaxmodels.data.rows.row import Row
 from jaxmodels.data.sources.opening import Rows
 from jaxmodels.drawing import as_bytes
-from jaxmodels.errors import InputError, first_few
+from jaxmodels.errors import InputError
 from jaxmodels.evaluation.task import EvalOptions, Result, Task, batches
+from jaxmodels.heads.segmentation import class_names, count_pixels, segmentation_metrics
 from jaxmodels.inference.runner import Runner
+from jaxmodels.inference.unitok import ZeroShotClassifier, embed_codes
 from jaxmodels.inputs.pictures.image import ImageSource, load_image
 from jaxmodels.inputs.pictures.masks import (
     BLACK_AND_WHITE,
-    UNLABELLED,
     Colours,
     is_black_and_white,
     load_mask,
     mask_from_logits,
 )
-from jaxmodels.metrics import Metric, mean_iou, psnr, ratio, ssim
+from jaxmodels.metrics import Metric, psnr, ratio, ssim
 from jaxmodels.progress import log
 
 # As in UniTok's training logs: a code is in use if it gets over a hundredth of an even share.
 _LEAST_SHARE = 0.01
 
 
+class PictureRow(NamedTuple):
+    row: Row
+    image: ImageSource
+    answer: Any
+    """What the task compares with: a mask's source, a head's label sources, or a label."""
+
+
 class PictureTask(Task):
-    def readable(self, runner: Runner) -> list[tuple[Row, ImageSource, Any]]:
+    """A task whose `parse` returns a picture's source and its answer."""
+
+    def readable(self, runner: Runner) -> list[PictureRow]:
         """Checks every row before the long work starts."""
 
         def check(row: Row, example: tuple[ImageSource, Any]) -> None:
+            image, answer = example
             with row.blamed():
-                self.check(runner, row, example[1], load_image(example[0]).size)
+                self.check(runner, row, answer, load_image(image).size)
 
         self.check_with_model(check)
-        found: list[Any] = [(row, *example) for row, example in zip(self.rows, self.examples, strict=True)]
-        return found
+        return [PictureRow(row, image, answer) for row, (image, answer) in zip(self.rows, self.examples, strict=True)]
 
     def check(self, runner: Runner, row: Row, answer: Any, size: tuple[int, int]) -> None:
         """Refuses an answer that does not suit the model or the picture."""
@@ -55,47 +65,31 @@ class Segmentation(PictureTask):
         return row.medium("image"), row.medium("mask")
 
     def check(self, runner: Runner, row: Row, answer: Any, size: tuple[int, int]) -> None:
-        if is_black_and_white(load_mask(answer, size, len(runner.classes), self._colours)) and not self._colours:
+        mask = load_mask(answer, size, len(class_names(runner)), self._colours)
+        if is_black_and_white(mask) and not self._colours:
             row.notes.add(BLACK_AND_WHITE)
 
     def run(self, runner: Runner) -> Result:
-        classes = runner.classes
-        size = runner.batch_size(self.options.batch_size)
+        classes = class_names(runner)
+        batch_size = runner.batch_size(self.options.batch_size)
         counts = []
         samples = []
         self._colours = self._palette.numbered(classes) if self._palette else ()
         readable = self.readable(runner)
         if all(BLACK_AND_WHITE in row.notes for row in self.rows):
             raise InputError(f"{self._source.name} has only one class to score. {BLACK_AND_WHITE}")
-        for batch in batches(readable, size, "Segmenting", "picture"):
-            pictures = [load_image(file) for _, file, _ in batch]
-            all_logits = runner.segmentation_logits(
-                [runner.prepare_media("image", picture) for picture in pictures], size
-            )
-            for (row, _, answer), picture, logits in zip(batch, pictures, all_logits, strict=True):
-                truth = load_mask(answer, picture.size, len(classes), self._colours)
-                guess = mask_from_logits(logits, picture.size)
-                is_labelled = truth != UNLABELLED
-                truth = truth[is_labelled]
-                guess = guess[is_labelled]
-                counts.append(
-                    [np.bincount(each, minlength=len(classes)) for each in (truth[truth == guess], truth, guess)]
+        for batch in batches(readable, batch_size, "Segmenting", "picture"):
+            pictures = [load_image(example.image) for example in batch]
+            media = [runner.prepare_media("image", picture) for picture in pictures]
+            batch_logits = runner.segmentation_logits(media, batch_size)
+            for example, picture, logits in zip(batch, pictures, batch_logits, strict=True):
+                true_mask = load_mask(example.answer, picture.size, len(classes), self._colours)
+                pixels = count_pixels(true_mask, mask_from_logits(logits, picture.size), len(classes))
+                counts.append(pixels)
+                samples.append(
+                    {"row": example.row.place, "pixels": int(pixels.actual.sum()), "correct": int(pixels.correct.sum())}
                 )
-                samples.append({"row": row.place, "pixels": truth.size, "correct": int(counts[-1][0].sum())})
-        hits, actual, guessed = np.array(counts).swapaxes(0, 1)
-        if not actual.any():
-            raise InputError(f"Every pixel of the masks is {UNLABELLED}, which means unlabelled. Give class numbers.")
-        if absent := [classes[number] for number in np.flatnonzero(~actual.any(axis=0))]:
-            log.warning(
-                "The masks have no pixel of %s. Such a class has an IoU of 0 if the model predicts it anywhere, and is "
-                "otherwise left out of the mean.",
-                first_few(absent, 32),
-            )
-        unions = actual + guessed - hits
-        metrics = {"mean_iou": mean_iou(hits, unions), "pixel_accuracy": ratio(hits.sum(axis=1), actual.sum(axis=1))}
-        for number in np.flatnonzero(unions.any(axis=0)):
-            metrics[f"iou_{classes[number]}"] = ratio(hits[:, number], unions[:, number])
-        return Result(metrics, samples)
+        return Result(segmentation_metrics(counts, classes), samples)
 
 
 class Reconstruction(PictureTask):
@@ -119,26 +113,31 @@ class Reconstruction(PictureTask):
         return row.medium("image"), label
 
     def run(self, runner: Runner) -> Result:
-        books = runner.module.config.quantizer
-        size = runner.batch_size(self.options.batch_size)
+        quantizer = runner.module.config.quantizer
+        batch_size = runner.batch_size(self.options.batch_size)
+        classifier = ZeroShotClassifier(runner, self._labels, self.options.template) if self._labels else None
+        code_counts = np.zeros((quantizer.codebooks, quantizer.codebook_size), int)
         samples = []
-        texts = runner.embed_labels(self._labels, self.options.template) if self._labels else None
-        counts = np.zeros((books.codebooks, books.codebook_size), int)
-        for batch in batches(self.readable(runner), size, "Rebuilding", "picture"):
-            media = [runner.prepare_media("image", file) for _, file, _ in batch]
-            codes = runner.encode(media, size)
-            np.add.at(counts, (np.arange(books.codebooks)[:, None], np.hstack(codes)), 1)
-            embeddings = codes if texts is None else runner.embed_codes(codes, size)
-            for (row, _, label), seen, rebuilt, embedding in zip(
-                batch, media, runner.reconstruct(codes, size), embeddings, strict=True
-            ):
-                pair = as_bytes(seen.arrays[0][0]), as_bytes(rebuilt)
-                sample: dict[str, Any] = {"row": row.place, "psnr": psnr(*pair), "ssim": ssim(*pair)}
-                if label and texts is not None:
-                    sample |= {"label": label, "guess": next(iter(runner.rank_labels(embedding, self._labels, texts)))}
+        for batch in batches(self.readable(runner), batch_size, "Rebuilding", "picture"):
+            media = [runner.prepare_media("image", example.image) for example in batch]
+            codes = runner.encode(media, batch_size)
+            np.add.at(code_counts, (np.arange(quantizer.codebooks)[:, None], np.hstack(codes)), 1)
+            embeddings = embed_codes(runner, codes, batch_size) if classifier else []
+            reconstructions = runner.reconstruct(codes, batch_size)
+            for index, (row, _, label) in enumerate(batch):
+                original = as_bytes(media[index].arrays[0][0])
+                rebuilt = as_bytes(reconstructions[index])
+                sample: dict[str, Any] = {
+                    "row": row.place,
+                    "psnr": psnr(original, rebuilt),
+                    "ssim": ssim(original, rebuilt),
+                }
+                if label and classifier:
+                    likeliest_label = next(iter(classifier.probabilities(embeddings[index])))
+                    sample |= {"label": label, "guess": likeliest_label}
                 samples.append(sample)
         metrics = {name: ratio([sample[name] for sample in samples]) for name in ("psnr", "ssim")}
-        used = counts > _LEAST_SHARE * counts.mean()
+        used = code_counts > _LEAST_SHARE * code_counts.mean()
         metrics["codebook_usage"] = Metric(float(used.mean()), None, len(samples))
         if correct := [sample["guess"] == sample["label"] for sample in samples if "guess" in sample]:
             metrics["zero_shot_accuracy"] = ratio(correct)

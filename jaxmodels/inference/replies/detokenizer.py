@@ -11,7 +11,7 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, kept: Iterable[str] = ()) -> None:
         """Special tokens are left out of the text, unless they are among the `kept` ones."""
         self._tokenizer = tokenizer
-        self._kept = {tokenizer.token_id(each): each for each in kept}
+        self._kept = {tokenizer.token_id(text): text for text in kept}
         # A token's spelling may depend on the one before it: some tokenizers drop the space that starts a text.
         self._context: list[int] = []
         self._pending: list[int] = []
@@ -21,7 +21,9 @@ class Detokenizer:
             return self.flush() + self._kept[token]
         self._pending.append(token)
         # A character may span several tokens, and decodes to the replacement mark until it is whole.
-        return "" if self._tokenizer.decode(self._pending).endswith("\ufffd") else self.flush()
+        if self._tokenizer.decode(self._pending).endswith("\ufffd"):
+            return ""
+        return self.flush()
 
     def flush(self) -> str:
         """Returns the text of the tokens that have been held back."""

@@ -35,19 +35,22 @@ class ReplyParser:
         self._stop = stop
         self._tools = tools
         self._detokenizer = Detokenizer(tokenizer, (*syntax.markers, *stop))
-        opens_thought = tokenizer.spell(prompt[-_PROMPT_TAIL:]).rstrip().endswith(syntax.thought_starts)
-        self.opens_thought = opens_thought
-        self._section: _Section = "thought" if opens_thought else "answer"
-        self._unread = self._call = ""
-        self._space: str | None = None if opens_thought else ""
+        prompt_tail = tokenizer.spell(prompt[-_PROMPT_TAIL:])
+        self.opens_thought = prompt_tail.rstrip().endswith(syntax.thought_starts)
+        self._section: _Section = "thought" if self.opens_thought else "answer"
+        self._unread = ""
+        self._call_text = ""
+        self._space: str | None = None if self.opens_thought else ""
         """White space that is dropped if a marker follows it. It is None after a marker, where all is dropped."""
         self._has_answer = False
-        self._calls = 0
+        self._call_count = 0
         self.has_stopped = False
 
     def read(self, token: int | None, *, is_last: bool) -> Delta:
-        self._unread += "" if token is None else self._detokenizer.add(token)
-        self._unread += self._detokenizer.flush() if is_last else ""
+        if token is not None:
+            self._unread += self._detokenizer.add(token)
+        if is_last:
+            self._unread += self._detokenizer.flush()
         delta = Delta()
         while not self.has_stopped:
             if self._space is None:  # The white space after a marker is not the answer's, so it matches no stop string.
@@ -58,12 +61,12 @@ class ReplyParser:
             self._write(text, delta)
             if not marker:
                 break
-            self._pass(marker, delta)
+            self._handle_marker(marker, delta)
         if is_last or self.has_stopped:
             if self._section == "call":
                 self._end_call("", delta)
             if self._section == "answer":
-                self._answer(self._space or "", delta)
+                self._add_to_answer(self._space or "", delta)
         return delta
 
     def _markers(self) -> list[str]:
@@ -76,28 +79,29 @@ class ReplyParser:
             markers = [*syntax.thought_starts, syntax.call_start, *self._stop]
         else:
             markers = [*syntax.markers, *self._stop]
-        return [each for each in markers if each]
+        return [marker for marker in markers if marker]
 
     def _write(self, text: str, delta: Delta) -> None:
         if self._section == "call":
-            self._call += text
+            self._call_text += text
             return
         text = text.lstrip() if self._space is None else self._space + text
         if not text:
             return
-        words = text.rstrip()
-        self._space = text[len(words) :]
+        stripped = text.rstrip()
+        self._space = text[len(stripped) :]
         if self._section == "thought":
-            delta.reasoning += words
+            delta.reasoning += stripped
         else:
-            self._has_answer |= bool(words)
-            self._answer(words, delta)
+            if stripped:
+                self._has_answer = True
+            self._add_to_answer(stripped, delta)
 
-    def _answer(self, text: str, delta: Delta) -> None:
+    def _add_to_answer(self, text: str, delta: Delta) -> None:
         delta.answer += text
         delta.text += text
 
-    def _pass(self, marker: str, delta: Delta) -> None:
+    def _handle_marker(self, marker: str, delta: Delta) -> None:
         """Acts on a marker that the text has reached."""
         syntax = self.syntax
         is_only_mentioned = syntax.is_plain_text and self._has_answer
@@ -110,10 +114,10 @@ class ReplyParser:
             self.has_stopped = True
         elif marker == syntax.call_start and (syntax.call_end or not is_only_mentioned):
             self._section = "call"
-            self._call = marker
+            self._call_text = marker
         elif marker in syntax.thought_starts and not is_only_mentioned:
             if self._has_answer:
-                self._answer(self._space or "", delta)
+                self._add_to_answer(self._space or "", delta)
             self._section = "thought"
             self._space = None
         elif syntax.is_plain_text:
@@ -122,16 +126,17 @@ class ReplyParser:
     def _end_call(self, marker: str, delta: Delta) -> None:
         syntax = self.syntax
         self._section = "answer"
-        body = self._call.removeprefix(syntax.call_start) if syntax.call_end else self._call
+        body = self._call_text.removeprefix(syntax.call_start) if syntax.call_end else self._call_text
         if not (call := syntax.read_call(body, self._tools)):
             # A call that is cut off or malformed stays in the answer as it was written.
-            self._write(self._call + marker, delta)
+            self._write(self._call_text + marker, delta)
             return
-        self._calls += 1
+        self._call_count += 1
         self._space = "" if self._has_answer and not syntax.is_plain_text else None
         # From the prompt, so that ids differ within a conversation, and a command still repeats its reply.
-        digest = hashlib.sha256(repr((self._prompt, self._calls, call)).encode()).hexdigest()
-        function = {"name": call[0], "arguments": call[1]}
+        digest = hashlib.sha256(repr((self._prompt, self._call_count, call)).encode()).hexdigest()
+        name, arguments = call
+        function = {"name": name, "arguments": arguments}
         delta.tool_calls.append({"id": f"call_{digest[:24]}", "type": "function", "function": function})
 
 
@@ -142,7 +147,7 @@ def _split(text: str, markers: Sequence[str], is_whole: bool) -> tuple[str, str,
     """
     for start in range(len(text)):
         rest = text[start:]
-        if not is_whole and any(each.startswith(rest) and each != rest for each in markers):
+        if not is_whole and any(marker.startswith(rest) and marker != rest for marker in markers):
             return text[:start], "", rest
         if marker := max(filter(rest.startswith, markers), key=len, default=""):
             return text[:start], marker, rest[len(marker) :]

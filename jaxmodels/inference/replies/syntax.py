@@ -43,29 +43,35 @@ def _gemma_call(text: str, tools: Tools) -> Call | None:
     """Reads call:f{key:<|"|>text<|"|>,count:2}, which is JSON with bare keys and a quote that needs no escapes."""
     if not (call := re.fullmatch(r"\s*call:([^\s{]+)\s*(\{.*\})\s*", text, re.DOTALL)):
         return _json_call(text, tools)
-    pieces = call[2].split(_GEMMA_QUOTE)
-    pieces[1::2] = map(json.dumps, pieces[1::2])
-    for index in range(0, len(pieces), 2):
-        keyed = re.sub(r'(?<=[{,])([^][{},:"]+):', lambda key: f"{json.dumps(key[1].strip())}:", pieces[index])
-        pieces[index] = re.sub(r'\bNone\b(?!")', "null", keyed)
-    arguments = _json_or_none("".join(pieces))
-    return None if arguments is None else (call[1], arguments)
+    name, body = call.groups()
+    json_pieces = []
+    for index, piece in enumerate(body.split(_GEMMA_QUOTE)):
+        is_quoted = index % 2 == 1
+        if is_quoted:
+            json_pieces.append(json.dumps(piece))
+        else:
+            with_quoted_keys = re.sub(r'(?<=[{,])([^][{},:"]+):', lambda key: f"{json.dumps(key[1].strip())}:", piece)
+            json_pieces.append(re.sub(r'\bNone\b(?!")', "null", with_quoted_keys))
+    arguments = _json_or_none("".join(json_pieces))
+    return None if arguments is None else (name, arguments)
 
 
 def _xml_call(text: str, tools: Tools) -> Call | None:
     """Reads <function=f><parameter=key>value</parameter></function>. Only the tool's schema tells "2" from 2."""
     if not (call := re.fullmatch(r"\s*<function=([^>\n]+)>(.*)</function>\s*", text, re.DOTALL)):
         return _json_call(text, tools)
+    name, body = call.groups()
     parameter = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))", re.DOTALL)
-    if parameter.sub("", call[2]).strip():
+    if parameter.sub("", body).strip():
         return None
-    functions = (tool["function"] for tool in tools if tool["function"]["name"] == call[1])
+    functions = (tool["function"] for tool in tools if tool["function"]["name"] == name)
     root = _field(next(functions, None), "parameters")
-    properties = [_field(each, "properties") for each in _alternatives([root], root)]
+    property_maps = [_field(schema, "properties") for schema in _alternatives([root], root)]
     arguments = {}
-    for key, text in parameter.findall(call[2]):
-        arguments[key] = _typed(text, _alternatives([_field(each, key) for each in properties], root))
-    return call[1], arguments
+    for key, value_text in parameter.findall(body):
+        schemas = _alternatives([_field(properties, key) for properties in property_maps], root)
+        arguments[key] = _typed(value_text, schemas)
+    return name, arguments
 
 
 def _field(schema: Any, key: str) -> Any:
@@ -74,21 +80,23 @@ def _field(schema: Any, key: str) -> Any:
 
 def _alternatives(schemas: list[Any], root: Any) -> list[Mapping[str, Any]]:
     """Returns these schemas, with all that they combine or refer to."""
-    found: dict[int, Mapping[str, Any]] = {}
+    visited: dict[int, Mapping[str, Any]] = {}
     while schemas:
         schema = schemas.pop()
-        if not isinstance(schema, Mapping) or id(schema) in found:
+        if not isinstance(schema, Mapping) or id(schema) in visited:
             continue
-        found[id(schema)] = schema
+        visited[id(schema)] = schema
         for key in ("anyOf", "oneOf", "allOf"):
             schemas += listed(schema.get(key))
-        if isinstance(reference := schema.get("$ref"), str):
+        reference = schema.get("$ref")
+        if isinstance(reference, str):
             steps = (unquote(step).replace("~1", "/").replace("~0", "~") for step in reference.split("/")[1:])
             schemas.append(functools.reduce(_field, steps, root))
-    return list(found.values())
+    return list(visited.values())
 
 
 def _typed(text: str, schemas: Sequence[Mapping[str, Any]]) -> Any:
+    """Returns a parameter's text as the JSON value that its schemas ask for."""
     spelt = _PYTHON_CONSTANTS.get(text.strip(), text.strip())
     value = _json_or_none(spelt)
     choices = [choice for schema in schemas for choice in listed(schema.get("enum"))]
@@ -96,12 +104,15 @@ def _typed(text: str, schemas: Sequence[Mapping[str, Any]]) -> Any:
     if text in choices:
         return text
     types = {str(name).lower() for schema in schemas for name in listed(schema.get("type"))}
-    types = types or {_JSON_TYPES.get(type(choice), "") for choice in choices}
+    if not types:
+        types = {_JSON_TYPES.get(type(choice), "") for choice in choices}
     has_rules_for_text = any(_STRING_KEYWORDS & schema.keys() for schema in schemas)
     is_text = bool(types & {"string", "str"}) if types else has_rules_for_text
     if spelt == "null" and ("null" in types or not is_text):
         return None
-    return text if value is None or (is_text and value not in choices) else value
+    if value is None or (is_text and value not in choices):
+        return text
+    return value
 
 
 @dataclass(frozen=True)
@@ -145,12 +156,18 @@ def syntax_of(tokenizer: Tokenizer, *, has_tools: bool) -> Syntax:
     """Follows the chat template and the vocabulary, since a fine-tune may speak otherwise than its family."""
 
     def knows(marker: str) -> bool:
-        return tokenizer.token_id(marker) is not None or bool(tokenizer.template and marker in tokenizer.template.text)
+        if tokenizer.token_id(marker) is not None:
+            return True
+        return tokenizer.template is not None and marker in tokenizer.template.text
 
     if knows(_GEMMA4.thought_end) or knows(_GEMMA4.call_start):
         return _GEMMA4
-    syntax = Syntax(("<think>",), "</think>", is_plain_text=True) if knows("</think>") else Syntax(is_plain_text=True)
-    if has_tools and knows("<tool_call>"):
+    syntax = Syntax(is_plain_text=True)
+    if knows("</think>"):
+        syntax = replace(syntax, thought_starts=("<think>",), thought_end="</think>")
+    if not has_tools:
+        return syntax
+    if knows("<tool_call>"):
         return replace(syntax, call_start="<tool_call>", call_end="</tool_call>", read_call=_xml_call)
     # Llama 3's call has no markers: it is a JSON object that makes up the whole reply.
-    return replace(syntax, call_start="{") if has_tools else syntax
+    return replace(syntax, call_start="{")

@@ -1,13 +1,15 @@
-"""Turns a checked request into jobs for the engine."""
+"""Turns a checked request into generations for the engine."""
 
 import functools
 import json
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxmodels.data.rows.turns import standard_turn
 from jaxmodels.inference.generation import Generation
+from jaxmodels.inference.options import SEED_LIMIT
 from jaxmodels.inference.replies.syntax import Syntax, syntax_of
 from jaxmodels.inference.requests import Request
 from jaxmodels.inference.runner import Runner
@@ -32,25 +34,29 @@ class GenerationMaker:
         for name in body.without_effect():
             _notice(name)
         turns = [standard_turn(message.as_turn()) for message in body.messages]
-        tools = [tool.model_dump(exclude_none=True) for tool in body.tools if body.tool_choice != "none"]
+        offered_tools = [] if body.tool_choice == "none" else body.tools
+        tools = [tool.model_dump(exclude_none=True) for tool in offered_tools]
         variables = self._template_variables(body)
         self._check_characters([turns, tools, variables], "messages")
         options = Request(tools=tools)
         if body.reasoning_effort:
             options["thinking"] = body.reasoning_effort != "none"
         prompt = self.runner.prompt(turns, False, options, variables=variables)
-        if wanted := body.max_completion_tokens:
-            options["max_new_tokens"] = wanted
-        return self._jobs(prompt, body, options, body.top_logprobs, "messages")
+        if body.max_completion_tokens:
+            options["max_new_tokens"] = body.max_completion_tokens
+        return self._generations(prompt, body, options, body.top_logprobs, "messages")
 
     def completions(self, body: CompletionRequest) -> list[Generation]:
-        jobs = []
+        generations = []
         syntax = syntax_of(self.runner.tokenizer, has_tools=False).unparsed()
-        for given in body.prompt:
-            self._check_characters(given, "prompt")
-            prompt = self.runner.prompt(given, raw=True) if isinstance(given, str) else Prompt(tuple(given))
-            jobs += self._jobs(prompt, body, Request(), body.logprobs or 0, "prompt", syntax)
-        return jobs
+        for text_or_ids in body.prompt:
+            self._check_characters(text_or_ids, "prompt")
+            if isinstance(text_or_ids, str):
+                prompt = self.runner.prompt(text_or_ids, raw=True)
+            else:
+                prompt = Prompt(tuple(text_or_ids))
+            generations += self._generations(prompt, body, Request(), body.logprobs or 0, "prompt", syntax)
+        return generations
 
     def _template_variables(self, body: ChatRequest) -> dict[str, Any]:
         template = self.runner.tokenizer.template
@@ -71,26 +77,43 @@ class GenerationMaker:
         message = f"The prompt has {size}, and the server's context is {self.context:,} tokens. Shorten it."
         return ApiError(400, message, param, "context_length_exceeded")
 
-    def _jobs(
-        self, prompt: Prompt, body: GenerationRequest, own: Request, top: int, param: str, syntax: Syntax | None = None
+    def _generations(
+        self,
+        prompt: Prompt,
+        body: GenerationRequest,
+        route_options: Request,
+        top_logprobs: int,
+        param: str,
+        syntax: Syntax | None = None,
     ) -> list[Generation]:
+        """Makes the `n` generations of one prompt. An error names `param` as the field that the prompt came from."""
         if len(prompt.token_ids) >= self.context:
             raise self._too_long(f"{len(prompt.token_ids):,} tokens", param)
-        vocabulary = self.runner.module.decoder_config.vocab_size
-        for name, tokens in (("logit_bias", body.logit_bias), (param, prompt.token_ids)):
-            if not all(0 <= token < vocabulary for token in tokens):
-                raise ApiError(400, f"Give `{name}` token ids from 0 to {vocabulary - 1}.", name)
-        options: Any = body.model_dump(include={*Sampling._fields, "stop"}) | {
-            "top_k": body.top_k and max(body.top_k, 0),
-            "seed": secrets.randbits(31) if body.seed is None else body.seed % 2**31,
-            "max_new_tokens": body.max_tokens or (None if self.runner.has_own_limit else self.context),
-        }
-        jobs = [self.runner.job(prompt, options | own, number, syntax) for number in range(body.n)]
-        for job in jobs:
-            bias = {**body.logit_bias, **job.settings.logit_bias}
-            job.settings = replace(job.settings, logit_bias=bias, top_logprobs=top)
-            job.context = self.context
-        return jobs
+        self._check_token_ids(body.logit_bias, "logit_bias")
+        self._check_token_ids(prompt.token_ids, param)
+        options = self._common_options(body) | route_options
+        generations = [self.runner.job(prompt, options, number, syntax) for number in range(body.n)]
+        for generation in generations:
+            bias = {**body.logit_bias, **generation.settings.logit_bias}
+            generation.settings = replace(generation.settings, logit_bias=bias, top_logprobs=top_logprobs)
+            generation.context = self.context
+        return generations
+
+    def _check_token_ids(self, token_ids: Iterable[int], param: str) -> None:
+        vocab_size = self.runner.module.decoder_config.vocab_size
+        if not all(0 <= token_id < vocab_size for token_id in token_ids):
+            raise ApiError(400, f"Give `{param}` token ids from 0 to {vocab_size - 1}.", param)
+
+    def _common_options(self, body: GenerationRequest) -> Request:
+        """Returns the options that both routes take. One that is None keeps the checkpoint's default."""
+        options: Any = body.model_dump(include={*Sampling._fields, "stop"})
+        if body.top_k == -1:
+            options["top_k"] = 0
+        options["seed"] = secrets.randbelow(SEED_LIMIT) if body.seed is None else body.seed % SEED_LIMIT
+        options["max_new_tokens"] = body.max_tokens
+        if body.max_tokens is None and not self.runner.has_length_limit:
+            options["max_new_tokens"] = self.context
+        return options
 
 
 @functools.cache
