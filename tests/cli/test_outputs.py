@@ -152,7 +152,7 @@ import os, pkgutil, importlib, datasets, jax, gcsfs, orbax.checkpoint, jaxmodels
 def state():
     return dict(os.environ), dict(vars(datasets.config)), dict(jax.config.values)
 before = state()
-for name in ("api.commands", "api.finetune", "data.arrow", "checkpoint.sources.hub"):
+for name in ("api.commands", "api.finetune", "data.sources.arrow", "checkpoint.sources.hub"):
     importlib.import_module(f"jaxmodels.{name}")
 changed = [key for then, now in zip(before, state()) for key in then if then[key] != now[key]]
 assert not changed and state()[0].keys() == before[0].keys(), changed
