@@ -18,7 +18,7 @@ from tqdm import tqdm
 from benchmarks import report
 from benchmarks.entrants import Entrants
 from benchmarks.races import OURS, SMALL_GEMMA4, TRANSFORMERS
-from benchmarks.worker import LORA_RANK, PROMPT_TOKENS, Generation
+from benchmarks.worker import LORA_RANK, PROMPT_TOKENS, Job
 from jaxmodels.files import cache_folder
 from jaxmodels.parallel.chips import GPUS, chip_of
 
@@ -42,7 +42,7 @@ def _doctor() -> dict[str, Any]:
     return found
 
 
-def _estimate(folder: Path, gpu: str, job: Generation) -> float | None:
+def _estimate(folder: Path, gpu: str, job: Job) -> float | None:
     flags = ("--lora-rank", LORA_RANK, "--sequence-length", job["tokens"], "--scored", job["scored"])
     done = _jaxmodels("plan", "--ckpt", folder, "--topology", f"{gpu}-1", "--images", 0, "--clips", 0, *flags)
     if done.returncode:
@@ -105,7 +105,7 @@ def main(transformers: str | None, small: bool, work: Path, out: Path) -> None:
         if device["platform"] == "cpu":
             pool.shutdown()
 
-        def race(job: Generation) -> dict[str, report.Summary]:
+        def race(job: Job) -> dict[str, report.Summary]:
             return {name: report.summarise([entrants.run(name, job)]) for name in pythons if entrants.can_run(name)}
 
         *steps, replies = map(race, tqdm([*jobs.values(), reply], "Timing", unit="race"))

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from benchmarks.worker import Generation, Timings, timed
+from benchmarks.worker import Job, Timings, timed
 from jaxmodels.checkpoint.read.opening import open_blank, open_without_weights
 from jaxmodels.checkpoint.sources.catalogue import releases
 from jaxmodels.data.index import IndexedDataset
-from jaxmodels.data.sources.base import DataOptions
 from jaxmodels.data.sources.opening import open_rows
+from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.data.workers import DEFAULT_WORKERS, prefetched
 from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.model_defaults import fit_to_model
@@ -31,7 +31,7 @@ def _text_row(number: int, exchanges: int = 1) -> dict[str, Any]:
     return {"messages": [{"role": role, "content": text} for role, text in turns] * exchanges}
 
 
-def _write_data(folder: Path, job: Generation) -> Path:
+def _write_data(folder: Path, job: Job) -> Path:
     """Writes `rows` of text and `photos` rows with a JPEG each. The photos are links to one file, to spare the disk."""
     folder.mkdir(parents=True, exist_ok=True)
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (150, 200, 3), np.uint8))
@@ -59,19 +59,19 @@ def _objective(folder: Path) -> Objective:
     return objective_for(*fit_to_model(open_blank(model), TrainingConfig.of(steps=1, sequence_length=_LENGTH)))
 
 
-def _checked(objective: Objective, file: Path, job: Generation) -> IndexedDataset:
+def _checked(objective: Objective, file: Path, job: Job) -> IndexedDataset:
     rows = open_rows(file, DataOptions(workers=job.get("workers", DEFAULT_WORKERS)))
     return IndexedDataset.checked(rows, objective.example_maker())
 
 
-def checking(job: Generation) -> Timings:
+def checking(job: Job) -> Timings:
     with tempfile.TemporaryDirectory() as scratch:
         objective = _objective(Path(scratch))
         file = _write_data(Path(scratch), job)
         return {"whole": timed(lambda: _checked(objective, file, job), job)}
 
 
-def loading(job: Generation) -> Timings:
+def loading(job: Job) -> Timings:
     """Times one epoch's batches, and counts how many of their token slots are real."""
     with tempfile.TemporaryDirectory() as scratch:
         objective = _objective(Path(scratch))
@@ -85,7 +85,7 @@ def loading(job: Generation) -> Timings:
         return {"whole": timed(epoch, job) | {"real_share": sum(sizes) / (_LENGTH * len(sizes))}}
 
 
-def resuming(job: Generation) -> Timings:
+def resuming(job: Job) -> Timings:
     """Times the whole command on a finished run, which does all that a resume does before it compiles."""
     with tempfile.TemporaryDirectory() as scratch:
         flags = ("--data", _write_data(Path(scratch), job), "--out", Path(scratch, "run"), "--steps", "1")

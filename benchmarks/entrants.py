@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.races import GEMMA, LLAMA_CPP, MACHINE, OLDER, OURS, SMALL_GEMMA4, STATIC, STATIC_COMMIT, TRANSFORMERS
 from benchmarks.random_checkpoint import write_checkpoint, write_small_gemma4
-from benchmarks.worker import PROMPT_TOKENS, Generation
+from benchmarks.worker import PROMPT_TOKENS, Job
 from jaxmodels.checkpoint.read.opening import open_checkpoint
 from jaxmodels.checkpoint.sources.catalogue import releases
 
@@ -65,7 +65,7 @@ class Entrants:
             return self._static_release().is_dir()
         return bool(self.llama_cpp if library == LLAMA_CPP else self.pythons[library])
 
-    def run(self, library: str, job: Generation) -> dict[str, Any]:
+    def run(self, library: str, job: Job) -> dict[str, Any]:
         """The `timings`, `versions` and `peak_bytes` of one process."""
         job = job | {"folder": str(self.checkpoint(job["model"]))} if "model" in job else job
         if library == LLAMA_CPP:
@@ -76,7 +76,7 @@ class Entrants:
             return self._start(library, job)
         return self._in_python(self.pythons[library], _MODULES[library], job)
 
-    def _in_python(self, python: str | None, module: str, job: Generation) -> dict[str, Any]:
+    def _in_python(self, python: str | None, module: str, job: Job) -> dict[str, Any]:
         done = self._process(python, "-m", f"benchmarks.{module}", json.dumps(job))
         return json.loads(done.output.splitlines()[-1]) | {"peak_bytes": done.peak_bytes}
 
@@ -106,7 +106,7 @@ class Entrants:
                 write_checkpoint(name, folder, ["vision"] if name.startswith("qwen") else ())
         return folder
 
-    def _start(self, library: str, job: Generation) -> dict[str, Any]:
+    def _start(self, library: str, job: Job) -> dict[str, Any]:
         prompt = "What is the capital of France?"
         name = job["model"]
         ours = ("-m", "jaxmodels", "generate", "--ckpt", name, "--prompt", prompt, "--max-new-tokens", "1")
@@ -117,7 +117,7 @@ class Entrants:
         timing = {"first": first.first_output_seconds, "seconds": [each.first_output_seconds for each in later]}
         return {"timings": {"start": timing}, "versions": {}, "peak_bytes": later[-1].peak_bytes}
 
-    def _llama_cpp(self, job: Generation) -> dict[str, Any]:
+    def _llama_cpp(self, job: Job) -> dict[str, Any]:
         assert self.llama_cpp
         plain = self.work / f"{job['model']}-gguf"
         file = self.work / f"{job['model']}-{job['type']}.gguf"

@@ -5,12 +5,12 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from benchmarks.worker import Generation, Timings, serve, timed
+from benchmarks.worker import Job, Timings, serve, timed
 from jaxmodels.layers.backend import contract
 from jaxmodels.parallel.chips import chip_of
 
 
-def limits(job: Generation) -> Timings:
+def limits(job: Job) -> Timings:
     device = jax.devices()[0]
     side = 3072 if device.platform == "cpu" else 16_384
     timings = {}

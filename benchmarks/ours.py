@@ -15,7 +15,7 @@ from benchmarks import data
 from benchmarks.worker import (
     LORA_RANK,
     PROMPT_TOKENS,
-    Generation,
+    Job,
     Timings,
     serve,
     timed,
@@ -39,7 +39,7 @@ from jaxmodels.layers.variables import named_variables
 from jaxmodels.parallel.sharding import Devices
 
 
-def _load(job: Generation, parts: list[str] | None) -> Runner:
+def _load(job: Job, parts: list[str] | None) -> Runner:
     return Runner(
         open_checkpoint(job["folder"]),
         compute_dtype(job["dtype"]),
@@ -49,14 +49,14 @@ def _load(job: Generation, parts: list[str] | None) -> Runner:
     )
 
 
-def _noise(job: Generation) -> Any:
+def _noise(job: Job) -> Any:
     rng = np.random.default_rng(0)
     if job["kind"] == "audio":
         return rng.normal(0, 0.1, job["size"] * 16_000), 16_000
     return rng.integers(0, 256, (*job["size"], 3), np.uint8)
 
 
-def tower(job: Generation) -> Timings:
+def tower(job: Job) -> Timings:
     runner = _load(job, [TOWER_OF[job["kind"]]])
     kind = job["kind"]
     media = runner.prepare_media(kind, _noise(job))
@@ -64,7 +64,7 @@ def tower(job: Generation) -> Timings:
     return {"tower": timed(lambda: runner.embed([media]), job) | {"flops": count}}
 
 
-def unitok(job: Generation) -> Timings:
+def unitok(job: Job) -> Timings:
     runner = _load(job, ["vision", "quantizer", "decoder"])
     media = runner.prepare_media("image", _noise(job))
     module = runner.module
@@ -79,14 +79,14 @@ def unitok(job: Generation) -> Timings:
 
 def _replier(runner: Runner, new_tokens: int, prompts: list[Prompt]) -> Callable[..., None]:
     def generate(tick: Callable[[], None] = lambda: None) -> None:
-        jobs = (runner.job(prompt, {"max_new_tokens": new_tokens, "temperature": 0}) for prompt in prompts)
+        jobs = (runner.generation(prompt, {"max_new_tokens": new_tokens, "temperature": 0}) for prompt in prompts)
         for _ in Engine(runner.module, runner.devices, stop_ids=(), slots=len(prompts)).run(jobs):
             tick()
 
     return generate
 
 
-def reply(job: Generation) -> Timings:
+def reply(job: Job) -> Timings:
     runner = _load(job, ["decoder"])
     ids = token_ids(PROMPT_TOKENS)
     timings = timed_reply(_replier(runner, 1 + job["new_tokens"], [Prompt(tuple(ids))]), job)
@@ -101,7 +101,7 @@ def reply(job: Generation) -> Timings:
     return timings
 
 
-def mixed_lengths(job: Generation) -> Timings:
+def mixed_lengths(job: Job) -> Timings:
     model = jaxmodels.load(job["folder"], dtype=job["dtype"])
 
     def answer(prompts: list[str], lengths: list[int]) -> None:
@@ -112,7 +112,7 @@ def mixed_lengths(job: Generation) -> Timings:
     return timed_mix(answer, job)
 
 
-def _chat_row(job: Generation) -> dict[str, Any]:
+def _chat_row(job: Job) -> dict[str, Any]:
     """Returns the longest conversation of the bundled text that has the job's tokens and share of targets."""
     text = (BUNDLED / "text.txt").read_text() * 8
     make = TokenExampleMaker(open_checkpoint(job["folder"]))
@@ -131,7 +131,7 @@ def _chat_row(job: Generation) -> dict[str, Any]:
     return row(bisect.bisect_right(sizes, job["tokens"], key=lambda size: example(size, answered).length), answered)
 
 
-def lora(job: Generation) -> Timings:
+def lora(job: Job) -> Timings:
     """A whole run of `finetune`, whose own record gives each step's time."""
     rows = [_chat_row(job) if job["scored"] < 1 else {"text": (BUNDLED / "text.txt").read_text() * 40}]
     settings = {"lora_rank": LORA_RANK, "batch_size": 1, "sequence_length": job["tokens"], "dtype": job["dtype"]}
@@ -143,13 +143,13 @@ def lora(job: Generation) -> Timings:
     return {"step": {"first": first["seconds"], "seconds": [line["seconds"] for line in others], "usage": usage}}
 
 
-def growth(job: Generation) -> Timings:
+def growth(job: Job) -> Timings:
     runner = _load(job, None)
     prompts = [Prompt(tuple(token_ids(job["tokens"])))] * job["rows"]
     return {"whole": timed(_replier(runner, job["new_tokens"], prompts), job)}
 
 
-def evaluation(job: Generation) -> Timings:
+def evaluation(job: Job) -> Timings:
     runner = _load(job, None)
     text = runner.tokenizer.decode(runner.tokenizer.encode((BUNDLED / "text.txt").read_text())[: job["tokens"]])
     row = {"text": text, "prompt": text, "choices": [f"choice {number}" for number in range(4)], "answer": 0}

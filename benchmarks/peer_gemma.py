@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from gemma import gm
 
-from benchmarks.worker import PROMPT_TOKENS, Generation, Timings, serve, timed_reply, token_ids
+from benchmarks.worker import PROMPT_TOKENS, Job, Timings, serve, timed_reply, token_ids
 
 _CACHE = 256
 
 
-def reply(job: Generation) -> Timings:
+def reply(job: Job) -> Timings:
     model = gm.nn.Gemma4_E2B()
     prompt = np.array([token_ids(PROMPT_TOKENS)])
     noise = (0.02 * np.random.default_rng(0).standard_normal(1_000_003)).astype(job["dtype"])

@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import tenacity
 
-from benchmarks.worker import Generation, Timings, serve, timed_mix
+from benchmarks.worker import Job, Timings, serve, timed_mix
 
 _TOKENS_PER_SLOT = 512
 
 
-def mixed_lengths(job: Generation) -> Timings:
+def mixed_lengths(job: Job) -> Timings:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
         slots = job["slots"]

@@ -2,10 +2,10 @@
 
 import sys
 
-from benchmarks.worker import Generation, Timings, serve, timed_mix
+from benchmarks.worker import Job, Timings, serve, timed_mix
 
 
-def mixed_lengths(job: Generation) -> Timings:
+def mixed_lengths(job: Job) -> Timings:
     sys.path.insert(0, job["release"])
     import jaxmodels
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors import safe_open
 
-from benchmarks.worker import LORA_RANK, PROMPT_TOKENS, Generation, Timings, serve, timed, timed_reply, token_ids
+from benchmarks.worker import LORA_RANK, PROMPT_TOKENS, Job, Timings, serve, timed, timed_reply, token_ids
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -28,7 +28,7 @@ def _tower_alone(folder: str, config: Any, prefix: str) -> Any:
     return model
 
 
-def _tower_and_inputs(job: Generation) -> tuple[Any, tuple[torch.Tensor, ...]]:
+def _tower_and_inputs(job: Job) -> tuple[Any, tuple[torch.Tensor, ...]]:
     folder = job["folder"]
     size = job["size"]
     config = transformers.AutoConfig.from_pretrained(folder)
@@ -49,7 +49,7 @@ def _tower_and_inputs(job: Generation) -> tuple[Any, tuple[torch.Tensor, ...]]:
     return model, (prepared.pixel_values, prepared.image_position_ids)
 
 
-def tower(job: Generation) -> Timings:
+def tower(job: Job) -> Timings:
     model, inputs = _tower_and_inputs(job)
     model = model.eval().to(DEVICE)
     inputs = tuple(each.to(DEVICE) for each in inputs)
@@ -57,12 +57,12 @@ def tower(job: Generation) -> Timings:
         return {"tower": timed(lambda: model(*inputs).last_hidden_state.cpu(), job)}
 
 
-def _language_model(job: Generation) -> Any:
+def _language_model(job: Job) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(job["folder"], dtype=job["dtype"]).to(DEVICE)
 
 
 @torch.inference_mode()
-def reply(job: Generation) -> Timings:
+def reply(job: Job) -> Timings:
     model = _language_model(job)
     ids = torch.tensor([token_ids(PROMPT_TOKENS)], device=DEVICE)
 
@@ -74,7 +74,7 @@ def reply(job: Generation) -> Timings:
     return timed_reply(generate, job)
 
 
-def lora(job: Generation) -> Timings:
+def lora(job: Job) -> Timings:
     import peft
 
     base = _language_model(job)

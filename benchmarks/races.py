@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from benchmarks.worker import Generation
+from benchmarks.worker import Job
 
 OURS = "jaxmodels"
 TRANSFORMERS = "transformers"
@@ -41,9 +41,9 @@ class Row:
 
 @dataclass(frozen=True)
 class Race:
-    job: Generation
+    job: Job
     rows: tuple[Row, ...]
-    variants: dict[str, Generation] = field(default_factory=dict)
+    variants: dict[str, Job] = field(default_factory=dict)
     """How an entrant's job differs. An entrant is named after its library, with any other words after a space."""
 
     @property
@@ -75,20 +75,20 @@ def _lora(title: str, tokens: int, scored: float, target: float) -> Race:
     return Race(job, (Row(title, "step", TRANSFORMERS, target),))
 
 
-def _tenfold(what: str, job: Generation, key: str, size: int, arithmetic: float = 10) -> Race:
+def _tenfold(what: str, job: Job, key: str, size: int, arithmetic: float = 10) -> Race:
     """Meets its target if the time grows no faster than the arithmetic."""
     row = Row(f"10 times the {what}", "whole", f"{OURS} tenth", 1, scale=arithmetic)
     job = {"model": "shallow", "dtype": "float32", "new_tokens": 16, "repeats": 2, key: 10 * size} | job
     return Race(job, (row,), {row.rival: {key: size}})
 
 
-def _tenfold_data(what: str, job: Generation, key: str, size: int) -> Race:
+def _tenfold_data(what: str, job: Job, key: str, size: int) -> Race:
     race = _tenfold(what, {"work": "checking", **job}, key, size)
     del race.job["model"]
     return race
 
 
-def _resuming(what: str, job: Generation) -> Race:
+def _resuming(what: str, job: Job) -> Race:
     return Race({"work": "resuming", "repeats": 2, **job}, (Row(f"Resuming on {what}", "whole", ALLOWED, 1),))
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from typing import Any
 
-Generation = dict[str, Any]
+Job = dict[str, Any]
 Timings = dict[str, dict[str, Any]]
 """For each measure, `first` (which includes compiling), the later `seconds`, and perhaps its `flops` or `bytes`."""
 
@@ -21,7 +21,7 @@ def token_ids(count: int) -> list[int]:
     return [300 + 7 * position % 1000 for position in range(count)]
 
 
-def timed(run: Callable[[], Any], job: Generation) -> dict[str, Any]:
+def timed(run: Callable[[], Any], job: Job) -> dict[str, Any]:
     ends = [time.perf_counter()]
     for _ in range(1 + job["repeats"]):
         run()
@@ -30,7 +30,7 @@ def timed(run: Callable[[], Any], job: Generation) -> dict[str, Any]:
     return {"first": first, "seconds": seconds}
 
 
-def timed_reply(generate: Callable[[Callable[[], None]], Any], job: Generation) -> Timings:
+def timed_reply(generate: Callable[[Callable[[], None]], Any], job: Job) -> Timings:
     """`generate` calls its argument after each new token. Prefill ends at the first, and decoding is per token."""
     prefill = []
     decode = []
@@ -44,7 +44,7 @@ def timed_reply(generate: Callable[[Callable[[], None]], Any], job: Generation) 
     return {name: {"first": each[0], "seconds": each[1:]} for name, each in (("prefill", prefill), ("decode", decode))}
 
 
-def timed_mix(answer: Callable[[list[str], list[int]], Any], job: Generation) -> Timings:
+def timed_mix(answer: Callable[[list[str], list[int]], Any], job: Job) -> Timings:
     """Times replies whose lengths are spread evenly over a range, in a random order.
 
     `answer` gets the prompts and the length of each reply. The prompts are rows of numbers, which a model continues
@@ -59,6 +59,6 @@ def timed_mix(answer: Callable[[list[str], list[int]], Any], job: Generation) ->
     return {"whole": timed(lambda: answer(*runs.pop(0)), job)}
 
 
-def serve(works: Mapping[str, Callable[[Generation], Timings]], *packages: str) -> None:
+def serve(works: Mapping[str, Callable[[Job], Timings]], *packages: str) -> None:
     job = json.loads(sys.argv[1])
     print(json.dumps({"timings": works[job["work"]](job), "versions": {name: version(name) for name in packages}}))

@@ -9,9 +9,9 @@ from jax.typing import DTypeLike
 from jaxmodels.api.model import Model, load
 from jaxmodels.checkpoint.read.opening import open_checkpoint
 from jaxmodels.checkpoint.sources.locate import PathLike
-from jaxmodels.checkpoint.write.dispatch import export_as
-from jaxmodels.data.sources.base import DataOptions
+from jaxmodels.checkpoint.write.export import export_as
 from jaxmodels.data.sources.opening import Data
+from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.errors import InputError
 from jaxmodels.evaluation.selection import Selection, samples_of, summary_of
 from jaxmodels.files import local_path
@@ -67,9 +67,7 @@ def quantize(
     **options: Any,
 ) -> list[dict[str, Any]]:
     """Writes an int8 or 4-bit checkpoint, calibrated on the data, and returns what that costs each layer."""
-    data_options = DataOptions.from_flags(options)
-    if options:
-        raise TypeError(f"quantize() got an unexpected keyword argument {next(iter(options))!r}")
+    data_options = DataOptions.of(**options)
     report = quantize_on(
         lambda: open_checkpoint(checkpoint, config, tokenizer),
         data,

@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from jaxmodels.checkpoint.sources.locate import PathLike
 from jaxmodels.data.examples.palette import PaletteSource
-from jaxmodels.data.rows.columns import ColumnsGiven
+from jaxmodels.data.rows.columns import ColumnMapping
 from jaxmodels.data.sources.opening import Data
 from jaxmodels.layers.specs import Quant
 from jaxmodels.training.config.training import JobConfig, TrainingConfig
@@ -70,7 +70,7 @@ class FinetuneKeywords(TypedDict, total=False):
 
     split: str | None
     subset: str | None
-    columns: ColumnsGiven
+    columns: ColumnMapping
     skip_bad_rows: bool
     workers: int | None
     validation_split: float | str | None

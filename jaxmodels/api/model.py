@@ -13,9 +13,9 @@ from jaxmodels.api.chat import Chat
 from jaxmodels.checkpoint.read.opening import open_checkpoint
 from jaxmodels.checkpoint.sources.locate import PathLike
 from jaxmodels.data.batches.token_batch import TokenBatch
-from jaxmodels.data.rows.columns import Columns, ColumnsGiven
-from jaxmodels.data.sources.base import DataOptions
+from jaxmodels.data.rows.columns import ColumnMapping, Columns
 from jaxmodels.data.sources.opening import Data
+from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.errors import InputError
 from jaxmodels.files import local_path
 from jaxmodels.formats.tensor import compute_dtype
@@ -130,7 +130,7 @@ class Model:
         for request in requests:  # A bad option is reported before any work is done.
             runner.generation_defaults.updated(request)
         generations = (
-            runner.job(runner.prompt(prompt, raw, request), request, number)
+            runner.generation(runner.prompt(prompt, raw, request), request, number)
             for number, (prompt, request) in enumerate(zip(prompts, requests, strict=True))
         )
         return runner.replies(generations, len(prompts), batch_size)
@@ -164,7 +164,7 @@ class Model:
 
         add_lora(self._runner, lora_rank=rank, lora_alpha=alpha, lora_targets=targets, train=parts, seed=seed)
 
-    def batch(self, rows: Data, *, length: int | None = None, columns: ColumnsGiven = None) -> TokenBatch:
+    def batch(self, rows: Data, *, length: int | None = None, columns: ColumnMapping = None) -> TokenBatch:
         """Makes a `Batch` with one sequence for each row, in any form that `finetune` takes, padded to `length`."""
         return self._batch_maker(rows, length, DataOptions(columns=Columns.parse(columns)))
 

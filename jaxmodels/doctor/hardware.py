@@ -111,7 +111,7 @@ def _attention(label: str, mask: AttentionMask, tokens: int, head_dim: int, dtyp
         lowered = _with_gradients(functools.partial(backend.attend, mask=mask, scale=scale)).lower(*rounded)
         got = jax.device_get(lowered.compile()(*rounded))
     with one_cpu().scope():
-        plain = functools.partial(attend_densely, seen=mask.dense(*map(jnp.asarray, rounded[:2])), scale=scale)
+        plain = functools.partial(attend_densely, visible=mask.dense(*map(jnp.asarray, rounded[:2])), scale=scale)
         want = jax.device_get(_with_gradients(plain)(*(array.astype(np.float32) for array in rounded)))
     program = lowered.as_text()
     kernel = next((name for call, name in _KERNEL_CALLS.items() if call in program), "unfused")

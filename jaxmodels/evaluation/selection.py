@@ -5,9 +5,9 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from jaxmodels.data.sources.base import DataOptions
+from jaxmodels.data.rows.columns import ColumnMapping
 from jaxmodels.data.sources.opening import Data, Rows, open_rows
-from jaxmodels.data.sources.splits import VALIDATION_SPLITS
+from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.errors import InputError
 from jaxmodels.evaluation.named import NAMED_TASKS
 from jaxmodels.evaluation.suite import TASKS, OwnTasks
@@ -45,10 +45,18 @@ class Selection:
         examples: int | None = None,
         apply_chat_template: bool = False,
         paired: bool = False,
+        split: str | None = None,
+        subset: str | None = None,
+        columns: ColumnMapping = None,
+        skip_bad_rows: bool | None = None,
+        workers: int | None = None,
         **flags: Any,
     ) -> None:
         sources = _as_sources(data)
-        data_options = DataOptions.from_flags(flags, default_splits=("test", *VALIDATION_SPLITS))
+        data_options = DataOptions.of(
+            split=split, subset=subset, columns=columns, skip_bad_rows=skip_bad_rows, workers=workers
+        )
+        data_options = data_options.for_scoring()
         flags["labels"] = split_names(flags["labels"]) if flags.get("labels") else None
         options = EvalOptions(**{key: value for key, value in flags.items() if value is not None})
         if any(count is not None and count < 1 for count in (limit, options.batch_size, options.max_new_tokens)):

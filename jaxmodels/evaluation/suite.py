@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from jaxmodels.data.sources.base import DataOptions
 from jaxmodels.data.sources.opening import Rows, open_rows
+from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.evaluation.task import EvalOptions, Scoring, Task, run_tasks
 from jaxmodels.progress import log
@@ -109,7 +109,7 @@ class OwnTasks:
     def _on_rows(self, task: str, rows: Rows) -> dict[str, Task]:
         if task not in self._checked:
             self._checked[task] = own_task(task, rows, self._options, self._limit)
-        file_names = [Path(source.name).name for source in rows.tables]
+        file_names = [Path(source.name).name for source in rows.sources]
         return {first_few(file_names, 2): self._checked[task]}
 
     def _bundled(self, checkpoint: "Checkpoint") -> dict[str, Task]:

@@ -119,7 +119,7 @@ class BatchFile:
             if "tools" in variables:
                 options = options | Request(tools=variables["tools"])
             prompt = runner.prompt(conversation, raw, options, variables=variables)
-            return row, runner.job(prompt, options, number)
+            return row, runner.generation(prompt, options, number)
 
     def _checked(self, numbers: Sequence[int], read: Callable[[int], Row]) -> list[int]:
         findings = Findings()

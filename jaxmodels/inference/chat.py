@@ -21,7 +21,7 @@ class ChatSession:
         turn = messages_of(new, request)
         options: Any = {name: value for name, value in request.items() if name not in TOWER_OF}
         prompt = self._runner.prompt([*messages, *turn], False, options)
-        generation = self._runner.job(prompt, options)
+        generation = self._runner.generation(prompt, options)
         generation.session = self._session_for(generation.prompt)
         self._last_turn = None  # An interrupted turn leaves the cache in no known state.
         for _, delta in self._runner.engine(1).run([generation]):

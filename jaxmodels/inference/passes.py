@@ -108,8 +108,8 @@ def score(module: LanguageModel, cache: Cache, chunk: Chunk, _: None) -> tuple[S
         logprobs = jnp.where(ids >= 0, target_logits - jax.nn.logsumexp(logits, axis=-1), 0)
         return logprobs, target_logits >= logits.max(axis=-1)
 
-    logprobs, greedy = map_tokens(scores, lazy_logits.source, targets.ids, needed=targets.needed)
-    return Scores(targets.in_rows(logprobs), targets.in_rows(greedy)), trunk.cache
+    logprobs, greedy = map_tokens(scores, lazy_logits.source, targets.ids, needed_columns=targets.needed_columns)
+    return Scores(targets.scatter_to_rows(logprobs), targets.scatter_to_rows(greedy)), trunk.cache
 
 
 @BatchedJit

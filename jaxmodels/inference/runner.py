@@ -150,7 +150,7 @@ class Runner:
         config = self.checkpoint.sidecars.generation_settings()
         return GenerationSettings.read(config, self.module.decoder_config.vocab_size)
 
-    def job(self, prompt: Prompt, request: Request, number: int = 0, syntax: Syntax | None = None) -> Generation:
+    def generation(self, prompt: Prompt, request: Request, number: int = 0, syntax: Syntax | None = None) -> Generation:
         """Checks the prompt and the options, and returns a generation for an `Engine`. `number` seeds its sampling."""
         settings = self.generation_defaults.updated(request)
         tools = tools_of(request)
@@ -171,7 +171,7 @@ class Runner:
 
     def stream(self, conversation: Conversation, raw: bool, request: Request) -> Iterator[Event]:
         """Answers one prompt, token by token."""
-        generation = self.job(self.prompt(conversation, raw, request), request)
+        generation = self.generation(self.prompt(conversation, raw, request), request)
         return self.engine(1).run([generation])
 
     def replies(

@@ -39,7 +39,7 @@ class Recording:
         options = Request(temperature=0) | options
         for number, sound in enumerate(self.sounds()):
             request = options | Request(audio=sound)
-            yield self._runner.job(self._runner.prompt(prompt, False, request), options, number)
+            yield self._runner.generation(self._runner.prompt(prompt, False, request), options, number)
 
     def segments(self, replies: Sequence[Reply]) -> list[Segment]:
         segments = []

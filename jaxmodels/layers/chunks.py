@@ -26,19 +26,19 @@ Gradients = dict[int, Array]
 _FEWEST_COLUMNS = 8
 
 
-def map_tokens(function: ChunkFunction, *arrays: Array, needed: Array | None = None) -> tuple[Array, Any]:
-    """Returns the function's results [B, S]. Chunks past the first `needed` columns do not run, and give 0."""
-    return _in_chunks(function, arrays, needed, summed=False)
+def map_tokens(function: ChunkFunction, *arrays: Array, needed_columns: Array | None = None) -> tuple[Array, Any]:
+    """Returns the function's results [B, S]. Chunks past the first `needed_columns` columns do not run, and give 0."""
+    return _in_chunks(function, arrays, needed_columns, summed=False)
 
 
-def sum_tokens(function: ChunkFunction, *arrays: Array, needed: Array | None = None) -> tuple[Array, Any]:
+def sum_tokens(function: ChunkFunction, *arrays: Array, needed_columns: Array | None = None) -> tuple[Array, Any]:
     """Returns the sums of `map_tokens`'s results. Only a sum gives trained weights their gradient in the same pass."""
-    total, extras = _in_chunks(function, arrays, needed, summed=True)
+    total, extras = _in_chunks(function, arrays, needed_columns, summed=True)
     return total, jax.tree.map(jnp.sum, extras)
 
 
 def _in_chunks(
-    function: ChunkFunction, arrays: tuple[Array, ...], needed: Array | None, *, summed: bool
+    function: ChunkFunction, arrays: tuple[Array, ...], needed_columns: Array | None, *, summed: bool
 ) -> tuple[Array, Any]:
     batch, length = arrays[0].shape[:2]
     most_columns = max(execution().loss_tokens // rows_per_device(batch), _FEWEST_COLUMNS)
@@ -62,7 +62,7 @@ def _in_chunks(
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     loop = _Loop(with_explicit_inputs, len(traced.consts), columns, length, summed)
-    trips = None if needed is None else -(-needed // columns)
+    trips = None if needed_columns is None else -(-needed_columns // columns)
     return _mapped(loop, [*traced.consts, *padded], trips)
 
 

@@ -20,8 +20,8 @@ from jaxmodels.data.checking import check_again, read_checked
 from jaxmodels.data.rows.forms import conversation, has_plain_text, plain_text, template_variables
 from jaxmodels.data.rows.row import Row
 from jaxmodels.data.rows.turns import Turn
-from jaxmodels.data.sources.base import DataOptions
 from jaxmodels.data.sources.opening import Data, open_rows
+from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.errors import InputError
 from jaxmodels.inference.runner import Runner
 from jaxmodels.inference.session import DecodeSession, check_prompt

@@ -92,7 +92,7 @@ class GenerationMaker:
         self._check_token_ids(body.logit_bias, "logit_bias")
         self._check_token_ids(prompt.token_ids, param)
         options = self._common_options(body) | route_options
-        generations = [self.runner.job(prompt, options, number, syntax) for number in range(body.n)]
+        generations = [self.runner.generation(prompt, options, number, syntax) for number in range(body.n)]
         for generation in generations:
             bias = {**body.logit_bias, **generation.settings.logit_bias}
             generation.settings = replace(generation.settings, logit_bias=bias, top_logprobs=top_logprobs)

@@ -18,8 +18,8 @@ from jaxmodels.data.checking import Findings, check_rows
 from jaxmodels.data.examples.shapes import MediaShapes, media_shapes, widen
 from jaxmodels.data.examples.tokens import TokenExample, TokenExampleMaker
 from jaxmodels.data.rows.row import Row
-from jaxmodels.data.sources.base import DataOptions
 from jaxmodels.data.sources.opening import Data, open_rows
+from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.errors import InputError
 from jaxmodels.files import atomic_write
 from jaxmodels.formats.tensor import row_blocks

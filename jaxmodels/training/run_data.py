@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from jaxmodels.data.batches.base import BatchSource
 from jaxmodels.data.index import Index, IndexedDataset
-from jaxmodels.data.sources.base import TRAINING_TEXT_BLOCK, DataOptions
 from jaxmodels.data.sources.opening import Rows, open_rows
+from jaxmodels.data.sources.options import TRAINING_TEXT_BLOCK, DataOptions
 from jaxmodels.data.sources.splits import VALIDATION_SPLITS
 from jaxmodels.errors import InputError
 from jaxmodels.parallel import hosts
@@ -82,7 +82,7 @@ class RunData:
         rows = open_rows(data.sources, options)
         share = data.held_out_share
         # There are too few files to hold out whole ones, so each gives its end.
-        if share and rows.are_text_files and share * len(rows.tables) < 1 and not options.as_version2:
+        if share and rows.are_text_files and share * len(rows.sources) < 1 and not options.as_version2:
             start = open_rows(data.sources, replace(options, text_part=(0, 1 - share)))
             end = open_rows(data.sources, replace(options, text_part=(1 - share, 1)))
             return self._indexed(start, "data"), self._indexed(end, "validation")

@@ -26,8 +26,9 @@ from jaxmodels.data.index import Example, IndexedDataset
 from jaxmodels.data.rows.row import Row
 from jaxmodels.data.rows.turns import Turn
 from jaxmodels.data.sources import files
-from jaxmodels.data.sources.base import DataOptions, SpooledSource, digest_of
+from jaxmodels.data.sources.base import SpooledSource, digest_of
 from jaxmodels.data.sources.opening import Data, Rows, open_rows
+from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.errors import InputError
 from jaxmodels.inputs.media import TOWER_OF, TOWERS
 from jaxmodels.inputs.prompt import Message, Prompt, content_parts, user_turn
@@ -64,7 +65,7 @@ def _open_rows(data: Data, options: DataOptions) -> Rows:
     folder = Path(path).expanduser()
     if folder.is_dir():
         return _Rows([SpooledSource(files.picture_records(folder), str(path), str(folder))], options)
-    return _Rows(open_rows(path, options).tables, options)
+    return _Rows(open_rows(path, options).sources, options)
 
 
 class _Rows(Rows):
@@ -72,7 +73,7 @@ class _Rows(Rows):
 
     def __getitem__(self, number: int) -> Row:
         row = super().__getitem__(number)
-        _, values = self.tables[0].read(number)
+        _, values = self.sources[0].read(number)
         return replace(row, values=values)
 
 

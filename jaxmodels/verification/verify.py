@@ -13,7 +13,7 @@ import numpy as np
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.variables import FLOAT32
 from jaxmodels.checkpoint.write.compatibility import known_to_transformers, why_transformers_cannot_open
-from jaxmodels.checkpoint.write.dispatch import save_merged
+from jaxmodels.checkpoint.write.export import save_merged
 from jaxmodels.checkpoint.write.sidecars import json_files, processor_files, write_files
 from jaxmodels.errors import InputError
 from jaxmodels.inference.runner import Runner

@@ -96,9 +96,11 @@ def test_no_frame_of_a_longer_video_stays(run, tmp_path):
 
 
 @pytest.mark.parametrize("command", [("convert", "--to", "orbax"), ("quantize", "--data", "rows.jsonl")], ids=str)
-def test_a_full_disk_is_a_plain_error(tmp_path, command):
+def test_a_full_disk_is_a_plain_error(tmp_path, monkeypatch, command):
     write_rows(tmp_path / "rows.jsonl", [{"text": "Hi there"}])
-    limited = ["bash", "-c", 'ulimit -f 10 && exec "$@"', "bash", sys.executable, "-m", "jaxmodels"]
+    # Under the limit, Python and JAX would leave cut-off files in caches that other tests read.
+    monkeypatch.setenv("JAX_ENABLE_COMPILATION_CACHE", "false")
+    limited = ["bash", "-c", 'ulimit -f 10 && exec "$@"', "bash", sys.executable, "-B", "-m", "jaxmodels"]
     done = subprocess.run([*limited, *command, *LLAMA, "--out", "out"], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, "Traceback" in done.stderr) == (2, False), done.stderr
     assert "Free some space" in done.stderr.splitlines()[-1]

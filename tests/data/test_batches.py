@@ -4,8 +4,8 @@ import pytest
 
 from jaxmodels import InputError
 from jaxmodels.data.batches.packing import PackedSequences
-from jaxmodels.data.sources.base import DataOptions
 from jaxmodels.data.sources.opening import open_rows
+from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.data.workers import prefetched
 from jaxmodels.evaluation.suite import BUNDLED
 from jaxmodels.training.objectives.forward import target_logprobs

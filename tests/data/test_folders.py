@@ -6,8 +6,8 @@ import pytest
 
 from jaxmodels import InputError
 from jaxmodels.data.rows.columns import Columns
-from jaxmodels.data.sources.base import DataOptions
 from jaxmodels.data.sources.opening import open_rows
+from jaxmodels.data.sources.options import DataOptions
 from tests.support import SQUARE, write_rows
 
 

@@ -9,8 +9,8 @@ from PIL import Image
 
 from jaxmodels import InputError
 from jaxmodels.data.checking import read_checked
-from jaxmodels.data.sources.base import DataOptions
 from jaxmodels.data.sources.opening import open_rows
+from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.evaluation.suite import BUNDLED
 from tests.support import CLIP, FIXTURES, SQUARE, write_rows
 from tests.training.rig import objective
@@ -53,7 +53,7 @@ FIRST_ROWS = {
 
 
 def examples(data, **flags):
-    rows = open_rows(data, DataOptions.from_flags(flags))
+    rows = open_rows(data, DataOptions.of(**flags))
     return [example for _, example in read_checked(rows, objective("gemma4").example_maker())]
 
 

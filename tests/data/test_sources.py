@@ -9,8 +9,8 @@ import pytest
 from jaxmodels import InputError
 from jaxmodels.data.rows import media_files
 from jaxmodels.data.rows.answers import answers_of
-from jaxmodels.data.sources.base import DataOptions
 from jaxmodels.data.sources.opening import open_rows
+from jaxmodels.data.sources.options import DataOptions
 from tests.checkpoint.sources import stand_in_bucket, stand_in_hub
 from tests.checkpoint.sources.stand_in_hub import COMMAND, call, environment
 from tests.support import CLIP, SQUARE, write_rows
@@ -54,7 +54,7 @@ QUESTIONS = [{"prompt": 'Ünï, "or" not?\nSay.', "answer": "007"}, {"prompt": "
 
 
 def values(data, **flags):
-    return [dict(row.values) for row in open_rows(data, DataOptions.from_flags(flags))]
+    return [dict(row.values) for row in open_rows(data, DataOptions.of(**flags))]
 
 
 @pytest.mark.parametrize("delimiter", ",;\t")
@@ -87,7 +87,7 @@ def pictures():
 
 
 def assert_is_the_picture(data, **flags):
-    (row,) = open_rows(data, DataOptions.from_flags(flags))
+    (row,) = open_rows(data, DataOptions.of(**flags))
     image = row.medium("image")
     assert (image if isinstance(image, bytes) else image.read_bytes(), answers_of(row)) == (
         SQUARE.read_bytes(),

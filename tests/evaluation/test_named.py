@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from jaxmodels.data.sources.base import DataOptions
+from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.evaluation.named import NAMED_TASKS
 from jaxmodels.evaluation.named.chartqa import ChartQa
 from jaxmodels.evaluation.named.docvqa import DocVqa

@@ -30,7 +30,7 @@ def varied_generations(runner, count, longest_prompt=60):
         prompt = Prompt(tuple(rng.integers(20, 300, rng.integers(1, longest_prompt)).tolist()))
         if number == 5 and "vision" in runner.parts:
             prompt = runner.prompt("Hi", request={"image": SQUARE})
-        yield runner.job(prompt, options, number)
+        yield runner.generation(prompt, options, number)
 
 
 def assert_same(replies, expected):
@@ -99,7 +99,7 @@ def test_jobs_that_come_and_go_compile_a_bounded_number_of_programs():
 def test_a_cancelled_or_failed_job_leaves_the_others_alone(monkeypatch):
     runner, prefill = tiny("llama")._runner, DecodeSession.prefill
     prompts, options = [Prompt((20 + number, 30)) for number in range(4)], {"max_new_tokens": 12, "temperature": 0}
-    (expected,) = runner.replies([runner.job(prompts[0], options)], 1, 1)
+    (expected,) = runner.replies([runner.generation(prompts[0], options)], 1, 1)
 
     def failing(self, given, stops):
         if given[0] == prompts[1]:
@@ -107,7 +107,7 @@ def test_a_cancelled_or_failed_job_leaves_the_others_alone(monkeypatch):
         prefill(self, given, stops)
 
     monkeypatch.setattr(DecodeSession, "prefill", failing)
-    engine, generations = runner.engine(2), [runner.job(prompt, options) for prompt in prompts]
+    engine, generations = runner.engine(2), [runner.generation(prompt, options) for prompt in prompts]
     engine.waiting.extend(generations)
     list(engine.step())
     generations[2].cancelled = generations[3].cancelled = True
@@ -150,7 +150,7 @@ def test_in_bfloat16_a_batch_differs_from_one_row_only_by_rounding():
     prompts = [Prompt(tuple(range(20 + number, 40 + 3 * number))) for number in range(8)]
 
     def finished(slots):
-        generations = [runner.job(prompt, {"max_new_tokens": 24, "temperature": 0}) for prompt in prompts]
+        generations = [runner.generation(prompt, {"max_new_tokens": 24, "temperature": 0}) for prompt in prompts]
         for generation in generations:
             generation.settings = dataclasses.replace(generation.settings, top_logprobs=2)
         list(runner.engine(slots).run(generations))

@@ -84,7 +84,7 @@ def test_replies_do_not_depend_on_how_many_tokens_a_call_makes(monkeypatch, fami
     model, prompts, replies = tiny(family), [Prompt(tuple(range(10, 260))), Prompt((11, 12))], []
     for seconds in (0, 1000):
         monkeypatch.setattr(engine, "_SECONDS_PER_CALL", seconds)
-        generations = [model._runner.job(each, {"temperature": 1, "max_new_tokens": 50}) for each in prompts]
+        generations = [model._runner.generation(each, {"temperature": 1, "max_new_tokens": 50}) for each in prompts]
         replies.append(model._runner.replies(generations, 2, 2))
     assert replies[0] == replies[1]
     assert len(replies[0][0].token_ids) > 6

@@ -26,24 +26,24 @@ def losses_by(table):
     return of_chunk
 
 
-def summed(hidden, table, targets=TARGETS, needed=None):
-    return 3 * sum_tokens(losses_by(table), hidden, targets, needed=needed)[0]
+def summed(hidden, table, targets=TARGETS, needed_columns=None):
+    return 3 * sum_tokens(losses_by(table), hidden, targets, needed_columns=needed_columns)[0]
 
 
-def weighted(hidden, table, needed=None):
-    return (map_tokens(losses_by(table), hidden, TARGETS, needed=needed)[0] * FACTORS).sum()
+def weighted(hidden, table, needed_columns=None):
+    return (map_tokens(losses_by(table), hidden, TARGETS, needed_columns=needed_columns)[0] * FACTORS).sum()
 
 
-@pytest.mark.parametrize("needed", [None, jnp.int32(130)], ids=["all", "traced"])
+@pytest.mark.parametrize("needed_columns", [None, jnp.int32(130)], ids=["all", "traced"])
 @pytest.mark.parametrize("trained", [(0,), (0, 1)], ids=["frozen head", "trained head"])
 @pytest.mark.parametrize(("loss", "factors"), [(summed, 3), (weighted, FACTORS)], ids=["sum", "per token"])
-def test_the_same_value_and_gradients_as_whole_logits(loss, factors, trained, needed):
+def test_the_same_value_and_gradients_as_whole_logits(loss, factors, trained, needed_columns):
     def whole(hidden, table):
         losses = optax.softmax_cross_entropy_with_integer_labels(soft_cap(hidden @ table.T, 5), TARGETS.clip(0))
         return jnp.sum(losses * (TARGETS >= 0) * factors)
 
     with executing(loss_tokens=90):
-        got = jax.jit(jax.value_and_grad(loss, trained))(HIDDEN, TABLE, needed=needed)
+        got = jax.jit(jax.value_and_grad(loss, trained))(HIDDEN, TABLE, needed_columns=needed_columns)
     want = jax.jit(jax.value_and_grad(whole, trained))(HIDDEN, TABLE)
     assert max(map(error, jax.tree.leaves(got), jax.tree.leaves(want))) < 1e-5
 
@@ -51,7 +51,7 @@ def test_the_same_value_and_gradients_as_whole_logits(loss, factors, trained, ne
 def test_chunks_past_the_needed_columns_do_not_run():
     hidden = np.where(np.arange(300)[:, None] < 150, HIDDEN, np.nan)
     with executing(loss_tokens=100):
-        total, count = sum_tokens(losses_by(TABLE), hidden, TARGETS, needed=jnp.int32(130))
+        total, count = sum_tokens(losses_by(TABLE), hidden, TARGETS, needed_columns=jnp.int32(130))
         assert (float(3 * total), count) == (pytest.approx(float(summed(HIDDEN, TABLE))), 200)
 
 

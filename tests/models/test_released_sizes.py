@@ -52,7 +52,7 @@ def test_module_and_table_have_the_references_parameters(name, parameters):
     }
     counts = Counter()
     for link in links:
-        counts[link.part] += 0 if link.variable.endswith("periods") else math.prod(link.own_shape)
+        counts[link.part] += 0 if link.variable.endswith("periods") else math.prod(link.stored_piece_shape)
     assert counts == parameters
 
 

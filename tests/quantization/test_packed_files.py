@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jaxmodels
+from jaxmodels.checkpoint.read.grouped import grouped_weight
 from jaxmodels.checkpoint.read.opening import open_checkpoint
-from jaxmodels.checkpoint.read.packed import packed_weight
 from jaxmodels.checkpoint.read.variables import FLOAT32, StoredVariable
 from jaxmodels.formats import read_tensors
 from jaxmodels.formats.gguf_blocks import DECODERS
@@ -46,7 +46,7 @@ def read(sources):
 @pytest.mark.parametrize(("shape", "layout"), [((2, 512, 4), "NDH -> (NH)D"), ((8, 64, 8), "NHD -> D(NH)")])
 def test_each_block_type_gives_the_values_of_the_gguf_library(tmp_path, kind, shape, layout):
     floats = StoredVariable(link("w", shape, "a", layout), random_blocks(tmp_path / "a.gguf", a=kind))
-    sources = packed_weight(floats, 1)
+    sources = grouped_weight(floats, 1)
     assert type(sources) is (Int4Weight if kind in ("Q4_0", "Q4_1", "Q4_K") else GroupedInt8Weight)
     np.testing.assert_array_equal(read(sources).dequantize(), floats.read(FLOAT32))
     for each in sources:
@@ -59,7 +59,7 @@ def test_fused_tensors_of_two_types_and_rearranged_rows_stay_exact(tmp_path, kin
     tensors = random_blocks(tmp_path / "a.gguf", keys=kinds[0], values=kinds[1])
     tensors["keys"] = tensors["keys"].reshaped((64, 64)).with_rows(np.arange(64)[::-1]).reshaped((8, 512))
     floats = StoredVariable(link("w", (2, 512, 8), ["keys", "values"], "DH -> HD"), tensors)
-    np.testing.assert_array_equal(read(packed_weight(floats, 1)).dequantize(), floats.read(FLOAT32))
+    np.testing.assert_array_equal(read(grouped_weight(floats, 1)).dequantize(), floats.read(FLOAT32))
 
 
 @pytest.mark.parametrize(
@@ -69,13 +69,13 @@ def test_fused_tensors_of_two_types_and_rearranged_rows_stay_exact(tmp_path, kin
 )
 def test_what_has_no_exact_form_is_not_packed(tmp_path, kind, shape, layout, axis):
     tensors = random_blocks(tmp_path / "a.gguf", a=kind)
-    assert packed_weight(StoredVariable(link("w", shape, "a", layout), tensors), axis) is None
+    assert grouped_weight(StoredVariable(link("w", shape, "a", layout), tensors), axis) is None
 
 
 def test_a_tensor_whose_values_are_changed_is_no_longer_packed(tmp_path):
     changed = random_blocks(tmp_path / "a.gguf", a="Q4_0")["a"].mapped(np.negative, FLOAT32)
     tensors = {"a": changed.with_rows(np.arange(8)).reshaped((8, 512))}
-    assert packed_weight(StoredVariable(link("w", (8, 512), "a"), tensors), 1) is None
+    assert grouped_weight(StoredVariable(link("w", (8, 512), "a"), tensors), 1) is None
 
 
 @pytest.fixture(scope="module")

@@ -15,8 +15,8 @@ from lm_eval.utils import apply_template
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
 from whisper_normalizer.english import EnglishSpellingNormalizer
 
-from jaxmodels.data.sources.base import DataOptions
 from jaxmodels.data.sources.opening import open_rows
+from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.evaluation.named import NAMED_TASKS
 from jaxmodels.evaluation.named.chartqa import ChartQa
 from jaxmodels.evaluation.named.mmmu import chosen_option, states_answer

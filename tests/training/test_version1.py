@@ -1,7 +1,7 @@
 """A run of version 1 keeps the batches that it began with, faults included. tests/compatibility has whole runs."""
 
 from jaxmodels.data.examples.preview import Preview
-from jaxmodels.data.sources.base import DataOptions
+from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.training import version1
 from tests.support import SQUARE, write_rows
 from tests.training.rig import objective

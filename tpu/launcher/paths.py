@@ -11,8 +11,8 @@ from jaxmodels.checkpoint.sources.catalogue import releases
 from jaxmodels.checkpoint.sources.locate import STEP_OF_A_RUN
 from jaxmodels.data.rows.columns import MAP_FOLDERS, Columns
 from jaxmodels.data.rows.forms import conversation, has_plain_text
-from jaxmodels.data.sources.base import DataOptions
 from jaxmodels.data.sources.opening import is_hub_dataset, mixes_splits, open_rows
+from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.errors import InputError
 from jaxmodels.files import folder_of, local_path, without_file_scheme
 from jaxmodels.formats import RUN_FILE

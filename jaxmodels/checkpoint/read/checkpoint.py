@@ -42,6 +42,8 @@ class Checkpoint(Inventory):
     """The variables that were changed in float32, by steps that may be smaller than those of bfloat16."""
     keeps_run_defaults: bool = True
     """Whether a run's budget for pictures holds for its model too."""
+    thinking_in_template: bool = False
+    """Whether its chat template is given `default_thinking`, for other libraries, which look nowhere else for it."""
 
     @property
     def steps(self) -> dict[str, int]:
@@ -119,7 +121,10 @@ class Checkpoint(Inventory):
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return open_tokenizer(self.tokenizer_file, self.name, self.sidecars, self.family)
+        tokenizer = open_tokenizer(self.tokenizer_file, self.name, self.sidecars, self.family)
+        if self.thinking_in_template and tokenizer.template and self.default_thinking is not None:
+            tokenizer.template = tokenizer.template.thinking_by_default(self.default_thinking)
+        return tokenizer
 
     @cached_property
     def full_config(self) -> ModelConfig:

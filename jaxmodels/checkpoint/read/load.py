@@ -10,7 +10,7 @@ from flax import nnx
 from jax.sharding import Mesh, Sharding
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
-from jaxmodels.checkpoint.read.packed import packed_weight
+from jaxmodels.checkpoint.read.grouped import grouped_weight
 from jaxmodels.checkpoint.read.quantized import check_ranges, quantizing_sources, stored_type
 from jaxmodels.checkpoint.read.variables import FLOAT32, VariableSource
 from jaxmodels.errors import InputError, first_few
@@ -92,7 +92,7 @@ def module_and_sources(
         weight_type = owner.usable_type(name, wanted_type)
         grouped = None
         if keep_quantized and not stays_float32(getattr(owner, name)):
-            grouped = packed_weight(sources[path], axes[-1])
+            grouped = grouped_weight(sources[path], axes[-1])
         is_narrow_enough = not weight_type or (wanted_type is Int4Weight and isinstance(grouped, Int4Weight))
         if stored := stored_type(path, sources):
             owner.expect_quantized(name, stored)

@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
+from jaxmodels.checkpoint.read.grouped import grouped_weight
 from jaxmodels.checkpoint.read.load import module_and_sources
-from jaxmodels.checkpoint.read.packed import packed_weight
 from jaxmodels.checkpoint.read.quantized import dequantized_source, quantizing_sources, stored_type
 from jaxmodels.checkpoint.read.rounding import fits_bfloat16, rounded
 from jaxmodels.checkpoint.read.variables import FLOAT32, Region, VariableSource, spans_of
@@ -75,7 +75,7 @@ def merged_variables(checkpoint: Checkpoint, quant: Quant | None = None) -> dict
         rounded_type = None if stored_type(path, sources) else owner.usable_type(name, wanted_type)
         if rounded_type:
             # The run has used a GGUF or MLX file's 4-bit weight as it is.
-            is_kept = wanted_type is Int4Weight and isinstance(packed_weight(sources[path], axes[-1]), Int4Weight)
+            is_kept = wanted_type is Int4Weight and isinstance(grouped_weight(sources[path], axes[-1]), Int4Weight)
             if not is_kept:
                 sources |= quantizing_sources(rounded_type, path, sources[path], axes)
         if weight_type := stored_type(path, sources):

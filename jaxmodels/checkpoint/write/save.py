@@ -118,7 +118,7 @@ def _stored(link: Link, source: VariableSource, dtype: np.dtype | None, advance:
         dtype = source.dtype
     order = link.layout.order
     piece = link.piece_shape
-    shape = link.own_shape
+    shape = link.stored_piece_shape
 
     def read_rows(start: int, stop: int) -> np.ndarray:
         region = [slice(row, row + 1) for row in link.index] + [slice(None)] * len(piece)

@@ -25,7 +25,7 @@ from jaxmodels.formats.gguf import EXPORT_TYPES
 )
 def export(common: Common, to: str, out: Path, gguf_type: str | None) -> None:
     """Write a fine-tuned model for transformers, PEFT or llama.cpp."""
-    from jaxmodels.checkpoint.write.dispatch import export_as
+    from jaxmodels.checkpoint.write.export import export_as
 
     dtype = common.compute_dtype if common.dtype else None
     written = export_as(common.open, to, out, dtype, gguf_type, common.quant)

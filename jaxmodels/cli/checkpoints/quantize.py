@@ -18,12 +18,10 @@ _LAYERS_SHOWN = 10
 @click.option("--out", type=PATH, required=True, help="A new folder.")
 def quantize(common: Common, data: tuple[str, ...], limit: int | None, bits: int, out: Path, **flags: Any) -> None:
     """Write an int8 or 4-bit checkpoint, calibrating the clip ranges that its towers lack."""
-    from jaxmodels.data.sources.base import DataOptions
+    from jaxmodels.data.sources.options import DataOptions
     from jaxmodels.quantization import quantize
 
-    report = quantize.quantize_on(
-        common.open, data, DataOptions.from_flags(flags), limit, out, common.compute_dtype, bits
-    )
+    report = quantize.quantize_on(common.open, data, DataOptions.of(**flags), limit, out, common.compute_dtype, bits)
     size = sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
     worst = sorted(report, key=lambda layer: -layer.error)[:_LAYERS_SHOWN]
     cells = [

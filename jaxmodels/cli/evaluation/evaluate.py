@@ -62,7 +62,7 @@ def evaluate(
     check_paths([flags["palette"]], out)
     selection = Selection(task, data, paired=len(models) > 1, **flags)
     # Only once the data is open is it known which files a glob or a folder stands for.
-    data_paths = [_local(source.name) for rows in selection.rows for source in rows.tables]
+    data_paths = [_local(source.name) for rows in selection.rows for source in rows.sources]
     check_paths([path for path in data_paths if path.is_file()], out)
     if not overwrite:
         refuse_to_replace(out, holds_scores)

@@ -12,8 +12,7 @@ from jaxmodels.cli.common import COUNT, PATH, Common, check_paths, max_image_tok
 from jaxmodels.cli.data import data_flags
 from jaxmodels.data.rows.cells import listed
 from jaxmodels.data.rows.tools import standard_tool
-from jaxmodels.data.sources.base import DataOptions
-from jaxmodels.data.sources.splits import VALIDATION_SPLITS
+from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.errors import InputError
 from jaxmodels.files import parse_json, read_text
 from jaxmodels.inference.options import (
@@ -91,6 +90,11 @@ def generate(
     out: Path | None,
     limit: int | None,
     batch_size: int | None,
+    split: str | None,
+    subset: str | None,
+    columns: str | None,
+    skip_bad_rows: bool,
+    workers: int | None,
     **flags: Any,
 ) -> None:
     """Answer a prompt, printing the text as it comes, or every row of a file."""
@@ -101,7 +105,10 @@ def generate(
         flags["tools"] = _read_tools(flags["tools"])
     if (prompt is not None) == bool(data):
         raise InputError("Give either --prompt, or --data with --out.")
-    data_options = DataOptions.from_flags(flags, default_splits=("test", *VALIDATION_SPLITS))
+    data_options = DataOptions.of(
+        split=split, subset=subset, columns=columns, skip_bad_rows=skip_bad_rows, workers=workers
+    )
+    data_options = data_options.for_scoring()
     if not data:
         flags_for_data = {"--out": out, "--limit": limit, "--batch-size": batch_size}
         data_options.refuse_without_data(*(flag for flag, value in flags_for_data.items() if value))

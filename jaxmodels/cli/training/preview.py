@@ -28,8 +28,8 @@ def preview(
     from jaxmodels.data.batches.preferences import PairMaker
     from jaxmodels.data.checking import read_checked
     from jaxmodels.data.examples.preview import previews_of
-    from jaxmodels.data.sources.base import TRAINING_TEXT_BLOCK, DataOptions
     from jaxmodels.data.sources.opening import open_rows
+    from jaxmodels.data.sources.options import TRAINING_TEXT_BLOCK, DataOptions
 
     rows = open_rows(data, replace(DataOptions.of(**flags), text_block=TRAINING_TEXT_BLOCK))
     checkpoint = common.open(weights=False)

@@ -20,7 +20,7 @@ from jaxmodels.inputs.prompt import Prompt, user_turn
 class Question:
     row: Row
     prompt: Prompt
-    given: str | list[Turn]
+    original_prompt: str | list[Turn]
     """The prompt in the row's own form: a text or a conversation."""
     answers: list[str]
     room: int

@@ -39,7 +39,7 @@ MAP_FOLDERS = {"mask": "masks", "normal": "normals", "pointmap": "pointmaps", "a
 """The fields that label each pixel of a picture, with the folder that holds each beside `images/`."""
 _FIELD_OF = {column: name for name, columns in _NAMES.items() for column in columns}
 
-ColumnsGiven = str | Mapping[str, str | Sequence[str]] | None
+ColumnMapping = str | Mapping[str, str | Sequence[str]] | None
 
 
 def _folded(column: object) -> str:
@@ -52,7 +52,7 @@ class Columns:
     """Each is a field, or "ignore", and the column that the user named for it."""
 
     @classmethod
-    def parse(cls, mapping: ColumnsGiven) -> Self:
+    def parse(cls, mapping: ColumnMapping) -> Self:
         pairs = []
         if isinstance(mapping, str):
             for pair in split_names(mapping):

@@ -10,7 +10,8 @@ from typing import Any
 import datasets
 
 from jaxmodels.data.rows.cells import ClassName
-from jaxmodels.data.sources.base import DataOptions, digest_of
+from jaxmodels.data.sources.base import digest_of
+from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.errors import InputError
 
 _HASHED_AT_ONCE = 256

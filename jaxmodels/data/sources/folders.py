@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from jaxmodels.data.rows.columns import MAP_FOLDERS
-from jaxmodels.data.sources.base import DataOptions
+from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.data.sources.splits import TRAIN, AnyPath, first_split_named_by, splits_of
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.progress import log

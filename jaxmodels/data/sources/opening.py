@@ -19,8 +19,9 @@ from jaxmodels.data.rows.cells import listed
 from jaxmodels.data.rows.dialects import in_standard_form
 from jaxmodels.data.rows.row import Row
 from jaxmodels.data.sources import files, folders, spreadsheets, version2
-from jaxmodels.data.sources.base import DataOptions, DataSource, ListSource, SpooledSource
+from jaxmodels.data.sources.base import DataSource, ListSource, SpooledSource
 from jaxmodels.data.sources.folders import ARROW_SUFFIXES, COMPRESSED_SUFFIXES, DATA_SUFFIXES, METADATA_FILES
+from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.data.sources.split_column import rows_of_split
 from jaxmodels.data.sources.splits import TRAIN, splits_of
 from jaxmodels.errors import InputError, first_few
@@ -42,7 +43,7 @@ class Rows:
     """The rows of some data sources, one source after another."""
 
     def __init__(self, sources: Sequence[DataSource], options: DataOptions) -> None:
-        self.tables = sources
+        self.sources = sources
         self.options = options
         self.name = first_few((source.name for source in sources), 2)
         self._starts = [0, *itertools.accumulate(map(len, sources))]
@@ -79,7 +80,7 @@ class Rows:
 
     @property
     def are_text_files(self) -> bool:
-        return all(source.name.lower().endswith(".txt") for source in self.tables)
+        return all(source.name.lower().endswith(".txt") for source in self.sources)
 
     def folder(self, number: int) -> str:
         return self._locate(number)[0].folder
@@ -87,20 +88,20 @@ class Rows:
     @cached_property
     def digest(self) -> str:
         """A hash of the rows and of how their columns are read."""
-        digests = b"".join(source.digest for source in self.tables)
+        digests = b"".join(source.digest for source in self.sources)
         return hashlib.sha256(digests + repr(self.options.columns.pairs).encode()).hexdigest()
 
     def _locate(self, number: int) -> tuple[DataSource, int]:
         if not 0 <= number < len(self):
             raise IndexError(number)
         index = bisect.bisect_right(self._starts, number) - 1
-        return self.tables[index], number - self._starts[index]
+        return self.sources[index], number - self._starts[index]
 
 
 def open_rows(data: Data, options: DataOptions | None = None) -> Rows:
     options = options or DataOptions()
     rows = Rows(list(_sources(data, options)), options)
-    for source in rows.tables:
+    for source in rows.sources:
         if not len(source):
             raise InputError(f"{source.name} is empty. Give some data.")
     if options.columns.pairs:

@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from jaxmodels.data.sources.base import DataOptions, DataSource
+from jaxmodels.data.sources.base import DataSource
+from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.data.sources.splits import split_named_by
 from jaxmodels.errors import InputError
 

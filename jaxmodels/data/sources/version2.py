@@ -11,8 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from jaxmodels.data.rows.columns import MAP_FOLDERS, Columns
-from jaxmodels.data.sources.base import DataOptions
 from jaxmodels.data.sources.folders import ARROW_SUFFIXES, COMPRESSED_SUFFIXES, METADATA_FILES, Source, listing
+from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.data.sources.spreadsheets import DELIMITERS, MAX_LINES_ABOVE_HEADER, Header, count_known
 from jaxmodels.files import read_lines
 

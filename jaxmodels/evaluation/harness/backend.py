@@ -197,7 +197,7 @@ class Backend(TemplateLM):
             if len(prompt.token_ids) > room:
                 cut += 1
                 prompt = dataclasses.replace(prompt, token_ids=prompt.token_ids[-room:])
-            return self._runner.job(prompt, settings[number], number)
+            return self._runner.generation(prompt, settings[number], number)
 
         with progress("Generating", len(requests), "prompt") as bar:
             engine = self._runner.engine(min(self._batch_size, len(requests)))

@@ -8,9 +8,10 @@ import numpy as np
 
 from jaxmodels.data.rows.columns import Columns
 from jaxmodels.data.rows.row import Row
-from jaxmodels.data.sources.base import DataOptions, DataSource
+from jaxmodels.data.sources.base import DataSource
 from jaxmodels.data.sources.folders import has_card
 from jaxmodels.data.sources.opening import Rows, is_hub_dataset, open_rows
+from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.evaluation.named import Benchmark
 from jaxmodels.files import without_file_scheme
 from jaxmodels.progress import log
@@ -39,7 +40,7 @@ def open_benchmark(benchmark: Benchmark, data: Sequence[str], options: DataOptio
     options = replace(options, default_splits=(benchmark.split, *options.default_splits))
 
     def open_subset(subset: str | None) -> Sequence[DataSource]:
-        sources = open_rows(data, replace(options, subset=subset)).tables
+        sources = open_rows(data, replace(options, subset=subset)).sources
         if subset:
             for source in sources:
                 if source.name in data:  # Messages would otherwise give every subset the same name.

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
-from jaxmodels.data.sources.base import DataOptions
 from jaxmodels.data.sources.opening import Rows
+from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.errors import InputError
 from jaxmodels.evaluation.named import NAMED_TASKS
 from jaxmodels.evaluation.named.reading import open_benchmark

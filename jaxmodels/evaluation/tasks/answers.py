@@ -57,7 +57,7 @@ class ReplyTask(Task):
         limit = self.options.max_new_tokens or self._room_for_the_answers(runner)
         options = Request(max_new_tokens=limit, temperature=0)
         prompts = (prompt for row, example in pairs for prompt in self._prompts(runner, row, example))
-        generations = (runner.job(prompt, options) for prompt in prompts)
+        generations = (runner.generation(prompt, options) for prompt in prompts)
         replies = runner.replies(generations, total, self.batch_size, "Answering")
         self.cut_replies = sum(reply.finish_reason != "stop" for reply in replies)
         if self.cut_replies:

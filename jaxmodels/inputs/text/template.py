@@ -45,6 +45,17 @@ class ChatTemplate:
     def can_think(self) -> bool:
         return self.mentions("enable_thinking")
 
+    def thinking_by_default(self, thinking: bool) -> "ChatTemplate":
+        """Returns a template that has this default for its switch, in any library that renders it."""
+        if not self.can_think:
+            return self
+        question = [{"role": "user", "content": "Hi"}]
+        render = functools.partial(self.render, question, add_generation_prompt=True, bos_token="", eos_token="")
+        if render() == render(enable_thinking=thinking):
+            return self
+        default = f"{{%- set enable_thinking = enable_thinking | default({str(thinking).lower()}) %}}"
+        return ChatTemplate(default + self.text, self.source)
+
     def mentions(self, name: str) -> bool:
         return name in self._words
 

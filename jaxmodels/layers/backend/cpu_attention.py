@@ -29,12 +29,12 @@ class _PartialSoftmax(NamedTuple):
     weighted_values: Array
 
 
-def attend_densely(queries: Array, keys: Array, values: Array, seen: Array | None, scale: float) -> Array:
+def attend_densely(queries: Array, keys: Array, values: Array, visible: Array | None, scale: float) -> Array:
     batch, tokens, heads, _ = queries.shape
     kv_heads, key_count = keys.shape[1:3]
 
     def all_heads(queries: Array, keys: Array, values: Array) -> Array:
-        _, total, weighted_values = _unnormalised(queries, keys, values, seen, scale)
+        _, total, weighted_values = _unnormalised(queries, keys, values, visible, scale)
         return _like_queries(weighted_values / total, queries)
 
     def one_head(head: Array) -> Array:
@@ -48,14 +48,14 @@ def attend_densely(queries: Array, keys: Array, values: Array, seen: Array | Non
     return jnp.moveaxis(lax.map(jax.checkpoint(one_head), jnp.arange(heads)), 0, 2)
 
 
-def attend_to_cache(queries: Array, keys: Array, values: Array, seen: Array | None, scale: float) -> Array:
+def attend_to_cache(queries: Array, keys: Array, values: Array, visible: Array | None, scale: float) -> Array:
     """Reads a long KV cache only as far as it is filled. It has no gradient."""
-    if seen is None or keys.shape[2] <= _KEY_BLOCK or keys.shape[2] % _KEY_BLOCK:
-        return attend_densely(queries, keys, values, seen, scale)
+    if visible is None or keys.shape[2] <= _KEY_BLOCK or keys.shape[2] % _KEY_BLOCK:
+        return attend_densely(queries, keys, values, visible, scale)
 
     def attend_block(number: Array | int) -> _PartialSoftmax:
         block = functools.partial(lax.dynamic_slice_in_dim, start_index=number * _KEY_BLOCK, slice_size=_KEY_BLOCK)
-        return _unnormalised(queries, block(keys, axis=2), block(values, axis=2), block(seen, axis=2), scale)
+        return _unnormalised(queries, block(keys, axis=2), block(values, axis=2), block(visible, axis=2), scale)
 
     def merge_block(number: Array, old: _PartialSoftmax) -> _PartialSoftmax:
         """Merges blocks of attention by online softmax."""
@@ -68,7 +68,7 @@ def attend_to_cache(queries: Array, keys: Array, values: Array, seen: Array | No
         total = rescaled_sum(old.total, new.total)
         return _PartialSoftmax(max_logit, total, rescaled_sum(old.weighted_values, new.weighted_values))
 
-    last_visible = jnp.where(seen.any(axis=(0, 1)), jnp.arange(seen.shape[2]), 0).max()
+    last_visible = jnp.where(visible.any(axis=(0, 1)), jnp.arange(visible.shape[2]), 0).max()
     shapes = jax.eval_shape(attend_block, 0)
     empty = _PartialSoftmax(
         max_logit=jnp.full_like(shapes.max_logit, MASKED),
@@ -79,7 +79,7 @@ def attend_to_cache(queries: Array, keys: Array, values: Array, seen: Array | No
     return _like_queries(weighted_values / total, queries)
 
 
-def _unnormalised(queries: Array, keys: Array, values: Array, seen: Array | None, scale: float) -> _PartialSoftmax:
+def _unnormalised(queries: Array, keys: Array, values: Array, visible: Array | None, scale: float) -> _PartialSoftmax:
     """With the mask added to the logits, and no transposition in between, a CPU fuses all this into one kernel."""
     batch, tokens, _, head_dim = queries.shape
     rows = queries.swapaxes(1, 2).reshape(batch, keys.shape[1], -1, head_dim)
@@ -89,8 +89,8 @@ def _unnormalised(queries: Array, keys: Array, values: Array, seen: Array | None
         logits = materialized(contract("BKSH,BKRH->BKSR", keys, rows)).swapaxes(2, 3) * scale
     else:
         logits = contract("BKRH,BKSH->BKRS", rows, keys) * scale
-    if seen is not None:
-        penalties = jnp.where(seen, 0, jnp.float32(MASKED))[:, None, None]
+    if visible is not None:
+        penalties = jnp.where(visible, 0, jnp.float32(MASKED))[:, None, None]
         logits = (logits.reshape(*keys.shape[:2], -1, tokens, keys.shape[2]) + penalties).reshape(logits.shape)
     max_logit = lax.stop_gradient(logits.max(axis=-1, keepdims=True))
     unnormalised_weights = jnp.exp(logits - max_logit)

@@ -39,7 +39,7 @@ class SoftTokens(NamedTuple):
     values: Array | np.ndarray  # [B, T, D]
     mask: Array | np.ndarray  # [B, T], true where they do
     rope_offsets: Array | np.ndarray | None = None  # [B, T, 3], as `Prompt.rope_offsets` gives them
-    frame_tokens: int | None = None
+    max_frame_tokens: int | None = None
     """The most soft tokens that one frame has, if that is known when compiling."""
 
 

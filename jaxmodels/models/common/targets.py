@@ -24,7 +24,7 @@ class Targets(NamedTuple):
     places: Array | None  # [B, S], or None if they have stayed where they were
     length: int
     """The rows' length, T."""
-    needed: Array | None = None
+    needed_columns: Array | None = None
     """The most targets in a row, where the shapes do not bound that. It sets the length of a loop."""
 
     @classmethod
@@ -34,12 +34,12 @@ class Targets(NamedTuple):
         if places is None:
             places = jnp.argsort(ids < 0, axis=1, stable=True)
             gathered_ids = take_places(ids, places)
-            return cls(gathered_ids, places, length, needed=(ids >= 0).sum(axis=1).max())
+            return cls(gathered_ids, places, length, needed_columns=(ids >= 0).sum(axis=1).max())
         if places.shape[1] == length:
             return cls(ids, None, length)
         return cls(take_places(ids, places), places, length)
 
-    def in_rows(self, values: Array) -> Array:
+    def scatter_to_rows(self, values: Array) -> Array:
         """Puts the targets' values [B, S] back at their places, [B, T]."""
         return values if self.places is None else put_places(values, self.places, self.length)
 
@@ -57,7 +57,7 @@ class LazyLogits(NamedTuple):
             with jax.named_scope("head"):
                 return module.logits(hidden)
 
-        if targets.needed is None:
+        if targets.needed_columns is None:
             return cls(module.run_tail(trunk, targets.places), head, module.logit_cap)
 
         def tail_and_head(places: Array) -> Array:
@@ -84,5 +84,5 @@ def logprobs_of(logits: LazyLogits, targets: Targets, temperature: float = 1.0) 
     def of_chunk(source: Array, ids: Array) -> tuple[Array, None]:
         return logits.logprobs(source, ids, temperature), None
 
-    logprobs, _ = map_tokens(of_chunk, logits.source, targets.ids, needed=targets.needed)
+    logprobs, _ = map_tokens(of_chunk, logits.source, targets.ids, needed_columns=targets.needed_columns)
     return logprobs

@@ -86,7 +86,7 @@ class Gemma4(LanguageModel):
         inputs = LayerInputs(positions, rope_positions=positions)
         if self.bidirectional_ids and soft is not None:
             in_picture = jnp.isin(tokens, jnp.array(self.bidirectional_ids))
-            inputs = inputs._replace(lookahead=Lookahead.within(in_picture, soft.frame_tokens))
+            inputs = inputs._replace(lookahead=Lookahead.within(in_picture, soft.max_frame_tokens))
         if "per_layer_embeddings" in self.embedder.matrix_names:
             inputs = inputs._replace(per_layer_input=self.embedder.per_layer_inputs(text_ids, x))
         return x, inputs

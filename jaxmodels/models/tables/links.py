@@ -70,13 +70,13 @@ class Link:
         return parse_layout(self.layout_text, len(self.piece_shape))
 
     @property
-    def own_shape(self) -> Shape:
+    def stored_piece_shape(self) -> Shape:
         piece = self.piece_shape
         return tuple(math.prod(piece[axis] for axis in group) for group in self.layout.groups)
 
     @property
     def stored_shape(self) -> Shape:
-        return self.within or self.own_shape
+        return self.within or self.stored_piece_shape
 
     def replace(self, **changes: Any) -> "Link":
         """As `dataclasses.replace`, but quick enough for `inspect` to try every released size."""
@@ -133,11 +133,11 @@ def linear(module: str, name: str, inputs: int, outputs: int, layout: str = TRAN
 
 def joined(name: str, table: WeightTable, *, new_axis: bool = False) -> WeightTable:
     """Stores the links one after another in one tensor, along its first axis or along a new one."""
-    first_shape = table[0].own_shape
+    first_shape = table[0].stored_piece_shape
     joined_shape = (
-        (len(table), *first_shape) if new_axis else (sum(row.own_shape[0] for row in table), *first_shape[1:])
+        (len(table), *first_shape) if new_axis else (sum(row.stored_piece_shape[0] for row in table), *first_shape[1:])
     )
-    offsets = itertools.accumulate((math.prod(row.own_shape) for row in table), initial=0)
+    offsets = itertools.accumulate((math.prod(row.stored_piece_shape) for row in table), initial=0)
     return [
         row.replace(name=name, within=joined_shape, offset=offset) for row, offset in zip(table, offsets, strict=False)
     ]

@@ -100,7 +100,7 @@ class DistillationObjective(NextTokenObjective):
             return jnp.where(ids >= 0, _divergence(student, teacher, distill.beta), 0), (ids >= 0) & agree
 
         sources = (logits.source for logits in both)
-        divergence, agreement = sum_tokens(of_chunk, targets.ids, *sources, needed=targets.needed)
+        divergence, agreement = sum_tokens(of_chunk, targets.ids, *sources, needed_columns=targets.needed_columns)
         return Loss(divergence, {"agreement": agreement})
 
 

@@ -33,7 +33,7 @@ def logits_at(targets: Targets, module: LanguageModel, batch: TokenBatch) -> Laz
 def target_logprobs(module: LanguageModel, batch: TokenBatch) -> Array:
     """Returns each target's log-probability, in the shape of the targets, and 0 where there is none."""
     targets = targets_of(batch)
-    return targets.in_rows(logprobs_of(logits_at(targets, module, batch), targets)).reshape(batch.targets.shape)
+    return targets.scatter_to_rows(logprobs_of(logits_at(targets, module, batch), targets)).reshape(batch.targets.shape)
 
 
 def _sequences(batch: TokenBatch, x: Array) -> Array:
@@ -42,14 +42,14 @@ def _sequences(batch: TokenBatch, x: Array) -> Array:
 
 def _soft_tokens(module: LanguageModel, batch: TokenBatch) -> SoftTokens | None:
     soft = None
-    frame_tokens = 0
+    max_frame_tokens = 0
     for group, arrays in batch.media.items():
         kind = kind_of(group)
         with jax.named_scope(f"{kind}_tower"):
             all_frames = [constrain(array.reshape(-1, *array.shape[2:])) for array in arrays]
             encoded = module.encode(kind, *all_frames)
         if kind != "audio":
-            frame_tokens = max(frame_tokens, encoded.shape[1])
+            max_frame_tokens = max(max_frame_tokens, encoded.shape[1])
         encoded = constrain(encoded.reshape(len(batch.tokens), -1, *encoded.shape[1:]))
         frames, tokens = jnp.unstack(batch.soft_token_indices[group], axis=-1)
         # Each position picks one soft token of one of its own row's frames.
@@ -61,4 +61,4 @@ def _soft_tokens(module: LanguageModel, batch: TokenBatch) -> SoftTokens | None:
             soft = SoftTokens(with_soft_tokens(soft.values, of_group), soft.mask | of_group.mask)
     if soft is None:
         return None
-    return soft._replace(rope_offsets=_sequences(batch, batch.rope_offsets), frame_tokens=frame_tokens)
+    return soft._replace(rope_offsets=_sequences(batch, batch.rope_offsets), max_frame_tokens=max_frame_tokens)

@@ -46,7 +46,7 @@ class NextTokenObjective(TokenObjective[TokenBatch]):
         def of_chunk(source: Array, ids: Array) -> tuple[Array, None]:
             return -logits.logprobs(source, ids), None
 
-        cross_entropy, _ = sum_tokens(of_chunk, logits.source, targets.ids, needed=targets.needed)
+        cross_entropy, _ = sum_tokens(of_chunk, logits.source, targets.ids, needed_columns=targets.needed_columns)
         if not load_balancing:
             return Loss(cross_entropy, {})
         # The step divides every sum by the count of targets.

@@ -108,4 +108,4 @@ class PolicyGradientObjective(TokenObjective[ScoredReplies]):
 
         advantages = jnp.broadcast_to(batch.advantages[:, None], targets.ids.shape)
         arrays = logits.source, targets.ids, advantages, reference_logprobs
-        return Loss(*sum_tokens(of_chunk, *arrays, needed=targets.needed))
+        return Loss(*sum_tokens(of_chunk, *arrays, needed_columns=targets.needed_columns))

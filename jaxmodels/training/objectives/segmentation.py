@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -14,9 +12,9 @@ from jaxmodels.data.examples.augmentation import Augmenter
 from jaxmodels.data.index import IndexedDataset
 from jaxmodels.data.rows.row import Row
 from jaxmodels.errors import InputError, first_few
+from jaxmodels.heads.segmentation import per_picture_loss, per_pixel_loss
 from jaxmodels.inputs.pictures.image import load_image
 from jaxmodels.inputs.pictures.masks import BLACK_AND_WHITE, UNLABELLED, class_number, is_black_and_white, load_mask
-from jaxmodels.layers.loss import logprobs_from_logits
 from jaxmodels.models.sapiens2.config import Sapiens2Config
 from jaxmodels.models.sapiens2.model import Sapiens2
 from jaxmodels.models.sapiens2.processor import Sapiens2Processor
@@ -24,8 +22,6 @@ from jaxmodels.progress import log
 from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.objectives.base import Loss, LossContext, Objective
 from jaxmodels.training.objectives.segmentation_options import SegmentationOptions
-
-_DICE_EPSILON = 1e-3
 
 
 class SegmentationObjective(Objective[PictureBatch]):
@@ -80,18 +76,10 @@ class SegmentationObjective(Objective[PictureBatch]):
 
     def loss(self, module: Sapiens2, batch: PictureBatch, context: LossContext) -> Loss:
         logits = module(batch.pixels)
-        labels = batch.labels.astype(jnp.int32)
-        losses = -jnp.where(labels != UNLABELLED, logprobs_from_logits(logits, labels), 0)
         if not self._per_picture:
-            return Loss(losses.sum(), {})
-        truth = labels[..., None] == jnp.arange(len(self._classes))
-        if self.options.class_weights:
-            losses *= jnp.where(truth, jnp.array(self.options.class_weights), 0).sum(axis=-1)
-        cross_entropy = losses.mean(axis=(1, 2)).sum()
-        if not self.options.dice:
-            return Loss(cross_entropy, {})
-        dice = _dice_losses(logits, truth, class_number("background", self._classes)).sum()
-        return Loss(cross_entropy + self.options.dice * dice, {"cross_entropy": cross_entropy, "dice_loss": dice})
+            return Loss(per_pixel_loss(logits, batch.labels), {})
+        background = class_number("background", self._classes)
+        return Loss(*per_picture_loss(logits, batch.labels, self.options.class_weights, self.options.dice, background))
 
     def _absent_classes(self, dataset: IndexedDataset) -> list[int]:
         """Refuses masks that have nothing to tell apart."""
@@ -114,15 +102,3 @@ class SegmentationObjective(Objective[PictureBatch]):
             if rng:
                 picture, mask = self._augmenter(picture, mask, rng)
             return PictureExample((self._processor.image(picture),), labels=self._processor.labels(mask))
-
-
-def _dice_losses(logits: Array, truth: Array, background: int | None) -> Array:
-    """Returns 1 less each picture's mean soft Dice score over the classes in its mask, or 0 if it has only background.
-
-    `truth` [B, H, W, C] is one-hot, and all false at an unlabelled pixel.
-    """
-    odds = jnp.where(truth.any(axis=-1, keepdims=True), jax.nn.softmax(logits), 0)
-    overlaps, squares, areas = (each.sum(axis=(1, 2)) for each in (odds * truth, jnp.square(odds), truth))
-    scores = (2 * overlaps + _DICE_EPSILON) / (squares + areas + _DICE_EPSILON)
-    counted = (areas > 0) & (np.arange(truth.shape[-1]) != background)
-    return jnp.where(counted, 1 - scores, 0).sum(axis=-1) / jnp.maximum(counted.sum(axis=-1), 1)

@@ -168,9 +168,9 @@ def _arguments(rollouts: Rollouts) -> dict[str, Any]:
     names = {name for row in rows for name in row} - {"prompt"}
     columns = {name: [row.get(name) for row in rows] for name in names}
     return columns | {
-        "prompts": [question.given for question in questions],
+        "prompts": [question.original_prompt for question in questions],
         "completions": [
-            text if isinstance(question.given, str) else [reply.message]
+            text if isinstance(question.original_prompt, str) else [reply.message]
             for question, reply, text in zip(questions, replies, rollouts.texts, strict=True)
         ],
         "replies": list(replies),

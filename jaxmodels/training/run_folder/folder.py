@@ -14,7 +14,7 @@ from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.opening import edition_for
 from jaxmodels.checkpoint.sidecars import FETCHED_FIRST, Sidecars
 from jaxmodels.checkpoint.write.sidecars import write_sidecars
-from jaxmodels.errors import InputError
+from jaxmodels.errors import InputError, tensorstore_message
 from jaxmodels.files import PARTIAL_PREFIX, atomic_write
 from jaxmodels.formats import METRICS_FILE, RUN_FILE
 from jaxmodels.parallel import hosts
@@ -267,6 +267,6 @@ class RunFolder:
             raise
         except (OSError, ValueError) as error:
             raise InputError(
-                f"Cannot write to {self.name}: {str(error).split(' [source')[0][-300:]}. Earlier checkpoints are "
+                f"Cannot write to {self.name}: {tensorstore_message(error)[-300:]}. Earlier checkpoints are "
                 "whole. Free some space or mend the permissions, and run the same command to resume."
             ) from error

@@ -14,8 +14,6 @@ from jaxmodels.parallel import hosts
 from jaxmodels.parallel.sharding import memory_of
 from jaxmodels.progress import log
 
-REMAT_CHOICES = ("auto", *get_args(Remat))
-
 # The rest is for the next batch, the compiled code and fragmentation.
 _USABLE_SHARE = 0.9
 # A host's memory is shared, and running out of it kills the process. So a CPU keeps only this much for speed's sake.

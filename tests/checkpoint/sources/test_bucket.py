@@ -13,6 +13,7 @@ from jaxmodels.checkpoint.sources.locate import local_copy
 from jaxmodels.data.rows import media_files
 from jaxmodels.training.run_folder import lock as run_lock
 from jaxmodels.training.run_folder.folder import RunFolder
+from jaxmodels.training.run_folder.record import JobRecord
 from tests.checkpoint.sources.stand_in_bucket import serving
 from tests.support import FIXTURES, assert_same_weights, shard, tiny
 
@@ -92,10 +93,10 @@ def test_a_file_that_cannot_be_streamed_needs_room_first(bucket, cache, monkeypa
 def test_a_consoles_placeholder_leaves_a_folder_empty(bucket):
     bucket.objects["run/"] = b""
     folder = RunFolder("bucket://b/run", open_checkpoint(FIXTURES / "llama"))
-    folder.check({})
+    folder.check(JobRecord({}))
     bucket.objects["run/notes.txt"] = b"Mine"
     with pytest.raises(InputError, match="holds other files"):
-        folder.check({})
+        folder.check(JobRecord({}))
 
 
 def test_a_lease_keeps_a_second_job_out_until_the_first_has_ended_or_died(bucket, monkeypatch):

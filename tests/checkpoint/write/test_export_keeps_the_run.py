@@ -11,6 +11,7 @@ import jaxmodels
 from jaxmodels.checkpoint.read.opening import open_checkpoint
 from jaxmodels.checkpoint.read.variables import FLOAT32
 from jaxmodels.checkpoint.write.merge import merged_variables
+from jaxmodels.inputs.text.template import ChatTemplate
 from tests.checkpoint.llama_cpp import AWKWARD_TEXT
 from tests.support import FIXTURES, SQUARE, edit_json, edit_tensors, error, weights
 from tests.training.rig import MEDIA_ROWS, TEXT_ROWS, stop_at
@@ -129,3 +130,15 @@ def test_only_the_named_projection_is_adapted(finetune, tmp_path, family, target
     assert {name.split(".")[-2] for name in before if not np.array_equal(before[name], after[name])} == {target}
     adapter = load_file(export(folder, tmp_path, "peft") / "adapter_model.safetensors")
     assert {name.split(".")[-3] for name in adapter} == {target}
+
+
+@pytest.mark.parametrize("to", ["safetensors", "peft"])
+def test_the_exported_template_has_the_runs_default_for_thinking(finetune, tmp_path, to):
+    base = open_checkpoint(FIXTURES / "qwen3_5_moe").tokenizer.template
+    exported = ChatTemplate.find(export(finetune(FIXTURES / "qwen3_5_moe", steps=1), tmp_path, to))
+
+    def prompt(template, **switch):
+        return template.render([{"role": "user", "content": "Hi"}], add_generation_prompt=True, **switch)
+
+    assert prompt(exported) == prompt(base, enable_thinking=False) != prompt(base)
+    assert prompt(exported, enable_thinking=True) == prompt(base, enable_thinking=True)

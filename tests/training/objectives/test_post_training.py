@@ -153,6 +153,17 @@ def test_a_reward_gets_trls_arguments_and_one_that_fails_loses_no_step(settings_
     assert [each["trainer_state"].global_step for each in seen[:4]] == [0, 1, 2, 2]
 
 
+def test_a_reward_knows_the_last_step_of_a_run_that_is_counted_in_epochs(settings_of):
+    last_steps = []
+
+    def judge(trainer_state, completions):
+        last_steps.append(trainer_state.max_steps)
+        return [0.0] * len(completions)
+
+    run = jaxmodels.finetune(LLAMA, **settings_of("grpo", epochs=1, data=TEXT_ROWS[:4], reward=judge))
+    assert last_steps == [run.step] * 2
+
+
 def test_a_reward_sees_gemma_4s_thought_and_its_call(settings_of, monkeypatch):
     seen = {}
 

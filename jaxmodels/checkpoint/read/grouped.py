@@ -13,7 +13,7 @@ from jaxmodels.models.tables.links import Link
 _SMALLEST_GROUP = 16
 
 
-def packed_weight(floats: VariableSource, axis: int) -> GroupedWeight | None:
+def grouped_weight(floats: VariableSource, axis: int) -> GroupedWeight | None:
     """Returns a weight of sources for a variable, if all its tensors are quantised in groups along this axis.
 
     The tensors may be of different types, such as a key and a value projection. They then take one that holds both.

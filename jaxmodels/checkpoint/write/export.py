@@ -1,6 +1,7 @@
 """`export`, the command and the function: a model with its adapters merged, or the adapters alone for PEFT."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,7 +46,7 @@ def export_as(
         raise InputError(
             '--type goes with --to gguf (`type` goes with to="gguf" in Python). Give that, or leave it out.'
         )
-    model = opener()
+    model = replace(opener(), thinking_in_template=True)
     if model.steps and model.steps["step"] < model.steps["steps"]:
         log.warning("These are the weights of step %s of %s.", model.step_in_words, model.name)
     if to == "gguf":
