@@ -142,3 +142,12 @@ def test_samples_at_another_scale_are_refused(tmp_path):
     with pytest.raises(InputError, match="Give it as int16"):
         load_audio((loud.astype(np.int32), 16_000), 16_000, 1, 32_000)
     assert load_audio((tone(16_000) * 2.4, 16_000), 16_000, 1, 32_000).max() == pytest.approx(1.2)
+
+
+def test_an_ogg_file_of_several_streams_is_refused_and_not_read_short(tmp_path):
+    for name in ("first.ogg", "second.ogg"):
+        soundfile.write(tmp_path / name, tone(16_000), 16_000)
+    chained = tmp_path / "chained.ogg"
+    chained.write_bytes((tmp_path / "first.ogg").read_bytes() + (tmp_path / "second.ogg").read_bytes())
+    with pytest.raises(InputError, match="several Ogg streams"):
+        load_audio(chained, 16_000, 1, 48_000)

@@ -17,7 +17,7 @@ from jaxmodels import limits
 from jaxmodels.errors import InputError
 
 _UNSTATED_LENGTH = 2**63 - 1
-"""libsndfile's count of frames for a piped FLAC file or a chained Ogg file."""
+"""libsndfile's count of frames for a FLAC file that was written to a pipe."""
 _UNRECOGNISED_FORMAT = 1
 """libsndfile's error code."""
 _BLOCK_FRAMES = 1 << 16
@@ -96,7 +96,13 @@ def _libsndfile_blocks(path: Path, name: str) -> Iterator[_Block]:
             """
             return False
 
-    is_mp3 = soundfile.info(path).format == "MP3"
+    file_format = soundfile.info(path).format
+    if file_format == "OGG" and _is_chained_ogg(path):
+        raise InputError(
+            f"The clip {name} is several Ogg streams, one after another, of which only the first can be read. Convert "
+            "it to one, as with `ffmpeg -i CLIP out.flac`."
+        )
+    is_mp3 = file_format == "MP3"
     with _UnsizedMp3(path) as mp3, SequentialFile(mp3 if is_mp3 else path) as file:
         stated_frames = 0 if file.frames == _UNSTATED_LENGTH else file.frames
         # An empty block lets the caller refuse a long clip before any of it is decoded.
@@ -163,6 +169,12 @@ def _ends_early(path: Path, file_format: str, log: str) -> bool:
     # The samples' size comes after the whole file's, unless long tags have filled the log. W64 checks only the first.
     stated, actual = sizes[0] if file_format == "W64" else sizes[-1]
     return bool(actual) and int(actual) + _HEADER_BYTES < int(stated) < _PLACEHOLDER_BYTES
+
+
+def _is_chained_ogg(path: Path) -> bool:
+    """Tells whether a stream's first page, which has the flag 2, follows an ordinary page."""
+    content = path.read_bytes()
+    return content.rfind(b"OggS\0\2") > content.find(b"OggS\0\0") >= 0
 
 
 def _ends_inside_an_ogg_page(path: Path) -> bool:
