@@ -18,7 +18,7 @@ eval: $(VENV)/.installed
 test: $(VENV)/.installed
 	$(PYTEST) -m "not slow and not install and not compiler and not gpu_compiler" $(TESTS)
 
-# Sharded gradients for every family, the notebooks, and other long tests.
+# Sharded gradients, the notebooks, and other long tests.
 test-slow: $(VENV)/.installed
 	PJRT_NPROC=64 $(PYTEST) -m "slow $(ONLY)"
 

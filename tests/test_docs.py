@@ -1,4 +1,4 @@
-"""The tutorial and the own loop run as they are written, and the architecture page names only files that exist."""
+"""The tutorial and the own loop run as they are written, and the pages about the code stay true to it."""
 
 import re
 import shlex
@@ -48,10 +48,20 @@ def test_the_tpu_page_gives_the_runtime_version_of_each_kind():
     }
 
 
-def test_the_architecture_page_names_every_folder_and_no_path_that_is_gone():
-    paths = set(re.findall(r"`([\w/]+(?:/|\.py))`", (ROOT / "docs/architecture.md").read_text()))
+@pytest.mark.parametrize("page", ["architecture", "extending"])
+def test_a_page_about_the_code_names_no_path_that_is_gone(page):
+    paths = set(re.findall(r"`([\w/]+(?:/|\.py))`", (ROOT / f"docs/{page}.md").read_text()))
     files = [
         f"/{file.relative_to(ROOT)}" for folder in ("jaxmodels", "tests") for file in (ROOT / folder).rglob("*.py")
     ]
     assert [path for path in paths if not any(f"/{path}" in file for file in files)] == []
-    assert {f"{file.parent.name}/" for file in ROOT.glob("jaxmodels/*/__init__.py")} <= paths
+    if page == "architecture":
+        assert {f"{file.parent.name}/" for file in ROOT.glob("jaxmodels/*/__init__.py")} <= paths
+
+
+def test_the_architecture_page_quotes_the_code_as_it_is():
+    quotes = re.findall(r"```python\n# (\S+)\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
+    assert len(quotes) == 6
+    for file, code in quotes:
+        source = {line.strip() for line in (ROOT / "jaxmodels" / file).read_text().splitlines()}
+        assert {line.strip() for line in code.splitlines()} - {"..."} <= source, file

@@ -51,7 +51,20 @@ def test_lora_trains_on_packed_weights_and_merges_into_floats(stored, run, tmp_p
     assert losses[-1] < losses[0]
     trained = jaxmodels.load(tmp_path / "run", dtype="float32")
     assert weights(trained)["layer_0.attn.q_einsum.w"].dtype == np.uint8
-    assert run("export", "--ckpt", tmp_path / "run", "--to", "safetensors", "--out", tmp_path / "merged").status == 0
+    assert (
+        run(
+            "export",
+            "--ckpt",
+            tmp_path / "run",
+            "--to",
+            "safetensors",
+            "--out",
+            tmp_path / "merged",
+            "--dtype",
+            "float32",
+        ).status
+        == 0
+    )
     # A CPU multiplies the int8 weights among them by activations of 16 bits.
     assert error(logits(jaxmodels.load(tmp_path / "merged", dtype="float32")), logits(trained)) < 5e-4
 

@@ -10,7 +10,7 @@ from jaxmodels.formats.gguf import EXPORT_TYPES
 
 @click.command()
 @common_flags(
-    dtype="The dtype to write.  [default: the base's, and float32 for weights that were trained in full]",
+    dtype="The dtype to write.  [default: the base's]",
     unused=DEVICE_FLAGS,
 )
 @click.option(

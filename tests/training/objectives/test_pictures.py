@@ -43,7 +43,10 @@ def test_sapiens2_learns_new_classes_and_exports_them(run, finetune, held_out, t
     after = held_out(out)
     assert before < 0.2 < 0.7 < after["mean_iou"], after
     assert {"iou_background", "iou_red", "iou_blue"} < after.keys()
-    assert run("export", "--ckpt", out, "--to", "safetensors", "--out", tmp_path / "export").status == 0
+    assert (
+        run("export", "--ckpt", out, "--to", "safetensors", "--out", tmp_path / "export", "--dtype", "float32").status
+        == 0
+    )
     np.testing.assert_equal(logits(tmp_path / "export"), logits(out))
 
 
