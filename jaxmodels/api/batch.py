@@ -1,7 +1,5 @@
 """The public `Batch` and `token_logprobs`."""
 
-from typing import Any
-
 from jax import Array
 
 from jaxmodels.data.batches.token_batch import TokenBatch
@@ -15,7 +13,7 @@ Batch = TokenBatch
 _on_its_mesh = on_weights_mesh(target_logprobs)
 
 
-def token_logprobs(module: Any, batch: Batch) -> Array:
+def token_logprobs(module: LanguageModel, batch: Batch) -> Array:
     """Returns the log-probability of each of the batch's targets, [rows, length], and 0 outside `batch.mask`.
 
     It runs the towers too, never holds all the logits, and works under `jit` and `grad`. The head and the last layers

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import DTypeLike
 
 from jaxmodels.checkpoint.read.opening import open_checkpoint
 from jaxmodels.checkpoint.sources.catalogue import FOLDER
@@ -99,7 +100,9 @@ def check_attention() -> Iterator[Measurement]:
     yield _attention("causal in float32", causal, 512, head_dim=128, dtype=jnp.float32)
 
 
-def _attention(label: str, mask: AttentionMask, tokens: int, head_dim: int, dtype: Any = jnp.bfloat16) -> Measurement:
+def _attention(
+    label: str, mask: AttentionMask, tokens: int, head_dim: int, dtype: DTypeLike = jnp.bfloat16
+) -> Measurement:
     devices = all_devices()
     scale = head_dim**-0.5
     rows = devices.batch_shards
@@ -192,7 +195,7 @@ def _largest_error(runner: Runner, reference: Runner) -> float:
     return float(np.max(errors))
 
 
-def _with_gradients(attention: Callable[..., jax.Array]) -> Any:
+def _with_gradients(attention: Callable[..., jax.Array]) -> jax.stages.Wrapped:
     def run(*arrays: jax.Array) -> tuple[jax.Array, ...]:
         result, backward = jax.vjp(attention, *arrays)
         return result, *backward(jnp.cos(result))

@@ -7,13 +7,15 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+from flax import nnx
+from jax.tree_util import PyTreeDef
 
 from jaxmodels.layers.backend import COMPILER_OPTIONS
 from jaxmodels.parallel.sharding import Devices, constrain
 
 
 @functools.lru_cache(maxsize=64)
-def _rebuilder(structure: Any) -> Callable[[list[Any]], Any]:
+def _rebuilder(structure: PyTreeDef) -> Callable[[list[Any]], Any]:
     return lambda arrays: jax.tree.unflatten(structure, arrays)
 
 
@@ -26,7 +28,7 @@ class FlatModule:
     rebuild: Callable[[list[Any]], Any] = field(metadata={"static": True})
 
     @classmethod
-    def of(cls, module: Any) -> Self:
+    def of(cls, module: nnx.Module) -> Self:
         arrays, structure = jax.tree.flatten(module)
         return cls(arrays, _rebuilder(structure))
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxmodels.inference.compilation import BatchedJit
 from jaxmodels.inference.sampling import LogitBias, Sampling, penalize, sample
@@ -58,8 +59,8 @@ class Token(NamedTuple):
 
 
 class _LoopState(NamedTuple):
-    step: Any
-    goes_on: Any
+    step: ArrayLike
+    goes_on: ArrayLike
     history: Array
     decoded: Decoded
     cache: Cache

@@ -4,10 +4,11 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from flax import nnx
 from jax import Array
 
 from jaxmodels.errors import InputError
@@ -28,7 +29,7 @@ class _Frame(NamedTuple):
 
 
 @functools.partial(BatchedJit, static=1, donate=False)
-def _apply(module: Any, _state: None, arrays: list[Array], _: None, method: str) -> tuple[Array, None]:
+def _apply(module: nnx.Module, _state: None, arrays: list[Array], _: None, method: str) -> tuple[Array, None]:
     return getattr(module, method)(*arrays), None
 
 
@@ -37,7 +38,7 @@ def default_batch_size(devices: Devices) -> int:
 
 
 def run_frames(
-    module: Any, media: Sequence[Media], devices: Devices = ONE_DEVICE, method: str | None = None, batch: int = 0
+    module: nnx.Module, media: Sequence[Media], devices: Devices = ONE_DEVICE, method: str | None = None, batch: int = 0
 ) -> list[np.ndarray]:
     """Runs a method of the module, by default `encode_KIND`, and returns each input's results [frames, ...].
 
@@ -79,7 +80,7 @@ def _stacked(frames: list[_Frame], size: int) -> list[np.ndarray]:
     return [np.stack(arrays) for arrays in zip(*(frame.arrays for frame in padded), strict=True)]
 
 
-def _frames_that_fit(module: Any, method: str, frame: Sequence[np.ndarray], devices: Devices) -> int:
+def _frames_that_fit(module: nnx.Module, method: str, frame: Sequence[np.ndarray], devices: Devices) -> int:
     """Returns how many such frames one device has room for beside the weights."""
     memory = memory_of(devices.mesh.local_devices[0] if devices.mesh else jax.local_devices()[0])
     if memory is None:

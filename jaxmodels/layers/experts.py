@@ -7,7 +7,7 @@ D hidden size, E experts.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from flax import nnx
 from jax import Array, lax
 from jax.custom_derivatives import CustomVJPPrimal
 from jax.sharding import PartitionSpec
+from jax.tree_util import PyTreeDef
 
 from jaxmodels.layers.execution import expected_trips
 from jaxmodels.layers.feed_forward import FeedForward
@@ -148,13 +149,13 @@ def _take_block(weights: list[Array], x: Array, routing_weights: Array, expert: 
     return _Block([stack[expert] for stack in weights], x.at[rows].get(mode="clip"), block_routing)
 
 
-def _run_block(structure: Any, block: _Block) -> Array:
+def _run_block(structure: PyTreeDef, block: _Block) -> Array:
     expert = jax.tree.unflatten(structure, block.weights)
     return expert(block.x) * block.routing_weights[:, None]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _mix(structure: Any, block_size: int, weights: list[Array], x: Array, routing_weights: Array) -> Array:
+def _mix(structure: PyTreeDef, block_size: int, weights: list[Array], x: Array, routing_weights: Array) -> Array:
     """Sums the experts' outputs for x [R, D] by their routing weights [R, E]. JAX cannot differentiate this loop."""
 
     def add_block(expert: Array, rows: Array, total: Array) -> Array:
@@ -165,7 +166,7 @@ def _mix(structure: Any, block_size: int, weights: list[Array], x: Array, routin
 
 
 def _mix_forward(
-    structure: Any,
+    structure: PyTreeDef,
     block_size: int,
     weights: list[CustomVJPPrimal],
     x: CustomVJPPrimal,
@@ -179,7 +180,7 @@ def _mix_forward(
 
 
 def _mix_backward(
-    structure: Any, block_size: int, saved: tuple[list[Array], _Differentiable], gradient: Array
+    structure: PyTreeDef, block_size: int, saved: tuple[list[Array], _Differentiable], gradient: Array
 ) -> tuple[list[Array | None], Array, Array]:
     weights, inputs = saved
 

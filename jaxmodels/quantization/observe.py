@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -45,7 +45,7 @@ class Observer:
 
     def __init__(
         self,
-        module: Any,
+        module: nnx.Module,
         paths: list[str],
         measure: Measure,
         combine: np.ufunc,

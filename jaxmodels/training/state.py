@@ -1,12 +1,12 @@
 """What a job holds while it trains, as the `Trainer` and its callbacks share it."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from jaxmodels.data.batches.base import BatchSource
 from jaxmodels.data.workers import prefetched
@@ -49,7 +49,7 @@ class TrainerState:
         self.run = run
         self.best: Best | None = folder.best
         self._saved_step = folder.step
-        self._compiled_for: set[Any] = set()
+        self._compiled_for: set[Hashable] = set()
         # Under pmap each host holds whole copies, which Orbax takes only as host arrays.
         self._via_host = compiled.devices.pmap
         self.frozen: Arrays = compiled.load(compiled.abstract_frozen)
@@ -63,7 +63,7 @@ class TrainerState:
         """The last step whose metrics have arrived."""
         return self.run.step
 
-    def module(self) -> Any:
+    def module(self) -> nnx.Module:
         """Returns the model with its current weights. The next step overwrites them."""
         train_step = self.compiled.train_step
         return train_step.filled(train_step.stacks.unstack(self.train_state.weights), self.frozen)

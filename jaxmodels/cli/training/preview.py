@@ -1,7 +1,7 @@
 """`preview`."""
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -9,6 +9,9 @@ from jaxmodels.cli.common import COUNT, DEVICE_FLAGS, Common, common_flags, max_
 from jaxmodels.cli.data import data_flags
 from jaxmodels.errors import InputError
 from jaxmodels.progress import log
+
+if TYPE_CHECKING:
+    from jaxmodels.data.rows.row import Row
 
 _ROWS_SHOWN = 10
 
@@ -39,7 +42,7 @@ def preview(
         )
     make_example = PairMaker(checkpoint, max_image_tokens)
 
-    def shown(row: Any) -> list[Any]:
+    def shown(row: "Row") -> list[Any]:
         examples = make_example.pair(row)._asdict() if objective == "dpo" else {"": make_example(row)}
         previews = previews_of(row, examples, checkpoint.tokenizer)
         return [preview.as_json() if common.as_json else preview.as_text() for preview in previews]

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
+from jax.tree_util import PyTreeDef
 
 from jaxmodels.errors import first_line
 from jaxmodels.layers.backend.mask import AttentionMask
@@ -82,7 +83,7 @@ def _compiles(kernel: Kernel, device: jax.Device, *arguments: Array | AttentionM
 
 @functools.cache
 def _try_compiling(
-    kernel: Kernel, device: jax.Device, structure: Any, shapes: tuple[jax.ShapeDtypeStruct, ...]
+    kernel: Kernel, device: jax.Device, structure: PyTreeDef, shapes: tuple[jax.ShapeDtypeStruct, ...]
 ) -> bool:
     def summed_output(queries: Array, keys: Array, values: Array, mask: AttentionMask) -> Array:
         return kernel(queries, keys, values, mask, scale=1.0).astype(jnp.float32).sum()

@@ -4,7 +4,6 @@ import math
 import re
 import time
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 
@@ -29,6 +28,7 @@ from jaxmodels.training.run_data import reading_options
 from jaxmodels.training.step.compiled_step import CompiledStep
 from jaxmodels.training.step.fitting import OutOfMemory
 from jaxmodels.training.step.prepare import placeholder_ranges, prepare_step
+from jaxmodels.training.step.train_step import AnyBatch
 
 _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
@@ -56,7 +56,7 @@ def plan_run(
     checkpoint: Checkpoint,
     config: TrainingConfig,
     topology: Topology | GpuNode,
-    chips: list[Any],
+    chips: list[jax.Device],
     media: dict[str, int],
     *,
     scored: float | None = None,
@@ -115,7 +115,7 @@ def _scored_share(objective: Objective) -> float:
     return min(float(dataset.most_targets.sum() / inputs), 1.0)
 
 
-def _compile(step: CompiledStep, row: Any, topology: Topology | GpuNode, scored: float) -> Plan:
+def _compile(step: CompiledStep, row: AnyBatch, topology: Topology | GpuNode, scored: float) -> Plan:
     resident = step.resident_bytes
     compiled = None
     began = time.monotonic()

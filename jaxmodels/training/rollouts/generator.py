@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.data.batches.base import local_numbers
@@ -34,7 +35,7 @@ _SAMPLES_EVERY = 10
 
 class ScoredReplies(NamedTuple):
     sequences: TokenBatch
-    advantages: Any  # [B]
+    advantages: Array | np.ndarray  # [B]
 
     @property
     def size(self) -> Any:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -135,7 +135,7 @@ def open_reward(source: RewardSource) -> Reward:
     return FunctionReward(name, function)
 
 
-def _import_file(file: Path) -> Any:
+def _import_file(file: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"_reward_{file.stem}", file)
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)

@@ -4,12 +4,13 @@ import collections
 import functools
 import math
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
+import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -93,7 +94,7 @@ class CompiledStep:
         shards = 1 if devices.pmap else devices.batch_shards
         self.fitter = Fitter(self.train_step.options, config.job.remat, budget, shards)
         self._train = functools.cache(self._transformed_step)
-        self._options_of: dict[Any, ExecutionOptions] = {}
+        self._options_of: dict[Hashable, ExecutionOptions] = {}
         """The options that fit the memory, for each shape of batch that has run."""
         self._validate = self.transform(lambda stacked, *rest: self.train_step.validate(stacks.unstack(stacked), *rest))
 
@@ -194,8 +195,8 @@ class CompiledStep:
         columns = {column for region in regions if region for column in rows[0, region[1]]}
         return rows[:, sorted(columns)]
 
-    def shard_batch(self, local: Any) -> Any:
-        def shard(x: np.ndarray) -> Any:
+    def shard_batch(self, local: AnyBatch) -> AnyBatch:
+        def shard(x: np.ndarray) -> np.ndarray | jax.Array:
             if self.devices.pmap:
                 return x.reshape(self._batch_shape[0], self._replicated.num_devices, -1, *x.shape[1:])
             parts = x.reshape(self._batch_shape[0], -1, *x.shape[1:])
@@ -207,7 +208,7 @@ class CompiledStep:
         """Fits the step to the memory, for a global batch of rows like this one."""
         return self.fitter.fit(functools.partial(self.trace, row))
 
-    def trace(self, row: AnyBatch, options: ExecutionOptions) -> Any:
+    def trace(self, row: AnyBatch, options: ExecutionOptions) -> jax.stages.Traced:
         """Traces the step for a global batch of rows like this one, with no values at all."""
 
         def abstract(x: np.ndarray) -> jax.ShapeDtypeStruct:
@@ -243,8 +244,8 @@ class CompiledStep:
         }
         return TrainState(stacked, self._abstract_optimizer(stacked))
 
-    def _abstract_optimizer(self, weights: Arrays) -> Any:
-        def placed(path: tuple[Any, ...], leaf: Any) -> jax.ShapeDtypeStruct:
+    def _abstract_optimizer(self, weights: Arrays) -> optax.OptState:
+        def placed(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             """A moment is stored under its weight's name, and is sharded as that weight is if it has its shape."""
             owners = (weights[entry.key] for entry in path if getattr(entry, "key", None) in weights)
             sharding = next((weight.sharding for weight in owners if weight.shape == leaf.shape), self._replicated)
@@ -253,7 +254,7 @@ class CompiledStep:
         return jax.tree.map_with_path(placed, jax.eval_shape(self.train_step.optimizer.init, weights))
 
 
-def shapes_of(batch: AnyBatch) -> tuple[Any, ...]:
+def shapes_of(batch: AnyBatch) -> Hashable:
     """Returns a key that differs between batches which need programs of their own."""
     leaves, structure = jax.tree.flatten(batch)
     return structure, *map(np.shape, leaves)

@@ -80,7 +80,7 @@ class Fitter:
             lean = replace(self.candidates[-1], loss_tokens=_LEAN_LOSS_TOKENS, attention_scores=_LEAN_ATTENTION_SCORES)
             self.candidates.append(lean)
 
-    def fit(self, trace: Callable[[ExecutionOptions], Any]) -> Fitted:
+    def fit(self, trace: Callable[[ExecutionOptions], jax.stages.Traced]) -> Fitted:
         """Compiles the first candidate that fits, or else the last. `trace` traces the step with some options."""
         while True:
             options = self.candidates[0]
@@ -123,7 +123,7 @@ class Fitter:
         else:
             raise error
 
-    def _working_bytes(self, traced: Any) -> float:
+    def _working_bytes(self, traced: jax.stages.Traced) -> float:
         return working_bytes(traced.jaxpr.jaxpr) / self._batch_shards
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import optax
 from flax import nnx
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxmodels.layers.execution import ExecutionOptions, executing
 from jaxmodels.layers.variables import dtype_of, named_variables
@@ -101,12 +102,12 @@ class TrainStep:
         metrics = StepMetrics(loss.total, gradient_norm, learning_rate, size, stop_requests > 0, loss.metrics)
         return TrainState(weights, optimizer_state), metrics
 
-    def gradients(self, weights: Arrays, frozen: Arrays, batch: AnyBatch, step: Any = 0) -> tuple[Loss, Arrays]:
+    def gradients(self, weights: Arrays, frozen: Arrays, batch: AnyBatch, step: ArrayLike = 0) -> tuple[Loss, Arrays]:
         """Returns the loss and metrics as means over the whole batch's targets, and the gradients of that loss."""
         # Dividing by the whole batch's count gives every target the same weight, however the rows are split.
         per_target = 1 / jnp.maximum(self._total(self.objective.target_count(batch)), 1)
 
-        def mean_loss(weights: Arrays, micro_batch: AnyBatch, number: Any) -> Loss:
+        def mean_loss(weights: Arrays, micro_batch: AnyBatch, number: ArrayLike) -> Loss:
             module = self.filled(weights, frozen)
             if rate := self.config.lora.dropout:
                 lora.set_dropout(module, weights, rate, self._dropout_key(step, number))
@@ -121,7 +122,7 @@ class TrainStep:
     def validate(self, weights: Arrays, frozen: Arrays, batch: AnyBatch) -> tuple[Loss, Array]:
         """Returns the summed loss and metrics, and the count of targets."""
 
-        def summed_loss(micro_batch: AnyBatch, _: Any) -> Loss:
+        def summed_loss(micro_batch: AnyBatch, _: ArrayLike) -> Loss:
             return self.loss(self.filled(weights, frozen), frozen, micro_batch, self.axis)
 
         with executing(self.options):
@@ -149,10 +150,10 @@ class TrainStep:
             variable.set_value(frozen[own_name] if own_name in frozen else frozen[name])
         return reference
 
-    def loss(self, module: Any, frozen: Arrays, batch: AnyBatch, axis: str | None) -> Loss:
+    def loss(self, module: nnx.Module, frozen: Arrays, batch: AnyBatch, axis: str | None) -> Loss:
         return self.objective.loss(module, batch, LossContext(axis, self.filled_reference(frozen)))
 
-    def _dropout_key(self, step: Any, micro_batch_number: Any) -> Array:
+    def _dropout_key(self, step: ArrayLike, micro_batch_number: ArrayLike) -> Array:
         """The masks follow from the seed and these numbers, so a resumed run draws the same."""
         device = jax.lax.axis_index(self.axis) if self.axis else 0
         key = jax.random.key(self.config.seed % 2**31)
