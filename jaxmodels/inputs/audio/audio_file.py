@@ -96,17 +96,16 @@ def _libsndfile_blocks(path: Path, name: str) -> Iterator[_Block]:
             """
             return False
 
-    file_format = soundfile.info(path).format
-    if file_format == "OGG" and _is_chained_ogg(path):
-        raise InputError(
-            f"The clip {name} is several Ogg streams, one after another, of which only the first can be read. Convert "
-            "it to one, as with `ffmpeg -i CLIP out.flac`."
-        )
-    is_mp3 = file_format == "MP3"
+    is_mp3 = soundfile.info(path).format == "MP3"
     with _UnsizedMp3(path) as mp3, SequentialFile(mp3 if is_mp3 else path) as file:
         stated_frames = 0 if file.frames == _UNSTATED_LENGTH else file.frames
         # An empty block lets the caller refuse a long clip before any of it is decoded.
         yield _Block(np.zeros((0, file.channels), np.float32), file.samplerate, stated_frames)
+        if file.format == "OGG" and _is_chained_ogg(path):
+            raise InputError(
+                f"The clip {name} is several Ogg streams, one after another, of which only the first can be read. "
+                "Convert it to one, as with `ffmpeg -i CLIP out.flac`."
+            )
         frames_read = 0
         while True:
             samples = file.read(_BLOCK_FRAMES, dtype="float32", always_2d=True)

@@ -53,7 +53,8 @@ class ChatTemplate:
         render = functools.partial(self.render, question, add_generation_prompt=True, bos_token="", eos_token="")
         if render() == render(enable_thinking=thinking):
             return self
-        default = f"{{%- set enable_thinking = enable_thinking | default({str(thinking).lower()}) %}}"
+        # Jinja drops the newline after a block, and so treats the template's first line as it did before.
+        default = f"{{%- set enable_thinking = enable_thinking | default({str(thinking).lower()}) %}}\n"
         return ChatTemplate(default + self.text, self.source)
 
     def mentions(self, name: str) -> bool:
