@@ -45,7 +45,7 @@ def _in_chunks(
     chunk_count = -(-length // most_columns)
     if chunk_count == 1:
         values, extras = function(*map(constrain, arrays))
-        return (values.sum() if summed else values), extras
+        return (values.sum() if summed else values), jax.lax.stop_gradient(extras)
     columns = -(-length // chunk_count)
 
     def pad_to_whole_chunks(x: Array) -> Array:

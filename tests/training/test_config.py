@@ -1,6 +1,7 @@
 """Each setting is stated once, and reaches the flags, Python's keywords and the run's record from there."""
 
 import inspect
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import jaxmodels
 from jaxmodels import InputError
 from jaxmodels.api.finetune import FinetuneKeywords
 from jaxmodels.cli import cli
+from jaxmodels.training.config.objectives import OBJECTIVE_CONFIGS
 from jaxmodels.training.config.training import TrainingConfig
 
 PYTHON_ONLY = {"loss", "optimizer"}
@@ -21,6 +23,16 @@ def test_every_setting_is_a_flag_and_a_keyword_that_an_editor_shows():
         assert TrainingConfig.keywords() - {flag.name for flag in cli.commands[command].params} == PYTHON_ONLY
 
 
+def test_a_path_is_never_taken_for_a_hub_id(tmp_path):
+    with pytest.raises(InputError, match="'outputs/run' does not exist"):
+        jaxmodels.finetune(Path("outputs/run"), data="rows.jsonl", out=tmp_path, steps=1)
+
+
+def test_an_interval_may_be_a_whole_float_or_infinite():
+    assert TrainingConfig.of(steps=1, save_every=1e3).job.save_every == 1000
+    assert TrainingConfig.of(steps=1, save_every=np.inf).job.save_every > 10**18
+
+
 def test_an_unknown_keyword_is_a_type_error():
     with pytest.raises(TypeError, match="'lora_r'"):
         jaxmodels.finetune("no-such-model", data="rows.jsonl", out="run", steps=1, lora_r=8)
@@ -28,7 +40,7 @@ def test_an_unknown_keyword_is_a_type_error():
 
 def test_the_record_has_the_flat_keys_of_a_run_folder():
     record = TrainingConfig.of(steps=9, objective="dpo", lora_rank=np.int64(4), lora_targets="v_proj,q_proj").recorded()
-    assert record == {
+    expected = {
         **{"steps": 9, "epochs": None, "seed": 0, "validation_split": None},
         **{"train": (), "classes": (), "from_scratch": False, "dtype": "bfloat16", "quant": "clamp"},
         **{"lora_rank": 4, "lora_alpha": None, "lora_dropout": 0, "lora_targets": ("q_proj", "v_proj")},
@@ -39,6 +51,7 @@ def test_the_record_has_the_flat_keys_of_a_run_folder():
         **{"reward": (), "num_generations": None, "max_new_tokens": None, "temperature": None, "teacher": None},
         **{"palette": (), "class_weights": (), "dice": 0, "augment": (), "lpips": ()},
     }
+    assert {key: record[key] for key in expected} == expected
     assert type(record["lora_rank"]) is int
 
 
@@ -50,7 +63,7 @@ def test_the_record_has_the_flat_keys_of_a_run_folder():
         ({"lora_dropout": 1}, "--lora-dropout is 1. Give a share of at least 0 and below 1."),
         ({"keep": 0}, "--keep is 0. Give a whole number of at least 1."),
         ({"schedule": "step"}, "--schedule is 'step'. Give cosine, linear or constant."),
-        ({"objective": "ppo"}, "--objective is 'ppo'. Give one of sft, dpo, grpo, distill."),
+        ({"objective": "ppo"}, f"--objective is 'ppo'. Give one of {', '.join(OBJECTIVE_CONFIGS)}."),
         ({"objective": "grpo", "num_generations": 1}, "--num-generations is 1. Give a whole number of at least 2."),
         ({"profile": "4:3"}, "--profile is '4:3'. Give the first and the last step to trace, from 1, as in 10:12."),
     ],

@@ -84,5 +84,6 @@ def check_against_model(flags: Flags) -> None:
 
     model = open_without_weights(flags["ckpt"], flags["config"], flags["tokenizer"], blank=flags["from_scratch"])
     model, config = fit_to_model(model, TrainingConfig.from_keywords(flags))
-    objective_for(model, config, reads_weights=False)  # It reads the options that depend on a model's classes.
+    if config.segmentation.in_use:
+        objective_for(model, config, reads_weights=False)  # It reads those options against the model's classes.
     make_trainable(model, config, {})

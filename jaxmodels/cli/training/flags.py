@@ -8,7 +8,7 @@ from typing import Any, Literal
 import click
 from pydantic.fields import FieldInfo
 
-from jaxmodels.cli.common import Common, max_image_tokens_flag, with_flags
+from jaxmodels.cli.common import PATH, Common, max_image_tokens_flag, with_flags
 from jaxmodels.training.config.base import Flag, flag_name
 from jaxmodels.training.config.objectives import OBJECTIVE_CONFIGS, ObjectiveConfig, SFTConfig
 from jaxmodels.training.config.training import TrainingConfig
@@ -26,6 +26,8 @@ def setting_flags(without: Collection[str] = ()) -> Callable[..., Any]:
             if flag and keyword not in without:
                 helps.setdefault(keyword, []).append(scope + _help(flag, field))
                 options[keyword] = _click_type(field) | dict(flag.click_options)
+                if options[keyword].get("metavar") == "PATH":
+                    options[keyword]["type"] = PATH
     objective_flag = click.option(
         "--objective", type=click.Choice(list(OBJECTIVE_CONFIGS)), help=f"What to learn.  [default: {SFTConfig.name}]"
     )

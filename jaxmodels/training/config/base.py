@@ -1,13 +1,15 @@
 """How a setting is declared and checked, and how flat keywords map to nested sections and back."""
 
+import math
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, NoReturn, Self
 
 import numpy as np
 import pydantic
-from pydantic import BeforeValidator, Field, WrapValidator
+from pydantic import BeforeValidator, Field, SkipValidation, WrapValidator
 from pydantic.fields import FieldInfo
 
 from jaxmodels.errors import InputError
@@ -28,6 +30,13 @@ def expects(cure: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
+def _whole_steps(steps: Any) -> Any:
+    """Takes a float such as 1e3 for the whole number that it is, and infinity for never."""
+    if steps == math.inf:
+        return sys.maxsize
+    return int(steps) if isinstance(steps, float) and steps.is_integer() else steps
+
+
 def _sorted_names(names: Any) -> tuple[str, ...]:
     return tuple(sorted(set(split_names(names)) - {""}))
 
@@ -36,12 +45,16 @@ Count = Annotated[int, Field(strict=True, ge=1), expects("a whole number of at l
 CountOrZero = Annotated[int, Field(strict=True, ge=0), expects("a whole number of at least 0")]
 Positive = Annotated[float, Field(strict=True, gt=0, le=_LARGEST_FLOAT32), expects("a finite number above 0")]
 NonNegative = Annotated[float, Field(strict=True, ge=0, le=_LARGEST_FLOAT32), expects("a finite number of at least 0")]
+Share = Annotated[float, Field(strict=True, ge=0, lt=1), expects("a share of at least 0 and below 1")]
+Interval = Annotated[Count, BeforeValidator(_whole_steps)]
 NameList = Annotated[tuple[str, ...], BeforeValidator(split_names)]
 """Names in a list, or in one string with commas."""
 NameSet = Annotated[tuple[str, ...], BeforeValidator(_sorted_names)]
 """The same, where their order means nothing."""
 Location = Annotated[str, BeforeValidator(os.fspath)]
-"""A path, a URL or a name."""
+"""A path, a URL or a name, as a string."""
+PathOrName = SkipValidation[str | os.PathLike[str]]
+"""The same, as it was given. A `Path` always means a local file, where a string may be a hub id."""
 
 
 @dataclass(frozen=True)

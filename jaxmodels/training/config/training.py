@@ -14,12 +14,15 @@ from jaxmodels.layers.specs import Quant
 from jaxmodels.training.config.base import (
     Count,
     CountOrZero,
+    Interval,
     Location,
     NameList,
     NameSet,
     NonNegative,
+    PathOrName,
     Positive,
     Section,
+    Share,
     expects,
     flag_name,
     refuse,
@@ -33,10 +36,10 @@ _STEPS_PER_WARMUP_STEP = 20
 class SourceConfig(Section):
     """The model that a run starts from. Its flags are those of every command."""
 
-    checkpoint: Location = setting("", keyword="ckpt")
-    config: Location | None = setting(None)
-    tokenizer: Location | None = setting(None)
-    adapter: Location | None = setting(None)
+    checkpoint: PathOrName = setting("", keyword="ckpt")
+    config: PathOrName | None = setting(None)
+    tokenizer: PathOrName | None = setting(None)
+    adapter: PathOrName | None = setting(None)
 
 
 class WeightsConfig(Section):
@@ -60,9 +63,7 @@ class LoRAConfig(Section):
     alpha: Positive | None = setting(
         None, "Adapters are scaled by alpha / rank.", keyword="lora_alpha", shown_default="the rank"
     )
-    dropout: Annotated[float, Field(strict=True, ge=0, lt=1), expects("a share of at least 0 and below 1")] = setting(
-        0.0, "The share of the adapters' inputs to drop.", keyword="lora_dropout"
-    )
+    dropout: Share = setting(0.0, "The share of the adapters' inputs to drop.", keyword="lora_dropout")
     targets: NameSet = setting(
         (), "Such as attn or q_proj,v_proj.", keyword="lora_targets", shown_default="all projections", metavar="NAMES"
     )
@@ -230,7 +231,7 @@ def _profiled_steps(text: Any) -> range:
 
 
 class JobConfig(Section):
-    """How one job of a run goes about its work. None of it changes what is learnt, so a resume may change it."""
+    """How one job of a run goes about its work. A resume may change any of it."""
 
     out: Location = setting("")
     mesh: Any = setting(None)
@@ -239,8 +240,8 @@ class JobConfig(Section):
     remat: Literal["auto", "none", "matmuls", "full"] = setting(
         "auto", "What the backward pass computes again. auto keeps as much as the memory allows."
     )
-    validate_every: Count | None = setting(None, "Steps between validations.", shown_default="--save-every")
-    save_every: Count = setting(100, "Steps between checkpoints.")
+    validate_every: Interval | None = setting(None, "Steps between validations.", shown_default="--save-every")
+    save_every: Interval = setting(100, "Steps between checkpoints.")
     keep: Count = setting(2, "How many checkpoints to keep, beside the best.")
     profile: Annotated[range, BeforeValidator(_profiled_steps)] = setting(
         range(0), "Write a trace of these steps into the run's folder.", metavar="FIRST:LAST"

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from typing import Any
 
 import jax
@@ -33,7 +34,7 @@ class DistillationObjective(NextTokenObjective):
             raise InputError("--objective distill needs a --teacher. Give it as you would a --ckpt.")
         if not self.reads_weights:
             teacher = open_without_weights(name, None, None, blank=False)
-        elif name == source.checkpoint:
+        elif name == os.fspath(source.checkpoint):
             teacher = open_checkpoint(name, source.config, source.tokenizer)
         else:
             teacher = open_checkpoint(name)

@@ -1,6 +1,5 @@
 """UniTok's objective: reconstruction, LPIPS, the quantiser's loss and, where pictures have captions, CLIP's loss."""
 
-import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -32,11 +31,8 @@ class ReconstructionObjective(Objective[PictureBatch]):
     def __init__(self, checkpoint: Checkpoint, config: TrainingConfig, reads_weights: bool = True) -> None:
         super().__init__(checkpoint, config, reads_weights)
         self._processor = checkpoint.processor(checkpoint.parts)
-
-    @functools.cached_property
-    def _lpips(self) -> LpipsWeights | None:
-        files = self.config.reconstruction.lpips
-        return LpipsWeights(files) if files else None
+        files = config.reconstruction.lpips
+        self._lpips = LpipsWeights(files) if files else None
 
     def recorded_settings(self) -> dict[str, Any]:
         """The files may move when the run resumes, but their weights may not change."""

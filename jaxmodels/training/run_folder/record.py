@@ -67,7 +67,7 @@ def write_record(folder: Path, notes: dict[str, Any], settings: dict[str, Any]) 
 def note_code(folder: Path, code: dict[str, Fingerprint], names: dict[str, Any]) -> None:
     """Replaces what the record says of the user's own code, and the settings that name it."""
     record = dict(Settings.read(folder / RUN_FILE).values)
-    if record.get("code", {}) != code or changed_settings(Settings(record), names, {}):
+    if record.get("code", {}) != code or changed_settings(Settings(record), names, {"reward": ()}):
         _write(folder, record | {"code": code, "settings": record["settings"] | names})
 
 
