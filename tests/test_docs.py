@@ -63,5 +63,5 @@ def test_the_architecture_page_quotes_the_code_as_it_is():
     quotes = re.findall(r"```python\n# (\S+)\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
     assert len(quotes) == 6
     for file, code in quotes:
-        source = {line.strip() for line in (ROOT / "jaxmodels" / file).read_text().splitlines()}
-        assert {line.strip() for line in code.splitlines()} - {"..."} <= source, file
+        source = "".join((ROOT / "jaxmodels" / file).read_text().split())
+        assert all("".join(passage.split()) in source for passage in code.split("...\n")), file
