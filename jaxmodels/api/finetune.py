@@ -29,6 +29,7 @@ class FinetuneKeywords(TypedDict, total=False):
     train: str | Sequence[str] | None
     classes: str | Sequence[str]
     from_scratch: bool
+    add_tokens: str | Sequence[str]
     dtype: DTypeLike
     quant: Quant | None
 
@@ -73,6 +74,8 @@ class FinetuneKeywords(TypedDict, total=False):
     columns: ColumnMapping
     skip_bad_rows: bool
     workers: int | None
+    mix: str | Sequence[float]
+    stream: bool | None
     validation_split: float | str | None
 
     remat: Literal["auto", "none", "matmuls", "full"]

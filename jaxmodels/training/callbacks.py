@@ -3,9 +3,9 @@
 import collections
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -52,8 +52,7 @@ class Callback:
 class Validation(Callback):
     """Scores the held-out rows before the first step, at intervals and at the end, and notes the best step."""
 
-    def __init__(self, source: BatchSource, interval: int, rollouts: RolloutSource | None) -> None:
-        self._source = source
+    def __init__(self, interval: int, rollouts: RolloutSource | None) -> None:
         self._interval = interval
         self._rollouts = rollouts
         self._initial_metrics: dict[str, float] = {}
@@ -74,17 +73,16 @@ class Validation(Callback):
             return
         end.metrics.update(self._validate(state))
         loss = end.metrics["validation_loss"]
-        data = self._source.dataset.fingerprint
+        data = " ".join(source.dataset.fingerprint for source in state.data.validation.values())
         loss_to_beat = state.best.loss if state.best and state.best.data == data else math.inf
         if loss < loss_to_beat:
             state.best = Best(state.step, loss, data)
 
     def _validate(self, state: TrainerState) -> dict[str, float]:
-        if self._rollouts:
-            with state.saving_if_a_reward_fails():
-                scores = self._rollouts.validate(state.module(), self._source, state.step)
-        else:
-            scores = self._means(state)
+        by_source = {name: self._scores(state, source) for name, source in state.data.validation.items()}
+        scores = _weighted_means(by_source.values())
+        if len(by_source) > 1:
+            scores |= {f"loss/{name}": of_source.means["loss"] for name, of_source in by_source.items()}
         summary = ", ".join(f"{name} {score:.4f}" for name, score in scores.items())
         log.info("Step %d: validation %s.", state.step, summary)
         state.run.validation_losses[state.step] = scores["loss"]
@@ -92,20 +90,35 @@ class Validation(Callback):
             state.run.validation_metrics[state.step] = metrics
         return {f"validation_{name}": score for name, score in scores.items()}
 
-    def _means(self, state: TrainerState) -> dict[str, float]:
-        """Returns the loss and the objective's metrics, as means over all the held-out targets."""
-        sequences = self._source.per_epoch
+    def _scores(self, state: TrainerState, source: BatchSource) -> "_Scores":
+        if self._rollouts:
+            with state.saving_if_a_reward_fails():
+                return _Scores(self._rollouts.validate(state.module(), source, state.step), source.per_epoch)
+        sequences = source.per_epoch
         steps = range(math.ceil(sequences / state.config.batch.size))
         totals = collections.defaultdict[str, float](float)
         with progress("Validating", len(steps), "batch") as bar:
-            for batch in state.batches(self._source, steps, sequences):
+            for batch in state.batches(source, steps, sequences):
                 with state.showing_compilation("the validation", batch):
                     sums = state.compiled.validate(state.train_state, state.frozen, batch)
                 for name, total in sums.items():
                     totals[name] += total
                 bar.update()
         targets = totals.pop("targets")
-        return {name: total / targets for name, total in totals.items()}
+        return _Scores({name: total / targets for name, total in totals.items()}, targets)
+
+
+class _Scores(NamedTuple):
+    means: dict[str, float]
+    count: float
+    """Of the targets or replies that they are means over."""
+
+
+def _weighted_means(sources: Collection[_Scores]) -> dict[str, float]:
+    """Returns the means over all the sources' targets, of the metrics that every source has."""
+    total = sum(source.count for source in sources)
+    names = [name for name in next(iter(sources)).means if all(name in source.means for source in sources)]
+    return {name: sum(source.means[name] * (source.count / total) for source in sources) for name in names}
 
 
 class Logging(Callback):

@@ -1,6 +1,7 @@
 """Opens a run's training and validation data, with the indexes that the run's folder keeps of them."""
 
 from dataclasses import replace
+from typing import Any
 
 from jaxmodels.data.batches.base import BatchSource
 from jaxmodels.data.index import Index, IndexedDataset
@@ -40,13 +41,21 @@ class RunData:
         """How many rows of the training and validation data are left out as bad ones."""
         self.long_rows = 0
         """How many are left out for their length."""
-        self.validation: BatchSource | None = None
+        self.validation: dict[str, BatchSource] = {}
+        """Each source of held-out rows, under a short name for the log."""
         options = replace(reading_options(self._config.data), as_version2=folder.version < 3)
         if folder.version == 1:
             self._open_as_version1(options)
         else:
             self._open(options)
         self._check_parts_have_data()
+
+    def position_after(self, step: int) -> dict[str, Any]:
+        """Returns what a checkpoint of this step must hold for `resume_from`. Indexed rows need nothing."""
+        return {}
+
+    def resume_from(self, step: int, position: dict[str, Any]) -> None:
+        """Prepares to give the batches after this step, which is 0 for a new run."""
 
     def _open(self, options: DataOptions) -> None:
         dataset, held_out = self._datasets(options)
@@ -55,14 +64,16 @@ class RunData:
             log.info("%s", first_row)
         self.batches: BatchSource = self._objective.batch_source(dataset, self._config.seed)
         if held_out:
-            self.validation = self._objective.validation_source(held_out)
+            self.validation = {"held_out": self._objective.validation_source(held_out)}
 
     def _open_as_version1(self, options: DataOptions) -> None:
         data = self._config.data
         pack = self._config.batch.pack
         self.batches = version1.batch_source(self._objective, data.sources, options, self._config.seed, pack)
         if data.validation_data is not None:
-            self.validation = version1.batch_source(self._objective, data.validation_data, options, 0, pack)
+            self.validation = {
+                "held_out": version1.batch_source(self._objective, data.validation_data, options, 0, pack)
+            }
         elif data.validation_split_name:
             raise InputError("This run began without --validation-split. Leave it out to resume.")
 

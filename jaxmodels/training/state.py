@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jaxmodels.data.batches.base import BatchSource
 from jaxmodels.data.workers import prefetched
 from jaxmodels.errors import InputError
 from jaxmodels.progress import elapsed_time
+from jaxmodels.training.run_data import RunData
 from jaxmodels.training.run_folder.folder import RunFolder
 from jaxmodels.training.run_folder.retention import Best
 from jaxmodels.training.step.compiled_step import CompiledStep, shapes_of
@@ -42,10 +44,11 @@ class Run:
 class TrainerState:
     """Loads the weights, from the model or from the run's last checkpoint, and saves them again."""
 
-    def __init__(self, compiled: CompiledStep, folder: RunFolder, run: Run) -> None:
+    def __init__(self, compiled: CompiledStep, folder: RunFolder, data: RunData, run: Run) -> None:
         self.config = compiled.config
         self.compiled = compiled
         self.folder = folder
+        self.data = data
         self.run = run
         self.best: Best | None = folder.best
         self._saved_step = folder.step
@@ -100,7 +103,12 @@ class TrainerState:
         if self._via_host:
             train_state, constants = jax.device_get((train_state, constants))
         # All randomness follows from these numbers, so they are the whole random state and data position.
-        position = {"step": self.step, "seed": self.config.seed, "sequences": self.step * self.config.batch.size}
+        position: dict[str, Any] = {
+            "step": self.step,
+            "seed": self.config.seed,
+            "sequences": self.step * self.config.batch.size,
+        }
+        position["data"] = self.data.position_after(self.step)
         self.folder.save(self.step, train_state, constants, position, self.best)
         self._saved_step = self.step
 

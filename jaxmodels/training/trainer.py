@@ -95,7 +95,8 @@ class Trainer:
                 log.info("%s has done %d of %d steps.", run.out, run.step, steps)
             _warn_of_idle_profile(self.config.job.profile, run.step + 1, steps)
             if run.step < steps:
-                self._take_steps(TrainerState(self.compiled, self.folder, run))
+                self.data.resume_from(run.step, self.folder.position.get("data", {}))
+                self._take_steps(TrainerState(self.compiled, self.folder, self.data, run))
         hosts.gather("Done")  # The first host has more to write, and the others would not wait long at exit.
         run.finished = run.step == steps
         run.best_step = self.folder.best.step if self.folder.best else None
@@ -109,7 +110,7 @@ class Trainer:
         job = self.config.job
         callbacks: list[Callback] = []
         if self.data.validation:
-            callbacks.append(Validation(self.data.validation, job.validate_every or job.save_every, self.rollouts))
+            callbacks.append(Validation(job.validate_every or job.save_every, self.rollouts))
         callbacks += [Logging(), Checkpointing(job.save_every), ProgressBar(self.data.batches.unit)]
         if job.profile:
             callbacks.append(Profiling(job.profile))

@@ -74,7 +74,10 @@ def is_too_large(paths: list[Path]) -> bool:
 def find_inputs(flags: Flags, *, can_ask_hosts: bool) -> Paths:
     paths = Paths()
     reading = DataOptions(columns=Columns.parse(flags["columns"]), skip_bad_rows=flags["skip_bad_rows"])
-    for name, value in (*(("data", each) for each in flags["data"]), ("validation_data", flags["validation_data"])):
+    for name, value in (
+        *(("data", each) for each in flags["data"]),
+        *(("validation_data", each) for each in flags["validation_data"]),
+    ):
         if value:
             _add_input(paths, name, value, can_ask_hosts, reading)
     for option, files in zip(_LOCAL_FILES, ([flags["palette"]], flags["lpips"]), strict=True):

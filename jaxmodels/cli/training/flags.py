@@ -3,6 +3,7 @@
 import types
 import typing
 from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
 from typing import Any, Literal
 
 import click
@@ -12,6 +13,24 @@ from jaxmodels.cli.common import PATH, Common, max_image_tokens_flag, with_flags
 from jaxmodels.training.config.base import Flag, flag_name
 from jaxmodels.training.config.objectives import OBJECTIVE_CONFIGS, ObjectiveConfig, SFTConfig
 from jaxmodels.training.config.training import TrainingConfig
+
+
+def _read_settings(context: click.Context, _: click.Parameter, file: Path | None) -> None:
+    """Makes the file's values the defaults, so that flags override them."""
+    if file:
+        from jaxmodels.cli.training.settings_file import defaults_from
+
+        context.default_map = defaults_from(file, context.command)
+
+
+_settings_flag = click.option(
+    "--settings",
+    type=PATH,
+    is_eager=True,
+    expose_value=False,
+    callback=_read_settings,
+    help="A YAML file of flags, as in `lora-rank: 16`. Flags override it.",
+)
 
 
 def setting_flags(without: Collection[str] = ()) -> Callable[..., Any]:
@@ -35,7 +54,7 @@ def setting_flags(without: Collection[str] = ()) -> Callable[..., Any]:
         click.option(_spelling(keyword, options[keyword]), help=" ".join(helps[keyword]), **options[keyword])
         for keyword in options
     )
-    return with_flags(objective_flag, *flags, max_image_tokens_flag)
+    return with_flags(_settings_flag, objective_flag, *flags, max_image_tokens_flag)
 
 
 def config_from(common: Common, flags: dict[str, Any]) -> TrainingConfig:
@@ -53,9 +72,9 @@ def _help(flag: Flag, field: FieldInfo) -> str:
 
 
 def _spelling(keyword: str, options: dict[str, Any]) -> str:
-    """A switch that is on by default can be turned off."""
+    """A switch that is not always off by default can be turned off."""
     name = flag_name(keyword)
-    return f"{name}/{flag_name(f'no_{keyword}')}" if options.get("default") is True else name
+    return f"{name}/{flag_name(f'no_{keyword}')}" if options.get("default", False) is not False else name
 
 
 def _click_type(field: FieldInfo) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """`TrainingConfig`, which holds every setting of `finetune`, and its sections."""
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping
@@ -50,6 +51,9 @@ class WeightsConfig(Section):
     )
     classes: NameList = setting((), "For Sapiens2: other classes, such as background,cat,dog.", metavar="NAMES")
     from_scratch: bool = setting(False, "Start from random weights. --ckpt then needs none.")
+    add_tokens: NameList = setting(
+        (), "New tokens, such as <date>,<total>. Their embeddings train, under LoRA too.", metavar="TOKENS"
+    )
     dtype: Annotated[str, BeforeValidator(lambda dtype: compute_dtype(dtype).name)] = setting("bfloat16")
     quant: Quant = setting("clamp")
 
@@ -180,6 +184,13 @@ def _share_or_name(text: str) -> float | str:
     return text if text[:1].isalpha() else float(text)
 
 
+def _numbers(given: Any) -> Any:
+    """Takes a list, or one string with commas. What is no number stays as it is, to be refused."""
+    with contextlib.suppress(TypeError, ValueError):
+        return tuple(map(float, given.split(",") if isinstance(given, str) else given))
+    return given
+
+
 class DataConfig(Section):
     """Where the rows are. The first six have the flags of every command that reads data."""
 
@@ -189,8 +200,16 @@ class DataConfig(Section):
     columns: Any = setting(None)
     skip_bad_rows: bool = setting(False)
     workers: Count | None = setting(None)
+    mix: Annotated[
+        tuple[Positive, ...], BeforeValidator(_numbers), expects("a number above 0 for each --data, such as 3,1")
+    ] = setting(
+        (), "A weight for each --data, such as 3,1.", shown_default="every row once an epoch", metavar="WEIGHTS"
+    )
+    stream: bool | None = setting(
+        None, "Read rows as they are needed, with no check first.", shown_default="for a large corpus"
+    )
     validation_data: Annotated[Any, BeforeValidator(lambda data: None if _is_blank(data) else data)] = setting(
-        None, "Rows to score during the run.", metavar="SOURCE"
+        None, "Rows to score during the run. Repeat it for a loss on each.", multiple=True, metavar="SOURCE"
     )
     validation_split: (
         Annotated[
@@ -219,7 +238,7 @@ class DataConfig(Section):
 
 
 def _is_blank(data: Any) -> bool:
-    return isinstance(data, str) and not data
+    return isinstance(data, str | tuple) and data in ("", (), ("",))
 
 
 def _profiled_steps(text: Any) -> range:
@@ -327,14 +346,18 @@ class TrainingConfig(Section):
         record = self.as_keywords() | _unused_objective_settings()
         for name in self._RECORDED:
             record |= getattr(self, name).as_keywords()
-        return record | {"objective": self.objective.name, "validation_split": self.data.held_out_share}
+        return record | {
+            "objective": self.objective.name,
+            "validation_split": self.data.held_out_share,
+            "mix": self.data.mix,
+        }
 
     def recorded_defaults(self) -> dict[str, Any]:
         """Returns what a run had whose record lacks a setting. So a new setting's default is what runs did before."""
         defaults = _unused_objective_settings()
         for section in (self, *(getattr(self, name) for name in self._RECORDED)):
             defaults |= {keyword: field.default for keyword, _, field in section.own_settings()}
-        return defaults | {"objective": SFTConfig.name, "validation_split": None, "adapts_only_named": False}
+        return defaults | {"objective": SFTConfig.name, "validation_split": None, "mix": (), "adapts_only_named": False}
 
 
 def _unused_objective_settings() -> dict[str, Any]:

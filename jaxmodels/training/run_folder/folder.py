@@ -166,10 +166,12 @@ class RunFolder:
             self.step: int = self._manager.latest_step() or 0
             if self.step > job.settings["steps"]:
                 raise InputError(f"{self.name}/checkpoints/{self.step} is past the run's last step. Move it elsewhere.")
+            self.position: dict[str, Any] = {}
+            """What the last checkpoint says of the place in the data, and of the best step."""
             if self.step:
-                position = self._restore(position=ocp.args.JsonRestore())["position"]
-                if best := position.get("best"):
-                    self._retention.best = Best(**best)
+                self.position = self._restore(position=ocp.args.JsonRestore())["position"]
+            if best := self.position.get("best"):
+                self._retention.best = Best(**best)
             with hosts.failing_together(), self._saving():
                 if hosts.is_first():
                     self._metrics = stack.enter_context(contextlib.closing(MetricsLog(self._local, self.step)))
@@ -203,7 +205,7 @@ class RunFolder:
             ) from error
 
     def save(
-        self, step: int, state: TrainState, constants: Arrays, position: dict[str, int], best: Best | None
+        self, step: int, state: TrainState, constants: Arrays, position: dict[str, Any], best: Best | None
     ) -> None:
         """Saves asynchronously. It returns once the arrays are on the host, and training goes on meanwhile."""
         weights = state.weights | constants
