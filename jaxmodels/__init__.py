@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from jaxmodels.api.commands import evaluate, export, quantize
     from jaxmodels.api.finetune import finetune
     from jaxmodels.api.model import Model, load
+    from jaxmodels.api.step import Step
     from jaxmodels.heads.prediction import Prediction
     from jaxmodels.inference.generation import Reply
     from jaxmodels.inference.replies.parser import Delta
@@ -28,6 +29,7 @@ __all__ = [
     "Prediction",
     "Reply",
     "Run",
+    "Step",
     "evaluate",
     "export",
     "finetune",
@@ -44,6 +46,7 @@ _MODULES = {
     "Prediction": "heads.prediction",
     "Reply": "inference.generation",
     "Run": "training.state",
+    "Step": "api.step",
     "evaluate": "api.commands",
     "export": "api.commands",
     "finetune": "api.finetune",

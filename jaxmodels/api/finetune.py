@@ -6,12 +6,14 @@ from typing import Any, Literal, TypedDict, Unpack
 import optax
 from jax.typing import DTypeLike
 
+from jaxmodels.api.step import Step, UserCallbacks
 from jaxmodels.checkpoint.sources.locate import PathLike
 from jaxmodels.data.examples.palette import PaletteSource
 from jaxmodels.data.rows.columns import ColumnMapping
 from jaxmodels.data.sources.opening import Data
 from jaxmodels.layers.specs import Quant
-from jaxmodels.training.config.training import JobConfig, TrainingConfig
+from jaxmodels.training.config.training import JobConfig
+from jaxmodels.training.resuming import config_of_job
 from jaxmodels.training.rollouts.rewards import RewardSource
 from jaxmodels.training.state import Run
 from jaxmodels.training.trainer import Trainer
@@ -83,13 +85,20 @@ class FinetuneKeywords(TypedDict, total=False):
     keep: int
     profile: str | None
     allow_changed_code: bool
+    resume: PathLike | None
+    stop_early: int | None
+    sample_replies: int
+    validation_task: str | None
+    validation_metric: RewardSource | Sequence[RewardSource]
+    report_to: str | Sequence[str]
+    callbacks: Callable[[Step], object] | Sequence[Callable[[Step], object]]
 
 
 def finetune(
-    checkpoint: PathLike,
+    checkpoint: PathLike | None = None,
     *,
-    data: Data,
-    out: PathLike,
+    data: Data = None,
+    out: PathLike | None = None,
     steps: int | None = None,
     validation_data: Data = None,
     save_every: int = _JOB_DEFAULTS.save_every,
@@ -104,19 +113,18 @@ def finetune(
 
     `data` is a path, a glob, a URL or a hub id, a `datasets.Dataset`, a list of rows, or a list of any of these.
     `reward` may be functions. `loss` and `optimizer` replace the cross-entropy and AdamW with your own.
+    `callbacks` are functions that get each `Step`. With `resume`, the run's folder gives the other arguments.
     """
-    training_config = TrainingConfig.of(
-        ckpt=checkpoint,
-        data=data,
-        out=out,
-        steps=steps,
-        validation_data=validation_data,
-        save_every=save_every,
-        accumulate=accumulate,
-        mesh=mesh,
-        pmap=pmap,
-        config=config,
-        tokenizer=tokenizer,
-        **settings,
-    )
-    return Trainer(training_config).train()
+    keywords: dict[str, Any] = {"ckpt": checkpoint, "config": config, "tokenizer": tokenizer, "out": out}
+    keywords |= {"data": data, "validation_data": validation_data, "steps": steps, "mesh": mesh, **settings}
+    # One that is at its default counts as left out, so that a resumed run keeps its own.
+    for keyword, value in {"save_every": save_every, "accumulate": accumulate, "pmap": pmap}.items():
+        if value != getattr(_JOB_DEFAULTS, keyword):
+            keywords[keyword] = value
+    training_config = config_of_job(keywords)
+    functions = training_config.job.callbacks
+    trainer = Trainer(training_config, [UserCallbacks(functions)] if functions else [])
+    run = trainer.train()
+    if not run.losses:
+        run.add_history(trainer.folder.history())
+    return run

@@ -119,7 +119,11 @@ def with_flags(*flags: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def common_flags(
-    dtype: str = "Compute dtype.  [default: bfloat16]", unused: Collection[str] = (), *, several: bool = False
+    dtype: str = "Compute dtype.  [default: bfloat16]",
+    unused: Collection[str] = (),
+    *,
+    several: bool = False,
+    needs_ckpt: bool = True,
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Adds the common flags, which the command gets as its first argument. `dtype` is that flag's help.
 
@@ -134,7 +138,7 @@ def common_flags(
     if several:
         sources += " Repeat it to compare with the first."
     add_flags = with_flags(
-        flag("ckpt", required=True, multiple=several, help=sources),
+        flag("ckpt", required=needs_ckpt, multiple=several, help=sources),
         flag("config", metavar="FILE", help="A config.json, for a checkpoint without one."),
         flag("tokenizer", metavar="PATH", help="A tokenizer file or its folder, for a checkpoint without one."),
         flag("adapter", metavar="PATH", help="A PEFT adapter to apply: its folder, hub id or URL."),

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
@@ -46,7 +47,10 @@ class Runner:
         devices: Devices = ONE_DEVICE,
         quant: Quant | None = None,
         max_image_tokens: int | None = None,
+        *,
+        module: Any = None,
     ) -> None:
+        """Loads the checkpoint's weights, unless it is given a `module` that has them."""
         self.quant = checkpoint.choose_quant(quant)
         self.max_image_tokens = max_image_tokens
         self.checkpoint = checkpoint
@@ -61,7 +65,7 @@ class Runner:
         use_persistent_cache()
         # Asking for "clamp" or "fake" by name is the way to get a GGUF or MLX file's weights as floats.
         self.keep_quantized = quant not in ("clamp", "fake")
-        self.module = load_module(
+        self.module = module or load_module(
             checkpoint, self.parts, dtype, devices.mesh, self.quant, keep_quantized=self.keep_quantized
         )
 
@@ -132,11 +136,11 @@ class Runner:
             return builder.raw(messages)
         thinking = request.get("thinking")
         if thinking is None and builder.template.can_think:
-            thinking = self._default_thinking
+            thinking = self.default_thinking
         return builder.chat(messages, await_reply=await_reply, thinking=thinking, variables=variables)
 
     @cached_property
-    def _default_thinking(self) -> bool | None:
+    def default_thinking(self) -> bool | None:
         return self.checkpoint.default_thinking
 
     @cached_property
@@ -158,13 +162,13 @@ class Runner:
         syntax = syntax or syntax_of(self.tokenizer, has_tools=bool(tools))
         parser = ReplyParser(self.tokenizer, syntax, prompt.token_ids, settings.stop, tools)
         is_limited = request.get("max_new_tokens") or self.has_length_limit
-        if not is_limited and (parser.opens_thought or request.get("thinking", self._default_thinking)):
+        if not is_limited and (parser.opens_thought or request.get("thinking", self.default_thinking)):
             settings = replace(settings, max_new_tokens=MAX_NEW_TOKENS_WITH_REASONING)
         context = self.module.decoder_config.max_position_embeddings
         return Generation(prompt, settings, parser, context, number)
 
     def engine(self, slots: int) -> Engine:
-        return Engine(self.module, self.devices, self.checkpoint.stop_ids, slots)
+        return Engine(self.module, self.devices, self.checkpoint.stop_ids, slots, streams=jax.process_count() == 1)
 
     def session(self, rows: int) -> DecodeSession:
         return DecodeSession(self.module, rows, self.devices)

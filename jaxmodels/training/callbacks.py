@@ -1,7 +1,9 @@
 """What happens round each step: validation, the log, checkpoints, the progress bar and profiling."""
 
+import abc
 import collections
 import contextlib
+import json
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -29,6 +31,10 @@ class StepEnd:
     """Whether SIGTERM or Ctrl-C ends the job after it."""
     was_compiled: bool
 
+    @property
+    def was_validated(self) -> bool:
+        return "validation_loss" in self.metrics
+
 
 class Callback:
     """The `Trainer` calls each hook on its callbacks in order, on every host."""
@@ -49,46 +55,56 @@ class Callback:
         """The weights are this step's only if a callback has asked for them, or if the job ends with it."""
 
 
-class Validation(Callback):
-    """Scores the held-out rows before the first step, at intervals and at the end, and notes the best step."""
+class AtValidation(Callback, abc.ABC):
+    """Measures the model before the first step, at the interval of validation, and at the end."""
 
-    def __init__(self, interval: int, rollouts: RolloutSource | None) -> None:
-        self._interval = interval
-        self._rollouts = rollouts
-        self._initial_metrics: dict[str, float] = {}
+    @abc.abstractmethod
+    def measure(self, state: TrainerState) -> dict[str, Any]:
+        """Returns values for the log, where their names get the prefix `validation_`."""
 
     @contextlib.contextmanager
     def during_training(self, state: TrainerState) -> Iterator[None]:
-        if state.step == 0:
-            self._initial_metrics = {f"initial_{name}": value for name, value in self._validate(state).items()}
+        self._initial = self.measure(state) if state.step == 0 else {}
         yield
 
     def needs_weights_after(self, state: TrainerState, step: int) -> bool:
-        return step % self._interval == 0
+        job = state.config.job
+        return step % (job.validate_every or job.save_every) == 0
 
     def on_step_end(self, state: TrainerState, end: StepEnd) -> None:
         if state.step == 1:  # The log has a line for each step and no other.
-            end.metrics.update(self._initial_metrics)
-        if end.is_interrupted or not (end.is_last or state.step % self._interval == 0):
+            end.metrics.update({f"initial_validation_{name}": value for name, value in self._initial.items()})
+        if not end.is_interrupted and (end.is_last or self.needs_weights_after(state, state.step)):
+            end.metrics.update({f"validation_{name}": value for name, value in self.measure(state).items()})
+
+
+class Validation(AtValidation):
+    """Takes the objective's loss and metrics on the held-out rows, and notes the best step."""
+
+    def __init__(self, rollouts: RolloutSource | None) -> None:
+        self._rollouts = rollouts
+
+    def on_step_end(self, state: TrainerState, end: StepEnd) -> None:
+        super().on_step_end(state, end)
+        if not end.was_validated:
             return
-        end.metrics.update(self._validate(state))
         loss = end.metrics["validation_loss"]
         data = " ".join(source.dataset.fingerprint for source in state.data.validation.values())
         loss_to_beat = state.best.loss if state.best and state.best.data == data else math.inf
         if loss < loss_to_beat:
             state.best = Best(state.step, loss, data)
+            state.validations_since_best = 0
+        else:
+            state.validations_since_best += 1
 
-    def _validate(self, state: TrainerState) -> dict[str, float]:
+    def measure(self, state: TrainerState) -> dict[str, Any]:
         by_source = {name: self._scores(state, source) for name, source in state.data.validation.items()}
         scores = _weighted_means(by_source.values())
         if len(by_source) > 1:
             scores |= {f"loss/{name}": of_source.means["loss"] for name, of_source in by_source.items()}
-        summary = ", ".join(f"{name} {score:.4f}" for name, score in scores.items())
-        log.info("Step %d: validation %s.", state.step, summary)
-        state.run.validation_losses[state.step] = scores["loss"]
-        if metrics := {name: score for name, score in scores.items() if name != "loss"}:
-            state.run.validation_metrics[state.step] = metrics
-        return {f"validation_{name}": score for name, score in scores.items()}
+        log_scores(state.step, scores)
+        state.run.add_validation(state.step, scores)
+        return scores
 
     def _scores(self, state: TrainerState, source: BatchSource) -> "_Scores":
         if self._rollouts:
@@ -98,7 +114,7 @@ class Validation(Callback):
         steps = range(math.ceil(sequences / state.config.batch.size))
         totals = collections.defaultdict[str, float](float)
         with progress("Validating", len(steps), "batch") as bar:
-            for batch in state.batches(source, steps, sequences):
+            for batch in state.batches(source, steps, sequences, state.config.batch.replace(padding=())):
                 with state.showing_compilation("the validation", batch):
                     sums = state.compiled.validate(state.train_state, state.frozen, batch)
                 for name, total in sums.items():
@@ -106,6 +122,10 @@ class Validation(Callback):
                 bar.update()
         targets = totals.pop("targets")
         return _Scores({name: total / targets for name, total in totals.items()}, targets)
+
+
+def log_scores(step: int, scores: dict[str, float]) -> None:
+    log.info("Step %d: validation %s.", step, ", ".join(f"{name} {score:.4f}" for name, score in scores.items()))
 
 
 class _Scores(NamedTuple):
@@ -121,11 +141,33 @@ def _weighted_means(sources: Collection[_Scores]) -> dict[str, float]:
     return {name: sum(source.means[name] * (source.count / total) for source in sources) for name in names}
 
 
+class EarlyStopping(Callback):
+    """Follows `Validation`, which counts the validations since the best one."""
+
+    def __init__(self, patience: int) -> None:
+        self._patience = patience
+
+    def on_step_end(self, state: TrainerState, end: StepEnd) -> None:
+        if end.was_validated and not end.is_last and state.validations_since_best >= self._patience:
+            log.info("Stopping, after %d validations without a new lowest loss.", state.validations_since_best)
+            state.stop()
+
+
 class Logging(Callback):
     """Writes each step's metrics to `metrics.jsonl` and for TensorBoard."""
 
     def on_step_end(self, state: TrainerState, end: StepEnd) -> None:
+        end.metrics.update({name: _as_json(value) for name, value in end.metrics.items()})
         state.folder.log(state.step, end.metrics)
+
+
+def _as_json(value: Any) -> Any:
+    """A user's callback may add arrays, or any other object."""
+
+    def plain(unknown: Any) -> Any:
+        return unknown.tolist() if hasattr(unknown, "tolist") else str(unknown)
+
+    return json.loads(json.dumps(value, default=plain, skipkeys=True))
 
 
 class Checkpointing(Callback):
@@ -139,7 +181,8 @@ class Checkpointing(Callback):
 
     def on_step_end(self, state: TrainerState, end: StepEnd) -> None:
         is_best = state.best is not None and state.best.step == state.step
-        if end.is_last or end.is_interrupted or is_best or state.step % self._interval == 0:
+        ends_job = end.is_last or end.is_interrupted or state.is_stopped
+        if ends_job or is_best or state.step % self._interval == 0:
             state.save()
 
 

@@ -1,18 +1,21 @@
 """What a job holds while it trains, as the `Trainer` and its callbacks share it."""
 
 import contextlib
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxmodels.data.batches.base import BatchSource
 from jaxmodels.data.workers import prefetched
 from jaxmodels.errors import InputError
+from jaxmodels.inference.runner import Runner
 from jaxmodels.progress import elapsed_time
+from jaxmodels.training.config.training import BatchConfig
 from jaxmodels.training.run_data import RunData
 from jaxmodels.training.run_folder.folder import RunFolder
 from jaxmodels.training.run_folder.retention import Best
@@ -22,13 +25,13 @@ from jaxmodels.training.step.train_step import AnyBatch, Arrays
 
 @dataclass
 class Run:
-    """What one call of `finetune` did."""
+    """What one call of `finetune` did. If the run had finished before the call, its losses are the whole run's."""
 
     out: str
     step: int
     """The last step that has run, in this call or an earlier one."""
     finished: bool = False
-    """False if SIGTERM or Ctrl-C ended it early."""
+    """False if SIGTERM or Ctrl-C interrupted it."""
     losses: list[float] = field(default_factory=list)
     validation_losses: dict[int, float] = field(default_factory=dict)
     best_step: int | None = None
@@ -39,6 +42,22 @@ class Run:
     """The bad rows that `skip_bad_rows` has left out."""
     long_rows: int = 0
     """The rows that were left out since they fit into no sequence."""
+    stopped_early: bool = False
+    """Whether `stop_early` or a callback has ended it. It then counts as finished."""
+
+    def add_validation(self, step: int, scores: Mapping[str, float]) -> None:
+        self.validation_losses[step] = scores["loss"]
+        if metrics := {name: score for name, score in scores.items() if name != "loss"}:
+            self.validation_metrics[step] = metrics
+
+    def add_history(self, lines: Iterable[Mapping[str, Any]]) -> None:
+        """Adds the steps of earlier calls, from their lines of the log."""
+        for line in lines:
+            self.losses.append(line["loss"])
+            for step, prefix in ((0, "initial_validation_"), (line["step"], "validation_")):
+                names = [name for name in line if name.startswith(prefix) and isinstance(line[name], int | float)]
+                if f"{prefix}loss" in names:
+                    self.add_validation(step, {name.removeprefix(prefix): line[name] for name in names})
 
 
 class TrainerState:
@@ -51,6 +70,11 @@ class TrainerState:
         self.data = data
         self.run = run
         self.best: Best | None = folder.best
+        # A run that had stopped early, and is asked to go on, gets its full patience again.
+        position = {} if folder.position.get("stopped_early") else folder.position
+        self.validations_since_best: int = position.get("validations_since_best", 0)
+        self.error: Exception | None = None
+        """What a callback has raised, for the `Trainer` to raise once the step is saved."""
         self._saved_step = folder.step
         self._compiled_for: set[Hashable] = set()
         # Under pmap each host holds whole copies, which Orbax takes only as host arrays.
@@ -71,14 +95,44 @@ class TrainerState:
         train_step = self.compiled.train_step
         return train_step.filled(train_step.stacks.unstack(self.train_state.weights), self.frozen)
 
-    def batches(self, source: BatchSource, steps: Iterable[int], total_sequences: int) -> Iterator[AnyBatch]:
+    def runner(self) -> Runner:
+        """Returns a runner of `module`, which prompts as the run's own checkpoints will."""
+        weights = self.config.weights
+        runner = Runner(
+            self.compiled.objective.checkpoint,
+            np.dtype(weights.dtype),
+            devices=self.compiled.devices,
+            quant=weights.quant,
+            max_image_tokens=self.config.batch.max_image_tokens,
+            module=self.module(),
+        )
+        thinks = self.data.batches.dataset.index.thinks
+        if thinks is not None:
+            runner.default_thinking = thinks
+        return runner
+
+    def stop(self, error: Exception | None = None) -> None:
+        """Ends the job once this step is saved. Only a callback that has asked for the step's weights may call it."""
+        self.error = self.error or error
+        self.run.stopped_early = self.error is None
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.run.stopped_early or self.error is not None
+
+    def batches(
+        self, source: BatchSource, steps: Iterable[int], total_sequences: int, layout: BatchConfig
+    ) -> Iterator[AnyBatch]:
         """Yields this host's rows of each step's batch. Rows past the `total_sequences` are padding."""
-        size = self.config.batch.size
         local_rows = self.compiled.local_rows.ravel().tolist()
 
+        def number_in(row: int) -> int | None:
+            number = layout.sequence_in(row)
+            return number if number is not None and number < total_sequences else None
+
         def batch(step: int) -> AnyBatch:
-            numbers = range(step * size, (step + 1) * size)
-            return source.batch([number if number < total_sequences else None for number in numbers], local_rows)
+            rows = range(step * layout.size, (step + 1) * layout.size)
+            return source.batch([number_in(row) for row in rows], local_rows)
 
         return prefetched(batch, steps)
 
@@ -108,6 +162,8 @@ class TrainerState:
             "seed": self.config.seed,
             "sequences": self.step * self.config.batch.size,
         }
+        position["validations_since_best"] = self.validations_since_best
+        position["stopped_early"] = self.run.stopped_early
         position["data"] = self.data.position_after(self.step)
         self.folder.save(self.step, train_state, constants, position, self.best)
         self._saved_step = self.step

@@ -6,7 +6,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from jaxmodels.progress import log
 from jaxmodels.training.callbacks import (
     Callback,
     Checkpointing,
+    EarlyStopping,
     Logging,
     Profiling,
     ProgressBar,
@@ -27,6 +28,8 @@ from jaxmodels.training.callbacks import (
     Validation,
 )
 from jaxmodels.training.config.training import TrainingConfig
+from jaxmodels.training.extension import announce_new_rate, with_length
+from jaxmodels.training.held_out_replies import SampleReplies, TaskMetrics
 from jaxmodels.training.model_defaults import fit_to_model, open_model
 from jaxmodels.training.objectives import objective_for
 from jaxmodels.training.run_data import RunData
@@ -37,6 +40,7 @@ from jaxmodels.training.step.compiled_step import check_batch
 from jaxmodels.training.step.device_usage import DeviceUsage
 from jaxmodels.training.step.prepare import calibrated_ranges, prepare_step, random_weights
 from jaxmodels.training.step.train_step import StepMetrics
+from jaxmodels.training.trackers import Reporting
 
 
 class _RunningStep(NamedTuple):
@@ -52,9 +56,10 @@ class _RunningStep(NamedTuple):
 
 
 class Trainer:
-    def __init__(self, config: TrainingConfig) -> None:
+    def __init__(self, config: TrainingConfig, callbacks: Sequence[Callback] = ()) -> None:
         """Checks the settings, the run's folder and the data, and builds the step. It loads no weights for it yet."""
         hosts.require_joined()
+        trackers = [Reporting(name) for name in config.job.report_to]
         checkpoint, config = fit_to_model(open_model(config), config)
         devices = Devices.choose(config.job.mesh, config.job.pmap, config.micro_batch_size)
         check_batch(config.batch.size, config.job.accumulate, devices)
@@ -70,22 +75,21 @@ class Trainer:
 
         self.data = RunData(objective, self.folder)
         batches = self.data.batches
-        if config.epochs:
-            steps = math.ceil(config.total_sequences(batches.per_epoch) / config.batch.size)
-            objective.config = config = config.with_steps(steps)
+        objective.config = config = with_length(config, batches.per_epoch, self.folder.settings)
         self.config = config
         self.objective = objective
         self.rollouts = objective.rollout_source(devices)
+        self.callbacks = self._all_callbacks(devices, callbacks, trackers)
 
         initial = random_weights(checkpoint, config)
         self._ranges = calibrated_ranges(checkpoint, batches.dataset, initial) if config.weights.quant == "fake" else {}
         self.compiled = prepare_step(objective, devices, initial | self._ranges)
         log.info("Training %s, on %s.", self.compiled.model.summary(), devices)
         log.info("An epoch is %s.", batches)
-        self.callbacks = self._default_callbacks()
 
     def train(self) -> Run:
         steps = self.config.steps
+        earlier_settings = self.folder.settings
         record = self._record.with_data(self.config, self.data.batches.dataset.fingerprint)
         with self.folder.opened(record, self._notes(), self.data.new_files):
             run = Run(self.folder.name, self.folder.step)
@@ -94,24 +98,40 @@ class Trainer:
             if run.step:
                 log.info("%s has done %d of %d steps.", run.out, run.step, steps)
             _warn_of_idle_profile(self.config.job.profile, run.step + 1, steps)
-            if run.step < steps:
+            if self.folder.position.get("stopped_early") and not self.config.job.resume:
+                log.info("It has stopped early. To take it further, give --resume %s.", run.out)
+                run.stopped_early = True
+            elif run.step < steps:
+                announce_new_rate(self.config, earlier_settings, run.step)
                 self.data.resume_from(run.step, self.folder.position.get("data", {}))
                 self._take_steps(TrainerState(self.compiled, self.folder, self.data, run))
         hosts.gather("Done")  # The first host has more to write, and the others would not wait long at exit.
-        run.finished = run.step == steps
+        run.finished = run.step == steps or run.stopped_early
         run.best_step = self.folder.best.step if self.folder.best else None
         losses = run.validation_losses
         if len(losses) > 1 and min(losses, key=losses.__getitem__) == 0:
             log.warning("The validation loss was lowest before the first step. Try a lower --learning-rate.")
         return run
 
-    def _default_callbacks(self) -> list[Callback]:
-        """The order matters: the log gets the validation's metrics, and a checkpoint follows its line of the log."""
+    def _all_callbacks(
+        self, devices: Devices, extra: Sequence[Callback], trackers: Sequence[Callback]
+    ) -> list[Callback]:
+        """The order matters: first those that add metrics or stop the run, then the log, and then the checkpoint."""
         job = self.config.job
+        held_out = {name: source.dataset for name, source in self.data.validation.items()}
+        scores_task = job.validation_task or job.validation_metric
+        if (job.sample_replies or scores_task) and devices.pmap and jax.process_count() > 1:
+            raise InputError("On several hosts, generating needs a mesh. Give --mesh data=-1 in place of --pmap.")
         callbacks: list[Callback] = []
-        if self.data.validation:
-            callbacks.append(Validation(job.validate_every or job.save_every, self.rollouts))
-        callbacks += [Logging(), Checkpointing(job.save_every), ProgressBar(self.data.batches.unit)]
+        if held_out:
+            callbacks.append(Validation(self.rollouts))
+        if job.sample_replies:
+            callbacks.append(SampleReplies(self.objective.checkpoint, self.config, held_out))
+        if scores_task:
+            callbacks.append(TaskMetrics(self.objective.checkpoint, self.config, held_out))
+        if job.stop_early:
+            callbacks.append(EarlyStopping(job.stop_early))
+        callbacks += [*extra, Logging(), *trackers, Checkpointing(job.save_every), ProgressBar(self.data.batches.unit)]
         if job.profile:
             callbacks.append(Profiling(job.profile))
         return callbacks
@@ -135,7 +155,7 @@ class Trainer:
                 stack.enter_context(callback.during_training(state))
             stop_request = stack.enter_context(_stop_requests())
             metrics_reader = stack.enter_context(ThreadPoolExecutor(1))
-            batches = state.batches(source, range(state.step, self.config.steps), total_sequences)
+            batches = state.batches(source, range(state.step, self.config.steps), total_sequences, self.config.batch)
             self._last_arrival = asked_for_batch = time.monotonic()
             for step, batch in enumerate(batches, state.step + 1):
                 data_seconds = time.monotonic() - asked_for_batch
@@ -163,7 +183,10 @@ class Trainer:
                 must_wait = was_compiled or stops_now or self._needs_weights_after(state, step)
                 while len(running) > (0 if must_wait or self._is_stopping else 1):
                     self._end_step(state, running.popleft(), is_newest=not running)
-                if self._is_stopping:
+                if state.error:
+                    log.warning("Step %d is saved, and the same command resumes the run.", state.step)
+                    raise state.error
+                if self._is_stopping or state.is_stopped:
                     break
                 asked_for_batch = time.monotonic()
 

@@ -13,14 +13,14 @@ from jaxmodels.cli import cli
 from jaxmodels.training.config.objectives import OBJECTIVE_CONFIGS
 from jaxmodels.training.config.training import TrainingConfig
 
-PYTHON_ONLY = {"loss", "optimizer"}
+PYTHON_ONLY = {"loss", "optimizer", "callbacks"}
 
 
 def test_every_setting_is_a_flag_and_a_keyword_that_an_editor_shows():
     named = inspect.signature(jaxmodels.finetune).parameters.keys() - {"checkpoint", "settings"}
     assert {"ckpt", *named, *FinetuneKeywords.__annotations__} == TrainingConfig.keywords()
-    for command in ("finetune", "plan"):
-        assert TrainingConfig.keywords() - {flag.name for flag in cli.commands[command].params} == PYTHON_ONLY
+    for command, absent in (("finetune", PYTHON_ONLY), ("plan", {*PYTHON_ONLY, "resume"})):
+        assert TrainingConfig.keywords() - {flag.name for flag in cli.commands[command].params} == absent
 
 
 def test_a_path_is_never_taken_for_a_hub_id(tmp_path):

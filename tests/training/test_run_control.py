@@ -46,7 +46,7 @@ def test_epochs_train_on_each_row_that_often_and_a_split_holds_rows_out(finetune
     assert (list(seen.values()), done.step, list(done.validation_losses)) == ([3] * 9, 14, [0, 5, 10, 14])
     assert logged(tmp_path / "run")[0]["initial_validation_loss"] == done.validation_losses[0]
     assert re.search(r"row \d+: \d+ tokens(?s:.*)⟦\d+!*<.im_end.>⟧", capsys.readouterr().err)
-    assert finetune(**settings).losses == []
+    assert finetune(**settings) == done
 
 
 def test_the_best_checkpoint_is_kept_beside_the_latest_across_a_resume(finetune, tmp_path, monkeypatch):

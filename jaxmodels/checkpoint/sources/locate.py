@@ -1,5 +1,6 @@
 """Finds the sidecars and the tensors of whatever the user gives as `--ckpt`."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Collection
@@ -18,7 +19,7 @@ from jaxmodels.remote import RemotePath, is_url
 PathLike = str | os.PathLike[str]
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?")
-STEP_OF_A_RUN = re.compile(r"(?P<run>.+)/checkpoints(/(?P<step>\d+)(/weights)?)?/?")
+STEP_OF_A_RUN = re.compile(r"(?P<run>.+)/checkpoints(/(?P<step>\d+|best)(/weights)?)?/?")
 
 
 @dataclass(frozen=True)
@@ -77,17 +78,30 @@ def _remote(remote: RemotePath, origin: str, *, weights: bool = True, step: int 
 
 
 def _step_of_a_run(name: str) -> Location | None:
-    """Locates RUN/checkpoints/STEP, which holds only trained weights. The rest is described in RUN."""
+    """Locates RUN/checkpoints/STEP, which holds only trained weights and needs RUN for the rest. STEP may be "best"."""
     if not (match := STEP_OF_A_RUN.fullmatch(name)):
         return None
     run = match["run"]
-    step = int(match["step"]) if match["step"] else None
-    if not is_url(run) and Path(run, RUN_FILE).is_file():
-        return _local(Path(run), name, step)
-    if not is_url(run):
+    remote = RemotePath(run) if is_url(run) else None
+    if not (remote.read(RUN_FILE) if remote else Path(run, RUN_FILE).is_file()):
         return None
-    remote = RemotePath(run)
-    return _remote(remote, name, step=step) if remote.read(RUN_FILE) else None
+    step = int(match["step"]) if match["step"] and match["step"] != "best" else None
+    if match["step"] == "best":
+        step = _best_step(remote or RemotePath(Path(run).as_uri()), run)
+        name = f"{run}/checkpoints/{step}"
+    return _remote(remote, name, step=step) if remote else _local(Path(run), name, step)
+
+
+def _best_step(run: RemotePath, label: str) -> int:
+    """Asks the last whole checkpoint, whose position names the best step up to its own."""
+    folders = (url.split("/")[-2] for url in run.glob("checkpoints/*/commit_success.txt"))
+    last = max((int(folder) for folder in folders if folder.isdecimal()), default=None)
+    position = json.loads(run.read(f"checkpoints/{last}/position/metadata") or "{}")
+    if not position.get("best"):
+        raise InputError(
+            f"{label} has no best step, since it has saved no validation. Give {label} itself, for its last step."
+        )
+    return position["best"]["step"]
 
 
 def local_copy(source: PathLike) -> Path:

@@ -8,15 +8,16 @@ from typing import Any
 
 import click
 
-from jaxmodels.cli.common import COUNT, Common, native_output_to_stderr, with_common_flags
+from jaxmodels.cli.common import COUNT, Common, common_flags, native_output_to_stderr
 from jaxmodels.cli.data import data_flags
-from jaxmodels.cli.training.flags import config_from, setting_flags
+from jaxmodels.cli.training.flags import TrainingCommand, given_keywords, setting_flags
+from jaxmodels.training.resuming import config_of_job
 
 
-@click.command()
-@with_common_flags
-@data_flags("What to train on.")
-@click.option("--out", metavar="FOLDER", required=True, help="The run's folder or gs:// URL, itself a valid --ckpt.")
+@click.command(cls=TrainingCommand)
+@common_flags(needs_ckpt=False)
+@data_flags("What to train on.", required=False)
+@click.option("--out", metavar="FOLDER", help="The run's folder or gs:// URL, itself a valid --ckpt.")
 @setting_flags()
 @click.option("--distributed", is_flag=True, help="Join the other hosts of this TPU slice or Slurm job.")
 @click.option("--coordinator", metavar="HOST:PORT", help="Join other hosts at this address of the first one.")
@@ -31,7 +32,7 @@ def finetune(
     **flags: Any,
 ) -> None:
     """Fine-tune a model. The same command again resumes."""
-    config = config_from(common, flags)
+    config = config_of_job(given_keywords(common, flags))
 
     from jaxmodels.parallel import hosts
     from jaxmodels.training.trainer import Trainer
@@ -47,7 +48,7 @@ def finetune(
     loss = f", with a loss of {run.losses[-1]:.4f}" if run.losses and not trainer.rollouts else ""
     next_step = f"Use it with --ckpt {run.out}" if run.finished else "Run the same command to resume."
     if run.finished and run.best_step not in (None, run.step):
-        next_step += f", or its best step with --ckpt {run.out}/checkpoints/{run.best_step}"
+        next_step += f", or its best step, {run.best_step}, with --ckpt {run.out}/checkpoints/best"
     common.report(dataclasses.asdict(run), f"{run.out} is at step {run.step}{loss}. {next_step}")
     if not run.finished:
         sys.exit(128 + signal.SIGTERM)

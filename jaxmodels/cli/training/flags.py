@@ -1,4 +1,4 @@
-"""Makes the flags of `finetune` and `plan` from the settings in `training/config/`, and a config from the flags."""
+"""Makes the flags of `finetune` and `plan` from the settings in `training/config/`, and keywords from the flags."""
 
 import types
 import typing
@@ -7,20 +7,28 @@ from pathlib import Path
 from typing import Any, Literal
 
 import click
+from click.core import ParameterSource
 from pydantic.fields import FieldInfo
 
 from jaxmodels.cli.common import PATH, Common, max_image_tokens_flag, with_flags
 from jaxmodels.training.config.base import Flag, flag_name
 from jaxmodels.training.config.objectives import OBJECTIVE_CONFIGS, ObjectiveConfig, SFTConfig
+from jaxmodels.training.config.other_names import our_keyword_for, pointer
 from jaxmodels.training.config.training import TrainingConfig
+
+_OF_ONE_COMMAND = (
+    *("topology", "slices", "scored", "exact"),
+    *("resume", "distributed", "coordinator", "processes", "process_id"),
+)
+"""The flags of `plan` alone, and of `finetune` alone. One file of settings serves both commands."""
 
 
 def _read_settings(context: click.Context, _: click.Parameter, file: Path | None) -> None:
     """Makes the file's values the defaults, so that flags override them."""
     if file:
-        from jaxmodels.cli.training.settings_file import defaults_from
+        from jaxmodels.cli.training.settings_file import defaults_from  # PyYAML is slow to import.
 
-        context.default_map = defaults_from(file, context.command)
+        context.default_map = defaults_from(file, context.command, _OF_ONE_COMMAND)
 
 
 _settings_flag = click.option(
@@ -57,9 +65,29 @@ def setting_flags(without: Collection[str] = ()) -> Callable[..., Any]:
     return with_flags(_settings_flag, objective_flag, *flags, max_image_tokens_flag)
 
 
-def config_from(common: Common, flags: dict[str, Any]) -> TrainingConfig:
+def given_keywords(common: Common, flags: dict[str, Any]) -> dict[str, Any]:
+    """Returns the flags that the user has given, on the command line or in `--settings`, as Python's keywords."""
+    source_of = click.get_current_context().get_parameter_source
     shared = {name: value for name, value in vars(common).items() if name != "as_json"}
-    return TrainingConfig.of(**shared, **flags)
+    keywords = {name: value for name, value in (shared | flags).items() if source_of(name) != ParameterSource.DEFAULT}
+    for flag, other in (("steps", "epochs"), ("epochs", "steps")):
+        if source_of(flag) == ParameterSource.COMMANDLINE and source_of(other) == ParameterSource.DEFAULT_MAP:
+            del keywords[other]
+    return keywords
+
+
+class TrainingCommand(click.Command):
+    """Answers another trainer's flag with a pointer to ours."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            unknown = error.option_name.lstrip("-").replace("-", "_")
+            if ours := our_keyword_for(unknown, TrainingConfig.keywords()):
+                cure = pointer(ours, flag_name(ours))
+                raise click.UsageError(f"No such option: {error.option_name}. {cure}", ctx) from error
+            raise
 
 
 def _help(flag: Flag, field: FieldInfo) -> str:

@@ -7,18 +7,19 @@ import click
 
 from jaxmodels.cli.common import COUNT, Common, format_columns, native_output_to_stderr, with_common_flags
 from jaxmodels.cli.data import data_flags
-from jaxmodels.cli.training.flags import config_from, setting_flags
+from jaxmodels.cli.training.flags import TrainingCommand, given_keywords, setting_flags
 from jaxmodels.progress import log
+from jaxmodels.training.config.training import NEED_VALIDATION, TrainingConfig
 
 if TYPE_CHECKING:
     from jaxmodels.training.planning.plan import Plan
 
 _CLOSE_CALL = 0.1
 # These do not change the step, and may name files that only the TPU's hosts can read.
-_IGNORED = ("epochs", "reward", "validation_data", "validation_split", "validate_every")
+_IGNORED = ("epochs", "reward", "validation_data", "validation_split", *NEED_VALIDATION)
 
 
-@click.command()
+@click.command(cls=TrainingCommand)
 @with_common_flags
 @click.option("--topology", required=True, help="Such as v5e-1, v6e-256, v4-32, v5p-128, h100-8, a100-1, l4-1 or t4-1.")
 @click.option("--slices", type=COUNT, default=1, show_default=True, help="How many such slices work together.")
@@ -29,7 +30,7 @@ _IGNORED = ("epochs", "reward", "validation_data", "validation_split", "validate
 @click.option("--steps", type=COUNT, default=1000, hidden=True)
 @data_flags("Rows to take the share of targets from.", required=False)
 @click.option("--out", hidden=True)
-@setting_flags(without=("steps", "images", "clips"))
+@setting_flags(without=("resume", "steps", "images", "clips"))
 def plan(
     common: Common, topology: str, slices: int, images: int, clips: int, scored: float | None, exact: bool, **flags: Any
 ) -> None:
@@ -41,7 +42,7 @@ def plan(
     from jaxmodels.training.planning.topology import Topology
 
     target = GpuNode.parse(topology) or Topology.parse(topology)
-    config = config_from(common, flags | dict.fromkeys(_IGNORED))
+    config = TrainingConfig.of(**given_keywords(common, flags) | {"steps": flags["steps"]} | dict.fromkeys(_IGNORED))
     with native_output_to_stderr():
         chips = target.devices(slices)  # This sets up JAX, so it comes before the imports.
         from jaxmodels.checkpoint.read.opening import open_without_weights

@@ -37,6 +37,10 @@ def _whole_steps(steps: Any) -> Any:
     return int(steps) if isinstance(steps, float) and steps.is_integer() else steps
 
 
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, list | tuple) else (value,)
+
+
 def _sorted_names(names: Any) -> tuple[str, ...]:
     return tuple(sorted(set(split_names(names)) - {""}))
 
@@ -47,6 +51,7 @@ Positive = Annotated[float, Field(strict=True, gt=0, le=_LARGEST_FLOAT32), expec
 NonNegative = Annotated[float, Field(strict=True, ge=0, le=_LARGEST_FLOAT32), expects("a finite number of at least 0")]
 Share = Annotated[float, Field(strict=True, ge=0, lt=1), expects("a share of at least 0 and below 1")]
 Interval = Annotated[Count, BeforeValidator(_whole_steps)]
+OneOrSeveral = Annotated[tuple[Any, ...], BeforeValidator(as_tuple)]
 NameList = Annotated[tuple[str, ...], BeforeValidator(split_names)]
 """Names in a list, or in one string with commas."""
 NameSet = Annotated[tuple[str, ...], BeforeValidator(_sorted_names)]

@@ -6,7 +6,16 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from jaxmodels.errors import InputError
-from jaxmodels.training.config.base import Count, Location, NonNegative, Positive, Section, expects, setting
+from jaxmodels.training.config.base import (
+    Count,
+    Location,
+    NonNegative,
+    OneOrSeveral,
+    Positive,
+    Section,
+    expects,
+    setting,
+)
 
 SMALLEST_GROUP = 2
 
@@ -52,19 +61,13 @@ class DPOConfig(ObjectiveConfig):
     loss_type: Literal["sigmoid", "ipo"] = setting("sigmoid", "DPO's own loss, or IPO's.")
 
 
-def _as_tuple(value: Any) -> tuple[Any, ...]:
-    return tuple(value) if isinstance(value, list | tuple) else (value,)
-
-
 class GRPOConfig(ObjectiveConfig):
     name = "grpo"
     full_learning_rate = DPOConfig.full_learning_rate
     lora_learning_rate = DPOConfig.lora_learning_rate
 
     beta: NonNegative = setting(0.04, "The weight of the KL divergence from the first weights.")
-    reward: Annotated[tuple[Any, ...], BeforeValidator(_as_tuple)] = setting(
-        (), "FILE.py:FUNCTION, exact-match or wer. Several are added.", multiple=True
-    )
+    reward: OneOrSeveral = setting((), "FILE.py:FUNCTION, exact-match or wer. Several are added.", multiple=True)
     """Names of rewards, or in Python the functions themselves."""
     num_generations: Annotated[
         int, Field(strict=True, ge=SMALLEST_GROUP), expects(f"a whole number of at least {SMALLEST_GROUP}")

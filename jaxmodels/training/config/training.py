@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -12,6 +12,7 @@ from jaxmodels.errors import InputError
 from jaxmodels.files import local_path
 from jaxmodels.formats.tensor import compute_dtype
 from jaxmodels.layers.specs import Quant
+from jaxmodels.settings import split_names
 from jaxmodels.training.config.base import (
     Count,
     CountOrZero,
@@ -20,18 +21,24 @@ from jaxmodels.training.config.base import (
     NameList,
     NameSet,
     NonNegative,
+    OneOrSeveral,
     PathOrName,
     Positive,
     Section,
     Share,
+    as_tuple,
     expects,
     flag_name,
     refuse,
     setting,
 )
 from jaxmodels.training.config.objectives import OBJECTIVE_CONFIGS, ObjectiveConfig, SFTConfig
+from jaxmodels.training.config.other_names import our_keyword_for, pointer
 
 _STEPS_PER_WARMUP_STEP = 20
+NEED_VALIDATION = ("validate_every", "stop_early", "sample_replies", "validation_task", "validation_metric")
+_NOT_KEYWORDS = {"adapts_only_named", "padding"}
+"""Settings that only a run's own history changes."""
 
 
 class SourceConfig(Section):
@@ -87,6 +94,23 @@ class BatchConfig(Section):
     )
     """A row that has more stays whole."""
     clips: CountOrZero | None = setting(None, "The same for clips of sound.")
+    padding: tuple[tuple[int, int], ...] = setting(())
+    """For each padded batch at which a run in epochs had ended before it was extended: the sequences up to there, and
+    the rows of padding. Those stay padding, so that the extension skips no sequence.
+    """
+
+    def rows_for(self, sequences: int) -> int:
+        """Returns how many rows of batches hold that many sequences."""
+        return sequences + sum(rows for before, rows in self.padding if before < sequences)
+
+    def sequence_in(self, row: int) -> int | None:
+        """Returns the number of the sequence in a row of the run's batches, or None for padding."""
+        for before, rows in self.padding:
+            if before <= row < before + rows:
+                return None
+            if row >= before:
+                row -= rows
+        return row
 
 
 def _checked_optimizer(optimizer: Any) -> Any:
@@ -249,10 +273,19 @@ def _profiled_steps(text: Any) -> range:
     return range(int(match[1]), int(match[2]) + 1)
 
 
+def _tracker_names(given: Any) -> tuple[str, ...]:
+    return tuple(sorted({name for names in as_tuple(given) for name in split_names(names)}))
+
+
 class JobConfig(Section):
     """How one job of a run goes about its work. A resume may change any of it."""
 
     out: Location = setting("")
+    resume: Location | None = setting(
+        None,
+        "Go on with this run from its folder alone, with more --steps or --epochs or another --learning-rate if given.",
+        metavar="RUN",
+    )
     mesh: Any = setting(None)
     pmap: bool = setting(False)
     accumulate: Count = setting(1, "Split each batch into this many micro-batches.")
@@ -266,6 +299,21 @@ class JobConfig(Section):
         range(0), "Write a trace of these steps into the run's folder.", metavar="FIRST:LAST"
     )
     allow_changed_code: bool = setting(False, "Resume even though a reward's code has changed.")
+    stop_early: Count | None = setting(None, "Stop after this many validations without a new lowest loss.")
+    sample_replies: CountOrZero = setting(0, "At each validation, show replies to this many held-out rows.")
+    validation_task: str | None = setting(
+        None, "At each validation, also score this task of `eval`, such as exact-match or json.", metavar="TASK"
+    )
+    validation_metric: OneOrSeveral = setting(
+        (), "The same for a --metric of `eval`.", multiple=True, metavar="FILE.py:FUNCTION"
+    )
+    report_to: Annotated[tuple[Literal["wandb", "mlflow"], ...], BeforeValidator(_tracker_names)] = setting(
+        (), "Send the metrics to wandb or mlflow.", multiple=True, metavar="NAME"
+    )
+    callbacks: Annotated[tuple[Callable[..., Any], ...], BeforeValidator(as_tuple), expects("functions of a step")] = (
+        setting(())
+    )
+    """`api/step.py` calls them."""
 
 
 class TrainingConfig(Section):
@@ -303,13 +351,15 @@ class TrainingConfig(Section):
     @classmethod
     def keywords(cls) -> set[str]:
         settings = (keyword for section in cls.all_sections() for keyword, _, _ in section.own_settings())
-        return {"objective", *settings} - {"adapts_only_named"}
+        return {"objective", *settings} - _NOT_KEYWORDS
 
     @classmethod
     def of(cls, **keywords: Any) -> Self:
         """Builds the config from the flags of `finetune`, spelt as Python's keywords."""
         if unknown := sorted(keywords.keys() - cls.keywords()):
-            raise TypeError(f"finetune() got an unexpected keyword argument {unknown[0]!r}")
+            ours = our_keyword_for(unknown[0], cls.keywords() - {"ckpt"})
+            cure = f". {pointer(ours, repr(ours))}" if ours else ""
+            raise TypeError(f"finetune() got an unexpected keyword argument {unknown[0]!r}{cure}")
         return cls.from_keywords(keywords)
 
     @model_validator(mode="after")
@@ -320,8 +370,11 @@ class TrainingConfig(Section):
 
     @model_validator(mode="after")
     def _has_rows_to_validate(self) -> Self:
-        if self.job.validate_every and self.data.validation_data is None and self.data.validation_split is None:
-            raise InputError("--validate-every needs rows to score. Add --validation-data or --validation-split.")
+        has_rows = self.data.validation_data is not None or self.data.validation_split is not None
+        for keyword in NEED_VALIDATION:
+            if getattr(self.job, keyword) and not has_rows:
+                flag = flag_name(keyword)
+                raise InputError(f"{flag} needs rows to score. Add --validation-data or --validation-split.")
         return self
 
     def with_steps(self, steps: int) -> Self:

@@ -1,7 +1,7 @@
 """A run's folder: its settings, checkpoints and metrics. Whenever the process dies, what is there can resume."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,14 +22,17 @@ from jaxmodels.remote import RemotePath, is_url
 from jaxmodels.settings import Settings
 from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.run_folder.lock import LEASE_FILE, locked
-from jaxmodels.training.run_folder.metrics_log import MetricsLog
+from jaxmodels.training.run_folder.metrics_log import MetricsLog, logged_steps
 from jaxmodels.training.run_folder.record import (
+    EXTENDABLE,
     RUN_VERSION,
     JobRecord,
     changed_code,
     changed_model,
     changed_settings,
+    final_steps,
     note_code,
+    note_job,
     write_record,
 )
 from jaxmodels.training.run_folder.retention import Best, Retention
@@ -45,6 +48,8 @@ class RunFolder:
     def __init__(self, out: str, model: Checkpoint, keep: int = 2) -> None:
         self.name = out
         self.version = RUN_VERSION
+        self.settings: Mapping[str, Any] = {}
+        """Those of its record. Until the folder is `opened`, they are the last job's."""
         self._model = model
         self._retention = Retention(keep)
         self._fingerprints = model.fingerprints  # Now, while no other host is waiting for this one.
@@ -53,6 +58,9 @@ class RunFolder:
         """Returns the edition of the model that the run began with, and the config under its version's rules."""
         if record := self._read_record():
             self._model = edition_for(record, self._model)
+            self.settings = record.section("settings").values
+            padding = tuple(map(tuple, self.settings.get("padding", ())))
+            config = config.replace(batch=config.batch.replace(padding=padding))
         if self.version < 3:  # Such a run adapts fused projections as one, and ignores what its base was trained with.
             self._model = replace(self._model, keeps_run_defaults=False)
             config = config.replace(lora=config.lora.replace(adapts_only_named=False))
@@ -69,7 +77,10 @@ class RunFolder:
         if job.code_may_differ:
             began = record.section("settings").values
             settings |= {name: began[name] for name in _NAMES_OF_CODE if settings.get(name) and began.get(name)}
-        changes = changed_settings(record, settings, job.defaults)
+        fixed = {key: value for key, value in settings.items() if key not in EXTENDABLE}
+        if not job.may_extend and not changed_settings(record, fixed, job.defaults):
+            self._refuse_extension(changed_settings(record, settings, job.defaults))
+        changes = changed_settings(record, fixed if job.may_extend else settings, job.defaults)
         changes = changes or changed_model(record, self._model, self._described_in)
         if changes:
             raise InputError(
@@ -83,6 +94,13 @@ class RunFolder:
                 f"{self.name} holds a run whose {' and '.join(changed)} has changed since its last job. To go on with "
                 "the new one, add --allow-changed-code (allow_changed_code=True in Python). Or restore the old one, "
                 "or give another --out."
+            )
+
+    def _refuse_extension(self, changes: list[str]) -> None:
+        if changes:
+            raise InputError(
+                f"{self.name} holds a run with other settings: {'; '.join(changes)}. To go on with these, add "
+                f"--resume {self.name}. To start a new run, give another --out."
             )
 
     def _read_record(self) -> Settings | None:
@@ -134,6 +152,10 @@ class RunFolder:
             return self._remote.read(name) or b""
         return (self._local / name).read_bytes()
 
+    def history(self) -> list[dict[str, Any]]:
+        """Returns the log's line for each step, as the first host's copy has them."""
+        return hosts.gather(logged_steps(self._local) if hosts.is_first() else None)[0]
+
     @property
     def best(self) -> Best | None:
         """The kept checkpoint with the lowest validation loss."""
@@ -165,7 +187,8 @@ class RunFolder:
                 self._manager = ocp.CheckpointManager(f"{root}/checkpoints", options=options)
             self.step: int = self._manager.latest_step() or 0
             if self.step > job.settings["steps"]:
-                raise InputError(f"{self.name}/checkpoints/{self.step} is past the run's last step. Move it elsewhere.")
+                cure = "Give --resume more --steps or --epochs" if job.may_extend else "Move it elsewhere"
+                raise InputError(f"{self.name}/checkpoints/{self.step} is past the run's last step. {cure}.")
             self.position: dict[str, Any] = {}
             """What the last checkpoint says of the place in the data, and of the best step."""
             if self.step:
@@ -174,7 +197,10 @@ class RunFolder:
                 self._retention.best = Best(**best)
             with hosts.failing_together(), self._saving():
                 if hosts.is_first():
+                    self._note_job()
                     self._metrics = stack.enter_context(contextlib.closing(MetricsLog(self._local, self.step)))
+            # All hosts must agree on which checkpoints to delete.
+            self._retention.pinned = hosts.gather(list(self._retention.pinned))[0]
             try:
                 yield
             finally:
@@ -245,6 +271,15 @@ class RunFolder:
                 scratch.write_bytes(content)
         if self._remote:
             self._remote.upload(first=RUN_FILE)
+
+    def _note_job(self) -> None:
+        note_job(self._local, self._job, self.step)
+        record = Settings.read(self._local / RUN_FILE)
+        self.id = record.text("id")
+        self.settings = record.section("settings").values
+        self._retention.pinned = final_steps(record)
+        if self._remote:  # Now, since a checkpoint past the recorded last step would not resume.
+            self._remote.upload()
 
     def _join(self) -> None:
         """Checks on another host that it sees the record which the first host has written."""

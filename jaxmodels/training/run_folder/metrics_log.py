@@ -55,6 +55,17 @@ class MetricsLog:
             self._events.close()
 
 
+def logged_steps(folder: Path) -> list[dict[str, Any]]:
+    """Returns the log's lines, without any that a user has added."""
+    steps = []
+    for line in (folder / METRICS_FILE).read_bytes().splitlines():
+        with contextlib.suppress(ValueError, TypeError):
+            values = json.loads(line)
+            if {"step", "loss"} <= set(values):
+                steps.append(values)
+    return steps
+
+
 def _lines_up_to(file: Path, step: int) -> list[bytes]:
     """Returns the log up to a step. A foreign line is kept: a damaged log is no reason to stop a run from resuming."""
     lines = file.read_bytes().split(b"\n") if file.exists() else []

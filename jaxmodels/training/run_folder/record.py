@@ -1,21 +1,29 @@
 """A run's record of what it began with, against which a job is compared before it may resume."""
 
 import json
+import uuid
 from dataclasses import dataclass, field, replace
+from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.opening import open_blank
+from jaxmodels.checkpoint.sources.locate import STEP_OF_A_RUN
 from jaxmodels.files import atomic_write
 from jaxmodels.formats import RUN_FILE
+from jaxmodels.progress import log
 from jaxmodels.settings import Settings
 from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.objectives.base import Objective
 from jaxmodels.training.optimizer import name_of_optimizer
+from jaxmodels.training.resuming import recorded_command
 from jaxmodels.training.run_folder.code_fingerprints import Fingerprint, are_alike, of_optimizer
 
 RUN_VERSION = 3
+EXTENDABLE = ("steps", "epochs", "learning_rate", "schedule", "warmup_steps", "padding")
+"""The settings that `--resume` may change. None of them changes the optimiser's state or the order of the rows."""
+_LIBRARIES = ("jaxmodels", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint")
 _SAMPLE_TEXT = "Another vocabulary would number these 9 words differently.\n"
 
 
@@ -29,6 +37,10 @@ class JobRecord:
     code: dict[str, Fingerprint] = field(default_factory=dict)
     """The fingerprints of the user's own rewards, loss and optimiser."""
     code_may_differ: bool = False
+    may_extend: bool = False
+    """Whether it may change the settings that are `EXTENDABLE`."""
+    command: dict[str, Any] = field(default_factory=dict)
+    """The rest of its keywords, for a later `--resume`."""
 
     @classmethod
     def of(cls, objective: Objective) -> Self:
@@ -40,10 +52,22 @@ class JobRecord:
             code["optimizer"] = of_optimizer(optimizer)
         if config.epochs:  # These two are known only once the data has been counted.
             del settings["steps"], settings["warmup_steps"]
-        return cls(settings, config.recorded_defaults(), code, config.job.allow_changed_code)
+        return cls(
+            settings,
+            config.recorded_defaults(),
+            code,
+            code_may_differ=config.job.allow_changed_code,
+            may_extend=config.job.resume is not None,
+            command=recorded_command(config, model_notes(objective.checkpoint)),
+        )
 
     def with_data(self, config: TrainingConfig, fingerprint: str) -> Self:
-        added = {"steps": config.steps, "warmup_steps": config.optimizer.warmup_steps, "data": fingerprint}
+        added: dict[str, Any] = {
+            "steps": config.steps,
+            "warmup_steps": config.optimizer.warmup_steps,
+            "data": fingerprint,
+        }
+        added["padding"] = config.batch.padding
         return replace(self, settings=self.settings | added)
 
 
@@ -52,12 +76,44 @@ def model_notes(model: Checkpoint) -> dict[str, Any]:
     base = model.unadapted
     if model.adapter and base:  # An adapter may untie the head or add tokens, and so differ in config.
         return {
-            "base": base.origin,
+            "base": _pinned(base),
             "adapter": model.adapter.origin,
             "base_config": base.settings.values,
             "continues_adapters": True,
         }
-    return {"base": model.origin, "continues_adapters": model.has_adapters}
+    return {"base": _pinned(model), "continues_adapters": model.has_adapters}
+
+
+def _pinned(model: Checkpoint) -> str:
+    """Names a run by its step, since its last step changes if it is extended."""
+    if not model.steps:
+        return model.origin
+    step_of_a_run = STEP_OF_A_RUN.fullmatch(model.origin)
+    run = step_of_a_run["run"] if step_of_a_run else model.origin.rstrip("/")
+    return f"{run}/checkpoints/{model.steps['step']}"
+
+
+def note_job(folder: Path, job: JobRecord, step: int) -> None:
+    """Adds a job that starts after this step to the record: its command, its libraries, and any extension."""
+    record = dict(Settings.read(folder / RUN_FILE).values)
+    versions = {name: metadata.version(name) for name in _LIBRARIES}
+    earlier_versions = record.get("versions", versions)
+    if changed := [name for name in versions if earlier_versions.get(name) != versions[name]]:
+        changes = ", ".join(f"{name} {earlier_versions.get(name)} is now {versions[name]}" for name in changed)
+        log.info("Since the run's last job, %s. Its losses may differ by rounding.", changes)
+    extension = {key: job.settings[key] for key in EXTENDABLE}
+    if changed_settings(Settings(record), extension, job.defaults):
+        before = {key: record["settings"].get(key, job.defaults[key]) for key in EXTENDABLE}
+        record["extensions"] = [*record.get("extensions", []), {"step": step, "before": before}]
+        record["settings"] = record["settings"] | extension
+    record.setdefault("id", uuid.uuid4().hex)
+    _write(folder, record | {"command": job.command, "versions": versions})
+
+
+def final_steps(record: Settings) -> set[int]:
+    """Returns the steps at which the run had finished before it was extended."""
+    extensions = record.values.get("extensions", [])
+    return {extension["step"] for extension in extensions if extension["step"] == extension["before"]["steps"]}
 
 
 def write_record(folder: Path, notes: dict[str, Any], settings: dict[str, Any]) -> None:

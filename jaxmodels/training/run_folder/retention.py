@@ -1,6 +1,6 @@
 """Which of a run's checkpoints are kept."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,10 +20,12 @@ class Retention(checkpoint_managers.PreservationPolicy):
 
     latest: int
     best: Best | None = None
+    pinned: Collection[int] = ()
+    """The steps at which the run had once finished, on which other runs may stand."""
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         steps = [checkpoint.step for checkpoint in checkpoints]
-        kept = set(sorted(steps)[-self.latest :])
+        kept = {*sorted(steps)[-self.latest :], *self.pinned}
         if self.best:
             kept.add(self.best.step)
         return [step in kept for step in steps]

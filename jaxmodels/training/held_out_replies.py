@@ -1,0 +1,89 @@
+"""Callbacks that generate at each validation: sample replies, and the metrics of a task of `eval`."""
+
+from dataclasses import replace
+from typing import Any
+
+from jaxmodels.checkpoint.read.checkpoint import Checkpoint
+from jaxmodels.data.batches.prompts import Question, QuestionMaker
+from jaxmodels.data.index import IndexedDataset
+from jaxmodels.data.rows.forms import is_plain_text
+from jaxmodels.data.rows.row import Row
+from jaxmodels.errors import InputError
+from jaxmodels.evaluation.selection import Selection
+from jaxmodels.inference.runner import Runner
+from jaxmodels.inputs.prompt import Prompt
+from jaxmodels.parallel import hosts
+from jaxmodels.progress import log
+from jaxmodels.training.callbacks import AtValidation, log_scores
+from jaxmodels.training.config.training import TrainingConfig
+from jaxmodels.training.state import TrainerState
+
+_LONGEST_SAMPLE = 256
+_TEXT_PROMPT_TOKENS = 32
+_SHOWN_CHARACTERS = 400
+
+
+class SampleReplies(AtValidation):
+    """Answers the first held-out rows greedily."""
+
+    def __init__(self, checkpoint: Checkpoint, config: TrainingConfig, held_out: dict[str, IndexedDataset]) -> None:
+        if not checkpoint.family.generates:
+            raise InputError(f"A {checkpoint.family.name} model writes no replies. Leave out --sample-replies.")
+        maker = QuestionMaker(checkpoint, config.batch.max_image_tokens)
+        self._questions = [
+            _question(maker, dataset.row(number))
+            for dataset in held_out.values()
+            for number in range(min(config.job.sample_replies, len(dataset)))
+        ]
+
+    def measure(self, state: TrainerState) -> dict[str, Any]:
+        runner = state.runner()
+        request: Any = {"temperature": 0, "max_new_tokens": _LONGEST_SAMPLE}
+        generations = [runner.generation(question.prompt, request) for question in self._questions]
+        replies = runner.replies(generations, len(generations), state.config.batch.size, "Sampling")
+        samples = []
+        for question, reply in zip(self._questions, replies, strict=True):
+            samples.append({"row": question.row.place, "reply": reply.text, "answers": question.answers})
+            log.info("Step %d replies to %s: %.*s", state.step, question.row.place, _SHOWN_CHARACTERS, reply.text)
+        return {"samples": samples}
+
+
+def _question(maker: QuestionMaker, row: Row) -> Question:
+    """Plain text has no prompt, so the model continues its first tokens."""
+    question = maker.question(row, _LONGEST_SAMPLE, hands_on_columns=True)
+    if is_plain_text(row):
+        return replace(question, prompt=Prompt(question.prompt.token_ids[:_TEXT_PROMPT_TOKENS]))
+    return question
+
+
+class TaskMetrics(AtValidation):
+    """Scores the held-out rows as `eval` would."""
+
+    def __init__(self, checkpoint: Checkpoint, config: TrainingConfig, held_out: dict[str, IndexedDataset]) -> None:
+        """Checks the rows against the task, before any weights are loaded."""
+        job = config.job
+        self._scorings = {
+            name: Selection(job.validation_task, dataset.as_rows(), metric=job.validation_metric).scoring(checkpoint)
+            for name, dataset in held_out.items()
+        }
+
+    def measure(self, state: TrainerState) -> dict[str, Any]:
+        try:
+            with hosts.failing_together():
+                scores = self._scores(state.runner())
+        except InputError as error:  # Such as that of the user's own metric, which has done no harm to the weights.
+            if state.step == 0:
+                raise
+            state.stop(error)
+            return {}
+        log_scores(state.step, scores)
+        state.run.validation_metrics.setdefault(state.step, {}).update(scores)
+        return scores
+
+    def _scores(self, runner: Runner) -> dict[str, float]:
+        scores = {}
+        for source, scoring in self._scorings.items():
+            suffix = f"/{source}" if len(self._scorings) > 1 else ""
+            for result in scoring.run(runner).values():
+                scores |= {name + suffix: metric.value for name, metric in result.metrics.items()}
+        return scores
