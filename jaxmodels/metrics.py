@@ -3,7 +3,7 @@
 import math
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -38,6 +38,17 @@ def ratio(numerators: Sequence[float] | np.ndarray, denominators: Sequence[float
     errors = top - value * bottom
     stderr = float(np.std(errors, ddof=1) / (math.sqrt(count) * bottom.mean())) if count > 1 else None
     return Metric(value, stderr, count, errors / bottom.sum())
+
+
+def mean_of_known(scores: np.ndarray) -> Metric:
+    """Returns the mean of the scores that are not NaN. The others keep a share of 0, so that models can be paired."""
+    is_known = ~np.isnan(scores)
+    mean = ratio(scores[is_known])
+    if mean.stderr is None:
+        return replace(mean, shares=None)
+    shares = np.zeros(len(scores))
+    shares[is_known] = mean.shares
+    return replace(mean, shares=shares)
 
 
 def perplexity(losses: np.ndarray) -> Metric:

@@ -22,6 +22,7 @@ from jaxmodels.quantization.quantize import quantize_on
 def evaluate(model: Model | PathLike, task: str | None = None, *, data: Data = None, **options: Any) -> dict[str, Any]:
     """Scores a loaded model or a checkpoint. The keywords are the flags of `jaxmodels eval`, such as `limit`.
 
+    `metric` also takes a function, or a list of them.
     Returns the command's JSON, with each sample's result added under `samples`.
     """
     selection = Selection(task, data, **options)

@@ -10,6 +10,7 @@ from jaxmodels.data.sources.opening import Data, Rows, open_rows
 from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.errors import InputError
 from jaxmodels.evaluation.named import NAMED_TASKS
+from jaxmodels.evaluation.own_metrics import MetricSources, open_metrics
 from jaxmodels.evaluation.suite import TASKS, OwnTasks
 from jaxmodels.evaluation.task import EvalOptions, Result, Scoring
 from jaxmodels.progress import log
@@ -41,6 +42,7 @@ class Selection:
         data: Data,
         *,
         limit: int | None = None,
+        metric: MetricSources = None,
         task_folder: Path | None = None,
         examples: int | None = None,
         apply_chat_template: bool = False,
@@ -58,7 +60,8 @@ class Selection:
         )
         data_options = data_options.for_scoring()
         flags["labels"] = split_names(flags["labels"]) if flags.get("labels") else None
-        options = EvalOptions(**{key: value for key, value in flags.items() if value is not None})
+        given = {key: value for key, value in flags.items() if value is not None}
+        options = EvalOptions(**given, own_metrics=open_metrics(metric))
         if any(count is not None and count < 1 for count in (limit, options.batch_size, options.max_new_tokens)):
             raise InputError("limit, batch_size and max_new_tokens must be at least 1.")
         max_new_tokens = flags.get("max_new_tokens")
@@ -67,6 +70,10 @@ class Selection:
             raise InputError(
                 "--task-folder, --examples and --apply-chat-template are for the tasks of lm-evaluation-harness. "
                 "Name one in --task."
+            )
+        if for_harness and options.own_metrics:
+            raise InputError(
+                f"--metric does not reach the harness's task '{for_harness[0]}'. Give that a command of its own."
             )
         if apply_chat_template and options.raw:
             raise InputError(
@@ -104,7 +111,8 @@ class Selection:
                 )
             )
         if not self._selected:
-            if not task and paths and all(path.lower().endswith(".txt") for path in paths):
+            are_texts = bool(paths) and all(path.lower().endswith(".txt") for path in paths)
+            if are_texts and not (task or options.own_metrics):
                 task = "perplexity"
             rows = None
             if sources:

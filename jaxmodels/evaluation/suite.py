@@ -21,7 +21,9 @@ TASKS = {
     "perplexity": "jaxmodels.evaluation.tasks.likelihood:Perplexity",
     "multiple-choice": "jaxmodels.evaluation.tasks.likelihood:MultipleChoice",
     "exact-match": "jaxmodels.evaluation.tasks.answers:ExactMatch",
+    "json": "jaxmodels.evaluation.tasks.answers:JsonMatch",
     "wer": "jaxmodels.evaluation.tasks.answers:WordErrorRate",
+    "cer": "jaxmodels.evaluation.tasks.answers:CharacterErrorRate",
     "segmentation": "jaxmodels.evaluation.tasks.pictures:Segmentation",
     "pose": "jaxmodels.evaluation.tasks.heads:PoseEvaluation",
     "normal": "jaxmodels.evaluation.tasks.heads:NormalEvaluation",
@@ -29,6 +31,9 @@ TASKS = {
     "matting": "jaxmodels.evaluation.tasks.heads:MattingEvaluation",
     "reconstruction": "jaxmodels.evaluation.tasks.pictures:Reconstruction",
 }
+_OWN_METRICS_ALONE = "--metric"
+"""Stands for the task where the user's functions give the only metrics."""
+_CLASSES = TASKS | {_OWN_METRICS_ALONE: "jaxmodels.evaluation.tasks.answers:RepliesAlone"}
 _ONLY_TASK = {"segment": "segmentation", "encode": "reconstruction"}
 
 BUNDLED = Path(__file__).with_name("bundled")
@@ -60,7 +65,7 @@ def default_task(uses: Collection[str], data: str) -> str:
 
 
 def own_task(name: str, rows: Rows, options: EvalOptions, limit: int | None) -> Task:
-    return pkgutil.resolve_name(TASKS[name])(rows, options, limit)
+    return pkgutil.resolve_name(_CLASSES[name])(rows, options, limit)
 
 
 def bundled_tasks(
@@ -82,12 +87,22 @@ def bundled_tasks(
     }
 
 
+def _task_for_own_metrics(task: str | None, rows: Rows | None) -> str:
+    if task is None and rows is None:
+        raise InputError("--metric needs prompts to reply to. Give --data, or a --task such as docvqa.")
+    if task and not pkgutil.resolve_name(TASKS[task]).generates_replies:
+        raise InputError(f"--metric scores replies, and --task {task} generates none. Give each a command of its own.")
+    return task or _OWN_METRICS_ALONE
+
+
 class OwnTasks:
     """One task on the user's rows, or without rows the bundled suite."""
 
     def __init__(
         self, task: str | None, rows: Rows | None, options: EvalOptions, limit: int | None, max_new_tokens: int | None
     ) -> None:
+        if options.own_metrics:
+            task = _task_for_own_metrics(task, rows)
         self._task = task
         self._rows = rows
         self._options = options

@@ -13,6 +13,7 @@ from jaxmodels.data.rows.forms import template_variables
 from jaxmodels.data.rows.row import Row
 from jaxmodels.data.rows.turns import Turn
 from jaxmodels.data.sources.opening import Rows
+from jaxmodels.evaluation.own_metrics import OwnMetric
 from jaxmodels.inference.options import DEFAULT_BATCH_SIZE
 from jaxmodels.inputs.media import LABEL_TEMPLATE
 from jaxmodels.inputs.prompt import Prompt, PromptBuilder
@@ -36,6 +37,7 @@ class EvalOptions:
     labels: tuple[str, ...] = ()
     template: str = LABEL_TEMPLATE
     palette: PaletteSource | None = None
+    own_metrics: tuple[OwnMetric, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Scoring:
-    """What is to be run on one checkpoint, once these parts of it are loaded."""
+    """What is to be run on one checkpoint, once these parts of it are loaded. It may be run any number of times."""
 
     parts: Sequence[str]
     run: Callable[["Runner"], dict[str, Result]]
@@ -61,11 +63,12 @@ class Task(abc.ABC):
 
     uses: tuple[str, ...] = ("generate",)
     """What the model must be able to do."""
+    generates_replies = False
 
     def __init__(self, rows: Rows, options: EvalOptions, limit: int | None = None) -> None:
         def parsed(row: Row) -> Any:
             example = self.parse(row)
-            row.finish()
+            row.finish(hands_on_columns=bool(options.own_metrics))
             return example
 
         self.options = options

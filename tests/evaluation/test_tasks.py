@@ -170,3 +170,12 @@ def test_a_reply_has_room_for_a_long_answer(evaluate, monkeypatch):
     script(monkeypatch, tiny("llama"), answer := "a peat bog, " * 30)
     assert len(tiny("llama").tokenizer.encode(answer)) > 128
     assert evaluate("exact-match", [{"prompt": "Hi", "answer": answer}]).json["metrics"]["exact_match"]["value"] == 1
+
+
+def test_character_error_rate_ignores_case_spaces_and_punctuation(evaluate, monkeypatch):
+    script(monkeypatch, tiny("llama"), "Sit ting!", "ab")
+    outcome = evaluate(
+        "cer", [{"prompt": "?", "answer": "kitten"}, {"prompt": "?", "answer": "A, b c"}], "--batch-size", 1
+    )
+    assert [(sample["errors"], sample["characters"]) for sample in outcome.samples] == [(3, 6), (1, 3)]
+    assert outcome.json["metrics"]["character_error_rate"]["value"] == pytest.approx(4 / 9)

@@ -29,6 +29,12 @@ from jaxmodels.results import holds_scores
 @click.command("eval")
 @common_flags(several=True)
 @click.option("--task", help=f"{OUR_TASKS}, or tasks of lm-evaluation-harness.  [default: the bundled suite]")
+@click.option(
+    "--metric",
+    metavar="FILE.py:FUNCTION",
+    multiple=True,
+    help="Score the replies with your own function, which has a reward's signature. Repeat it for several.",
+)
 @data_flags("Your own rows to score.", required=False)
 @click.option("--out", type=PATH, help="Write each sample's result to this JSON Lines file.")
 @overwrite_flag

@@ -1,8 +1,12 @@
 """How exact match reads an answer: case, spacing, markup and prose punctuation go, and every other sign stays."""
 
+import string
 import unicodedata
+from collections.abc import Callable, Sequence
 
 import regex
+
+from jaxmodels.evaluation.tasks.json_values import fields_of, is_object_or_array
 
 _LOOKALIKES = str.maketrans(
     {
@@ -72,3 +76,16 @@ def answer_tokens(text: str) -> list[str]:
     for pattern, change in (*_MARKUP, *_NUMBERS):
         text = regex.sub(pattern, change, text)
     return _TOKEN.findall(text)
+
+
+def is_exact_match(reply: str, answers: Sequence[str], tokenize: Callable[[str], list[str]] = answer_tokens) -> bool:
+    """An answer that is a JSON object or array is compared by its values, since there every quote and comma counts."""
+    for answer in answers:
+        if is_object_or_array(answer):
+            # An array such as [0, 1] is also an answer in prose, which may be emphasised or end a sentence.
+            spellings = (reply, reply.strip(f"*_`.{string.whitespace}"))
+            if fields_of(answer) in map(fields_of, spellings):
+                return True
+        elif tokenize(reply) == tokenize(answer):
+            return True
+    return False

@@ -13,9 +13,9 @@ from jaxmodels.data.batches.prompts import Question, Questions, RepeatedQuestion
 from jaxmodels.data.batches.token_batch import TokenBatch
 from jaxmodels.data.examples.tokens import TokenExample
 from jaxmodels.errors import InputError
+from jaxmodels.evaluation.written_replies import as_written
 from jaxmodels.inference.engine import Engine
 from jaxmodels.inference.generation import Generation, Reply
-from jaxmodels.inference.replies.detokenizer import Detokenizer
 from jaxmodels.inference.replies.parser import ReplyParser
 from jaxmodels.inference.replies.syntax import syntax_of
 from jaxmodels.inference.sampling import Sampling
@@ -116,16 +116,7 @@ class RolloutGenerator:
         return {"loss": -metrics["reward"], **metrics}
 
     def _rollouts(self, questions: Sequence[Question], replies: Sequence[Reply], step: int) -> Rollouts:
-        tokenizer = self._checkpoint.tokenizer
-        stop_ids = self._checkpoint.stop_ids
-        markers = syntax_of(tokenizer, has_tools=True).markers
-
-        def as_written(reply: Reply) -> str:
-            detokenizer = Detokenizer(tokenizer, markers)
-            pieces = [detokenizer.add(token) for token in reply.token_ids if token not in stop_ids]
-            return "".join(pieces) + detokenizer.flush()
-
-        return Rollouts(questions, replies, [as_written(reply) for reply in replies], step, self._config.steps)
+        return Rollouts(questions, replies, as_written(replies, self._checkpoint), step, self._config.steps)
 
     def _replies(
         self, module: LanguageModel, questions: Sequence[Question], first: int, temperature: float
