@@ -1,25 +1,42 @@
 #!/usr/bin/env bash
-# Plans or runs a recipe from tpu/recipes. Flags given here override the recipe's.
+# Plans or runs a recipe: the name of one in tpu/recipes, or the path of your own settings file. Flags override it.
 # Usage: tpu/recipe.sh [--dry-run] plan|finetune RECIPE --ckpt MODEL [more flags]
 #
-# A recipe sets `flags`, which suit a slice of any size; `topology`, its usual slice; and `cluster`, what finetune needs
-# on that slice. plan and launch.sh work that last part out for the slice that they are given.
+# In a recipe from tpu/recipes, `batch-size` and `distributed` are what finetune needs on its usual slice, `topology`.
+# plan and launch.sh work those two out for the slice that they are given.
 set -eo pipefail # No -u: the bash 3.2 of macOS takes an empty array for an unset one.
 here=$(dirname "$0")
 source "$here/dry_run.sh"
 [[ $1 != --dry-run ]] || shift
 
-if [[ ! $1 =~ ^(plan|finetune)$ ]]; then
-    echo "Give plan or finetune, then a recipe." >&2
+fail() {
+    echo "$1" >&2
     exit 2
-elif [[ ! -f $here/recipes/$2.sh ]]; then
-    echo "There is no recipe '$2'. Give one of: $(basename -s .sh "$here"/recipes/*.sh | xargs)." >&2
-    exit 2
+}
+
+[[ $1 =~ ^(plan|finetune)$ ]] || fail "Give plan or finetune, then a recipe."
+for word in "${@:3}"; do
+    [[ ${word%%=*} != --settings ]] ||
+        fail "--settings would replace the recipe. Copy what you need of it into your file, and give that as the recipe."
+done
+
+named=$here/recipes/$2.yaml
+if [[ -f $named && $1 == plan ]]; then
+    # No flag can unset a file's batch size, so the other lines, each a plain `key: value`, become flags.
+    flags=()
+    while IFS=': ' read -r key value; do
+        case $key in
+            '' | '#'* | batch-size | distributed) ;;
+            *) flags+=("--$key" "$value") ;;
+        esac
+    done <"$named"
+elif [[ -f $named ]]; then
+    flags=(--settings "$named")
+elif [[ -f $2 ]]; then
+    flags=(--settings "$2")
+else
+    names=$(basename -s .yaml "$here"/recipes/*.yaml | xargs)
+    fail "There is no recipe '$2'. Give the path of a settings file, or one of: $names."
 fi
-topology='' flags=() cluster=()
-# shellcheck source=/dev/null
-source "$here/recipes/$2.sh"
-[[ $1 == finetune ]] || cluster=(--topology "$topology")
 PATH=$PATH:$here/../.venv/bin # Where setup.sh installs, for a shell that has not activated it.
-# The limits on tokens and media hold a run to the memory that its plan has.
-run jaxmodels "$1" --sequence-length 2048 --images 1 --clips 1 "${flags[@]}" "${cluster[@]}" "${@:3}"
+run jaxmodels "$1" "${flags[@]}" "${@:3}"

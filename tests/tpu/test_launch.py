@@ -100,12 +100,15 @@ def test_local_files_are_copied_with_the_media_and_sidecars_that_they_need(cloud
     write_rows(Path("data/train.jsonl"), rows)
     model = shutil.copytree(folder_of("llama"), Path("model")) / "model.safetensors"
     job = ["lora", *usual, "--data", "data/train.jsonl", "--validation-data=held-out", "--ckpt", model]
+    job += ["--validation-data", write_rows(Path("more.jsonl"), [{"text": "More"}])]
     cloud.behave("exit 0")
     assert cloud.launch(*job).status == 0
     Path("held-out/y.png").unlink()
     assert cloud.launch(*job).status == 0
 
-    there = {name: cloud.homes[1] / "jaxmodels" / cloud.flags(1)[name] for name in ("validation_data", "ckpt")}
+    held_out, more = (cloud.homes[1] / "jaxmodels" / name for name in cloud.flags(1)["validation_data"])
+    assert more.read_text() == Path("more.jsonl").read_text()
+    there = {"validation_data": held_out, "ckpt": cloud.homes[1] / "jaxmodels" / cloud.flags(1)["ckpt"]}
     there["data"] = cloud.homes[1] / "jaxmodels" / cloud.flags(1)["data"][-1]
     images = [conversation(row)[0]["content"][0]["image"].read_text() for row in open_rows(there["data"])]
     assert images == ["data/a cat.png", "pictures/dog.png"]

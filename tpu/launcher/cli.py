@@ -37,7 +37,10 @@ def _with_tpu(command: Callable[..., Any]) -> Callable[..., Any]:
 @click.argument("recipe")
 @click.argument("flags", nargs=-1)
 def launch(tpu: Tpu, dry_run: bool, timeout: float, recipe: str, flags: tuple[str, ...]) -> None:
-    """Start or resume a recipe on every host of a TPU. FLAGS are those of `jaxmodels finetune`."""
+    """Start or resume a recipe on every host of a TPU.
+
+    RECIPE is the name of one in tpu/recipes, or the path of a settings file. FLAGS are those of `jaxmodels finetune`.
+    """
     from tpu.launcher import launch as steps  # Slow to import, which job.sh need not pay.
 
     sys.exit(steps.launch(dataclasses.replace(tpu, dry_run=dry_run), recipe, list(flags), timeout))

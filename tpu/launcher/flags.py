@@ -1,9 +1,6 @@
-"""Turns a recipe and the user's flags into the command for one slice, and checks it with jaxmodels' own code."""
+"""Turns the flags of a launch into the command for one slice, and checks it with jaxmodels' own code."""
 
 import math
-import shlex
-import subprocess
-from pathlib import Path
 from typing import Any
 
 import click
@@ -17,21 +14,18 @@ from tpu.launcher.gcloud import Node
 Flags = dict[str, Any]
 
 
-def read_recipe(name: str) -> tuple[list[str], str]:
-    """Returns a recipe's flags and its usual slice. It plans with the same flags, so a run matches its plan."""
-    script = Path(__file__).parents[1] / "recipe.sh"
-    done = subprocess.run([script, "--dry-run", "plan", name], capture_output=True, text=True)
-    if done.returncode:
-        raise InputError(done.stderr.strip())
-    _jaxmodels, _plan, *flags, _option, topology = shlex.split(done.stdout)
-    return flags, topology
+def context_of(command: click.Command, arguments: list[str], defaults: Flags | None = None) -> click.Context:
+    try:
+        return command.make_context("jaxmodels finetune", list(arguments), default_map=defaults)
+    except click.UsageError as error:
+        raise InputError(f"{error.format_message()} `jaxmodels finetune --help` lists the flags.") from error
 
 
 def parse(arguments: list[str]) -> Flags:
-    try:
-        flags = finetune.make_context("jaxmodels finetune", list(arguments)).params
-    except click.UsageError as error:
-        raise InputError(f"{error.format_message()} `jaxmodels finetune --help` lists the flags.") from error
+    flags = context_of(finetune, arguments).params
+    for name in ("ckpt", "data", "out"):
+        if not flags[name]:
+            raise InputError(f"A launch needs --{name}. Give it as a flag, or in a settings file.")
     if flags["steps"] is None and flags["epochs"] is None:
         raise InputError("Say how long to train, with --steps or --epochs.")
     if any(flags[name] is not None for name in ("coordinator", "processes", "process_id")):

@@ -13,17 +13,18 @@ from huggingface_hub import get_token
 
 from jaxmodels.errors import InputError
 from jaxmodels.training.planning.topology import Topology
-from tpu.launcher import bundle, flags, job, paths
+from tpu.launcher import bundle, flags, job, paths, recipes
 from tpu.launcher.gcloud import Node, Reply, Tpu, UnreachableError
 from tpu.launcher.job import State, Status
 
 _say = partial(click.echo, err=True)
+_SLICE_OF_A_DRY_RUN = "v5e-8"
 
 
 def launch(tpu: Tpu, recipe: str, given: list[str], patience: float) -> int:
     """Returns the exit status. `patience` is the seconds to wait for the first step."""
-    recipe_flags, usual_slice = flags.read_recipe(recipe)
-    parsed = flags.parse([*recipe_flags, *given])
+    arguments, usual_slice = recipes.read_recipe(recipe, given)
+    parsed = flags.parse(arguments)
     found = paths.find_inputs(parsed, can_ask_hosts=not tpu.dry_run)
     node = _ready_node(tpu, usual_slice)
     added = flags.for_slice(parsed, node)
@@ -35,7 +36,7 @@ def launch(tpu: Tpu, recipe: str, given: list[str], patience: float) -> int:
 
     launch_id = secrets.token_hex(6)
     archive = f"jaxmodels-{launch_id}.tar.gz"
-    command = ["jaxmodels", "finetune", *recipe_flags, *added, *found.renamed(given)]
+    command = ["jaxmodels", "finetune", *added, *found.renamed(arguments)]
     try:
         _install(tpu, archive, found.copies)
     except BaseException:
@@ -49,11 +50,13 @@ def launch(tpu: Tpu, recipe: str, given: list[str], patience: float) -> int:
     return 0 if tpu.dry_run else _confirm(tpu, launch_id, patience)
 
 
-def _ready_node(tpu: Tpu, usual_slice: str) -> Node:
+def _ready_node(tpu: Tpu, usual_slice: str | None) -> Node:
     node = tpu.describe()
     if tpu.dry_run:
-        _say(f"A dry run asks gcloud nothing, and takes {tpu.name} for the recipe's usual {usual_slice}.")
-        return Node("READY", usual_slice, Topology.parse(usual_slice).hosts)
+        assumed = usual_slice or _SLICE_OF_A_DRY_RUN
+        which = f"the recipe's usual {assumed}" if usual_slice else f"a {assumed}, as the recipe has no `topology`"
+        _say(f"A dry run asks gcloud nothing, and takes {tpu.name} for {which}.")
+        return Node("READY", assumed, Topology.parse(assumed).hosts)
     if node.state == "ABSENT":
         raise InputError(f"There is no TPU {tpu.name} in {tpu.zone}. Check them and gcloud's project, or create it.")
     if node.state != "READY":

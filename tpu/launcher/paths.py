@@ -74,12 +74,11 @@ def is_too_large(paths: list[Path]) -> bool:
 def find_inputs(flags: Flags, *, can_ask_hosts: bool) -> Paths:
     paths = Paths()
     reading = DataOptions(columns=Columns.parse(flags["columns"]), skip_bad_rows=flags["skip_bad_rows"])
-    for name, value in (
-        *(("data", each) for each in flags["data"]),
-        *(("validation_data", each) for each in flags["validation_data"]),
-    ):
-        if value:
-            _add_input(paths, name, value, can_ask_hosts, reading)
+    for name in _DATA:
+        for source in filter(None, flags[name]):
+            _add_input(paths, name, source, can_ask_hosts, reading)
+    if flags["mix"]:
+        _refuse_weighted_globs(paths)
     for option, files in zip(_LOCAL_FILES, ([flags["palette"]], flags["lpips"]), strict=True):
         for file in filter(None, files):
             _add_local_file(paths, option, file)
@@ -89,6 +88,15 @@ def find_inputs(flags: Flags, *, can_ask_hosts: bool) -> Paths:
     else:
         paths.notices.append("The model is not read from this machine, so the hosts will check the flags against it.")
     return paths
+
+
+def _refuse_weighted_globs(paths: Paths) -> None:
+    """The hosts get a --data for each match of a glob, which would no longer be one for each weight."""
+    for (option, value), copies in paths.on_hosts.items():
+        if option == "--data" and len(copies) > 1:
+            raise InputError(
+                f"--data {value} matches several files, and --mix has one weight for it. Give their folder."
+            )
 
 
 def _add_local_file(paths: Paths, option: str, file: Path) -> None:
@@ -113,6 +121,8 @@ def _add_input(paths: Paths, name: str, value: str, can_ask_hosts: bool, reading
             raise InputError(f"{option} {value} matches files of several splits. Give their folder, or one split's.")
         companions = (each for match in matches for each in _companions(name, match, reading))
         if not is_too_large(matches) and not is_too_large(needed := [*matches, *companions]):
+            if name == "validation_data" and len(matches) > 1:
+                paths.notices.append(f"Each file of {option} {value} gets a loss of its own. Their folder gets one.")
             paths.copies += needed
             paths.on_hosts[option, value] = [*map(place_on_host, matches)]
             return True
