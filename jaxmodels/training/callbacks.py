@@ -130,15 +130,15 @@ def log_scores(step: int, scores: dict[str, float]) -> None:
 
 class _Scores(NamedTuple):
     means: dict[str, float]
-    count: float
-    """Of the targets or replies that they are means over."""
+    weight: float
+    """The count of the targets or replies that they are means over."""
 
 
 def _weighted_means(sources: Collection[_Scores]) -> dict[str, float]:
     """Returns the means over all the sources' targets, of the metrics that every source has."""
-    total = sum(source.count for source in sources)
+    total = sum(source.weight for source in sources)
     names = [name for name in next(iter(sources)).means if all(name in source.means for source in sources)]
-    return {name: sum(source.means[name] * (source.count / total) for source in sources) for name in names}
+    return {name: sum(source.means[name] * (source.weight / total) for source in sources) for name in names}
 
 
 class EarlyStopping(Callback):

@@ -81,7 +81,7 @@ class TaskMetrics(AtValidation):
         return scores
 
     def _scores(self, runner: Runner) -> dict[str, float]:
-        scores = {}
+        scores: dict[str, float] = {}
         for source, scoring in self._scorings.items():
             suffix = f"/{source}" if len(self._scorings) > 1 else ""
             for result in scoring.run(runner).values():

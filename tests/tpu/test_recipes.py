@@ -113,7 +113,7 @@ def test_the_paths_in_a_settings_file_are_copied_and_flags_override_it(cloud):
     cloud.launch("mine.yaml", options=["--dry-run"]).assert_refused("--validation-data c.jsonl is not on this machine")
 
 
-def test_a_launch_names_its_model_data_and_folder_and_is_never_a_resume(cloud, usual):
+def test_a_launch_names_its_model_data_and_folder_also_to_resume(cloud, usual):
     for position in (0, 2, 4):
         cloud.launch("lora", *usual[:position], *usual[position + 2 :]).assert_refused(usual[position])
     cloud.launch("lora", "--resume", "run").assert_refused("Repeat the command", "more --steps")

@@ -19,10 +19,10 @@ from tpu.launcher.flags import context_of
 _RECIPES = Path(__file__).parents[1] / "recipes"
 _FOR_THE_USUAL_SLICE = ("batch_size", "distributed")
 
-# These two are taken out before `finetune` parses the rest, since it would act on them at once.
+# This is taken out before `finetune` parses the rest, since it would read the file at once.
 _OWN_FLAGS = click.Command(
     "launch",
-    params=[click.Option(["--settings"]), click.Option(["--resume"])],
+    params=[click.Option(["--settings"])],
     context_settings={"ignore_unknown_options": True, "allow_extra_args": True},
     add_help_option=False,
 )
@@ -50,13 +50,14 @@ def read_recipe(recipe: str, given: list[str]) -> Recipe:
             values = {name: value for name, value in values.items() if name not in _FOR_THE_USUAL_SLICE}
         settings |= values
         usual_slice = defaults_from(file, plan).get("topology", usual_slice)
-    if own.params["resume"] is not None or "resume" in settings:
-        raise InputError(
-            "A launch takes no --resume, since it checks and copies what its flags name. Repeat the command that "
-            "launched the run, with more --steps to extend it."
-        )
 
     context = context_of(finetune, own.args, settings)
+    resume = context.params["resume"]
+    if resume is not None and resume != context.params["out"]:
+        raise InputError(
+            "A launch checks and copies what its flags name, so it needs them all. Repeat the command that launched "
+            "the run. To extend it, add more --steps, and --resume with the same folder as --out."
+        )
     from_files = []
     for option in finetune.params:
         if context.get_parameter_source(option.name or "") is ParameterSource.DEFAULT_MAP:

@@ -16,19 +16,13 @@ from jaxmodels.training.config.objectives import OBJECTIVE_CONFIGS, ObjectiveCon
 from jaxmodels.training.config.other_names import our_keyword_for, pointer
 from jaxmodels.training.config.training import TrainingConfig
 
-_OF_ONE_COMMAND = (
-    *("topology", "slices", "scored", "exact"),
-    *("resume", "distributed", "coordinator", "processes", "process_id"),
-)
-"""The flags of `plan` alone, and of `finetune` alone. One file of settings serves both commands."""
-
 
 def _read_settings(context: click.Context, _: click.Parameter, file: Path | None) -> None:
     """Makes the file's values the defaults, so that flags override them."""
     if file:
         from jaxmodels.cli.training.settings_file import defaults_from  # PyYAML is slow to import.
 
-        context.default_map = defaults_from(file, context.command, _OF_ONE_COMMAND)
+        context.default_map = defaults_from(file, context.command)
 
 
 _settings_flag = click.option(

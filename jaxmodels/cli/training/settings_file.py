@@ -17,17 +17,22 @@ from jaxmodels.training.config.other_names import our_keyword_for, pointer
 
 _NULL = "tag:yaml.org,2002:null"
 _BOOLEAN = "tag:yaml.org,2002:bool"
+_OF_ONE_COMMAND = (
+    *("topology", "slices", "scored", "exact"),
+    *("resume", "distributed", "coordinator", "processes", "process_id"),
+)
+"""The flags of `plan` alone, and of `finetune` alone. One file serves both, so each passes over the other's."""
 
 
-def defaults_from(file: Path, command: click.Command, passed_over: Collection[str]) -> dict[str, Any]:
-    """Returns the file's values under the names of the command's parameters. The keys `passed_over` are another's."""
+def defaults_from(file: Path, command: click.Command) -> dict[str, Any]:
+    """Returns the file's values under the names of the command's parameters."""
     options = _options_by_key(command)
     defaults: dict[str, Any] = {}
     for key_node, value_node in _entries(file):
         place = f"{file}, line {key_node.start_mark.line + 1}"
         key = _key_of(str(key_node.value))
         if key not in options:
-            if key in passed_over:
+            if key in _OF_ONE_COMMAND:
                 continue
             raise InputError(f"{place}: `{key_node.value}` is no setting. {_cure(key, options)}")
         option = options[key]

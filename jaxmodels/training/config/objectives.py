@@ -67,7 +67,7 @@ class GRPOConfig(ObjectiveConfig):
     lora_learning_rate = DPOConfig.lora_learning_rate
 
     beta: NonNegative = setting(0.04, "The weight of the KL divergence from the first weights.")
-    reward: OneOrSeveral = setting((), "FILE.py:FUNCTION, exact-match or wer. Several are added.", multiple=True)
+    reward: OneOrSeveral = setting((), "FILE.py:FUNCTION, exact-match, json or wer. Several are added.", multiple=True)
     """Names of rewards, or in Python the functions themselves."""
     num_generations: Annotated[
         int, Field(strict=True, ge=SMALLEST_GROUP), expects(f"a whole number of at least {SMALLEST_GROUP}")

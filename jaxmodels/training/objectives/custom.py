@@ -7,11 +7,12 @@ import jax.numpy as jnp
 
 from jaxmodels.data.batches.token_batch import TokenBatch
 from jaxmodels.errors import InputError
+from jaxmodels.evaluation.reply_functions import name_of
 from jaxmodels.models.common.language_model import LanguageModel
 from jaxmodels.training.config.objectives import SFTConfig
 from jaxmodels.training.objectives.base import Loss, LossContext
 from jaxmodels.training.objectives.next_token import NextTokenObjective
-from jaxmodels.training.run_folder.code_fingerprints import name_of, of_function
+from jaxmodels.training.run_folder.code_fingerprints import of_function
 
 
 class CustomObjective(NextTokenObjective):

@@ -35,7 +35,7 @@ class PolicyGradientObjective(TokenObjective[ScoredReplies]):
     @functools.cached_property
     def _rewards(self) -> list[Reward]:
         if not self._grpo.reward:
-            raise InputError("--objective grpo needs a --reward: FILE.py:FUNCTION, exact-match or wer.")
+            raise InputError("--objective grpo needs a --reward: FILE.py:FUNCTION, exact-match, json or wer.")
         return [open_reward(source) for source in self._grpo.reward]
 
     @property

@@ -27,11 +27,6 @@ def are_alike(first: Fingerprint, second: Fingerprint) -> bool:
     return len(first) == len(second) and np.allclose(first, second, rtol=1e-3, atol=0)
 
 
-def name_of(function: Callable[..., Any]) -> str:
-    named = getattr(function, "func", function)  # A functools.partial has no name of its own.
-    return getattr(named, "__name__", type(named).__name__)
-
-
 def of_function(function: Callable[..., Any]) -> str:
     """Hashes its code, its constants and the functions beside it that it calls. Comments and layout do not count."""
     return hashlib.sha256("\n".join(_described(function, set())).encode()).hexdigest()[:16]
