@@ -17,6 +17,15 @@ LORA_NAMES = (LORA_A, LORA_B, LORA_SCALING)
 LORA_MASK = "lora_mask"
 """An adapter has this further variable where it leaves out a layer or a fused half, or where their ranks differ."""
 
+# The rows of new tokens, and their ids, are in a module that is named after the matrix which it stands beside.
+TOKENS_SUFFIX = "_tokens"
+TOKEN_ROWS = f"{TOKENS_SUFFIX}.rows"
+TOKEN_IDS = f"{TOKENS_SUFFIX}.ids"
+
+
+def token_row_names(matrix: str) -> tuple[str, str]:
+    return matrix + TOKEN_ROWS, matrix + TOKEN_IDS
+
 
 def range_mode_of(quant: Quant) -> RangeMode:
     return "clamp" if quant == "int4" else quant

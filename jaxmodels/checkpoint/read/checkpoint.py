@@ -31,7 +31,7 @@ class Checkpoint(Inventory):
     run: Settings = field(default_factory=Settings)
     """The record of the fine-tuning run, if this is one."""
     base: "Checkpoint | None" = None
-    """The original model, if `--classes` has given this one a new classifier."""
+    """The original model, if `--classes` has given this one a new classifier, or `--add-tokens` new tokens."""
     new_variables: frozenset[str] = frozenset()
     """The variables that the new classifier brings, which have no values yet."""
     adapter: Adapter | None = None

@@ -17,8 +17,9 @@ from jaxmodels.errors import InputError, first_few
 from jaxmodels.formats.tensor import QuantizedTensor
 from jaxmodels.layers.projection.einsum import Einsum
 from jaxmodels.layers.projection.quantizable import gives_logits, quantizable_weights
+from jaxmodels.layers.projection.token_rows import add_token_rows
 from jaxmodels.layers.projection.weight_types import GROUP_SIZE, QUANTIZED_TYPES, Int4Weight, array_names
-from jaxmodels.layers.specs import CLIP_BOUNDS, LORA_A, LORA_MASK, Quant, RangeMode, range_mode_of
+from jaxmodels.layers.specs import CLIP_BOUNDS, LORA_A, LORA_MASK, TOKEN_ROWS, Quant, RangeMode, range_mode_of
 from jaxmodels.layers.variables import Frozen, dtype_of, named, named_variables, sharding_of, stays_float32
 from jaxmodels.models.common.config import ModelConfig
 from jaxmodels.models.common.family import Family
@@ -88,6 +89,8 @@ def module_and_sources(
             einsum.add_lora(adapter.shape[-1], mask.shape if mask else ())
     wanted_type = QUANTIZED_TYPES.get(quant)
     for path, owner, name in quantizable_weights(module):
+        if token_rows := sources.get(path + TOKEN_ROWS):
+            add_token_rows(owner, name, token_rows.shape)
         axes = owner.input_axes()[name]
         weight_type = owner.usable_type(name, wanted_type)
         grouped = None

@@ -9,6 +9,7 @@ from jaxmodels.checkpoint.read.peft.apply import with_adapter
 from jaxmodels.checkpoint.read.peft.contents import Adapter
 from jaxmodels.checkpoint.read.peft.folder import holds_adapter, holds_model, read_adapter, with_sidecars_of
 from jaxmodels.checkpoint.read.recognition import blank_model, recognise
+from jaxmodels.checkpoint.read.vocabulary import with_room_for_tokens
 from jaxmodels.checkpoint.sidecars import Sidecars
 from jaxmodels.checkpoint.sources.catalogue import earlier_editions, releases
 from jaxmodels.checkpoint.sources.locate import Location, PathLike, local_copy, locate
@@ -183,6 +184,8 @@ def _open_run(blank: Checkpoint, trained: TensorSet, weights: bool) -> Checkpoin
             ) from error
         if weights and not base.is_base_of(run):
             raise InputError(f"{base.name} is no longer the model that {blank.name} was trained from. Restore it.")
+        if settings.get("add_tokens"):
+            base = with_room_for_tokens(base, blank.decoder_config.vocab_size - base.decoder_config.vocab_size)
         # A prefix keeps the base's names apart from the run's, which may be the same.
         inherited = [link.replace(name=BASE_PREFIX + link.name) for link in base.table if link.variable not in tensors]
         links = [link for link in run_links if link.name in tensors] + inherited

@@ -170,6 +170,14 @@ def dequantized_source(
     return _FromInt4(arrays, dtype) if weight_type is Int4Weight else _FromInt8(weight_type, arrays, dtype)
 
 
+def as_floats(name: str, sources: Mapping[str, VariableSource]) -> tuple[VariableSource | None, list[str]]:
+    """Returns the variable, if there is one, and the names of all the arrays that it is stored as."""
+    if weight_type := stored_type(name, sources):
+        arrays = array_names(weight_type, name)
+        return dequantized_source(weight_type, [sources[array] for array in arrays], FLOAT32), arrays
+    return sources.get(name), [name]
+
+
 class _FromInt8:
     """Expands a type whose other arrays broadcast against its values, as int8's scales do."""
 

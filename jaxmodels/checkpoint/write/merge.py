@@ -1,4 +1,4 @@
-"""Merges LoRA adapters and quantisation scales into plain float weights, as they are read."""
+"""Merges LoRA adapters, new tokens' rows and quantisation scales into plain float weights, as they are read."""
 
 import math
 from functools import cached_property
@@ -11,10 +11,11 @@ from jaxmodels.checkpoint.read.load import module_and_sources
 from jaxmodels.checkpoint.read.quantized import dequantized_source, quantizing_sources, stored_type
 from jaxmodels.checkpoint.read.rounding import fits_bfloat16, rounded
 from jaxmodels.checkpoint.read.variables import FLOAT32, Region, VariableSource, spans_of
+from jaxmodels.checkpoint.read.vocabulary import with_token_rows
 from jaxmodels.formats.tensor import BFLOAT16
 from jaxmodels.layers.projection.quantizable import quantizable_weights
 from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES, Int4Weight, array_names
-from jaxmodels.layers.specs import LORA_A, LORA_MASK, LORA_NAMES, Quant
+from jaxmodels.layers.specs import LORA_A, LORA_MASK, LORA_NAMES, TOKEN_IDS, TOKEN_ROWS, Quant
 
 
 class Merged:
@@ -85,8 +86,9 @@ def merged_variables(checkpoint: Checkpoint, quant: Quant | None = None) -> dict
         if f"{owner_path}.{LORA_A}" in sources:
             adapter = [sources.pop(f"{owner_path}.{piece}") for piece in LORA_NAMES]
             sources[path] = Merged(path, sources[path], adapter, axes)
+        sources[path] = with_token_rows(path, sources[path], sources)
     # `lora_b` is zero wherever its mask is.
-    return {name: source for name, source in sources.items() if not name.endswith(LORA_MASK)}
+    return {name: source for name, source in sources.items() if not name.endswith((LORA_MASK, TOKEN_ROWS, TOKEN_IDS))}
 
 
 def changed_in_bfloat16(checkpoint: Checkpoint, sources: dict[str, VariableSource]) -> list[str]:

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +13,9 @@ from flax import nnx
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.load import module_and_sources
 from jaxmodels.checkpoint.read.opening import BASE_PREFIX, open_base
-from jaxmodels.checkpoint.read.peft.contents import EMBEDDING, HEAD, PREFIX, Adapter, Whole
+from jaxmodels.checkpoint.read.peft.contents import EMBEDDING, HEAD, PREFIX, TOKEN_ROWS_SUFFIX, Adapter, Whole
 from jaxmodels.checkpoint.read.variables import FLOAT32, VariableSource
+from jaxmodels.checkpoint.read.vocabulary import text_token_count
 from jaxmodels.checkpoint.sidecars import PEFT_FILE
 from jaxmodels.checkpoint.sources.catalogue import releases
 from jaxmodels.checkpoint.write.compatibility import warn_of_limits, why_transformers_cannot_open
@@ -28,7 +30,7 @@ from jaxmodels.checkpoint.write.sidecars import (
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.files import atomic_write
 from jaxmodels.formats import PEFT_WEIGHTS, safetensors
-from jaxmodels.layers.specs import LORA_A, LORA_MASK, LORA_NAMES, Quant
+from jaxmodels.layers.specs import LORA_A, LORA_MASK, LORA_NAMES, TOKEN_ROWS, Quant, token_row_names
 from jaxmodels.layers.variables import named
 from jaxmodels.models.tables.links import Link
 from jaxmodels.progress import log
@@ -69,6 +71,10 @@ def export_peft(checkpoint: Checkpoint, out: Path, dtype: np.dtype | None = None
             whole_links += [link.replace(variable=EMBEDDING) for link in links if link.variable == HEAD and link.unused]
         wholes = stored_tensors(whole_links, sources, FLOAT32, lambda size: None)
         tensors |= {name: tensor.read() for name, tensor in wholes.items()}
+    if tokens := _trained_tokens(links, sources):
+        _check_tokens(checkpoint, history, tokens, {*adapters, *(whole.module for whole in saved)})
+        config["trainable_token_indices"] = {module: trained.ids for module, trained in tokens.items()}
+        tensors |= {module + TOKEN_ROWS_SUFFIX: trained.rows for module, trained in tokens.items()}
     warn_of_limits(checkpoint)
     files = _adapters_tokenizer(checkpoint) | processor_files(checkpoint) | json_files({PEFT_FILE: config})
     if checkpoint.default_thinking is not None:
@@ -129,6 +135,50 @@ def _untrained_factors(adapter: Adapter) -> dict[str, _Factors]:
     return untrained
 
 
+class _Tokens(NamedTuple):
+    ids: list[int]
+    rows: np.ndarray
+
+
+def _trained_tokens(links: list[Link], sources: Mapping[str, VariableSource]) -> dict[str, _Tokens]:
+    """Returns the new tokens' rows in each of transformers' modules that has some."""
+    tokens = {}
+    for link in links:
+        rows_name, ids_name = token_row_names(link.variable)
+        if rows_name in sources:
+            ids = sources[ids_name].read(FLOAT32).astype(int).tolist()
+            rows = sources[rows_name].read(FLOAT32).reshape(len(ids), -1)
+            tokens[link.name.removesuffix(".weight")] = _Tokens(ids, rows)
+    return tokens
+
+
+def _check_tokens(
+    checkpoint: Checkpoint, history: list[Checkpoint], tokens: Mapping[str, _Tokens], changed_modules: set[str | None]
+) -> None:
+    if doubled := sorted(tokens.keys() & changed_modules):
+        raise InputError(
+            f"{checkpoint.name} has new tokens in {doubled[0]} and other changes to it, and PEFT holds only one of the "
+            "two. Use --to safetensors."
+        )
+    vocab_size = checkpoint.decoder_config.vocab_size
+    base_configs = [model.run.section("base_config") for model in history if "base_config" in model.run]
+    if not base_configs:
+        return
+    first_model = replace(checkpoint, settings=base_configs[-1])
+    if first_model.decoder_config.vocab_size == vocab_size:
+        return
+    if checkpoint.tokenizer.has(text_token_count(checkpoint)):
+        raise InputError(
+            f"The new tokens of {checkpoint.name} have moved the ids of its base's last tokens, which an adapter "
+            "cannot do. Use --to safetensors."
+        )
+    log.warning(
+        "The new tokens have grown the vocabulary. PEFT's auto classes see to that. Before PeftModel.from_pretrained, "
+        "call resize_token_embeddings(%d) on the base.",
+        vocab_size,
+    )
+
+
 def _size_keys(adapters: Mapping[str, _Factors]) -> dict[str, Any]:
     """Returns the commonest rank and alpha, and those of the modules that have others."""
     keys: dict[str, Any] = {"target_modules": list(adapters)}
@@ -162,7 +212,7 @@ def _saved_modules(checkpoint: Checkpoint, history: list[Checkpoint]) -> list[Wh
         weights = named(module, nnx.Param)
         trained = {link.variable for run in runs for link in run.table if not link.name.startswith(BASE_PREFIX)}
         trained -= {whole.link.variable for whole in saved}
-        lost += sorted(name for name in trained & weights.keys() if not name.endswith(LORA_NAMES))
+        lost += sorted(name for name in trained & weights.keys() if not name.endswith((*LORA_NAMES, TOKEN_ROWS)))
     if lost:
         raise InputError(
             f"{checkpoint.name} also changes {first_few(lost)}, which would be lost. Use --to safetensors."

@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.layers.projection.einsum import Einsum
 from jaxmodels.layers.projection.quantizable import Quantizable
+from jaxmodels.layers.projection.token_rows import token_rows_of
 from jaxmodels.layers.projection.weight_types import Weight
 from jaxmodels.layers.variables import random_weight
 from jaxmodels.parallel.sharding import look_up
@@ -34,7 +35,9 @@ class Embedder(Quantizable):
         return dict.fromkeys(self.matrix_names, (-1,))
 
     def _rows(self, name: str, ids: Array, dtype: DTypeLike) -> Array:
-        return look_up(lambda matrix, ids: _take_rows(matrix, ids).astype(dtype), self.weight(name), ids)
+        rows = look_up(lambda matrix, ids: _take_rows(matrix, ids).astype(dtype), self.weight(name), ids)
+        new_tokens = token_rows_of(self, name)
+        return new_tokens.in_embeddings(rows, ids) if new_tokens else rows
 
 
 def _take_rows(matrix: Weight, ids: Array) -> Array:

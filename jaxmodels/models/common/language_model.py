@@ -21,6 +21,7 @@ from jaxmodels.layers.norms import RMSNorm, soft_cap
 from jaxmodels.layers.places import take_places
 from jaxmodels.layers.projection.einsum import Einsum
 from jaxmodels.layers.projection.embedder import Embedder
+from jaxmodels.layers.projection.token_rows import token_rows_of
 from jaxmodels.layers.specs import AttentionSpec
 from jaxmodels.layers.variables import named
 from jaxmodels.models.common.config import DecoderConfig, LanguageConfig
@@ -164,7 +165,14 @@ class LanguageModel(nnx.Module):
             self.head.default_lora_target = False
 
     def logits(self, hidden: Array) -> Array:
-        logits = self.embedder.logits(hidden) if self.tied_head else self.head(hidden).astype(jnp.float32)
+        if self.tied_head:
+            logits = self.embedder.logits(hidden)
+            new_tokens = token_rows_of(self.embedder, "input_embedding")
+        else:
+            logits = self.head(hidden).astype(jnp.float32)
+            new_tokens = token_rows_of(self.head, "w")
+        if new_tokens:
+            logits = new_tokens.in_logits(logits, hidden)
         return soft_cap(logits, self.logit_cap)
 
     def encode(self, kind: str, *arrays: Array) -> Array:

@@ -1,10 +1,10 @@
-"""Links for what may be added to any family's weights: clip ranges, the scales of quantised weights, and adapters."""
+"""Links for what may be added to any family's weights: clip ranges, quantisation scales, adapters and new tokens."""
 
 from collections.abc import Iterable, Mapping
 
 from jaxmodels.formats.tensor import LazyTensor, Shape
 from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES, QuantizedWeight, array_names, type_of
-from jaxmodels.layers.specs import CLIP_BOUNDS, LORA_MASK, LORA_NAMES
+from jaxmodels.layers.specs import CLIP_BOUNDS, LORA_MASK, LORA_NAMES, token_row_names
 from jaxmodels.models.tables.links import Link, WeightTable
 
 _PROJECTION_WEIGHTS = ("w", "kernel")
@@ -37,6 +37,8 @@ def with_extras(table: WeightTable, variables: Mapping[str, Shape]) -> WeightTab
                 extras.append(Link(variable, variables[variable], name, index=weight.index, part=weight.part))
                 if weight.variable in variables:
                     quantized_shapes[weight.variable] = variables[weight.variable]
+        token_names = token_row_names(weight.variable)
+        extras += [Link(name, variables[name], name, part=weight.part) for name in token_names if name in added]
         module, _, leaf = weight.variable.rpartition(".")
         if leaf in _PROJECTION_WEIGHTS:
             adapter_names = [f"{module}.{lora_name}" for lora_name in (*LORA_NAMES, LORA_MASK)]

@@ -9,12 +9,12 @@ from typing import TypeVar
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.peft.contents import EMBEDDING, HEAD, Adapter, Factors, Whole, matched
 from jaxmodels.checkpoint.read.peft.head import with_head_settled, with_saved_vocabulary
+from jaxmodels.checkpoint.read.peft.tokens import token_variables, with_room_for_trained_tokens, without_tied_copy
 from jaxmodels.checkpoint.read.peft.variables import changed_variable, lora_variables
-from jaxmodels.checkpoint.read.quantized import dequantized_source, stored_type
-from jaxmodels.checkpoint.read.variables import FLOAT32, VariableSource, stored_variables
+from jaxmodels.checkpoint.read.quantized import as_floats
+from jaxmodels.checkpoint.read.variables import VariableSource, stored_variables
 from jaxmodels.errors import InputError
 from jaxmodels.formats.tensor import LazyTensor
-from jaxmodels.layers.projection.weight_types import array_names
 from jaxmodels.models.tables.links import Link, WeightTable, native
 from jaxmodels.settings import Settings
 
@@ -30,7 +30,11 @@ def with_adapter(base: Checkpoint, adapter: Adapter) -> Checkpoint:
     if base.has_adapters:
         raise InputError(f"{base.name} has LoRA adapters already. Merge them with `export --to safetensors` first.")
     base.check()
+    unadapted = base
     settings = with_saved_vocabulary(base.settings, base.full_config, adapter)
+    if settings == base.settings:
+        base = with_room_for_trained_tokens(base, adapter)
+        settings = base.settings
     module_links = [link for link in family.module_table(family.read_config(settings)) if link.part in base.parts]
     adapter = matched(adapter, module_links, base.name)
     settings, adapter, is_untied = with_head_settled(settings, module_links, adapter)
@@ -49,7 +53,7 @@ def with_adapter(base: Checkpoint, adapter: Adapter) -> Checkpoint:
     variables: dict[str, tuple[Link, LazyTensor]] = {}
     replaced: set[str] = set()
     for name in dict.fromkeys([*wholes, *merged]):
-        floats, arrays = _as_floats(name, sources)
+        floats, arrays = as_floats(name, sources)
         tensor = changed_variable(None if _cover(wholes[name]) else floats, wholes[name], merged[name])
         link = wholes[name][0].link if wholes[name] else merged[name][0].link
         variables[name] = native([link])[0].replace(unused=False, default=None), tensor
@@ -57,6 +61,9 @@ def with_adapter(base: Checkpoint, adapter: Adapter) -> Checkpoint:
     for group in _by_variable(factors for factors in adapter.factors if factors.on_projection).values():
         for name, tensor in lora_variables(group).items():
             variables[name] = Link(name, tensor.shape, name, part=group[0].link.part), tensor
+    for tokens in without_tied_copy(adapter.tokens):
+        for name, tensor in token_variables(adapter, tokens, is_untied).items():
+            variables[name] = Link(name, tensor.shape, name, part=tokens.link.part), tensor
 
     table = [link for link in table if link.variable not in replaced]
     tensors = {link.name: base.tensors[link.name] for link in table if link.name in base.tensors}
@@ -74,7 +81,7 @@ def with_adapter(base: Checkpoint, adapter: Adapter) -> Checkpoint:
         run=Settings(),
         origin=f"{base.origin}+{adapter.origin}",
         adapter=replace(adapter, saved=saved),
-        unadapted=base,
+        unadapted=unadapted,
         finely_tuned=base.finely_tuned | {name for name in merged if merged[name]},
     )
 
@@ -118,11 +125,3 @@ def _cover(wholes: list[Whole]) -> bool:
     link = wholes[0].link
     indices = {whole.link.index for whole in wholes}
     return len(indices) == math.prod(link.shape[: len(link.index)])
-
-
-def _as_floats(name: str, sources: dict[str, VariableSource]) -> tuple[VariableSource | None, list[str]]:
-    """Returns the base's variable, and the names of all the arrays that it is stored as."""
-    if weight_type := stored_type(name, sources):
-        arrays = array_names(weight_type, name)
-        return dequantized_source(weight_type, [sources[array] for array in arrays], FLOAT32), arrays
-    return sources.get(name), [name]

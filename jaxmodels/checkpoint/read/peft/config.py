@@ -28,6 +28,7 @@ _HONOURED = {
     "modules_to_save",
     "modules_to_tie",
     "ensure_weight_tying",
+    "trainable_token_indices",
     "bias",  # Trained biases are in the file, under their own names.
 }
 _WITHOUT_EFFECT = {
@@ -98,6 +99,14 @@ class AdapterConfig:
             if any(_ends_in(module, ending) for ending in endings):
                 return module
         return None
+
+    def trained_tokens(self, module: str) -> tuple[int, ...]:
+        """Returns the ids whose rows this module trains. A lone list is for the token embedding matrix."""
+        key = "trainable_token_indices"
+        if not isinstance(self.settings.values.get(key), dict):
+            return self.settings.list_of(key, int, []) if _ends_in(module, "embed_tokens") else ()
+        by_module = self.settings.section(key)
+        return next((by_module.list_of(ending, int) for ending in by_module.values if _ends_in(module, ending)), ())
 
     def targets(self, module: str) -> bool:
         """Tells whether PEFT would give this module an adapter, and so read its factors."""

@@ -14,10 +14,14 @@ from jaxmodels.progress import log
 PREFIX = "base_model.model."
 EMBEDDING = "embedder.input_embedding"
 HEAD = "head.w"
+TOKEN_MATRICES = (EMBEDDING, "embedder.per_layer_embeddings", HEAD)
+"""The variables that have a row for each token."""
+TOKEN_ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"
+"""Whatever its name says, such a tensor holds the rows themselves."""
 
 _FACTOR = re.compile(r"(?P<module>.+)\.(?P<kind>lora_[AB]\.weight|lora_embedding_[AB])")
 # The attributes in which PEFT's wrappers keep a module, or their copy of it.
-_WRAPPER = re.compile(r"\.(base_layer|original_module|modules_to_save)(?=\.)")
+_WRAPPER = re.compile(r"\.(token_adapter\.base_layer|base_layer|original_module|modules_to_save)(?=\.)")
 
 
 @dataclass(frozen=True)
@@ -52,12 +56,22 @@ class Whole:
 
 
 @dataclass(frozen=True)
+class TrainedTokens:
+    """The rows that take the place of those at the `ids`, in the matrix that `link` names."""
+
+    link: Link
+    rows: LazyTensor
+    ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Adapter:
     origin: str
     config: AdapterConfig
     tensors: dict[str, LazyTensor]
     factors: list[Factors] = field(default_factory=list)
     wholes: list[Whole] = field(default_factory=list)
+    tokens: list[TrainedTokens] = field(default_factory=list)
     saved: frozenset[str] = frozenset()
     """The variables that `modules_to_save` covers whole."""
 
@@ -68,24 +82,29 @@ def is_projection(link: Link) -> bool:
 
 
 def matched(adapter: Adapter, table: WeightTable, model: str) -> Adapter:
-    """Fills in `factors` and `wholes`, or refuses a tensor by name. The table names transformers' modules."""
+    """Fills in `factors`, `wholes` and `tokens`, or refuses a tensor by name. The table names transformers' modules."""
     links = {_in_any_class(link.name): link for link in table}
     pairs: dict[str, dict[str, LazyTensor]] = defaultdict(dict)
     wholes = []
+    tokens = []
     unknown = []
     unread = []
     for stored, tensor in sorted(adapter.tensors.items()):
         name = _WRAPPER.sub("", stored.removeprefix(PREFIX))
         factor = _FACTOR.fullmatch(name)
-        link = links.get(_in_any_class(f"{factor['module']}.weight" if factor else name))
-        if link is None:
+        has_token_rows = name.endswith(TOKEN_ROWS_SUFFIX)
+        owner = factor["module"] if factor else name.removesuffix(TOKEN_ROWS_SUFFIX)
+        link = links.get(_in_any_class(f"{owner}.weight" if factor or has_token_rows else name))
+        if link is None or (has_token_rows and link.variable not in TOKEN_MATRICES):
             unknown.append(stored)
         elif not is_float(tensor.dtype):
             raise InputError(f"{tensor.file}: tensor {stored} is {tensor.dtype}. Save the adapter in a float type.")
         elif link.unused and link.variable != HEAD:
             unread.append(stored)
+        elif has_token_rows:
+            tokens.append(TrainedTokens(link, tensor, adapter.config.trained_tokens(owner)))
         elif factor:
-            pairs[factor["module"]][factor["kind"]] = tensor
+            pairs[owner][factor["kind"]] = tensor
         else:
             module = None if ".original_module." in stored else adapter.config.saved_module(name)
             if module:
@@ -106,7 +125,9 @@ def matched(adapter: Adapter, table: WeightTable, model: str) -> Adapter:
     ]
     if not factors:
         raise InputError(f"{adapter.origin} holds no LoRA factors that {model} would use. Save the adapter again.")
-    return replace(adapter, factors=factors, wholes=wholes)
+    if adapter.config.settings.values.get("trainable_token_indices") and not tokens:
+        raise InputError(f"{adapter.origin} lacks the rows of its `trainable_token_indices`. Save the adapter again.")
+    return replace(adapter, factors=factors, wholes=wholes, tokens=tokens)
 
 
 def _in_any_class(name: str) -> str:

@@ -1,9 +1,9 @@
 """What an adapter does to the embedding matrix and the output head, which may come apart or gain rows."""
 
 from dataclasses import replace
-from typing import Any
 
 from jaxmodels.checkpoint.read.peft.contents import EMBEDDING, HEAD, Adapter
+from jaxmodels.checkpoint.read.vocabulary import with_text_settings
 from jaxmodels.models.common.config import GemmaDecoderConfig, LanguageConfig, ModelConfig
 from jaxmodels.models.tables.links import WeightTable
 from jaxmodels.settings import Settings
@@ -18,7 +18,7 @@ def with_saved_vocabulary(settings: Settings, config: ModelConfig, adapter: Adap
         if ".embed_tokens." in name and name.endswith(".weight") and tensor.shape:
             vocab_size = tensor.shape[0]
             if vocab_size != config.decoder.vocab_size:
-                return _updated(settings, {"vocab_size": vocab_size})
+                return with_text_settings(settings, {"vocab_size": vocab_size})
             break
     return settings
 
@@ -43,12 +43,5 @@ def with_head_settled(settings: Settings, table: WeightTable, adapter: Adapter) 
     for end in list(ends) if is_untied else [EMBEDDING]:
         if whole := saved.get(end, shared):
             wholes.append(replace(whole, link=ends[end]))
-    settings = _updated(settings, {"tie_word_embeddings": False}) if is_untied else settings
+    settings = with_text_settings(settings, {"tie_word_embeddings": False}) if is_untied else settings
     return settings, replace(adapter, wholes=wholes), is_untied
-
-
-def _updated(settings: Settings, values: dict[str, Any]) -> Settings:
-    if "text_config" not in settings:
-        return settings.updated(values)
-    outer = {key: value for key, value in values.items() if key in settings or key == "tie_word_embeddings"}
-    return settings.updated(outer | {"text_config": settings.section("text_config").updated(values).values})
