@@ -17,11 +17,12 @@ from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.variables import FLOAT32, ArraySource, VariableSource
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.layers.projection.einsum import Einsum
-from jaxmodels.layers.specs import LORA_A, LORA_B, LORA_MASK, LORA_NAMES, LORA_SCALING
+from jaxmodels.layers.specs import LORA_A, LORA_B, LORA_MASK, LORA_NAMES, LORA_SCALING, TOKEN_ROWS
 from jaxmodels.layers.variables import named
 from jaxmodels.models.tables.links import Link
 from jaxmodels.progress import log
 from jaxmodels.training.config.training import LoRAConfig, TrainingConfig
+from jaxmodels.training.parts import part_of_variables
 
 
 class Adapters(NamedTuple):
@@ -41,7 +42,7 @@ def add_adapters(
     checkpoint: Checkpoint, module: nnx.Module, config: TrainingConfig, stored: Mapping[str, VariableSource]
 ) -> Adapters:
     """Gives each targeted projection an adapter, unless it has one among the `stored` variables."""
-    part_of = {link.variable: link.part for link in checkpoint.table if link.part in config.weights.parts}
+    part_of = part_of_variables(checkpoint, config.weights.parts)
     adapters = Adapters({}, {})
     for path, target in _targets(checkpoint, module, part_of, config.lora).items():
         if scaling := stored.get(f"{path}.{LORA_SCALING}"):
@@ -54,9 +55,10 @@ def add_adapters(
 
 
 def existing_adapters(checkpoint: Checkpoint) -> tuple[list[str], int]:
-    """Returns the parts of a model that have adapters or a PEFT adapter's saved modules, and the adapters' rank."""
+    """Returns the parts of a model that have adapters, new tokens or PEFT's saved modules, and the adapters' rank."""
     factors = [link for link in checkpoint.present if link.variable.endswith(LORA_A)]
     parts = [link.part for link in factors]
+    parts += [link.part for link in checkpoint.present if link.variable.endswith(TOKEN_ROWS)]
     if peft := checkpoint.adapter:
         parts += [link.part for link in checkpoint.present if link.variable in peft.saved]
         return parts, peft.config.rank

@@ -1,6 +1,7 @@
 """Opens a run's model, checks the settings against it, and fills in the defaults that depend on it."""
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
+from jaxmodels.checkpoint.read.new_tokens import with_new_tokens
 from jaxmodels.checkpoint.read.opening import open_blank, open_checkpoint, with_new_classes
 from jaxmodels.errors import InputError
 from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES
@@ -8,6 +9,7 @@ from jaxmodels.training.config.base import flag_name, refuse
 from jaxmodels.training.config.objectives import SMALLEST_GROUP, GRPOConfig, SFTConfig
 from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.lora import existing_adapters
+from jaxmodels.training.parts import require_part
 
 _LEARNING_RATE_FROM_SCRATCH = 1e-3
 _LARGEST_DEFAULT_GROUP = 8
@@ -21,7 +23,7 @@ def open_model(config: TrainingConfig) -> Checkpoint:
 
 
 def fit_to_model(checkpoint: Checkpoint, config: TrainingConfig) -> tuple[Checkpoint, TrainingConfig]:
-    """Returns the model with any new classes, and the config with every default filled in."""
+    """Returns the model with any new classes or tokens, and the config with every default filled in."""
     if config.weights.classes:
         checkpoint = with_new_classes(checkpoint, config.weights.classes)
     if checkpoint.family.with_classes and "finetune" not in checkpoint.uses:
@@ -30,6 +32,8 @@ def fit_to_model(checkpoint: Checkpoint, config: TrainingConfig) -> tuple[Checkp
     _check_family(checkpoint, config)
     config = _with_quant(checkpoint, config)
     _check_lora(config)
+    if config.weights.add_tokens:
+        checkpoint = _with_tokens(checkpoint, config)
     config = _with_group_size(config)
     optimizer = config.optimizer.with_defaults(learning_rate=_default_learning_rate(config))
     config = config.replace(optimizer=optimizer)
@@ -56,7 +60,7 @@ def _with_trained_parts(checkpoint: Checkpoint, config: TrainingConfig) -> Train
     wanted = checkpoint.parts if config.weights.parts == ("all",) else config.weights.parts
     parts = tuple(sorted(set(wanted or default_parts)))
     for part in parts:
-        checkpoint.require(part)
+        require_part(checkpoint, part)
     if from_scratch and set(parts) != set(checkpoint.parts):
         raise InputError(f"--from-scratch must train every part: {','.join(checkpoint.parts)}. Leave out --train.")
     return config.replace(weights=config.weights.replace(parts=parts), lora=lora)
@@ -99,6 +103,15 @@ def _check_lora(config: TrainingConfig) -> None:
         )
     if lora.rank and config.weights.from_scratch:
         raise InputError("LoRA would leave the random weights of --from-scratch as they are. Give one of the two.")
+
+
+def _with_tokens(checkpoint: Checkpoint, config: TrainingConfig) -> Checkpoint:
+    """Under LoRA the new rows train apart from their frozen matrices, and otherwise with the rest of the decoder."""
+    uses_lora = bool(config.lora.rank)
+    model = with_new_tokens(checkpoint, config.weights.add_tokens, rows_apart=uses_lora)
+    if not uses_lora and "decoder" not in config.weights.parts:
+        raise InputError("The rows of --add-tokens are the decoder's. Add decoder to --train, or give --lora-rank.")
+    return model
 
 
 def _with_group_size(config: TrainingConfig) -> TrainingConfig:

@@ -31,6 +31,7 @@ from jaxmodels.progress import log, progress
 from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.lora import add_adapters
 from jaxmodels.training.model_defaults import fit_to_model
+from jaxmodels.training.parts import PROJECTOR
 from jaxmodels.training.run_folder.record import model_notes, write_record
 
 
@@ -42,7 +43,7 @@ def add_lora(runner: Runner, **settings: Any) -> None:
     parts = config.weights.parts
     if not config.lora.rank:
         raise InputError("The rank is 0. Give at least 1.")
-    if absent := [part for part in parts if part not in runner.parts]:
+    if absent := [part for part in parts if part not in (*runner.parts, PROJECTOR)]:
         raise InputError(f"The {absent[0]} part was not loaded. Add it to the `parts` of `load`.")
     sources = add_adapters(checkpoint, runner.module, config, stored={}).first_values
     if not sources:

@@ -11,12 +11,13 @@ from jaxmodels.checkpoint.read.load import announce_weight_types, module_and_sou
 from jaxmodels.checkpoint.read.variables import FLOAT32, VariableSource
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.formats.tensor import is_float
-from jaxmodels.layers.specs import LORA_A
+from jaxmodels.layers.specs import LORA_A, TOKEN_ROWS
 from jaxmodels.layers.stacked import StackedLayers
 from jaxmodels.layers.variables import Constant, dtype_of, named, named_variables
 from jaxmodels.progress import log
 from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.lora import add_adapters
+from jaxmodels.training.parts import part_of_variables
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def make_trainable(
     # Only LoRA leaves the base weights frozen, and so lets a file's quantised ones stay quantised.
     module, sources = module_and_sources(checkpoint, checkpoint.parts, quant, overrides, keep_quantized=uses_lora)
     announce_weight_types(checkpoint, module, quant, uses_lora)
-    part_of = {link.variable: link.part for link in checkpoint.table if link.part in parts}
+    part_of = part_of_variables(checkpoint, parts)
     if uses_lora:
         adapters = add_adapters(checkpoint, module, config, sources)
         sources |= adapters.first_values
@@ -70,6 +71,8 @@ def make_trainable(
     trained |= {link.variable: link.part for link in checkpoint.table if link.variable in checkpoint.new_variables}
     if not trained:
         raise InputError(f"The {' and '.join(parts)} part has no projection to adapt. Leave out --lora-rank.")
+    if config.weights.add_tokens or "decoder" in parts:
+        trained |= {name: "decoder" for name in sources if name.endswith(TOKEN_ROWS)}
     idle_parts = set(parts) - set(trained.values())
     if uses_lora and idle_parts and not config.lora.targets:
         log.warning("The %s has no projection to adapt, so it stays as it is.", " and ".join(sorted(idle_parts)))

@@ -97,6 +97,8 @@ class Family(Generic[Config]):
     """Makes the schemes that suit some tensors, for a family with too many variants to try them all."""
     tower_names: Mapping[str, str] = field(default_factory=dict)
     """A pattern for a tower's stored names, which spares opening or downloading the other shards."""
+    projector_modules: tuple[str, ...] = ()
+    """The paths of the modules that turn a tower's output into soft tokens, which `--train projector` trains."""
     default_tokenizer: str | None = None
     """The hub id to take the tokenizer from, for a family whose checkpoints carry none."""
     with_classes: Callable[[Settings, Sequence[str]], Settings] | None = None

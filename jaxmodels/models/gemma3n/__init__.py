@@ -22,6 +22,12 @@ GEMMA3N = Family(
     },
     module="jaxmodels.models.gemma3n.model:Gemma3n",
     make_processor=Gemma3nProcessor,
+    projector_modules=(
+        "embed_vision.soft_embedding_norm",
+        "embed_vision.embedding_projection",
+        "embed_audio.soft_embedding_norm",
+        "embed_audio.embedding_projection",
+    ),
     starts_with_bos=True,
     token_roles=token_roles,
     transformers_limit=Gemma3nProcessor.transformers_limit,

@@ -23,6 +23,7 @@ GEMMA4 = Family(
     peft_table=module_table,
     module="jaxmodels.models.gemma4.model:Gemma4",
     make_processor=Gemma4Processor,
+    projector_modules=("embedder.mm_input_projection", "embedder.audio_input_projection"),
     starts_with_bos=True,
     token_roles=token_roles,
     transformers_limit=Gemma4Processor.transformers_limit,

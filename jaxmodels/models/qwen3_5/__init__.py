@@ -24,6 +24,7 @@ QWEN3_5 = Family(
     needs={"generate": ("decoder",), "image": ("vision",), "video": ("vision",), "finetune": ("decoder",)},
     recognise=recognise,
     tower_names={"vision": TOWER_NAMES},
+    projector_modules=("vision_encoder.merger_norm", "vision_encoder.merger"),
     gguf=GGUF,
     architectures=WITH_TOWER,
     peft_classes=WITH_TOWER,
