@@ -89,6 +89,9 @@ def test_a_run_that_stands_on_another_outlives_that_ones_extension(finetune):
     before = jaxmodels.load("second")
     jaxmodels.finetune(resume="run", steps=8)
     assert_same_weights(jaxmodels.load("second"), before)
+    # The releases' records name no step.
+    edit_json(Path("second/run.json"), lambda record: record.update(base=str(Path("run").absolute())))
+    assert_same_weights(jaxmodels.load("second"), before)
 
 
 def test_the_best_step_has_a_name(finetune, run, monkeypatch):

@@ -50,7 +50,19 @@ def open_base(run: Settings, config: Settings, *, weights: bool) -> Checkpoint:
     """Opens the model that the run with this record and config began with."""
     adapter = run.values.get("adapter")
     config = run.section("base_config") or config
-    return edition_for(run, open_checkpoint(run.text("base"), config, None, adapter, weights=weights))
+    base = open_checkpoint(run.text("base"), config, None, adapter, weights=weights)
+    if weights and final_steps(base.run) and not base.is_base_of(run):
+        # An older record names a run and no step, and that run has been extended since.
+        names = (f"{base.origin}/checkpoints/{step}" for step in sorted(final_steps(base.run)))
+        steps = (open_checkpoint(name, config, None, adapter) for name in names)
+        return next((step for step in steps if step.is_base_of(run)), base)
+    return edition_for(run, base)
+
+
+def final_steps(run: Settings) -> set[int]:
+    """Returns the steps at which a run had finished before it was extended."""
+    extensions = run.values.get("extensions", [])
+    return {extension["step"] for extension in extensions if extension["step"] == extension["before"]["steps"]}
 
 
 def edition_for(run: Settings, model: Checkpoint) -> Checkpoint:

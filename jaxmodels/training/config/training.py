@@ -54,7 +54,11 @@ class WeightsConfig(Section):
     """Which weights are trained, and in what precision."""
 
     parts: NameSet = setting(
-        (), "Such as decoder,vision, or all.", keyword="train", shown_default="by the family", metavar="PARTS"
+        (),
+        "Such as decoder,vision, projector, or all.",
+        keyword="train",
+        shown_default="by the family",
+        metavar="PARTS",
     )
     classes: NameList = setting((), "For Sapiens2: other classes, such as background,cat,dog.", metavar="NAMES")
     from_scratch: bool = setting(False, "Start from random weights. --ckpt then needs none.")

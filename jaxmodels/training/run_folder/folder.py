@@ -11,7 +11,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
-from jaxmodels.checkpoint.read.opening import edition_for
+from jaxmodels.checkpoint.read.opening import edition_for, final_steps
 from jaxmodels.checkpoint.sidecars import FETCHED_FIRST, Sidecars
 from jaxmodels.checkpoint.write.sidecars import write_sidecars
 from jaxmodels.errors import InputError, tensorstore_message
@@ -30,7 +30,6 @@ from jaxmodels.training.run_folder.record import (
     changed_code,
     changed_model,
     changed_settings,
-    final_steps,
     note_code,
     note_job,
     write_record,

@@ -81,7 +81,10 @@ def model_notes(model: Checkpoint) -> dict[str, Any]:
             "base_config": base.settings.values,
             "continues_adapters": True,
         }
-    return {"base": _pinned(model), "continues_adapters": model.has_adapters}
+    notes: dict[str, Any] = {"base": _pinned(model), "continues_adapters": model.has_adapters}
+    if model.base and model.family.generates:  # New tokens may have grown its vocabulary.
+        notes["base_config"] = model.base.settings.values
+    return notes
 
 
 def _pinned(model: Checkpoint) -> str:
@@ -108,12 +111,6 @@ def note_job(folder: Path, job: JobRecord, step: int) -> None:
         record["settings"] = record["settings"] | extension
     record.setdefault("id", uuid.uuid4().hex)
     _write(folder, record | {"command": job.command, "versions": versions})
-
-
-def final_steps(record: Settings) -> set[int]:
-    """Returns the steps at which the run had finished before it was extended."""
-    extensions = record.values.get("extensions", [])
-    return {extension["step"] for extension in extensions if extension["step"] == extension["before"]["steps"]}
 
 
 def write_record(folder: Path, notes: dict[str, Any], settings: dict[str, Any]) -> None:
