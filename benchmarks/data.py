@@ -1,10 +1,17 @@
-"""The data pipeline's jobs: checking, loading, packing and resuming. None of them runs a model."""
+"""The data pipeline's jobs: checking, loading, packing, resuming and streaming. None of them runs a model.
+
+`python -m benchmarks.data ROWS` streams corpora of that many rows and of ten times as many, each in a new process.
+"""
 
 import json
+import multiprocessing
+import resource
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +29,8 @@ from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.model_defaults import fit_to_model
 from jaxmodels.training.objectives import objective_for
 from jaxmodels.training.objectives.base import Objective
+from jaxmodels.training.run_data import RunData
+from jaxmodels.training.run_folder.folder import RunFolder
 
 _LENGTH = 2048
 
@@ -46,7 +55,7 @@ def _write_data(folder: Path, job: Job) -> Path:
     return file
 
 
-def _objective(folder: Path) -> Objective:
+def _objective(folder: Path, **settings: Any) -> Objective:
     """Takes gemma4-nano's tokenizer and template, with the released model's preprocessing of pictures."""
     model = shutil.copytree(releases()["gemma4-nano"].folder, folder / "model")
     (model / "processor_config.json").unlink()
@@ -56,7 +65,9 @@ def _objective(folder: Path) -> Objective:
     (model / "config.json").write_text(
         json.dumps(config | {"vision_config": released["vision_config"], "audio_config": None})
     )
-    return objective_for(*fit_to_model(open_blank(model), TrainingConfig.of(steps=1, sequence_length=_LENGTH)))
+    return objective_for(
+        *fit_to_model(open_blank(model), TrainingConfig.of(steps=1, sequence_length=_LENGTH, **settings))
+    )
 
 
 def _checked(objective: Objective, file: Path, job: Job) -> IndexedDataset:
@@ -88,6 +99,46 @@ def loading(job: Job) -> Timings:
 def resuming(job: Job) -> Timings:
     """Times the whole command on a finished run, which does all that a resume does before it compiles."""
     with tempfile.TemporaryDirectory() as scratch:
-        flags = ("--data", _write_data(Path(scratch), job), "--out", Path(scratch, "run"), "--steps", "1")
+        flags = (
+            "--data",
+            _write_data(Path(scratch), job),
+            "--out",
+            Path(scratch, "run"),
+            "--steps",
+            "1",
+            "--no-stream",
+        )
         command = [sys.executable, "-m", "jaxmodels", "finetune", "--ckpt", "gemma4-nano", *flags]
         return {"whole": timed(lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL), job)}
+
+
+def _stream(file: Path, rows: int) -> dict[str, float]:
+    """Takes batches until they have held as many rows as the file does."""
+    with tempfile.TemporaryDirectory() as scratch:
+        objective = _objective(Path(scratch), data=file, stream=True)
+        folder = RunFolder(str(Path(scratch, "run")), objective.checkpoint)
+        folder.as_it_began(objective.config)
+        size = objective.config.batch.size
+        start = time.perf_counter()
+        source = RunData(objective, folder).batches
+        first_batch_seconds = None
+        taken = 0
+        for batch in prefetched(lambda step: source.batch(range(step * size, (step + 1) * size)), range(rows)):
+            first_batch_seconds = first_batch_seconds or time.perf_counter() - start
+            taken += int((batch.positions == 0).sum())
+            if taken >= rows:
+                break
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return {"first_batch_seconds": first_batch_seconds, "peak_megabytes": peak / 1e6}
+
+
+def streaming(rows: int) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as scratch:
+        file = _write_data(Path(scratch), {"rows": rows, "plain": True})
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            return {"rows": rows} | process.submit(_stream, file, rows).result()
+
+
+if __name__ == "__main__":
+    for count in (int(sys.argv[1]), 10 * int(sys.argv[1])):
+        print(json.dumps(streaming(count)))

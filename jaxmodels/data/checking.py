@@ -33,13 +33,14 @@ class Findings:
         self.errors += [(number, message) for number, message in errors]
         self.notes.update(notes)
 
-    def report(self, rows: Rows) -> None:
-        """Refuses bad rows, unless the user has asked to skip them and some others are left."""
+    def report(self, rows: Rows, *, has_other_rows: bool = False) -> None:
+        """Refuses bad rows, unless the user has asked to skip them and others are left, here or in their stream."""
         bad = len(self.errors)
         good = self.checked - len(self.errors)
         shown = "".join(f"\n  {message}" for _, message in sorted(self.errors)[:_ERRORS_SHOWN])
-        if bad and not (rows.options.skip_bad_rows and good):
-            cure = f"\nMend them, or add --skip-bad-rows to go on with the other {good}." if good else ""
+        if bad and not (rows.options.skip_bad_rows and (good or has_other_rows)):
+            others = "others" if has_other_rows else f"other {good}"
+            cure = f"\nMend them, or add --skip-bad-rows to go on with the {others}." if good or has_other_rows else ""
             how_many = "1 row" if bad == 1 else f"{bad} rows"
             raise InputError(f"{how_many} of {rows.name} cannot be used. The first:{shown}{cure}")
         if bad:
@@ -59,7 +60,12 @@ class Findings:
 
 
 def check_rows(
-    numbers: Sequence[int], read: Callable[[int], tuple[Row, Result]], findings: Findings, workers: int
+    numbers: Sequence[int],
+    read: Callable[[int], tuple[Row, Result]],
+    findings: Findings,
+    workers: int,
+    *,
+    hidden: bool = False,
 ) -> Iterator[tuple[int, Row, Result]]:
     """Yields what `read` makes of each good row, in order. The errors and notes go into `findings`."""
 
@@ -76,7 +82,7 @@ def check_rows(
         return [checked(number) for number in numbers[start : start + size]]
 
     tasks = prefetched(check_task, range(0, len(numbers), size), workers)
-    with progress("Checking data", len(numbers), "row") as bar:
+    with progress("Checking data", len(numbers), "row", hidden=hidden) as bar:
         for number, outcome in zip(numbers, itertools.chain.from_iterable(tasks), strict=True):
             findings.checked += 1
             bar.update()

@@ -78,7 +78,7 @@ class _Share(NamedTuple):
     thinking_switches: list[bool]
 
 
-def _check_share(rows: Rows, make_example: Callable[[Row], Example]) -> _Share:
+def _check_share(rows: Rows, numbers: range, make_example: Callable[[Row], Example], *, hidden: bool = False) -> _Share:
     def summarise(number: int) -> tuple[Row, _Summary]:
         row = rows[number]
         return row, _Summary.of(make_example(row))
@@ -90,7 +90,7 @@ def _check_share(rows: Rows, make_example: Callable[[Row], Example]) -> _Share:
     most_targets = array("q")
     class_bits = []
     switches = set()
-    for number, row, summary in check_rows(hosts.share_of(len(rows)), summarise, findings, rows.options.workers):
+    for number, row, summary in check_rows(numbers, summarise, findings, rows.options.workers, hidden=hidden):
         shape_id = shape_ids.setdefault(summary.shapes, len(shape_ids))
         entries.extend((number, summary.length, summary.has_text, shape_id))
         files += [(number, name) for name in row.files]
@@ -127,8 +127,14 @@ class Index:
     @classmethod
     def build(cls, rows: Rows, make_example: Callable[[Row], Example]) -> Self:
         """Checks every row. Each host tokenises and decodes only its share."""
-        shares = hosts.gather(list(_check_share(rows, make_example)))
+        shares = hosts.gather(list(_check_share(rows, hosts.share_of(len(rows)), make_example)))
         return cls._joined(rows, [_Share(*fields) for fields in shares])
+
+    @classmethod
+    def build_alone(cls, rows: Rows, make_example: Callable[[Row], Example], *, hidden: bool) -> Self:
+        """Checks every row on this host, as a thread must that runs beside the steps. It notes no media files."""
+        share = _check_share(rows, range(len(rows)), make_example, hidden=hidden)
+        return cls._joined(rows, [share._replace(files=[])])
 
     @classmethod
     def _joined(cls, rows: Rows, shares: list[_Share]) -> Self:
@@ -197,6 +203,17 @@ def _stamps(rows: Rows, files: Sequence[tuple[int, str]]) -> np.ndarray:
     return media_files.stamps([media_files.location(rows.folder(number), name) for number, name in files])
 
 
+def held_out_rows(source: str, rows: int, share: float, rng: np.random.Generator) -> np.ndarray:
+    """Tells for each of that many rows whether it is held out."""
+    count = max(round(share * rows), 1)
+    if count >= rows:
+        raise InputError(
+            f"{source} has too few rows ({rows}) for --validation-split {share:g}. Give more rows, a "
+            "smaller share, or --validation-data."
+        )
+    return rng.permutation(rows) < count
+
+
 class IndexedDataset:
     """The good rows of a source, or some of them, numbered from 0."""
 
@@ -215,6 +232,10 @@ class IndexedDataset:
         self.example: Callable[[int], Any] = functools.lru_cache(maxsize=16)(self._example)
         self.seen = np.zeros(0, np.int64)
         """The keys of the pieces that an earlier run has just trained on."""
+        self.mix: Sequence[float] = ()
+        """The share of the rows that each of `rows.origins` gives. With none, every row comes once in an epoch."""
+        self.is_window = False
+        """Whether these are some rows of a stream, which may hold longer ones. A mixture's are in their order."""
         self._pool = ThreadPoolExecutor(rows.options.workers)
 
     @classmethod
@@ -248,6 +269,12 @@ class IndexedDataset:
     def _places_in_index(self) -> np.ndarray:
         return np.searchsorted(self.index.entries["number"], self._entries["number"])
 
+    @property
+    def origin_ids(self) -> np.ndarray:
+        """Each row's position in `rows.origins`."""
+        ends = np.cumsum([origin.rows for origin in self.rows.origins])
+        return np.searchsorted(ends, self._entries["number"], side="right")
+
     def absent_classes(self, count: int) -> list[int]:
         """Lists the classes that none of these rows has. An index from before they were noted knows of none."""
         if not self.index.classes:
@@ -270,17 +297,24 @@ class IndexedDataset:
     def in_workers(self, function: Callable[[int], Any], numbers: Iterable[int]) -> list[Any]:
         return list(self._pool.map(function, numbers))
 
-    def split(self, share: float, seed: int) -> tuple[Self, Self]:
-        """Returns the rows to train on, and a random share of them that is held out."""
-        count = max(round(share * len(self)), 1)
-        if count >= len(self):
-            raise InputError(
-                f"{self.source} has too few rows ({len(self)}) for --validation-split {share:g}. Give more rows, a "
-                "smaller share, or --validation-data."
-            )
-        held_out = np.random.default_rng(seed).permutation(len(self)) < count
+    def split(self, share: float, seed: int, *, by_origin: bool = False) -> tuple[Self, Self]:
+        """Returns the rows to train on, and a random share of them, or of each origin's, that is held out."""
+        rng = np.random.default_rng(seed)
+        if by_origin:
+            origin_ids = self.origin_ids
+            names = [self.rows.origins[origin].name for origin in np.unique(origin_ids)]
+            _, counts = np.unique(origin_ids, return_counts=True)
+            parts = zip(names, counts.tolist(), strict=True)
+            held_out = np.concatenate([held_out_rows(name, count, share, rng) for name, count in parts])
+        else:
+            held_out = held_out_rows(self.source, len(self), share, rng)
         part = functools.partial(type(self), self.rows, self._make_example, self.index)
         return part(self._entries[~held_out]), part(self._entries[held_out])
+
+    def close(self) -> None:
+        """Ends the workers, and forgets the examples that were made last."""
+        self._pool.shutdown(wait=False)
+        self.example = self._example
 
     def _example(self, number: int) -> Example:
         row = self.row(number)

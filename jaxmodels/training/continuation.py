@@ -22,6 +22,8 @@ def seen_by_earlier_run(objective: Objective, dataset: IndexedDataset) -> np.nda
     settings = model.run.section("settings").values
     if not model.stored.step or settings.get("objective", "sft") != objective.config.objective.name:
         return None
+    if dataset.mix or settings.get("mix"):  # The sources of a mixture have no pass in common.
+        return None
     location = locate(model.origin, weights=False)
     files = {
         name: location.fetch(name).read_bytes() for name in ("data.index.npz", SEEN_FILE) if name in location.names

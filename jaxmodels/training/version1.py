@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.data.batches.base import BatchSource, local_numbers
-from jaxmodels.data.batches.packing import Piece, pieces_of
+from jaxmodels.data.batches.bins import Piece, pieces_of
 from jaxmodels.data.batches.token_batch import Span, TokenBatch, collate
 from jaxmodels.data.examples.shapes import MediaShapes, widen
 from jaxmodels.data.examples.tokens import TokenExample, TokenExampleMaker

@@ -2,17 +2,16 @@
 
 import json
 
+import datasets
 import optax
 import pytest
 
 import jaxmodels
 from jaxmodels import InputError
 from jaxmodels.data.batches.packing import PackedSequences
-from tests.support import FIXTURES, write_rows
+from tests.support import write_rows
 from tests.training.rig import TEXT_ROWS, chat, stop_at
-
-LLAMA = FIXTURES / "llama"
-USUAL = {"dtype": "float32", "mesh": "data=1", "batch_size": 2, "lora_rank": 2, "sequence_length": 64}
+from tests.training.run_rows import LLAMA, USUAL, run_data, texts
 
 
 @pytest.fixture
@@ -90,3 +89,38 @@ def test_another_reward_is_seen_on_a_resume_and_one_that_failed_may_be_mended(fi
         resume("b.py", "return [-ids[0] for ids in completion_ids]")
     assert resume("b.py", "return [-ids[0] for ids in completion_ids]", allow_changed_code=True).finished
     assert json.loads((tmp_path / "run/run.json").read_text())["run_version"] == 3
+
+
+def test_each_validation_source_has_the_loss_that_it_has_alone(finetune, tmp_path):
+    (tmp_path / "more").mkdir()
+    files = [write_rows(tmp_path / "val.jsonl", TEXT_ROWS[:2]), write_rows(tmp_path / "more/val.jsonl", TEXT_ROWS[2:4])]
+    both = finetune(validation_data=files).validation_metrics[2]
+    for name, file in zip(("val", "val_2"), files, strict=True):
+        alone = finetune(validation_data=(file,), out=tmp_path / name)
+        assert both[f"loss/{name}"] == alone.validation_losses[2]
+        assert not alone.validation_metrics
+        assert (tmp_path / name / "validation.index.npz").exists()
+
+
+def test_the_names_of_validation_sources(tmp_path):
+    def sizes(validation_data, **more):
+        data = run_data(tmp_path, **{"data": TEXT_ROWS} | more, validation_data=validation_data)
+        return {name: len(source.dataset) for name, source in data.validation.items()}
+
+    (tmp_path / "maths").mkdir()
+    write_rows(tmp_path / "maths/a.jsonl", TEXT_ROWS[:4])
+    splits = datasets.DatasetDict(test=datasets.Dataset.from_list(texts("a", 5)))
+    assert sizes(TEXT_ROWS[:3]) == {"held_out": 3}
+    assert sizes(splits) == {"held_out": 5}
+    assert sizes([splits, TEXT_ROWS[:2], tmp_path / "maths/*.jsonl"]) == {"rows": 5, "rows_2": 2, "maths": 4}
+    assert sizes({"a/b": TEXT_ROWS[:1], "c": [TEXT_ROWS[:1], TEXT_ROWS[:2]]}) == {"a/b": 1, "c": 3}
+    with pytest.raises(InputError, match="a name for each source"):
+        sizes({})
+
+    (tmp_path / "set/en").mkdir(parents=True)
+    write_rows(tmp_path / "set/en/train.jsonl", TEXT_ROWS)
+    write_rows(tmp_path / "set/en/val.jsonl", TEXT_ROWS[:6])
+    write_rows(tmp_path / "set/val.jsonl", TEXT_ROWS[:1])
+    subset = {"data": (tmp_path / "set",), "subset": "en"}
+    assert sizes((tmp_path / "set",), **subset) == {"held_out": 6}
+    assert sizes((tmp_path / "set", tmp_path / "maths"), **subset) == {"set": 6, "maths": 4}

@@ -18,6 +18,10 @@ def kind_of(group: str) -> str:
     return group.removesuffix(_OUTLIERS)
 
 
+def holds_outliers(group: str) -> bool:
+    return group.endswith(_OUTLIERS)
+
+
 class MediaGroups:
     def __init__(self, shapes: Sequence[MediaShapes], shape_ids: np.ndarray) -> None:
         """`shape_ids` has a position in `shapes` for each row that is trained on."""
@@ -35,7 +39,7 @@ class MediaGroups:
         for row_shapes in self._by_id.values():
             widen(self._largest, row_shapes)
         self.names = sorted(self._largest)
-        self.are_outliers = np.array([name.endswith(_OUTLIERS) for name in self.names], bool)
+        self.are_outliers = np.array([holds_outliers(name) for name in self.names], bool)
         self.frames = np.zeros((len(shapes), len(self.names)), np.int64)
         """For each position in `shapes`, how many frames of each group such a row has."""
         for shape_id, row_shapes in self._by_id.items():
@@ -50,7 +54,7 @@ class MediaGroups:
         return {
             name: [((count, *shape[1:]), dtype) for shape, dtype in self._largest[name]]
             for name, count in zip(self.names, capacity.tolist(), strict=True)
-            if with_outliers or not name.endswith(_OUTLIERS)
+            if with_outliers or not holds_outliers(name)
         }
 
 

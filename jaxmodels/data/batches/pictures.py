@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxmodels.data.batches.base import EpochOrder, local_numbers
+from jaxmodels.data.batches.mixture import MixedOrder
 from jaxmodels.data.index import IndexedDataset
 from jaxmodels.data.rows.row import Row
 from jaxmodels.inputs.media import Media, Processor
@@ -87,10 +88,12 @@ class ShuffledPictures:
         self._seed = seed
         self._augmented = augmented
         self._keys = dataset.keys(np.arange(len(dataset)))
-        self._order = EpochOrder(np.isin(self._keys, dataset.seen), seed)
+        self._order: EpochOrder | MixedOrder = EpochOrder(np.isin(self._keys, dataset.seen), seed)
+        if dataset.mix:
+            self._order = MixedOrder(dataset, np.arange(len(dataset)), seed)
 
     def seen_after(self, count: int) -> np.ndarray:
-        return self._keys[self._order.seen_after(count)]
+        return self._keys[self._order.seen_after(count)] if isinstance(self._order, EpochOrder) else self._keys[:0]
 
     def __str__(self) -> str:
         captioned = self.dataset.has_text.sum()

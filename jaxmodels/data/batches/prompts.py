@@ -85,7 +85,7 @@ class RepeatedQuestions(PackedSequences):
     """The `BatchSource` in which each question comes several times in a row."""
 
     def __str__(self) -> str:
-        repeats = self._order.repeats
+        repeats = self.own_layout.repeats
         return f"{self.per_epoch // repeats} prompts with {repeats} replies each, in {self.length} tokens"
 
     def batch(self, numbers: Sequence[int | None], local: Sequence[int] | None = None) -> Any:

@@ -18,7 +18,7 @@ from jaxmodels.errors import InputError, first_few
 from jaxmodels.inputs.embedded import name_of, unwrapped
 from jaxmodels.inputs.media import TOWER_OF
 
-_MEDIA_NAME = re.compile(r"(?i).*\.(png|jpe?g|webp|bmp|gif|tiff?|avif|wav|flac|mp3|m4a|ogg|opus|mp4|webm)(\?\S*)?")
+MEDIA_NAME = re.compile(r"(?i).*\.(png|jpe?g|webp|bmp|gif|tiff?|avif|wav|flac|mp3|m4a|ogg|opus|mp4|webm)(\?\S*)?")
 _LIST = re.compile(r"""\[\s*["'{\]]""")
 _NUMBERED_MEDIUM = re.compile(r"(?i)(image|img|audio|video)\D?\d+")
 
@@ -206,7 +206,7 @@ class Row:
 
 def _names_medium(value: Any) -> bool:
     name = (value.get("path") or value.get("url")) if isinstance(value, Mapping) else value
-    return isinstance(name, str | os.PathLike) and bool(_MEDIA_NAME.fullmatch(os.fspath(name)))
+    return isinstance(name, str | os.PathLike) and bool(MEDIA_NAME.fullmatch(os.fspath(name)))
 
 
 def _is_embedded(column: str, value: Any) -> bool:

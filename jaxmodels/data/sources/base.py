@@ -18,11 +18,13 @@ from jaxmodels.errors import InputError
 from jaxmodels.files import parse_json
 
 
-class DataSource(Protocol):
+class Located(Protocol):
     name: str
     folder: str
     """The folder or URL that the names of its media are relative to."""
 
+
+class DataSource(Located, Protocol):
     def __len__(self) -> int: ...
 
     def read(self, number: int) -> tuple[str, Any]:
@@ -62,8 +64,13 @@ class SpooledSource:
     def read(self, number: int) -> tuple[str, Any]:
         start, end = self._offsets[number : number + 2]
         place, _, text = os.pread(self._file.fileno(), end - start, start).partition(b"\0")
-        line = int(place.removeprefix(b", line ")) if place.startswith(b", line ") else 1
-        return self.name + os.fsdecode(place), parse_json(text.decode(), self.name, line)
+        return parsed_record(self.name, os.fsdecode(place), text.decode())
+
+
+def parsed_record(name: str, place: str, text: str) -> tuple[str, Any]:
+    """Returns the whole place and the values of a record of the file `name`."""
+    line = int(place.removeprefix(", line ")) if place.startswith(", line ") else 1
+    return name + place, parse_json(text, name, line)
 
 
 @dataclass
@@ -78,14 +85,15 @@ class ListSource:
         return len(self.rows)
 
     def read(self, number: int) -> tuple[str, Any]:
-        row = self.rows[number]
-        if isinstance(row, Mapping):
-            row = {str(column): _without_numpy(value) for column, value in row.items()}
-        return f"{self.name}, row {number + 1}", row
+        return f"{self.name}, row {number + 1}", plain_row(self.rows[number])
 
     @property
     def digest(self) -> bytes:
         return digest_of(self.rows)
+
+
+def plain_row(row: Any) -> Any:
+    return {str(column): _without_numpy(value) for column, value in row.items()} if isinstance(row, Mapping) else row
 
 
 def _without_numpy(value: Any) -> Any:

@@ -31,10 +31,15 @@ class _OneSplit:
         return self._source.digest + self._split.encode()
 
 
+def split_column(first_row: Mapping[str, Any], options: DataOptions) -> str | None:
+    column = next((key for key in first_row if key.strip().casefold() == "split"), None)
+    return None if not column or options.as_version2 or options.columns.ignores(column) else column
+
+
 def rows_of_split(source: DataSource, options: DataOptions) -> DataSource | None:
     """Returns the rows of the wanted split, or None if the source does not sort its rows into several."""
-    column = next((key for key in _cells(source, 0) if key.strip().casefold() == "split"), None)
-    if not column or options.as_version2 or options.columns.ignores(column):
+    column = split_column(_cells(source, 0), options)
+    if not column:
         return None
     splits = [split_named_by(str(_cells(source, number).get(column))) for number in range(len(source))]
     names = sorted({split for split in splits if split})

@@ -35,6 +35,8 @@ class TokenObjective(Objective[BatchT]):
         return min(padded_length(inputs), self.longest_allowed)
 
     def length_of(self, dataset: IndexedDataset) -> int:
+        if dataset.is_window:
+            return self.longest_allowed
         # A conversation that is too long is left out, so it must not lengthen the others' sequences.
         kept = np.delete(dataset.lengths, self.too_long(dataset))
         lengths = kept if len(kept) else dataset.lengths
