@@ -19,7 +19,7 @@ from jaxmodels.data.checking import Findings, check_rows
 from jaxmodels.data.examples.shapes import MediaShapes, media_shapes
 from jaxmodels.data.rows import media_files
 from jaxmodels.data.rows.row import Row
-from jaxmodels.data.sources.opening import Rows
+from jaxmodels.data.sources.opening import Rows, SelectedRows
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.inputs.media import Media
 from jaxmodels.parallel import hosts
@@ -285,6 +285,9 @@ class IndexedDataset:
     def keys(self, numbers: np.ndarray, starts: np.ndarray | int = 0) -> np.ndarray:
         """Names pieces by their rows' places in the source and their first tokens, whatever has been held out."""
         return (self._entries["number"][numbers] << 32) + starts
+
+    def as_rows(self) -> Rows:
+        return SelectedRows(self.rows, self._entries["number"].tolist())
 
     def row(self, number: int) -> Row:
         return self.rows[int(self._entries["number"][number])]

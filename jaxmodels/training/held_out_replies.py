@@ -9,12 +9,15 @@ from jaxmodels.data.index import IndexedDataset
 from jaxmodels.data.rows.forms import is_plain_text
 from jaxmodels.data.rows.row import Row
 from jaxmodels.errors import InputError
-from jaxmodels.evaluation.selection import Selection
+from jaxmodels.evaluation.own_metrics import open_metrics
+from jaxmodels.evaluation.suite import TASKS, OwnTasks
+from jaxmodels.evaluation.task import EvalOptions
 from jaxmodels.inference.runner import Runner
 from jaxmodels.inputs.prompt import Prompt
 from jaxmodels.parallel import hosts
 from jaxmodels.progress import log
 from jaxmodels.training.callbacks import AtValidation, log_scores
+from jaxmodels.training.config.base import refuse
 from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.state import TrainerState
 
@@ -62,8 +65,12 @@ class TaskMetrics(AtValidation):
     def __init__(self, checkpoint: Checkpoint, config: TrainingConfig, held_out: dict[str, IndexedDataset]) -> None:
         """Checks the rows against the task, before any weights are loaded."""
         job = config.job
+        if job.validation_task not in (None, *TASKS):
+            refuse("validation_task", job.validation_task, f"one of {', '.join(TASKS)}")
+        palette = config.segmentation.palette if "palette" in config.segmentation.in_use else None
+        options = EvalOptions(palette=palette, own_metrics=open_metrics(job.validation_metric))
         self._scorings = {
-            name: Selection(job.validation_task, dataset.as_rows(), metric=job.validation_metric).scoring(checkpoint)
+            name: OwnTasks(job.validation_task, dataset.as_rows(), options, None, None).scoring(checkpoint)
             for name, dataset in held_out.items()
         }
 

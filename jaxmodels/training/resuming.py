@@ -112,6 +112,8 @@ def _as_json(keyword: str, value: Any) -> Any:
     try:
         if keyword in _FUNCTIONS:
             return [_absolute_function(name) for name in value]
+        if keyword == "validation_data" and type(value) is dict:
+            return {name: _absolute_paths(source) for name, source in value.items()}
         if keyword in _PATHS and not (keyword == "palette" and isinstance(value, Mapping)):
             return _absolute_paths(value)
         return json.loads(json.dumps(value))
@@ -120,11 +122,9 @@ def _as_json(keyword: str, value: Any) -> Any:
 
 
 def _absolute_paths(value: Any) -> Any:
-    """Raises `TypeError` for anything but a path, a list of paths, or paths by name."""
+    """Raises `TypeError` for anything but a path or a list of them."""
     if isinstance(value, list | tuple):
-        return [_absolute(path) for path in value]
-    if type(value) is dict:
-        return {name: _absolute(path) for name, path in value.items()}
+        return [_absolute_paths(item) for item in value]
     return _absolute(value)
 
 

@@ -22,6 +22,7 @@ from jaxmodels.training import continuation, streaming, version1
 from jaxmodels.training.config.training import DataConfig
 from jaxmodels.training.long_rows import check_lengths
 from jaxmodels.training.objectives.base import Objective
+from jaxmodels.training.parts import PROJECTOR, parts_without_input
 from jaxmodels.training.run_folder.folder import RunFolder
 
 _ONLY_NAME = "held_out"
@@ -157,13 +158,13 @@ class RunData:
 
     def _check_parts_have_data(self) -> None:
         parts = self._config.weights.parts
-        idle = [part for part in parts if part in self.batches.idle_parts]
+        idle = parts_without_input(self._objective.checkpoint, parts, self.batches.idle_parts)
         source = self.batches.dataset.source
-        names = " or ".join(idle)
+        names = " or ".join(part if part == PROJECTOR else f"{part} tower" for part in idle)
         if len(idle) == len(parts):
-            raise InputError(f"{source} has no input for the {names} tower. Add some, or train the decoder.")
+            raise InputError(f"{source} has no input for the {names}. Add some, or train the decoder.")
         if idle:
-            log.warning("%s has no input for the %s tower, which will learn nothing.", source, names)
+            log.warning("%s has no input for the %s, which will learn nothing.", source, names)
 
     def _datasets(self, options: DataOptions) -> tuple[IndexedDataset, IndexedDataset | None]:
         """Returns the rows to train on, and any that --validation-split holds out of them."""

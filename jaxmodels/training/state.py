@@ -175,10 +175,14 @@ class TrainerState:
             yield
         except InputError as error:
             self.folder.forget_reward()
-            if self.step > self._saved_step:
-                self.save()
-            saved = f"Step {self.step} is saved. " if self.step else ""
-            raise InputError(f"{error}\n{saved}Once that is mended, the same command resumes the run.") from error
+            raise self.saved_after(error) from error
+
+    def saved_after(self, error: InputError) -> InputError:
+        """Saves the last step, and returns the error with word of that."""
+        if self.step > self._saved_step:
+            self.save()
+        saved = f"Step {self.step} is saved. " if self.step else ""
+        return InputError(f"{error}\n{saved}Once that is mended, the same command resumes the run.")
 
 
 @jax.jit

@@ -25,7 +25,8 @@ STREAM_FILE = "data.stream.json"
 """A run's folder has this file if the run streams, and never an index of its training data."""
 STREAM_NOTE = json.dumps({"stream": True}).encode()
 
-_LONGEST_CHECK_SECONDS = 120
+# A stream is shuffled only within its windows, so a few minutes of checking are worth a whole shuffle.
+_LONGEST_CHECK_SECONDS = 300
 
 
 def is_streamed(objective: Objective, folder: RunFolder, options: DataOptions) -> bool:

@@ -39,7 +39,7 @@ from jaxmodels.training.state import Run, TrainerState
 from jaxmodels.training.step.compiled_step import check_batch
 from jaxmodels.training.step.device_usage import DeviceUsage
 from jaxmodels.training.step.prepare import calibrated_ranges, prepare_step, random_weights
-from jaxmodels.training.step.train_step import StepMetrics
+from jaxmodels.training.step.train_step import AnyBatch, StepMetrics
 from jaxmodels.training.trackers import Reporting
 
 
@@ -93,8 +93,6 @@ class Trainer:
         record = self._record.with_data(self.config, self.data.batches.dataset.fingerprint)
         with self.folder.opened(record, self._notes(), self.data.new_files):
             run = Run(self.folder.name, self.folder.step)
-            run.skipped_rows = self.data.skipped_rows
-            run.long_rows = self.data.long_rows
             if run.step:
                 log.info("%s has done %d of %d steps.", run.out, run.step, steps)
             _warn_of_idle_profile(self.config.job.profile, run.step + 1, steps)
@@ -107,6 +105,8 @@ class Trainer:
                 self._take_steps(TrainerState(self.compiled, self.folder, self.data, run))
         hosts.gather("Done")  # The first host has more to write, and the others would not wait long at exit.
         run.finished = run.step == steps or run.stopped_early
+        run.skipped_rows = self.data.skipped_rows
+        run.long_rows = self.data.long_rows
         run.best_step = self.folder.best.step if self.folder.best else None
         losses = run.validation_losses
         if len(losses) > 1 and min(losses, key=losses.__getitem__) == 0:
@@ -157,7 +157,7 @@ class Trainer:
             metrics_reader = stack.enter_context(ThreadPoolExecutor(1))
             batches = state.batches(source, range(state.step, self.config.steps), total_sequences, self.config.batch)
             self._last_arrival = asked_for_batch = time.monotonic()
-            for step, batch in enumerate(batches, state.step + 1):
+            for step, batch in enumerate(self._saving_if_a_stream_fails(batches, state, running), state.step + 1):
                 data_seconds = time.monotonic() - asked_for_batch
                 rollout_metrics: dict[str, Any] = {}
                 if self.rollouts:
@@ -189,6 +189,19 @@ class Trainer:
                 if self._is_stopping or state.is_stopped:
                     break
                 asked_for_batch = time.monotonic()
+
+    def _saving_if_a_stream_fails(
+        self, batches: Iterator[AnyBatch], state: TrainerState, running: collections.deque[_RunningStep]
+    ) -> Iterator[AnyBatch]:
+        """A stream meets its bad rows midway. They have done no harm to the weights, so no step need be lost."""
+        try:
+            yield from batches
+        except InputError as error:
+            if not self.data.is_streamed:
+                raise
+            while running:
+                self._end_step(state, running.popleft(), is_newest=not running)
+            raise state.saved_after(error) from error
 
     def _needs_weights_after(self, state: TrainerState, step: int) -> bool:
         if self.rollouts or step == self.config.steps:

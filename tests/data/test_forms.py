@@ -260,3 +260,9 @@ PICTURE = [{"type": "image", "image": str(SQUARE)}, "Hi"]
 )
 def test_the_layouts_of_well_known_data_sets(values, columns, messages):
     assert_trains_as(examples([values], columns=columns)[0], messages)
+
+
+@pytest.mark.parametrize("answer", [{"from": "Zorg", "total": 3}, {"name": "Ada", "role": "engineer"}], ids=str)
+def test_an_answer_whose_keys_are_a_messages_is_still_learnt_as_json(answer):
+    (example,) = examples([{"prompt": "Extract", "answer": answer}])
+    assert_trains_as(example, exchange("Extract", json.dumps(answer)))

@@ -83,6 +83,20 @@ def test_more_epochs_skip_no_row_although_the_last_batch_was_padded(finetune, mo
         assert list(seen.values()) == [epochs] * 7
 
 
+@pytest.mark.parametrize("settings", [{"stream": True}, {"data": ["rows.jsonl"] * 2, "mix": "3,1"}], ids=str)
+def test_a_stream_or_a_mixture_is_extended_at_the_same_row(finetune, settings):
+    settings = settings | {"validation_data": {"all": "rows.jsonl"}}
+    unbroken = finetune("unbroken", steps=8, **settings)
+    first = finetune(steps=4, **settings)
+    assert first.losses + jaxmodels.finetune(resume="run", steps=8).losses == unbroken.losses
+
+
+def test_a_run_with_new_tokens_resumes_from_its_folder(finetune):
+    finetune(steps=4, add_tokens="<date>")
+    assert jaxmodels.finetune(resume="run", steps=5).step == 5
+    assert len(jaxmodels.load("run").tokenizer.encode("<date>", start=False)) == 1
+
+
 def test_a_run_that_stands_on_another_outlives_that_ones_extension(finetune):
     finetune(steps=4, lora_targets="q_proj", save_every=1, keep=1)
     finetune("second", "run", steps=4, lora_targets="o_proj")

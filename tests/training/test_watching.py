@@ -71,11 +71,29 @@ def test_sample_replies_are_those_of_the_steps_checkpoint(finetune, tmp_path, ca
     assert "Step 8 replies to the data, row 2" in capsys.readouterr().err
 
 
+def test_a_tasks_metric_on_the_held_out_share_is_what_eval_gives_for_the_steps_checkpoint(finetune, tmp_path):
+    prompts = []
+
+    def length(completions, **columns):
+        prompts[:] = columns["prompts"]
+        return [len(messages[0]["content"]) for messages in completions]
+
+    run = finetune(validation_split=0.25, validate_every=4, validation_task="exact-match", validation_metric=length)
+    held_out = [row for row in TEXT_ROWS if row["messages"][:1] in prompts]
+    assert (len(held_out), list(run.validation_metrics)) == (3, [0, 4, 8])
+    model = jaxmodels.load(run.out, dtype="float32")
+    want = jaxmodels.evaluate(model, "exact-match", data=held_out, metric=length)["metrics"]
+    assert run.validation_metrics[8] == {name: metric["value"] for name, metric in want.items()}
+    assert logged(tmp_path / "run")[0]["initial_validation_length"] == run.validation_metrics[0]["length"] > 0
+
+
 @pytest.mark.parametrize(
     ("settings", "phrase"),
     [
         ({"stop_early": 2}, "--stop-early needs rows to score"),
         ({"sample_replies": 2}, "--sample-replies needs rows to score"),
+        ({"validation_split": 0.25, "validation_task": "bleu"}, "--validation-task is 'bleu'"),
+        ({"validation_data": [{"prompt": "Hi", "answer": "No JSON"}], "validation_task": "json"}, "JSON"),
         ({"report_to": "comet"}, "--report-to is 'comet'. Give wandb or mlflow"),
         ({"callbacks": ["print"]}, "Give functions of a step"),
     ],

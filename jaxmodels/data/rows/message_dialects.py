@@ -43,8 +43,15 @@ _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
 def holds_messages(value: Any) -> bool:
+    """An object with a `role` or a `from` may also be an answer to extract, such as a job title or an invoice."""
     first = next(iter(listed(value)), None)
-    return isinstance(first, Mapping) and bool({"role", "from"} & {str(key).casefold() for key in first})
+    if not isinstance(first, Mapping):
+        return False
+    fields = {str(key).casefold(): field for key, field in first.items()}
+    if not fields.keys() & {"role", "from"}:
+        return False
+    role = str(fields.get("role", fields.get("from"))).casefold().replace("-", "_")
+    return role in ROLES or role in _OTHER_ROLES or bool(fields.keys() & {"content", "value"})
 
 
 def standard_messages(messages: Sequence[Any], ignores: Callable[[str], bool]) -> list[Any]:

@@ -94,6 +94,27 @@ class Rows:
         return self.sources[index], number - self._starts[index]
 
 
+class SelectedRows(Rows):
+    """Some of the rows, numbered from 0."""
+
+    def __init__(self, rows: Rows, numbers: Sequence[int]) -> None:
+        super().__init__(rows.sources, rows.options)
+        self._rows = rows
+        self._numbers = numbers
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def as_written(self, number: int) -> Mapping[str, Any]:
+        return self._rows.as_written(self._numbers[number])
+
+    def __getitem__(self, number: int) -> Row:
+        return self._rows[self._numbers[number]]
+
+    def folder(self, number: int) -> str:
+        return self._rows.folder(self._numbers[number])
+
+
 def cells_of(source: Located, place: str, values: Any) -> Mapping[str, Any]:
     if not isinstance(values, Mapping):
         raise InputError(f"{place}: each row must be a JSON object.")
