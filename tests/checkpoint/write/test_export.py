@@ -14,6 +14,7 @@ from jaxmodels.checkpoint.read.variables import FLOAT32
 from jaxmodels.checkpoint.sources.catalogue import releases
 from jaxmodels.checkpoint.write.merge import merged_variables
 from jaxmodels.inference.towers import run_frames
+from jaxmodels.inputs.text.gguf_vocabulary import _QWEN35_WORDS, _splitting_at
 from jaxmodels.models.common.language_model import SoftTokens
 from jaxmodels.training.step.compiled_step import CompiledStep
 from jaxmodels.training.step.train_step import StepMetrics
@@ -231,7 +232,8 @@ def test_a_base_that_transformers_cannot_open_is_named_with_a_cure(
     elif kind == "url":
         base = base.as_uri()
     elif kind == "run":
-        base = shutil.move(adapted(base, "llama", lora_rank=0, lora_alpha=None), tmp_path / "first")
+        first_run = shutil.move(adapted(base, "llama", lora_rank=0, lora_alpha=None), tmp_path / "first")
+        (base,) = (first_run / "checkpoints").iterdir()
     elif kind == "renamed":
         (base / "model.safetensors").rename(base / "weights.safetensors")
     else:
@@ -275,15 +277,21 @@ def assert_fetched_at_the_commit(hub):
     assert weights and all(path.startswith(f"/owner/name/resolve/{COMMIT}/") for path in weights)
 
 
+QWEN_PRE_TOKENIZER = {"type": "Sequence", "pretokenizers": _splitting_at(_QWEN35_WORDS)}
+
+
 @needs_references
 @pytest.mark.parametrize("family", swept([*FAMILIES, *LARGE_GEMMAS], but=["llama", "gemma4", "qwen3_5_moe"]))
-def test_transformers_and_peft_give_our_logits(adapted, export, export_from_hub, tmp_path, family):
-    folder = adapted(FIXTURES / family, family)
+def test_transformers_and_peft_give_our_logits(adapted, export, export_from_hub, copy_of, tmp_path, family):
+    base = copy_of(family)
+    if family in QWENS:  # transformers splits words by Qwen's rule, whatever the file says.
+        edit_json(base / "tokenizer.json", lambda tokenizer: tokenizer.update(pre_tokenizer=QWEN_PRE_TOKENIZER))
+    folder = adapted(base, family)
     jobs = [
         {"folder": export(folder, "safetensors")[0]},
         {"folder": export(folder, "peft")[0], "peft_class": "AutoPeftModelForCausalLM"},
     ]
-    from_hub, hub = export_from_hub(folder, FIXTURES / family)
+    from_hub, hub = export_from_hub(folder, base)
     jobs.append({"folder": from_hub, "peft_class": "AutoPeftModel" if family in QWENS else "AutoPeftModelForCausalLM"})
     if family == "gemma4_moe":  # Its processor takes sound, which the model does not.
         jobs = [job | {"media": [("image", SQUARE.name), ("image", WIDE.name)]} for job in jobs]
