@@ -86,7 +86,7 @@ class FinetuneKeywords(TypedDict, total=False):
     profile: str | None
     allow_changed_code: bool
     resume: PathLike | None
-    stop_early: int | None
+    stop_early: int
     sample_replies: int
     validation_task: str | None
     validation_metric: RewardSource | Sequence[RewardSource]

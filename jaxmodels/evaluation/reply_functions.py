@@ -9,9 +9,9 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import numpy as np
@@ -39,6 +39,14 @@ class AskedRow(Protocol):
 
 
 @dataclass
+class TrainingProgress:
+    """What a function gets as `trainer_state`, under TRL's names. Outside a run both are 0."""
+
+    global_step: int = 0
+    max_steps: int = 0
+
+
+@dataclass
 class Rollouts:
     """The replies that are scored in one call, with what the functions have asked to log."""
 
@@ -46,8 +54,7 @@ class Rollouts:
     replies: Sequence["Reply"]
     texts: Sequence[str]
     """Each reply as the model wrote it, with its reasoning and its calls."""
-    step: int = 0
-    last_step: int = 0
+    progress: TrainingProgress = field(default_factory=TrainingProgress)
     metrics: dict[str, float] = field(default_factory=dict)
     columns: dict[str, list[Any]] = field(default_factory=dict)
 
@@ -180,7 +187,7 @@ def _arguments(rollouts: Rollouts) -> dict[str, Any]:
         ],
         "replies": list(replies),
         "completion_ids": [list(reply.token_ids) for reply in replies],
-        "trainer_state": SimpleNamespace(global_step=rollouts.step, max_steps=rollouts.last_step),
+        "trainer_state": replace(rollouts.progress),
         "log_metric": lambda name, value: rollouts.metrics.update({name: float(value)}),
         "log_extra": lambda column, values: rollouts.columns.update({column: list(values)}),
     }

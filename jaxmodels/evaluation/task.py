@@ -3,7 +3,7 @@
 import abc
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from jaxmodels.data.checking import check_again, read_checked
@@ -14,6 +14,7 @@ from jaxmodels.data.rows.row import Row
 from jaxmodels.data.rows.turns import Turn
 from jaxmodels.data.sources.opening import Rows
 from jaxmodels.evaluation.own_metrics import OwnMetric
+from jaxmodels.evaluation.reply_functions import TrainingProgress
 from jaxmodels.inference.options import DEFAULT_BATCH_SIZE
 from jaxmodels.inputs.media import LABEL_TEMPLATE
 from jaxmodels.inputs.prompt import Prompt, PromptBuilder
@@ -38,6 +39,7 @@ class EvalOptions:
     template: str = LABEL_TEMPLATE
     palette: PaletteSource | None = None
     own_metrics: tuple[OwnMetric, ...] = ()
+    progress: TrainingProgress = field(default_factory=TrainingProgress)
 
 
 @dataclass(frozen=True)

@@ -68,8 +68,7 @@ class AtValidation(Callback, abc.ABC):
         yield
 
     def needs_weights_after(self, state: TrainerState, step: int) -> bool:
-        job = state.config.job
-        return step % (job.validate_every or job.save_every) == 0
+        return step % state.config.job.validation_interval == 0
 
     def on_step_end(self, state: TrainerState, end: StepEnd) -> None:
         if state.step == 1:  # The log has a line for each step and no other.
@@ -90,7 +89,10 @@ class Validation(AtValidation):
             return
         loss = end.metrics["validation_loss"]
         data = " ".join(source.dataset.fingerprint for source in state.data.validation.values())
-        loss_to_beat = state.best.loss if state.best and state.best.data == data else math.inf
+        loss_to_beat = state.best.loss if state.best else math.inf
+        if state.best and state.best.data != data:
+            log.info("The validation data is new, so the best step is chosen anew. Step %d is kept.", state.best.step)
+            loss_to_beat = math.inf
         if loss < loss_to_beat:
             state.best = Best(state.step, loss, data)
             state.validations_since_best = 0
@@ -146,6 +148,19 @@ class EarlyStopping(Callback):
 
     def __init__(self, patience: int) -> None:
         self._patience = patience
+
+    @contextlib.contextmanager
+    def during_training(self, state: TrainerState) -> Iterator[None]:
+        interval = state.config.job.validation_interval
+        # The first validation sets the loss to beat, and the one at the last step comes too late.
+        if (self._patience + 1) * interval >= state.config.steps:
+            log.warning(
+                "With a validation every %d steps, --stop-early %d cannot act in %d steps. Lower --validate-every.",
+                interval,
+                self._patience,
+                state.config.steps,
+            )
+        yield
 
     def on_step_end(self, state: TrainerState, end: StepEnd) -> None:
         if end.was_validated and not end.is_last and state.validations_since_best >= self._patience:

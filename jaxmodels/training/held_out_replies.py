@@ -10,6 +10,7 @@ from jaxmodels.data.rows.forms import is_plain_text
 from jaxmodels.data.rows.row import Row
 from jaxmodels.errors import InputError
 from jaxmodels.evaluation.own_metrics import open_metrics
+from jaxmodels.evaluation.reply_functions import TrainingProgress
 from jaxmodels.evaluation.suite import TASKS, OwnTasks
 from jaxmodels.evaluation.task import EvalOptions
 from jaxmodels.inference.runner import Runner
@@ -33,15 +34,16 @@ class SampleReplies(AtValidation):
         if not checkpoint.family.generates:
             raise InputError(f"A {checkpoint.family.name} model writes no replies. Leave out --sample-replies.")
         maker = QuestionMaker(checkpoint, config.batch.max_image_tokens)
+        self._longest_reply = config.longest_reply or _LONGEST_SAMPLE
         self._questions = [
-            _question(maker, dataset.row(number))
+            _question(maker, dataset.row(number), self._longest_reply)
             for dataset in held_out.values()
             for number in range(min(config.job.sample_replies, len(dataset)))
         ]
 
     def measure(self, state: TrainerState) -> dict[str, Any]:
         runner = state.runner()
-        request: Any = {"temperature": 0, "max_new_tokens": _LONGEST_SAMPLE}
+        request: Any = {"temperature": 0, "max_new_tokens": self._longest_reply}
         generations = [runner.generation(question.prompt, request) for question in self._questions]
         replies = runner.replies(generations, len(generations), state.config.batch.size, "Sampling")
         samples = []
@@ -51,9 +53,9 @@ class SampleReplies(AtValidation):
         return {"samples": samples}
 
 
-def _question(maker: QuestionMaker, row: Row) -> Question:
+def _question(maker: QuestionMaker, row: Row, longest_reply: int) -> Question:
     """Plain text has no prompt, so the model continues its first tokens."""
-    question = maker.question(row, _LONGEST_SAMPLE, hands_on_columns=True)
+    question = maker.question(row, longest_reply, hands_on_columns=True)
     if is_plain_text(row):
         return replace(question, prompt=Prompt(question.prompt.token_ids[:_TEXT_PROMPT_TOKENS]))
     return question
@@ -68,13 +70,20 @@ class TaskMetrics(AtValidation):
         if job.validation_task not in (None, *TASKS):
             refuse("validation_task", job.validation_task, f"one of {', '.join(TASKS)}")
         palette = config.segmentation.palette if "palette" in config.segmentation.in_use else None
-        options = EvalOptions(palette=palette, own_metrics=open_metrics(job.validation_metric))
+        self._progress = TrainingProgress(max_steps=config.steps)
+        options = EvalOptions(
+            max_new_tokens=config.longest_reply,
+            palette=palette,
+            own_metrics=open_metrics(job.validation_metric),
+            progress=self._progress,
+        )
         self._scorings = {
             name: OwnTasks(job.validation_task, dataset.as_rows(), options, None, None).scoring(checkpoint)
             for name, dataset in held_out.items()
         }
 
     def measure(self, state: TrainerState) -> dict[str, Any]:
+        self._progress.global_step = state.step
         try:
             with hosts.failing_together():
                 scores = self._scores(state.runner())

@@ -31,6 +31,7 @@ _REPLACES = {
 
 def config_of_job(keywords: Mapping[str, Any]) -> TrainingConfig:
     """Builds the config of `finetune`. With `resume`, the run's record gives whatever the keywords leave out."""
+    TrainingConfig.refuse_unknown(keywords)
     given = {keyword: value for keyword, value in keywords.items() if value is not None}
     if "resume" in given:
         given = _with_recorded(given, os.fspath(given["resume"]))

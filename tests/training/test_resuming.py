@@ -119,6 +119,21 @@ def test_the_best_step_has_a_name(finetune, run, monkeypatch):
     run("inspect", "--ckpt", "unscored/checkpoints/best").assert_refused("no best step")
 
 
+def test_new_validation_data_keeps_the_step_that_was_best_on_the_old(finetune, monkeypatch):
+    losses = iter([9, 1, 5, 4, 3, 2, 1])
+    monkeypatch.setattr(CompiledStep, "validate", lambda *_: {"loss": next(losses), "targets": 1.0})
+    finetune(steps=4, validation_data=TEXT_ROWS[:1], validate_every=2, keep=1)
+    assert jaxmodels.finetune(resume="run", steps=8, validation_data=TEXT_ROWS[1:2]).best_step == 8
+    jaxmodels.finetune(resume="run", steps=12, validation_data=TEXT_ROWS[1:2])
+    assert steps_kept("run") == [2, 4, 8, 12]
+
+
+def test_resume_overrides_the_out_of_a_settings_file(finetune, run):
+    finetune(steps=4)
+    Path("settings.yaml").write_text("out: elsewhere\nsteps: 4")
+    assert run("finetune", "--settings", "settings.yaml", "--resume", "run", "--json").json["out"] == "run"
+
+
 def test_what_cannot_be_resumed_is_refused_and_changes_nothing(finetune, run):
     finetune(steps=4)
     record = Path("run/run.json").read_text()

@@ -1,5 +1,7 @@
 """Callbacks, early stopping, and what is generated at each validation."""
 
+from pathlib import Path
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -50,7 +52,7 @@ def test_a_callback_that_raises_loses_no_step(finetune):
 
 
 def test_early_stopping_counts_validations_across_a_resume(finetune, monkeypatch):
-    losses = iter([9, 5, 6, 1, 2, 3, 4])
+    losses = iter([9, 5, 6, 1, 2, 3, 4, 5, 6, 7, 8])
     monkeypatch.setattr(CompiledStep, "validate", lambda *_: {"loss": next(losses), "targets": 1.0})
     settings = {"steps": 14, "validation_data": TEXT_ROWS[:1], "validate_every": 2, "stop_early": 2}
     with monkeypatch.context() as patch:
@@ -58,6 +60,21 @@ def test_early_stopping_counts_validations_across_a_resume(finetune, monkeypatch
         assert not finetune(**settings).finished
     run = finetune(**settings)
     assert (run.step, run.best_step, run.finished, run.stopped_early) == (10, 6, True, True)
+    assert finetune(**settings | {"resume": run.out, "steps": 20, "stop_early": 0}).step == 20
+    assert sorted(int(step.name) for step in Path(run.out, "checkpoints").iterdir()) == [6, 10, 20]
+
+
+def test_early_stopping_that_could_never_act_gets_a_notice(finetune, capsys):
+    finetune(validation_data=TEXT_ROWS[:1], validate_every=4, stop_early=1)
+    assert "--stop-early 1 cannot act in 8 steps" in capsys.readouterr().err
+
+
+def test_a_metric_gets_the_step_and_replies_of_the_length_asked_for(finetune):
+    def tokens(completion_ids, trainer_state):
+        return [len(ids) + 10 * trainer_state.global_step + 100 * trainer_state.max_steps for ids in completion_ids]
+
+    run = finetune(validation_data=TEXT_ROWS[:1], validation_metric=tokens, max_new_tokens=3)
+    assert run.validation_metrics == {0: {"tokens": 803}, 8: {"tokens": 883}}
 
 
 def test_sample_replies_are_those_of_the_steps_checkpoint(finetune, tmp_path, capsys):

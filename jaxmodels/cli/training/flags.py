@@ -64,7 +64,7 @@ def given_keywords(common: Common, flags: dict[str, Any]) -> dict[str, Any]:
     source_of = click.get_current_context().get_parameter_source
     shared = {name: value for name, value in vars(common).items() if name != "as_json"}
     keywords = {name: value for name, value in (shared | flags).items() if source_of(name) != ParameterSource.DEFAULT}
-    for flag, other in (("steps", "epochs"), ("epochs", "steps")):
+    for flag, other in (("steps", "epochs"), ("epochs", "steps"), ("resume", "out")):
         if source_of(flag) == ParameterSource.COMMANDLINE and source_of(other) == ParameterSource.DEFAULT_MAP:
             del keywords[other]
     return keywords

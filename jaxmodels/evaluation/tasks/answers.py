@@ -64,7 +64,7 @@ class ReplyTask(Task):
             return result
         replies = [_joined(parts) for parts in self._reply_parts]
         texts = [" ".join(as_written(parts, runner.checkpoint)) for parts in self._reply_parts]
-        rollouts = Rollouts(self._asked_rows(), replies, texts)
+        rollouts = Rollouts(self._asked_rows(), replies, texts, self.options.progress)
         return with_own_metrics(result, self.options.own_metrics, rollouts)
 
     def parse(self, row: Row) -> AnsweredRow:

@@ -32,11 +32,12 @@ from jaxmodels.training.config.base import (
     refuse,
     setting,
 )
-from jaxmodels.training.config.objectives import OBJECTIVE_CONFIGS, ObjectiveConfig, SFTConfig
+from jaxmodels.training.config.objectives import OBJECTIVE_CONFIGS, GRPOConfig, ObjectiveConfig, SFTConfig
 from jaxmodels.training.config.other_names import our_keyword_for, pointer
 
 _STEPS_PER_WARMUP_STEP = 20
 NEED_VALIDATION = ("validate_every", "stop_early", "sample_replies", "validation_task", "validation_metric")
+_GENERATE_AT_VALIDATION = ("sample_replies", "validation_task", "validation_metric")
 _NOT_KEYWORDS = {"adapts_only_named", "padding"}
 """Settings that only a run's own history changes."""
 
@@ -303,7 +304,7 @@ class JobConfig(Section):
         range(0), "Write a trace of these steps into the run's folder.", metavar="FIRST:LAST"
     )
     allow_changed_code: bool = setting(False, "Resume even though a reward's code has changed.")
-    stop_early: Count | None = setting(None, "Stop after this many validations without a new lowest loss.")
+    stop_early: CountOrZero = setting(0, "Stop after this many validations without a new lowest loss, or 0 for never.")
     sample_replies: CountOrZero = setting(0, "At each validation, show replies to this many held-out rows.")
     validation_task: str | None = setting(
         None, "At each validation, also score this task of `eval`, such as exact-match or json.", metavar="TASK"
@@ -311,6 +312,7 @@ class JobConfig(Section):
     validation_metric: OneOrSeveral = setting(
         (), "The same for a --metric of `eval`.", multiple=True, metavar="FILE.py:FUNCTION"
     )
+    max_new_tokens: Count | None = setting(None, "The longest reply at a validation.")
     report_to: Annotated[tuple[Literal["wandb", "mlflow"], ...], BeforeValidator(_tracker_names)] = setting(
         (), "Send the metrics to wandb or mlflow.", multiple=True, metavar="NAME"
     )
@@ -318,6 +320,10 @@ class JobConfig(Section):
         setting(())
     )
     """`api/step.py` calls them."""
+
+    @property
+    def validation_interval(self) -> int:
+        return self.validate_every or self.save_every
 
 
 class TrainingConfig(Section):
@@ -360,11 +366,15 @@ class TrainingConfig(Section):
     @classmethod
     def of(cls, **keywords: Any) -> Self:
         """Builds the config from the flags of `finetune`, spelt as Python's keywords."""
+        cls.refuse_unknown(keywords)
+        return cls.from_keywords(keywords)
+
+    @classmethod
+    def refuse_unknown(cls, keywords: Mapping[str, Any]) -> None:
         if unknown := sorted(keywords.keys() - cls.keywords()):
             ours = our_keyword_for(unknown[0], cls.keywords() - {"ckpt"})
             cure = f". {pointer(ours, repr(ours))}" if ours else ""
             raise TypeError(f"finetune() got an unexpected keyword argument {unknown[0]!r}{cure}")
-        return cls.from_keywords(keywords)
 
     @model_validator(mode="after")
     def _has_one_length(self) -> Self:
@@ -393,6 +403,11 @@ class TrainingConfig(Section):
         if self.epochs:
             return max(round(self.epochs * per_epoch), 1)
         return self.steps * self.batch.size
+
+    @property
+    def longest_reply(self) -> int | None:
+        """The limit on a reply at a validation, if the run has one."""
+        return self.objective.max_new_tokens if isinstance(self.objective, GRPOConfig) else self.job.max_new_tokens
 
     @property
     def micro_batch_size(self) -> int:
@@ -432,6 +447,8 @@ def _chosen_objective(keywords: Mapping[str, Any]) -> type[ObjectiveConfig]:
     for config in OBJECTIVE_CONFIGS.values():
         for keyword in config.given_among(keywords):
             owners.setdefault(keyword, []).append(config.name)
+    if any(keywords.get(keyword) for keyword in _GENERATE_AT_VALIDATION):
+        owners.pop("max_new_tokens", None)
     for keyword, names in owners.items():
         if name not in names:
             raise InputError(

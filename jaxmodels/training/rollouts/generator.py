@@ -13,6 +13,7 @@ from jaxmodels.data.batches.prompts import Question, Questions, RepeatedQuestion
 from jaxmodels.data.batches.token_batch import TokenBatch
 from jaxmodels.data.examples.tokens import TokenExample
 from jaxmodels.errors import InputError
+from jaxmodels.evaluation.reply_functions import TrainingProgress
 from jaxmodels.evaluation.written_replies import as_written
 from jaxmodels.inference.engine import Engine
 from jaxmodels.inference.generation import Generation, Reply
@@ -116,7 +117,8 @@ class RolloutGenerator:
         return {"loss": -metrics["reward"], **metrics}
 
     def _rollouts(self, questions: Sequence[Question], replies: Sequence[Reply], step: int) -> Rollouts:
-        return Rollouts(questions, replies, as_written(replies, self._checkpoint), step, self._config.steps)
+        texts = as_written(replies, self._checkpoint)
+        return Rollouts(questions, replies, texts, TrainingProgress(step, self._config.steps))
 
     def _replies(
         self, module: LanguageModel, questions: Sequence[Question], first: int, temperature: float

@@ -194,12 +194,15 @@ class RunFolder:
                 self.position = self._restore(position=ocp.args.JsonRestore())["position"]
             if best := self.position.get("best"):
                 self._retention.best = Best(**best)
+            self._retention.pinned = set(self.position.get("pinned", ()))
+            if self.position.get("stopped_early"):
+                self._retention.pinned.add(self.step)
             with hosts.failing_together(), self._saving():
                 if hosts.is_first():
                     self._note_job()
                     self._metrics = stack.enter_context(contextlib.closing(MetricsLog(self._local, self.step)))
             # All hosts must agree on which checkpoints to delete.
-            self._retention.pinned = hosts.gather(list(self._retention.pinned))[0]
+            self._retention.pinned = set(hosts.gather(list(self._retention.pinned))[0])
             try:
                 yield
             finally:
@@ -234,12 +237,13 @@ class RunFolder:
     ) -> None:
         """Saves asynchronously. It returns once the arrays are on the host, and training goes on meanwhile."""
         weights = state.weights | constants
-        self._retention.best = best
+        self._retention.set_best(best)
+        retained = {"best": best._asdict() if best else None, "pinned": sorted(self._retention.pinned)}
         chunked = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES), weights)
         items = ocp.args.Composite(
             weights=ocp.args.PyTreeSave(weights, save_args=chunked),
             optimizer=ocp.args.PyTreeSave(state.optimizer),
-            position=ocp.args.JsonSave(position | {"best": best._asdict() if best else None}),
+            position=ocp.args.JsonSave(position | retained),
         )
         with hosts.failing_together():
             if hosts.is_first():
@@ -276,7 +280,7 @@ class RunFolder:
         record = Settings.read(self._local / RUN_FILE)
         self.id = record.text("id")
         self.settings = record.section("settings").values
-        self._retention.pinned = final_steps(record)
+        self._retention.pinned |= final_steps(record)
         if self._remote:  # Now, since a checkpoint past the recorded last step would not resume.
             self._remote.upload()
 

@@ -1,7 +1,7 @@
 """Which of a run's checkpoints are kept."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from orbax.checkpoint import checkpoint_managers
@@ -20,8 +20,13 @@ class Retention(checkpoint_managers.PreservationPolicy):
 
     latest: int
     best: Best | None = None
-    pinned: Collection[int] = ()
-    """The steps at which the run had once finished, on which other runs may stand."""
+    pinned: set[int] = field(default_factory=set)
+    """The steps at which the run had once finished or stopped, and those that were best on other validation data."""
+
+    def set_best(self, best: Best | None) -> None:
+        if self.best and best and best.data != self.best.data:
+            self.pinned.add(self.best.step)
+        self.best = best
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         steps = [checkpoint.step for checkpoint in checkpoints]

@@ -191,7 +191,7 @@ def test_a_reward_sees_gemma_4s_thought_and_its_call(settings_of, monkeypatch):
     ],
 )
 def test_the_built_in_rewards(reward, answer, reply, want):
-    rollouts = Rollouts([SimpleNamespace(answers=[answer])], [SimpleNamespace(answer=reply)], [reply], 0, 1)
+    rollouts = Rollouts([SimpleNamespace(answers=[answer])], [SimpleNamespace(answer=reply)], [reply])
     assert open_reward(reward)(rollouts) == [want]
 
 
