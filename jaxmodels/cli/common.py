@@ -148,7 +148,11 @@ def common_flags(
             type=click.Choice(get_args(Quant)),
             help="What clip ranges and weights become.  [default: clamp, or a quantised checkpoint's own]",
         ),
-        flag("mesh", metavar="SIZES", help="Shard over devices, as in data=2,fsdp=2,tensor=2. -1 takes the rest."),
+        flag(
+            "mesh",
+            metavar="SIZES",
+            help="Shard over devices, as in data=2,fsdp=2,context=2,tensor=2. -1 takes the rest.",
+        ),
         flag("pmap", is_flag=True, help="Copy the model to every device, and share out the batch."),
         json_flag,
     )

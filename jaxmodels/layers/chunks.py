@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from jaxmodels.layers.execution import execution, expected_trips
-from jaxmodels.parallel.sharding import constrain, rows_per_device
+from jaxmodels.parallel.sharding import constrain, pieces_as_rows, rows_per_device, whole_rows
 
 ChunkFunction = Callable[..., tuple[Array, Any]]
 """Takes arrays [B, C, ...]. It returns a float32 value for each token, which depends on no other token's entries, and
@@ -28,7 +28,8 @@ _FEWEST_COLUMNS = 8
 
 def map_tokens(function: ChunkFunction, *arrays: Array, needed_columns: Array | None = None) -> tuple[Array, Any]:
     """Returns the function's results [B, S]. Chunks past the first `needed_columns` columns do not run, and give 0."""
-    return _in_chunks(function, arrays, needed_columns, summed=False)
+    results = _in_chunks(function, arrays, needed_columns, summed=False)
+    return jax.tree.map(functools.partial(whole_rows, rows=len(arrays[0])), results)
 
 
 def sum_tokens(function: ChunkFunction, *arrays: Array, needed_columns: Array | None = None) -> tuple[Array, Any]:
@@ -40,6 +41,7 @@ def sum_tokens(function: ChunkFunction, *arrays: Array, needed_columns: Array | 
 def _in_chunks(
     function: ChunkFunction, arrays: tuple[Array, ...], needed_columns: Array | None, *, summed: bool
 ) -> tuple[Array, Any]:
+    arrays = tuple(map(pieces_as_rows, arrays))
     batch, length = arrays[0].shape[:2]
     most_columns = max(execution().loss_tokens // rows_per_device(batch), _FEWEST_COLUMNS)
     chunk_count = -(-length // most_columns)

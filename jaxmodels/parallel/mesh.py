@@ -16,22 +16,23 @@ from jax.sharding import AxisType, Mesh
 from jaxmodels.errors import InputError
 from jaxmodels.progress import log
 
-MESH_AXES = ("data", "fsdp", "tensor")
+MESH_AXES = ("data", "fsdp", "context", "tensor")
 """The axes, from the one that communicates the least to the one that communicates the most."""
 
 
 def parse_mesh(text: str, devices: int) -> dict[str, int]:
-    """Returns the size of each axis. One may be given as -1, which takes the devices that the others leave."""
+    """Returns each axis's size, and `context` only if it is named. A size of -1 takes the devices that are left."""
     stated_sizes: dict[str, int] = {}
     for entry in text.split(","):
         match = re.fullmatch(rf"({'|'.join(MESH_AXES)})=([1-9]\d*|-1)", entry.strip())
         if not match or match[1] in stated_sizes or (match[2] == "-1" and -1 in stated_sizes.values()):
             raise InputError(
-                f"--mesh has '{entry}'. Give each axis once, as in data=2,fsdp=2,tensor=2, and at most one as -1."
+                f"--mesh has '{entry}'. Give each axis once, of {', '.join(MESH_AXES)}, "
+                "as in data=2,fsdp=2,tensor=2, and at most one as -1."
             )
         stated_sizes[match[1]] = int(match[2])
     stated_devices = abs(math.prod(stated_sizes.values()))
-    sizes = {axis: stated_sizes.get(axis, 1) for axis in MESH_AXES}
+    sizes = {axis: stated_sizes.get(axis, 1) for axis in MESH_AXES if axis != "context" or axis in stated_sizes}
     sizes = {axis: math.ceil(devices / stated_devices) if size == -1 else size for axis, size in sizes.items()}
     mesh_devices = math.prod(sizes.values())
     if mesh_devices > devices or (mesh_devices < devices and jax.process_count() > 1):
@@ -60,7 +61,7 @@ def build_mesh(sizes: dict[str, int], devices: Sequence[jax.Device]) -> Mesh:
         across = _across_slices(sizes, _slice_count(devices))
         within = tuple(size // share for size, share in zip(shape, across, strict=True))
         grid = mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
-    return Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * len(shape))
+    return Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(shape))
 
 
 def _slice_count(devices: Sequence[jax.Device]) -> int:

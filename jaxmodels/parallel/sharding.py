@@ -16,14 +16,16 @@ from jaxmodels.parallel.mesh import build_mesh, default_sizes, parse_mesh, spare
 Axes = tuple[str | None, ...]
 Method = TypeVar("Method", bound=Callable[..., Any])
 
+CONTEXT = "context"
 _BATCH_AXES = ("data", "fsdp")
 # Embedding matrices are sharded by rows alone, so that a lookup moves the rows it finds and never the matrix.
 _MESH_AXES_OF = {
-    "embed": ("fsdp",),
+    "embed": ("fsdp", CONTEXT),
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocab": ("fsdp", "tensor"),
     "experts": ("fsdp", "tensor"),
+    "recurrent_heads": ("tensor", CONTEXT),
 }
 
 
@@ -77,9 +79,15 @@ def on_weights_mesh(method: Method) -> Method:
 
 
 def batch_axes(mesh: Mesh | AbstractMesh, rows: int) -> tuple[str, ...] | None:
-    """Returns the mesh axes that a batch of this many rows is sharded over, or None if they do not divide it."""
-    names = tuple(name for name in _BATCH_AXES if name in mesh.shape)
-    return names if names and rows % _device_count(mesh, names) == 0 else None
+    """Returns the mesh axes that a batch of this many rows is sharded over, or None if they do not divide it.
+
+    `context` is among them if there are enough rows, since whole rows need no keys from other devices.
+    """
+    for candidates in (*_BATCH_AXES, CONTEXT), _BATCH_AXES:
+        names = tuple(name for name in candidates if name in mesh.shape)
+        if rows % _device_count(mesh, names) == 0:
+            return names
+    return None
 
 
 def batch_axes_besides(used_axes: tuple[str, ...], mesh: Mesh | AbstractMesh, rows: int) -> tuple[str, ...]:
@@ -114,6 +122,73 @@ def constrain(x: jax.Array, batch_axis: int | None = 0) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, PartitionSpec(*leading_axes, batch_axes(mesh, x.shape[batch_axis])))
 
 
+def pieces_per_row(rows: int, tokens: int) -> int:
+    """Returns over how many devices each of these rows is split in the current trace."""
+    mesh = active_mesh()
+    if mesh is None:
+        return 1
+    row_axes = batch_axes(mesh, rows)
+    if row_axes is None or CONTEXT in row_axes:
+        return 1
+    pieces = mesh.shape.get(CONTEXT, 1)
+    return pieces if tokens % pieces == 0 else 1
+
+
+def token_axes(rows: int, tokens: int) -> tuple[tuple[str, ...] | None, str | None]:
+    """Returns the mesh axes of the first two axes of a decoder's activations [B, T, ...]."""
+    mesh = active_mesh()
+    assert mesh is not None
+    return batch_axes(mesh, rows), CONTEXT if pieces_per_row(rows, tokens) > 1 else None
+
+
+def constrain_tokens(x: jax.Array, batch_axis: int = 0) -> jax.Array:
+    """Is `constrain` for activations [..., B, T, ...], whose tokens may be sharded along `context`."""
+    if active_mesh() is None:
+        return x
+    leading_axes = [None] * batch_axis
+    rows, tokens = x.shape[batch_axis : batch_axis + 2]
+    return jax.lax.with_sharding_constraint(x, PartitionSpec(*leading_axes, *token_axes(rows, tokens)))
+
+
+def constrain_by_heads(x: jax.Array, heads_axis: int) -> jax.Array:
+    """Shards [B, ...] by rows and heads, for a recurrence, whose tokens must stay together."""
+    mesh = active_mesh()
+    if mesh is None:
+        return x
+    rows = batch_axes(mesh, len(x))
+    free_axes = {name: size for name, size in mesh.shape.items() if name not in (rows or ())}
+    heads = _claim_mesh_axes(free_axes, "recurrent_heads", x.shape[heads_axis])
+    between = [None] * (heads_axis - 1)
+    return jax.lax.with_sharding_constraint(x, PartitionSpec(rows, *between, heads or None))
+
+
+def pieces_as_rows(x: jax.Array) -> jax.Array:
+    """Makes a row of each device's piece of the rows [B, T, ...], for work in which no token affects another."""
+    rows, tokens = x.shape[:2]
+    pieces = pieces_per_row(rows, tokens)
+    if pieces == 1:
+        return x
+    return constrain(constrain_tokens(x).reshape(rows * pieces, tokens // pieces, *x.shape[2:]))
+
+
+def whole_rows(x: jax.Array, rows: int) -> jax.Array:
+    """Undoes `pieces_as_rows`."""
+    if len(x) == rows:
+        return x
+    return constrain_tokens(x.reshape(rows, -1, *x.shape[2:]))
+
+
+def head_axes(query_heads: int, key_heads: int) -> tuple[str | None, str | None]:
+    """Returns the mesh axes that attention's query heads and key heads are sharded over, in a `shard_map`."""
+    mesh = active_mesh()
+    shards = mesh.shape.get("tensor", 1) if mesh else 1
+    if shards > 1 and key_heads % shards == 0:
+        return "tensor", "tensor"
+    # One key head serves every share of the query heads.
+    splits_queries = shards > 1 and key_heads == 1 and query_heads % shards == 0
+    return "tensor" if splits_queries else None, None
+
+
 def look_up(take: Callable[[Any, jax.Array], jax.Array], matrix: Any, ids: jax.Array) -> jax.Array:
     """Computes `take(matrix, ids)` for an embedding matrix, which the partitioner would all-gather.
 
@@ -122,6 +197,8 @@ def look_up(take: Callable[[Any, jax.Array], jax.Array], matrix: Any, ids: jax.A
     mesh = active_mesh()
     if mesh is None:
         return take(matrix, ids)
+    if ids.ndim > 1 and pieces_per_row(*ids.shape[:2]) > 1:
+        return whole_rows(look_up(take, matrix, pieces_as_rows(ids)), len(ids))
     vocab_size = len(jax.tree.leaves(matrix)[0])
     vocab_axes = _claim_mesh_axes(dict(mesh.shape), "vocab", vocab_size)
     if not vocab_axes:
@@ -186,6 +263,11 @@ class Devices:
         """The number of shards that a batch is split into."""
         shards = math.prod(self.mesh.shape.get(name, 1) for name in _BATCH_AXES) if self.mesh else 1
         return shards * jax.process_count() if self.pmap else shards
+
+    @property
+    def context_shards(self) -> int:
+        """The number of devices that share each shard of a batch."""
+        return self.mesh.shape.get(CONTEXT, 1) if self.mesh else 1
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         """Enters the mesh, which makes `constrain` act. Under pmap it does nothing, since pmap fails inside a mesh."""

@@ -10,6 +10,9 @@ import numpy as np
 from jaxmodels.data.examples.shapes import MediaShapes
 from jaxmodels.data.examples.tokens import TokenExample
 
+LENGTH_MULTIPLE = 128
+"""What a row that is longer than this is padded to a multiple of."""
+
 
 class TokenBatch(NamedTuple):
     """A batch of sequences. Each row holds up to M frames of each group of media.
@@ -58,7 +61,7 @@ class Span(NamedTuple):
 
 def padded_length(inputs: int) -> int:
     """Rounds a length up to a multiple that the attention kernels take."""
-    multiple = 128 if inputs > 128 else 16
+    multiple = LENGTH_MULTIPLE if inputs > LENGTH_MULTIPLE else 16
     return max(math.ceil(inputs / multiple), 1) * multiple
 
 

@@ -4,7 +4,7 @@ The choice follows the platform being compiled for, not the host's, since TPU pr
 """
 
 from jaxmodels.layers.backend.attention import attend
-from jaxmodels.layers.backend.compiler import COMPILER_OPTIONS, gradients_together, materialized
+from jaxmodels.layers.backend.compiler import COMPILER_OPTIONS, gradients_together, materialized, step_compiler_options
 from jaxmodels.layers.backend.convolutions import Padding, convolve, convolve_depthwise, convolve_doubled
 from jaxmodels.layers.backend.cpu_attention import MASKED
 from jaxmodels.layers.backend.grouped_weights import project_grouped
@@ -28,5 +28,6 @@ __all__ = [
     "project_grouped",
     "project_scaled",
     "solve_unit_lower",
+    "step_compiler_options",
     "weighted_sum",
 ]

@@ -15,12 +15,13 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxmodels.layers.backend import cpu_attention, kernels
 from jaxmodels.layers.backend.compiler import by_platform
+from jaxmodels.layers.backend.context_attention import across_context
 from jaxmodels.layers.backend.cpu_attention import MASKED
 from jaxmodels.layers.backend.mask import AttentionMask
 from jaxmodels.layers.backend.matmul import contract
 from jaxmodels.layers.execution import KEPT_WITHOUT_REMAT, execution, kept
 from jaxmodels.layers.places import put_places, take_places
-from jaxmodels.parallel.sharding import rows_per_device
+from jaxmodels.parallel.sharding import pieces_per_row, rows_per_device
 
 # A smaller block wastes fewer scores outside the window, and copies each key into more bands.
 _SMALLEST_BLOCK = 32
@@ -48,6 +49,8 @@ def attend(queries: Array, keys: Array, values: Array, mask: AttentionMask, scal
             return _to_cache(queries, keys, values, mask, scale)
         if mask.query_places is not None:
             return kept(_from_places(queries, keys, values, mask, scale))
+        if mask.causal and pieces_per_row(*queries.shape[:2]) > 1:
+            return across_context(functools.partial(attend, scale=scale), queries, keys, values, mask)
         return kept(_in_order(queries, keys, values, mask, scale))
 
 

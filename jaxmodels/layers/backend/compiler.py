@@ -1,5 +1,6 @@
 """Steering XLA, and choosing an implementation for each platform."""
 
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -19,6 +20,16 @@ COMPILER_OPTIONS = {
     # Scratch memory is mapped afresh in every call, at a quarter of a second a gigabyte.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
+
+# JAX's guide to GPU performance gives this one, which lets a layer's weights arrive while the layer before it runs.
+_LATENCY_HIDING = "xla_gpu_enable_latency_hiding_scheduler"
+
+
+def step_compiler_options(platform: str | None, device_count: int) -> dict[str, Any]:
+    """Returns the options for a training step. A choice in the user's `XLA_FLAGS` stands."""
+    if platform != "cuda" or device_count == 1 or _LATENCY_HIDING in os.environ.get("XLA_FLAGS", ""):
+        return COMPILER_OPTIONS
+    return COMPILER_OPTIONS | {_LATENCY_HIDING: True}
 
 
 def by_platform(*arguments: Any, default: Callable[..., Any], **choices: Callable[..., Any]) -> Any:

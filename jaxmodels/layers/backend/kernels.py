@@ -20,7 +20,7 @@ from jax.tree_util import PyTreeDef
 from jaxmodels.errors import first_line
 from jaxmodels.layers.backend.mask import AttentionMask
 from jaxmodels.layers.execution import KEPT, execution
-from jaxmodels.parallel.sharding import active_mesh, batch_axes
+from jaxmodels.parallel.sharding import active_mesh, batch_axes, head_axes
 from jaxmodels.progress import log
 
 Kernel = Callable[..., Array]
@@ -193,12 +193,9 @@ def _on_each_chip(kernel: Kernel, queries: Array, keys: Array, values: Array, ma
     mesh = active_mesh()
     if mesh is None:
         return kernel(queries, keys, values, mask)
-    tensor_shards = mesh.shape.get("tensor", 1)
     rows = batch_axes(mesh, len(queries))
-    split_keys = tensor_shards > 1 and keys.shape[1] % tensor_shards == 0
-    # One key head serves every share of the query heads.
-    split_queries = split_keys or (tensor_shards > 1 and keys.shape[1] == 1 and queries.shape[2] % tensor_shards == 0)
-    query_spec = PartitionSpec(rows, None, "tensor" if split_queries else None)
-    key_spec = PartitionSpec(rows, "tensor" if split_keys else None)
+    query_heads, key_heads = head_axes(queries.shape[2], keys.shape[1])
+    query_spec = PartitionSpec(rows, None, query_heads)
+    key_spec = PartitionSpec(rows, key_heads)
     specs = (query_spec, key_spec, key_spec, PartitionSpec(rows))
     return jax.shard_map(kernel, in_specs=specs, out_specs=query_spec, check_vma=False)(queries, keys, values, mask)

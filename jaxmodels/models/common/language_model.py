@@ -25,7 +25,7 @@ from jaxmodels.layers.projection.token_rows import token_rows_of
 from jaxmodels.layers.specs import AttentionSpec
 from jaxmodels.layers.variables import named
 from jaxmodels.models.common.config import DecoderConfig, LanguageConfig
-from jaxmodels.parallel.sharding import constrain, on_weights_mesh
+from jaxmodels.parallel.sharding import constrain_tokens, on_weights_mesh
 
 # While all the MLPs together have no more activations than this, the matmuls' results take about a gigabyte, and the
 # default remat keeps them.
@@ -253,13 +253,13 @@ def _batch_axis(x: Array) -> int:
 
 
 def _call(layer: Layer, x: Array, inputs: LayerInputs, state: LayerState) -> tuple[Array, LayerState]:
-    x, state = layer(constrain(x, _batch_axis(x)), inputs, state)
-    return constrain(x, _batch_axis(x)), state
+    x, state = layer(constrain_tokens(x, _batch_axis(x)), inputs, state)
+    return constrain_tokens(x, _batch_axis(x)), state
 
 
 def _make_keys_values(layer: Layer, x: Array, inputs: LayerInputs, state: LayerState) -> LayerState:
     assert isinstance(layer.attn, Attention)  # `trunk_depth` includes a last DeltaNet in the trunk.
-    attention_input = layer.attention_input(constrain(x, _batch_axis(x)))
+    attention_input = layer.attention_input(constrain_tokens(x, _batch_axis(x)))
     return layer.attn.with_keys_values(attention_input, inputs, state)
 
 

@@ -15,6 +15,7 @@ from jaxmodels.layers.execution import executing
 from jaxmodels.layers.loss import logprobs_from_logits
 from jaxmodels.layers.places import put_places, take_places
 from jaxmodels.models.common.language_model import LanguageModel, Trunk
+from jaxmodels.parallel.sharding import pieces_per_row
 
 
 class Targets(NamedTuple):
@@ -30,7 +31,10 @@ class Targets(NamedTuple):
     @classmethod
     def of(cls, ids: Array, places: Array | None = None) -> Self:
         """Takes each token's target [B, T] or -1, and any `places` [B, S] that the host has found to cover them."""
-        length = ids.shape[1]
+        rows, length = ids.shape
+        if pieces_per_row(rows, length) > 1:
+            # Targets lie in runs, so a few devices would send them to all the others.
+            return cls(ids, None, length)
         if places is None:
             places = jnp.argsort(ids < 0, axis=1, stable=True)
             gathered_ids = take_places(ids, places)

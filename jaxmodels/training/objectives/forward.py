@@ -11,7 +11,7 @@ from jaxmodels.data.batches.media_groups import kind_of
 from jaxmodels.data.batches.token_batch import TokenBatch
 from jaxmodels.models.common.language_model import LanguageModel, SoftTokens, Trunk, with_soft_tokens
 from jaxmodels.models.common.targets import LazyLogits, Targets, logprobs_of
-from jaxmodels.parallel.sharding import constrain
+from jaxmodels.parallel.sharding import constrain, constrain_tokens
 
 
 def targets_of(batch: TokenBatch) -> Targets:
@@ -54,7 +54,7 @@ def _soft_tokens(module: LanguageModel, batch: TokenBatch) -> SoftTokens | None:
         frames, tokens = jnp.unstack(batch.soft_token_indices[group], axis=-1)
         # Each position picks one soft token of one of its own row's frames.
         values = jax.vmap(lambda of_row, frame, token: of_row[frame, token])(encoded, frames, tokens)
-        of_group = SoftTokens(_sequences(batch, values), _sequences(batch, frames >= 0))
+        of_group = SoftTokens(constrain_tokens(_sequences(batch, values)), _sequences(batch, frames >= 0))
         if soft is None:
             soft = of_group
         else:

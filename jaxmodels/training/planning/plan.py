@@ -13,7 +13,8 @@ from jaxmodels.checkpoint.sources.catalogue import releases
 from jaxmodels.data.index import IndexedDataset
 from jaxmodels.data.sources.opening import open_rows
 from jaxmodels.errors import InputError
-from jaxmodels.parallel.sharding import Devices
+from jaxmodels.parallel.mesh import parse_mesh
+from jaxmodels.parallel.sharding import CONTEXT, Devices
 from jaxmodels.progress import elapsed_time, log
 from jaxmodels.training.config.objectives import GRPOConfig
 from jaxmodels.training.config.training import TrainingConfig
@@ -88,9 +89,10 @@ def plan_run(
 
 
 def _with_default_batch(config: TrainingConfig, chips: int) -> TrainingConfig:
-    """By default each chip takes one row, as far as GRPO's groups allow."""
+    """By default each chip takes one row, or one piece of a row under `context`, as far as GRPO's groups allow."""
+    pieces = parse_mesh(config.job.mesh, chips).get(CONTEXT, 1) if config.job.mesh else 1
     group_size = config.objective.num_generations if isinstance(config.objective, GRPOConfig) else 1
-    size = math.lcm(chips * config.job.accumulate, group_size)
+    size = math.lcm(chips // pieces * config.job.accumulate, group_size)
     return config.replace(batch=config.batch.with_defaults(size=size))
 
 

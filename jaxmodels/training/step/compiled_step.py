@@ -15,11 +15,13 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxmodels.checkpoint.read.load import place
+from jaxmodels.data.batches.token_batch import LENGTH_MULTIPLE
 from jaxmodels.errors import InputError
-from jaxmodels.layers.backend import COMPILER_OPTIONS
+from jaxmodels.layers.backend import step_compiler_options
 from jaxmodels.layers.execution import ExecutionOptions
 from jaxmodels.layers.variables import dtype_of, named_variables, sharding_of
 from jaxmodels.parallel.sharding import Devices, batch_axes
+from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.objectives.base import Objective
 from jaxmodels.training.reference import PREFIX, ReferenceModel
 from jaxmodels.training.step.fitting import Fitted, Fitter, MemoryBudget, OutOfMemory, is_out_of_memory
@@ -29,11 +31,20 @@ from jaxmodels.training.step.train_step import AnyBatch, Arrays, StepInputs, Ste
 from jaxmodels.training.trainable import TrainableModel
 
 
-def check_batch(batch_size: int, accumulate: int, devices: Devices) -> None:
-    if batch_size % (multiple := accumulate * devices.batch_shards):
+def check_batch(config: TrainingConfig, devices: Devices) -> None:
+    """Refuses a batch that the devices cannot share evenly."""
+    accumulate = config.job.accumulate
+    if config.batch.size % (multiple := accumulate * devices.batch_shards):
         raise InputError(
-            f"A batch of {batch_size} does not divide into {accumulate} micro-batches over {devices}. "
+            f"A batch of {config.batch.size} does not divide into {accumulate} micro-batches over {devices}. "
             f"Give a --batch-size that is a multiple of {multiple}."
+        )
+    takes_whole_rows = config.micro_batch_size % (devices.batch_shards * devices.context_shards) == 0
+    length = config.batch.sequence_length or LENGTH_MULTIPLE
+    if not takes_whole_rows and length % devices.context_shards:
+        raise InputError(
+            f"The rows do not divide over context={devices.context_shards}. "
+            f"Give a --sequence-length that is a multiple of {devices.context_shards}."
         )
 
 
@@ -51,7 +62,7 @@ class CompiledStep:
         """`memory` is that of a chip which is only compiled for."""
         self.config = config = objective.config
         accumulate = config.job.accumulate
-        check_batch(config.batch.size, accumulate, devices)
+        check_batch(config, devices)
         assert devices.mesh is not None
         self.mesh: Mesh = devices.mesh
         self.model = model
@@ -91,7 +102,7 @@ class CompiledStep:
             budget = MemoryBudget.of(device, self.resident_bytes)
         self.train_step = replace(self.train_step, options=ExecutionOptions.for_device(device, budget.total))
         # Under pmap, the trace is already one device's.
-        shards = 1 if devices.pmap else devices.batch_shards
+        shards = 1 if devices.pmap else devices.batch_shards * devices.context_shards
         self.fitter = Fitter(self.train_step.options, config.job.remat, budget, shards)
         self._train = functools.cache(self._transformed_step)
         self._options_of: dict[Hashable, ExecutionOptions] = {}
@@ -113,7 +124,7 @@ class CompiledStep:
             out_shardings=(self._shardings, self._replicated),
             donate_argnums=0,
             keep_unused=True,  # An idle tower takes memory too, and must count in the figures that `plan` reads.
-            compiler_options=COMPILER_OPTIONS,
+            compiler_options=step_compiler_options(options.platform, self.mesh.size),
         )
 
     def transform(self, function: Callable[[Arrays, Arrays, AnyBatch], Any]) -> Callable[..., Any]:
