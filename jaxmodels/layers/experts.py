@@ -1,34 +1,38 @@
 """The parts of a dropless mixture of experts, which computes only the experts that a family's router picks.
 
-Each expert takes its own tokens a block at a time, in a loop whose length depends on the routing. Over a mesh, the
+An accelerator runs many tokens through grouped products, and a CPU or a few tokens go through a loop. Over a mesh, the
 experts stay where they are and the tokens are sent to them. Axes: B batch, T tokens, R all rows' tokens,
 D hidden size, E experts.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
-from jax.custom_derivatives import CustomVJPPrimal
 from jax.sharding import PartitionSpec
-from jax.tree_util import PyTreeDef
 
-from jaxmodels.layers.execution import expected_trips
+from jaxmodels.layers.backend.expert_blocks import PaddedBlocks
+from jaxmodels.layers.backend.expert_loop import run_in_loop
+from jaxmodels.layers.backend.expert_slots import Grouping, mean_load
+from jaxmodels.layers.execution import KEPT, execution
 from jaxmodels.layers.feed_forward import FeedForward
 from jaxmodels.layers.projection.einsum import Einsum, linear
+from jaxmodels.layers.projection.weight_types import FloatWeight
+from jaxmodels.layers.ragged_experts import RaggedGroups, suits_ragged_products
 from jaxmodels.layers.specs import ExpertsSpec
 from jaxmodels.layers.stacked import stack_of
 from jaxmodels.layers.variables import keep_float32
 from jaxmodels.parallel.sharding import active_mesh, batch_axes_besides, constrain, expert_axes
 
-Carry = TypeVar("Carry")
-
-_SMALLEST_BLOCK = 8
-_LARGEST_BLOCK = 512
+# Grouped products read every expert, which pays only if nearly all of them get tokens.
+_LEAST_GROUPED_LOAD = 8
+# Each chunk of tokens reads the experts again, so the loop is faster than smaller chunks.
+_LEAST_CHUNK_LOAD = 64
 
 
 class ExpertLoad(NamedTuple):
@@ -77,20 +81,16 @@ def load_balancing_loss(loads: Sequence[ExpertLoad]) -> Array:
 
 
 def run_experts(experts: FeedForward, spec: ExpertsSpec, x: Array, routing_weights: Array) -> Array:
-    """Sums the experts' outputs for x [B, T, D] by their routing weights, and runs none whose weight is 0."""
+    """Sums the experts' outputs for x [B, T, D] by their routing weights, which are 0 for all but a token's top_k."""
     weights, structure = jax.tree.flatten(experts)
     x = constrain(x)
     routing_weights = constrain(routing_weights)
 
     def run_local_experts(weights: list[Array], x: Array, routing_weights: Array) -> Array:
         rows = x.reshape(-1, x.shape[-1])
-        mean_load = -(-len(rows) * spec.top_k // spec.count)
-        power_of_two = 1 << (mean_load - 1).bit_length()
-        block_size = min(max(power_of_two, _SMALLEST_BLOCK), _LARGEST_BLOCK, len(rows))
-        # Loads vary, so an expert whose mean load is a whole block needs a second one about half of the time.
-        usual_blocks = round(routing_weights.shape[-1] * max(mean_load / block_size + 0.5, 1))
-        with expected_trips(usual_blocks):
-            return _mix(structure, block_size, weights, rows, routing_weights.reshape(len(rows), -1)).reshape(x.shape)
+        local_experts = jax.tree.unflatten(structure, weights)
+        with jax.named_scope("experts"):
+            return _run_on_device(local_experts, spec, rows, routing_weights.reshape(len(rows), -1)).reshape(x.shape)
 
     mesh = active_mesh()
     if mesh is None:
@@ -110,101 +110,56 @@ def run_experts(experts: FeedForward, spec: ExpertsSpec, x: Array, routing_weigh
     return constrain(sharded(weights, x, routing_weights))
 
 
-class _Block(NamedTuple):
-    """One expert's weights, and a block of the tokens that are routed to it."""
+def _run_on_device(experts: FeedForward, spec: ExpertsSpec, x: Array, routing_weights: Array) -> Array:
+    """Takes x [R, D], and the routing weights [R, E] of the experts that this device holds."""
+    grouping = _fitting_grouping(experts, spec, x)
+    if grouping is None:
+        return run_in_loop(experts, x, routing_weights, mean_load(spec, len(x)))
+    if grouping.tokens == len(x):
+        return _run_grouped(grouping, experts, x, routing_weights)
 
-    weights: list[Array]
-    x: Array
-    routing_weights: Array
+    def in_chunks(array: Array) -> Array:
+        padded = jnp.pad(array, ((0, -len(array) % grouping.tokens), (0, 0)))
+        return padded.reshape(-1, grouping.tokens, array.shape[-1])
 
-
-class _Differentiable(NamedTuple):
-    """The inputs of `_mix` that get a gradient, or those gradients."""
-
-    trained_weights: dict[int, Array]
-    x: Array
-    routing_weights: Array
-
-
-def _loop_over_blocks(
-    routing_weights: Array, block_size: int, body: Callable[[Array, Array, Carry], Carry], initial: Carry
-) -> Carry:
-    """Calls `body(expert, rows, carry)` for each block. A block that is not full ends in rows past the last."""
-    routed_so_far = jnp.cumsum(routing_weights.T != 0, axis=1)  # [E, R]
-    block_counts = -(-routed_so_far[:, -1] // block_size)
-    block_ends = jnp.cumsum(block_counts)
-
-    def step(number: Array, carry: Carry) -> Carry:
-        expert = jnp.sum(block_ends <= number)
-        number_within_expert = number - block_ends[expert] + block_counts[expert]
-        ranks = number_within_expert * block_size + jnp.arange(block_size)
-        rows = jnp.sum(routed_so_far[expert] <= ranks[:, None], axis=1)
-        return body(expert, rows, carry)
-
-    return lax.fori_loop(0, block_ends[-1], step, initial)
+    run = jax.checkpoint(functools.partial(_run_grouped, grouping), prevent_cse=False)
+    chunks = lax.map(lambda chunk: run(experts, *chunk), (in_chunks(x), in_chunks(routing_weights)))
+    return chunks.reshape(-1, x.shape[-1])[: len(x)]
 
 
-def _take_block(weights: list[Array], x: Array, routing_weights: Array, expert: Array, rows: Array) -> _Block:
-    block_routing = routing_weights.at[rows, expert].get(mode="fill", fill_value=0)
-    return _Block([stack[expert] for stack in weights], x.at[rows].get(mode="clip"), block_routing)
+def _run_grouped(grouping: Grouping, experts: FeedForward, x: Array, routing_weights: Array) -> Array:
+    # The backward pass gathers again, since the copies of tokens and weights are larger than all else in a layer.
+    run = jax.checkpoint(grouping.run, policy=jax.checkpoint_policies.save_only_these_names(KEPT))
+    total, has_no_slot = run(experts, x, routing_weights)
+    if grouping.planned_choices < grouping.most_choices:
+        remaining_weights = jnp.where(has_no_slot, routing_weights, 0)
+        total += run_in_loop(experts, x, remaining_weights, mean_load(grouping.spec, len(x)), is_usually_idle=True)
+    return total.astype(x.dtype)
 
 
-def _run_block(structure: PyTreeDef, block: _Block) -> Array:
-    expert = jax.tree.unflatten(structure, block.weights)
-    return expert(block.x) * block.routing_weights[:, None]
+def _fitting_grouping(experts: FeedForward, spec: ExpertsSpec, x: Array) -> Grouping | None:
+    """Returns the grouped products for as many tokens at once as the memory allows, or None if the loop is better."""
+    # `quantize` wraps the projections to watch their inputs, and must see only the experts that tokens choose.
+    is_watched = not all(isinstance(einsum, Einsum) for einsum in (experts.gating_einsum, experts.linear))
+    if is_watched or mean_load(spec, len(x)) < _LEAST_GROUPED_LOAD:
+        return None
+    (local_experts,) = experts.linear.stack_shape
+    kind = RaggedGroups if suits_ragged_products(experts) else PaddedBlocks
+    most_chunks = max(mean_load(spec, len(x)) // _LEAST_CHUNK_LOAD, 1)
+    for chunk_count in range(1, most_chunks + 1):
+        grouping = kind(spec, local_experts, math.ceil(len(x) / chunk_count))
+        if _working_values(experts, grouping) * x.dtype.itemsize <= execution().expert_bytes:
+            return grouping
+    return None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _mix(structure: PyTreeDef, block_size: int, weights: list[Array], x: Array, routing_weights: Array) -> Array:
-    """Sums the experts' outputs for x [R, D] by their routing weights [R, E]. JAX cannot differentiate this loop."""
-
-    def add_block(expert: Array, rows: Array, total: Array) -> Array:
-        block = _take_block(weights, x, routing_weights, expert, rows)
-        return total.at[rows].add(_run_block(structure, block), mode="drop")
-
-    return _loop_over_blocks(routing_weights, block_size, add_block, jnp.zeros(x.shape, jnp.float32)).astype(x.dtype)
-
-
-def _mix_forward(
-    structure: PyTreeDef,
-    block_size: int,
-    weights: list[CustomVJPPrimal],
-    x: CustomVJPPrimal,
-    routing_weights: CustomVJPPrimal,
-) -> tuple[Array, tuple[list[Array], _Differentiable]]:
-    all_weights = [weight.value for weight in weights]
-    # Frozen experts get no gradient, which would be as large as they are.
-    trained_weights = {index: weight.value for index, weight in enumerate(weights) if weight.perturbed}
-    y = _mix(structure, block_size, all_weights, x.value, routing_weights.value)
-    return y, (all_weights, _Differentiable(trained_weights, x.value, routing_weights.value))
-
-
-def _mix_backward(
-    structure: PyTreeDef, block_size: int, saved: tuple[list[Array], _Differentiable], gradient: Array
-) -> tuple[list[Array | None], Array, Array]:
-    weights, inputs = saved
-
-    def add_block(expert: Array, rows: Array, totals: _Differentiable) -> _Differentiable:
-        block = _take_block(weights, inputs.x, inputs.routing_weights, expert, rows)
-
-        def run(trained_weights: dict[int, Array], x: Array, routing_weights: Array) -> Array:
-            merged_weights = [trained_weights.get(index, weight) for index, weight in enumerate(block.weights)]
-            return _run_block(structure, _Block(merged_weights, x, routing_weights))
-
-        trained_weights = {index: block.weights[index] for index in inputs.trained_weights}
-        _, pull_back = jax.vjp(run, trained_weights, block.x, block.routing_weights)
-        block_gradient = gradient.at[rows].get(mode="clip").astype(jnp.float32)
-        weight_gradients, x_gradient, routing_gradient = pull_back(block_gradient)
-        return _Differentiable(
-            jax.tree.map(lambda total, term: total.at[expert].add(term), totals.trained_weights, weight_gradients),
-            totals.x.at[rows].add(x_gradient, mode="drop"),
-            totals.routing_weights.at[rows, expert].add(routing_gradient, mode="drop"),
-        )
-
-    zeros = jax.tree.map(lambda array: jnp.zeros(array.shape, jnp.float32), inputs)
-    totals = _loop_over_blocks(inputs.routing_weights, block_size, add_block, zeros)
-    totals = jax.tree.map(lambda total, array: total.astype(array.dtype), totals, inputs)
-    return [totals.trained_weights.get(index) for index in range(len(weights))], totals.x, totals.routing_weights
-
-
-_mix.defvjp(_mix_forward, _mix_backward, symbolic_zeros=True)
+def _working_values(experts: FeedForward, grouping: Grouping) -> int:
+    """Counts each projection's inputs and outputs, and the weights that are gathered or dequantised for it."""
+    total = 0
+    for einsum in (experts.gating_einsum, experts.linear):
+        inputs = math.prod(einsum.input_shape)
+        outputs = math.prod(einsum.output_shape)
+        is_quantized = not isinstance(einsum.weight(einsum.weight_name), FloatWeight)
+        copied_experts = grouping.gathered_experts + is_quantized * grouping.local_experts
+        total += grouping.slot_count * (inputs + outputs) + copied_experts * inputs * outputs
+    return total

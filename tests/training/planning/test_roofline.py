@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import pytest
 from flax import nnx
 
+from jaxmodels.layers.execution import ExecutionOptions, executing
 from jaxmodels.layers.experts import make_experts, run_experts
 from jaxmodels.layers.specs import ExpertsSpec
 from jaxmodels.training.planning.gpu_node import GpuNode
@@ -55,6 +56,23 @@ def test_the_experts_loop_of_traced_length_is_not_free_in_either_pass():
     # The backward pass runs each block's MLP again.
     routed = 3 * 2 * 2048 * 4 * 3 * 512 * 256
     assert 1 <= priced(jax.grad(total), *shapes).flops / routed <= 1.5
+
+
+@needs_gpu_compiler
+def test_the_experts_padded_blocks_are_priced_with_their_padding():
+    spec = ExpertsSpec(count=16, top_k=4, intermediate_size=256)
+    experts = nnx.eval_shape(lambda: make_experts(512, spec, jax.nn.silu, nnx.Rngs(0)))
+
+    def total(x, experts, routing):
+        with executing(ExecutionOptions()):
+            return jnp.square(run_experts(experts, spec, x, routing)).sum()
+
+    shapes = jax.ShapeDtypeStruct((1, 2048, 512), jnp.bfloat16), experts, jax.ShapeDtypeStruct((1, 2048, 16), "f")
+    found = priced(jax.grad(total), *shapes)
+    # There are as many spare blocks as first ones, and the backward pass repeats no matmul.
+    routed = 2 * 2 * 2048 * 4 * 3 * 512 * 256
+    assert found.flops / routed == pytest.approx(2, rel=0.01)
+    assert found.kernels < 100
 
 
 @needs_gpu_compiler
