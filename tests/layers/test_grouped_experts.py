@@ -101,10 +101,11 @@ def platform(request, monkeypatch):
     ("kind", "mesh", "options"),
     [
         pytest.param({}, None, {}, id="all weights"),
-        pytest.param({}, None, {"expert_bytes": 2 << 20}, id="in chunks"),
+        pytest.param({}, None, {"expert_bytes": 2 << 20}, id="in chunks", marks=pytest.mark.slow),
         pytest.param({}, "data=2,fsdp=2,tensor=2", {}, id="all weights on a mesh", marks=pytest.mark.slow),
         pytest.param({"quant": "int4", "lora": True}, "fsdp=4", {}, id="int4 lora on a mesh"),
-        pytest.param({"quant": "int8", "lora": True}, None, {}, id="int8 lora"),
+        pytest.param({"quant": "int8", "lora": True}, None, {}, id="int8 lora", marks=pytest.mark.slow),
+        pytest.param({}, "fsdp=4", {"expert_bytes": 1 << 20}, id="in chunks on a mesh", marks=pytest.mark.slow),
         pytest.param({"clipped": True}, None, {}, id="clip ranges", marks=pytest.mark.slow),
     ],
 )
@@ -141,6 +142,12 @@ def test_the_loop_is_kept_where_grouped_products_do_not_pay(platform, settings):
     assert "top_k" not in program
 
 
+def test_grouped_products_take_chunks_of_tokens_where_all_do_not_fit(platform):
+    program = lowered(platform, FLOAT_EXPERTS, expert_bytes=1 << 20)
+    assert "stablehlo.while" in program
+    assert "top_k" in program
+
+
 def test_quantize_sees_the_inputs_of_only_the_chosen_experts():
     observer = importance_observer(FLOAT_EXPERTS, ["gating_einsum", "linear"])
     jax.jit(by_routing)(observer.module, X, ROUTINGS["all to one device"])
@@ -153,6 +160,7 @@ def test_a_cpu_keeps_the_loop():
     assert "top_k" not in str(program)
 
 
+@pytest.mark.parametrize("platform", ["tpu"], indirect=True)  # A TPU then takes a GPU's blocks.
 def test_dropout_reaches_the_adapters_of_first_and_spare_blocks(platform):
     experts = experts_with(lora=True)
     dropping = nnx.clone(experts)
