@@ -29,11 +29,13 @@ class ExecutionOptions:
     remat: Remat | None = None
     """None leaves the choice to each stack of layers, where the device's memory is not known."""
     kernels: bool = True
-    """Whether attention may use splash or cuDNN."""
+    """Whether attention may use splash or cuDNN, and experts a TPU's ragged products."""
     loss_tokens: int = 1024
     """How many tokens' logits a device holds at once."""
     attention_scores: int = 1 << 26
     """How many attention scores a device holds at once, where no kernel hides them."""
+    expert_bytes: int = 2 << 30
+    """How much the experts' grouped products may hold at once. Where that is too little, experts run in a loop."""
     prefill_tokens: int = 512
     """The length of the chunks in which a prompt is read."""
     frames: int = 8
@@ -42,7 +44,7 @@ class ExecutionOptions:
     @classmethod
     def for_platform(cls, platform: str) -> Self:
         if platform == "cpu":  # Small chunks keep a CPU busy, and fit its caches better.
-            return cls(loss_tokens=128, attention_scores=1 << 28, prefill_tokens=128, frames=1)
+            return cls(loss_tokens=128, attention_scores=1 << 28, expert_bytes=0, prefill_tokens=128, frames=1)
         return cls()
 
     @classmethod
@@ -51,6 +53,7 @@ class ExecutionOptions:
         options = replace(cls.for_platform(device.platform), device=device)
         if memory is None:
             return options
+        options = replace(options, expert_bytes=memory // 8)
         return replace(options, attention_scores=memory // 256, loss_tokens=1024 if memory >= 24 << 30 else 512)
 
     @property

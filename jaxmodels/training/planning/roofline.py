@@ -24,6 +24,7 @@ _COLLECTIVE = re.compile(r"all-gather|all-reduce|reduce-scatter|all-to-all|colle
 _PARTS = {
     "towers": r"_tower\b",
     "attention": r"\battention\b",
+    "experts": r"\bexperts\b",
     "head and loss": r"\b(head|loss)\b",
     "layers": r"\blayer_\d+|\bstacked_layers\b",
     "optimiser": r"\boptimizer\b",

@@ -78,7 +78,7 @@ class Fitter:
         self.candidates = [replace(options, remat=level) for level in levels[first:]]
         if budget.total is not None:
             lean = replace(self.candidates[-1], loss_tokens=_LEAN_LOSS_TOKENS, attention_scores=_LEAN_ATTENTION_SCORES)
-            self.candidates.append(lean)
+            self.candidates.append(replace(lean, expert_bytes=0))
 
     def fit(self, trace: Callable[[ExecutionOptions], jax.stages.Traced]) -> Fitted:
         """Compiles the first candidate that fits, or else the last. `trace` traces the step with some options."""
