@@ -27,7 +27,15 @@ from jaxmodels.layers.ragged_experts import RaggedGroups, suits_ragged_products
 from jaxmodels.layers.specs import ExpertsSpec
 from jaxmodels.layers.stacked import stack_of
 from jaxmodels.layers.variables import keep_float32
-from jaxmodels.parallel.sharding import active_mesh, batch_axes_besides, constrain, expert_axes
+from jaxmodels.parallel.sharding import (
+    active_mesh,
+    batch_axes_besides,
+    constrain,
+    constrain_tokens,
+    expert_axes,
+    pieces_as_rows,
+    whole_rows,
+)
 
 # Grouped products read every expert, which pays only if nearly all of them get tokens.
 _LEAST_GROUPED_LOAD = 8
@@ -65,7 +73,7 @@ def make_experts(
 
 def route(logits: Array, top_k: int, real: Array) -> tuple[Array, ExpertLoad]:
     """Returns routing weights [B, T, E], a softmax over each token's best experts. Padding, not `real`, gets none."""
-    scores, chosen = lax.top_k(constrain(logits), top_k)
+    scores, chosen = lax.top_k(constrain_tokens(logits), top_k)
     choices = jax.nn.one_hot(chosen, logits.shape[-1]) * real[..., None, None]
     probabilities = jnp.where(real[..., None], jax.nn.softmax(logits), 0)
     load = ExpertLoad(real.sum(), choices.sum(axis=(0, 1, 2)), probabilities.sum(axis=(0, 1)))
@@ -83,8 +91,9 @@ def load_balancing_loss(loads: Sequence[ExpertLoad]) -> Array:
 def run_experts(experts: FeedForward, spec: ExpertsSpec, x: Array, routing_weights: Array) -> Array:
     """Sums the experts' outputs for x [B, T, D] by their routing weights, which are 0 for all but a token's top_k."""
     weights, structure = jax.tree.flatten(experts)
-    x = constrain(x)
-    routing_weights = constrain(routing_weights)
+    batch = len(x)
+    x = constrain(pieces_as_rows(x))
+    routing_weights = constrain(pieces_as_rows(routing_weights))
 
     def run_local_experts(weights: list[Array], x: Array, routing_weights: Array) -> Array:
         rows = x.reshape(-1, x.shape[-1])
@@ -107,7 +116,7 @@ def run_experts(experts: FeedForward, spec: ExpertsSpec, x: Array, routing_weigh
     sharded = jax.shard_map(
         run_all_experts, in_specs=(weights_spec, x_spec, routing_spec), out_specs=x_spec, check_vma=False
     )
-    return constrain(sharded(weights, x, routing_weights))
+    return whole_rows(constrain(sharded(weights, x, routing_weights)), batch)
 
 
 def _run_on_device(experts: FeedForward, spec: ExpertsSpec, x: Array, routing_weights: Array) -> Array:
