@@ -72,4 +72,6 @@ def _peak(jaxpr: Jaxpr) -> int:
 
 def _bytes(variable: Var) -> int:
     array: Any = variable.aval
-    return array.size * array.dtype.itemsize if hasattr(array, "dtype") else 0
+    if not hasattr(array, "dtype") or getattr(array, "memory_space", None) == jax.memory.Space.Host:
+        return 0
+    return array.size * array.dtype.itemsize

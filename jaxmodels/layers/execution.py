@@ -10,10 +10,14 @@ import jax
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxmodels.layers.offload import with_input_on_host
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-Remat = Literal["none", "matmuls", "full"]
-"""What a layer keeps for the backward pass: everything, its projections' and attention's results, or only its input."""
+Remat = Literal["none", "matmuls", "full", "offload"]
+"""What a layer keeps for the backward pass: everything, its projections' and attention's results, only its input, or
+that input in the host's memory.
+"""
 
 KEPT = "matmul"
 KEPT_WITHOUT_REMAT = "attention_weights"
@@ -34,6 +38,12 @@ class ExecutionOptions:
     """How many tokens' logits a device holds at once."""
     attention_scores: int = 1 << 26
     """How many attention scores a device holds at once, where no kernel hides them."""
+    long_row: int | None = 8192
+    """From this length, causal attention skips the hidden tiles of scores, which saves more than its loop costs."""
+    block_tokens: int | None = None
+    """How many tokens a device takes at once through an MLP, or through a whole layer of a long row. None means all."""
+    row_blocks: int = 1
+    """How many blocks a row has been cut into, of which the trace holds one. Only `plan`'s prices depend on it."""
     prefill_tokens: int = 512
     """The length of the chunks in which a prompt is read."""
     frames: int = 8
@@ -42,7 +52,7 @@ class ExecutionOptions:
     @classmethod
     def for_platform(cls, platform: str) -> Self:
         if platform == "cpu":  # Small chunks keep a CPU busy, and fit its caches better.
-            return cls(loss_tokens=128, attention_scores=1 << 28, prefill_tokens=128, frames=1)
+            return cls(loss_tokens=128, attention_scores=1 << 28, long_row=None, prefill_tokens=128, frames=1)
         return cls()
 
     @classmethod
@@ -52,6 +62,9 @@ class ExecutionOptions:
         if memory is None:
             return options
         return replace(options, attention_scores=memory // 256, loss_tokens=1024 if memory >= 24 << 30 else 512)
+
+    def is_long(self, length: int) -> bool:
+        return self.long_row is not None and length >= self.long_row
 
     @property
     def platform(self) -> str | None:
@@ -87,13 +100,23 @@ def kept(x: Array) -> Array:
     return checkpoint_name(x, KEPT)
 
 
-def rematerialized(layer: Function, *, default: Remat = "full", in_scan: bool = False) -> Function:
-    """Applies the current remat to a layer's function. Identical layers share one trace."""
-    return cast(Function, _with_remat(layer, execution().remat or default, in_scan))
+def rematerialized(
+    layer: Function, *, default: Remat = "full", in_scan: bool = False, may_offload: bool = False
+) -> Function:
+    """Applies the current remat to a layer's function. Identical layers share one trace.
+
+    If it `may_offload`, its second argument is the input that can wait on the host.
+    """
+    remat = execution().remat or default
+    if remat == "offload" and not may_offload:
+        remat = "full"
+    return cast(Function, _with_remat(layer, remat, in_scan))
 
 
 @functools.lru_cache(maxsize=64)
 def _with_remat(layer: Callable[..., Any], remat: Remat, in_scan: bool) -> Callable[..., Any]:
+    if remat == "offload":
+        return with_input_on_host(layer)
     if remat == "none" and not in_scan:
         return jax.jit(layer)
     # A scan copies what it keeps into a stack and out again, which takes longer than elementwise work does.

@@ -9,6 +9,7 @@ from flax import nnx
 from jax import Array
 
 from jaxmodels.layers.projection.einsum import Einsum
+from jaxmodels.layers.token_blocks import in_token_blocks
 
 
 class FeedForward(nnx.Module):
@@ -29,6 +30,9 @@ class FeedForward(nnx.Module):
         self.linear = einsum("F,FD", (intermediate_size, hidden_size))
 
     def __call__(self, x: Array) -> Array:
+        return in_token_blocks(FeedForward._of_tokens, self, x)
+
+    def _of_tokens(self, x: Array) -> Array:
         return self.linear(_gated(self.activation, self.gating_einsum(x)))
 
 

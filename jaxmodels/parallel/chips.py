@@ -44,6 +44,8 @@ class Gpu(NamedTuple):
     l2_cache: int
     link_bandwidth: float
     """The bytes that it can send to other GPUs in a second, over NVLink or PCIe."""
+    host_bandwidth: float
+    """The bytes that its PCIe link carries each way in a second."""
 
     @property
     def float32_flops(self) -> float:
@@ -51,10 +53,10 @@ class Gpu(NamedTuple):
 
 
 GPUS = {
-    "h100": Gpu(CHIPS["h100"], "NVIDIA H100 80GB HBM3", (9, 0), 132, 128, 1.98, 2048, 227 << 10, 50 << 20, 450e9),
-    "a100": Gpu(CHIPS["a100"], "NVIDIA A100-SXM4-80GB", (8, 0), 108, 64, 1.41, 2048, 163 << 10, 40 << 20, 300e9),
-    "l4": Gpu(CHIPS["l4"], "NVIDIA L4", (8, 9), 58, 128, 2.04, 1536, 99 << 10, 48 << 20, 32e9),
-    "t4": Gpu(CHIPS["t4"], "Tesla T4", (7, 5), 40, 64, 1.59, 1024, 64 << 10, 4 << 20, 16e9),
+    "h100": Gpu(CHIPS["h100"], "NVIDIA H100 80GB HBM3", (9, 0), 132, 128, 1.98, 2048, 227 << 10, 50 << 20, 450e9, 64e9),
+    "a100": Gpu(CHIPS["a100"], "NVIDIA A100-SXM4-80GB", (8, 0), 108, 64, 1.41, 2048, 163 << 10, 40 << 20, 300e9, 32e9),
+    "l4": Gpu(CHIPS["l4"], "NVIDIA L4", (8, 9), 58, 128, 2.04, 1536, 99 << 10, 48 << 20, 32e9, 32e9),
+    "t4": Gpu(CHIPS["t4"], "Tesla T4", (7, 5), 40, 64, 1.59, 1024, 64 << 10, 4 << 20, 16e9, 16e9),
 }
 
 

@@ -90,6 +90,28 @@ def test_a_step_that_the_compiler_finds_too_large_falls_back_before_the_first_st
     assert [options.remat for options in tried[1:]] == ["none", "matmuls", "full"]
 
 
+class SizedTrace:
+    """Stands for a traced step and for its program, which needs 20 GB."""
+
+    def __init__(self, options, compiled):
+        # Only the host makes its working memory smaller, as for a row that is a single block.
+        self.jaxpr = jax.make_jaxpr(jax.numpy.sin)(np.zeros(1 if options.remat == "offload" else 2))
+        self._options, self._compiled = options, compiled
+
+    def lower(self):
+        return self
+
+    def compile(self):
+        self._compiled.append((self._options.remat, self._options.block_tokens))
+
+
+def test_blocks_that_save_nothing_are_not_compiled(monkeypatch):
+    monkeypatch.setattr(fitting, "_bytes_needed", lambda _: 2 * 10**10)
+    fitter, compiled = fitting.Fitter(ExecutionOptions(), "full", fitting.MemoryBudget(10**10, 0), 1), []
+    fitter.fit(functools.partial(SizedTrace, compiled=compiled))
+    assert compiled == [("full", None), ("offload", 4096), ("offload", 1024)]
+
+
 class Refusing:
     """A jitted step, whose compiler or whose device raises an error."""
 
@@ -132,6 +154,19 @@ def test_a_step_whose_kernel_is_refused_takes_plain_attention_and_keeps_its_rema
     assert finetune().finished
     assert [(options.remat, options.kernels) for options in tried] == [("none", True), ("none", False)]
     assert "with plain attention" in capsys.readouterr().err
+
+
+def test_a_step_whose_use_of_the_host_is_refused_does_without(monkeypatch):
+    def trace(options):
+        traced = SizedTrace(options, [])
+        if options.remat == "offload":
+            traced.lower = Refusing("compiling", "UNIMPLEMENTED: no such memory space")._raise
+        return traced
+
+    monkeypatch.setattr(fitting, "_bytes_needed", lambda _: 2 * 10**10)
+    fitter = fitting.Fitter(ExecutionOptions(kernels=False), "full", fitting.MemoryBudget(10**10, 0), 1)
+    options = fitter.fit(trace).options
+    assert (options.remat, options.block_tokens) == ("full", 1024)
 
 
 @pytest.mark.parametrize("setting", [{"remat": "some"}, {"profile": "3"}, {"profile": "5:4"}, {"profile": "0:2"}])

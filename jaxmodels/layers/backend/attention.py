@@ -18,6 +18,7 @@ from jaxmodels.layers.backend.compiler import by_platform
 from jaxmodels.layers.backend.cpu_attention import MASKED
 from jaxmodels.layers.backend.mask import AttentionMask
 from jaxmodels.layers.backend.matmul import contract
+from jaxmodels.layers.backend.tiled_attention import attend_in_tiles
 from jaxmodels.layers.execution import KEPT_WITHOUT_REMAT, execution, kept
 from jaxmodels.layers.places import put_places, take_places
 from jaxmodels.parallel.sharding import rows_per_device
@@ -64,6 +65,8 @@ def _from_places(queries: Array, keys: Array, values: Array, mask: AttentionMask
     """Attends from some of a row's places. If they are many, the whole row's band has fewer scores than they have."""
     length = keys.shape[2]
     band = _band_of(mask, length)
+    if band is not None and _suits_tiles(keys, mask) and 2 * queries.shape[1] <= length:
+        return attend_in_tiles(queries, keys, values, mask, scale)
     if band is None or queries.shape[1] <= band.width:
         return _unfused(queries, keys, values, mask, scale)
     assert mask.query_places is not None
@@ -134,12 +137,19 @@ def _in_quarters(queries: Array, keys: Array, values: Array, mask: AttentionMask
 
 
 def _unfused(queries: Array, keys: Array, values: Array, mask: AttentionMask, scale: float) -> Array:
-    """Scores every pair, unless cuDNN takes these shapes."""
-    plain = functools.partial(_by_query_blocks, scale=scale)
-    if kernels.can_use_cudnn(queries, keys, values, mask):
+    """Scores every pair of a short row and the visible tiles of a long one, unless cuDNN takes these shapes."""
+    is_tiled = _suits_tiles(keys, mask)
+    plain = functools.partial(attend_in_tiles if is_tiled else _by_query_blocks, scale=scale)
+    # cuDNN reads a dense mask, which tiles do without.
+    may_fuse = not is_tiled or kernels.has_room_for_mask(queries, keys)
+    if may_fuse and kernels.can_use_cudnn(queries, keys, values, mask):
         cudnn = functools.partial(kernels.cudnn_attention, scale=scale)
         return by_platform(queries, keys, values, mask, cuda=cudnn, default=plain)
     return plain(queries, keys, values, mask)
+
+
+def _suits_tiles(keys: Array, mask: AttentionMask) -> bool:
+    return mask.causal and mask.key_places is None and execution().is_long(keys.shape[2])
 
 
 def _by_query_blocks(queries: Array, keys: Array, values: Array, mask: AttentionMask, scale: float) -> Array:

@@ -21,12 +21,22 @@ _LARGE_SCORES = 1 << 19
 _KEY_BLOCK = 1024
 
 
-class _PartialSoftmax(NamedTuple):
+class PartialSoftmax(NamedTuple):
     """Attention over some of the keys, before its division by `total`. Each array is [B, K, R, ...]."""
 
     max_logit: Array
     total: Array
     weighted_values: Array
+
+    def merged(self, other: "PartialSoftmax") -> "PartialSoftmax":
+        """Returns the attention over both sets of keys, by online softmax."""
+        max_logit = jnp.maximum(self.max_logit, other.max_logit)
+
+        def rescaled_sum(own_term: Array, other_term: Array) -> Array:
+            return own_term * jnp.exp(self.max_logit - max_logit) + other_term * jnp.exp(other.max_logit - max_logit)
+
+        total = rescaled_sum(self.total, other.total)
+        return PartialSoftmax(max_logit, total, rescaled_sum(self.weighted_values, other.weighted_values))
 
 
 def attend_densely(queries: Array, keys: Array, values: Array, visible: Array | None, scale: float) -> Array:
@@ -53,24 +63,16 @@ def attend_to_cache(queries: Array, keys: Array, values: Array, visible: Array |
     if visible is None or keys.shape[2] <= _KEY_BLOCK or keys.shape[2] % _KEY_BLOCK:
         return attend_densely(queries, keys, values, visible, scale)
 
-    def attend_block(number: Array | int) -> _PartialSoftmax:
+    def attend_block(number: Array | int) -> PartialSoftmax:
         block = functools.partial(lax.dynamic_slice_in_dim, start_index=number * _KEY_BLOCK, slice_size=_KEY_BLOCK)
         return _unnormalised(queries, block(keys, axis=2), block(values, axis=2), block(visible, axis=2), scale)
 
-    def merge_block(number: Array, old: _PartialSoftmax) -> _PartialSoftmax:
-        """Merges blocks of attention by online softmax."""
-        new = attend_block(number)
-        max_logit = jnp.maximum(old.max_logit, new.max_logit)
-
-        def rescaled_sum(old_term: Array, new_term: Array) -> Array:
-            return old_term * jnp.exp(old.max_logit - max_logit) + new_term * jnp.exp(new.max_logit - max_logit)
-
-        total = rescaled_sum(old.total, new.total)
-        return _PartialSoftmax(max_logit, total, rescaled_sum(old.weighted_values, new.weighted_values))
+    def merge_block(number: Array, old: PartialSoftmax) -> PartialSoftmax:
+        return old.merged(attend_block(number))
 
     last_visible = jnp.where(visible.any(axis=(0, 1)), jnp.arange(visible.shape[2]), 0).max()
     shapes = jax.eval_shape(attend_block, 0)
-    empty = _PartialSoftmax(
+    empty = PartialSoftmax(
         max_logit=jnp.full_like(shapes.max_logit, MASKED),
         total=jnp.full_like(shapes.total, 0),
         weighted_values=jnp.full_like(shapes.weighted_values, 0),
@@ -79,7 +81,7 @@ def attend_to_cache(queries: Array, keys: Array, values: Array, visible: Array |
     return _like_queries(weighted_values / total, queries)
 
 
-def _unnormalised(queries: Array, keys: Array, values: Array, visible: Array | None, scale: float) -> _PartialSoftmax:
+def _unnormalised(queries: Array, keys: Array, values: Array, visible: Array | None, scale: float) -> PartialSoftmax:
     """With the mask added to the logits, and no transposition in between, a CPU fuses all this into one kernel."""
     batch, tokens, _, head_dim = queries.shape
     rows = queries.swapaxes(1, 2).reshape(batch, keys.shape[1], -1, head_dim)
@@ -96,7 +98,7 @@ def _unnormalised(queries: Array, keys: Array, values: Array, visible: Array | N
     unnormalised_weights = jnp.exp(logits - max_logit)
     total = unnormalised_weights.sum(axis=-1, keepdims=True)
     weighted_values = contract("BKRS,BKSH->BKRH", unnormalised_weights.astype(values.dtype), values)
-    return _PartialSoftmax(max_logit, total, weighted_values)
+    return PartialSoftmax(max_logit, total, weighted_values)
 
 
 def _like_queries(weighted_values: Array, queries: Array) -> Array:

@@ -20,7 +20,7 @@ from jax.tree_util import PyTreeDef
 from jaxmodels.errors import first_line
 from jaxmodels.layers.backend.mask import AttentionMask
 from jaxmodels.layers.execution import KEPT, execution
-from jaxmodels.parallel.sharding import active_mesh, batch_axes
+from jaxmodels.parallel.sharding import active_mesh, batch_axes, rows_per_device
 from jaxmodels.progress import log
 
 Kernel = Callable[..., Array]
@@ -28,6 +28,8 @@ Kernel = Callable[..., Array]
 _LANES = 128
 _SMALLEST_HEAD = 64
 _CUDNN_MULTIPLE = 64
+# A score takes several float32 arrays, and an entry of a mask two or three bytes.
+_MASK_ENTRIES_PER_SCORE = 8
 
 refusals: list[str] = []
 """What a compiler has said of each kernel that it refused in this process."""
@@ -35,6 +37,8 @@ refusals: list[str] = []
 
 def can_use_splash(queries: Array, keys: Array, values: Array, mask: AttentionMask) -> bool:
     if not _may_fuse("tpu", queries) or queries.shape[-1] < _SMALLEST_HEAD:
+        return False
+    if mask.lookahead is not None and not has_room_for_mask(queries, keys):
         return False
     device = execution().device or jax.local_devices()[0]
     # The user's own program may be lowered for a TPU on a host that has no compiler to ask.
@@ -51,6 +55,12 @@ def can_use_cudnn(queries: Array, keys: Array, values: Array, mask: AttentionMas
     ):
         return False
     return _compiles(cudnn_attention, jax.local_devices()[0], queries, keys, values, mask)
+
+
+def has_room_for_mask(queries: Array, keys: Array) -> bool:
+    """Tells whether a device can hold a dense mask, which grows with the square of a row's length."""
+    entries = rows_per_device(len(queries)) * queries.shape[1] * keys.shape[2]
+    return entries <= _MASK_ENTRIES_PER_SCORE * execution().attention_scores
 
 
 def _may_fuse(platform: str, queries: Array) -> bool:

@@ -78,6 +78,20 @@ class AttentionMask:
         segments, places = jax.tree.map(function, (self.key_segments, self.key_places))
         return replace(self, key_segments=segments, key_places=places)
 
+    def key_range(self) -> tuple[Array, Array]:
+        """Returns a first and a last place, outside which no query of any row sees a key. It needs `with_places`."""
+        assert self.query_places is not None and self.key_places is not None
+        ahead = 0 if self.lookahead is None else self.lookahead.counts
+        maybe_seen = self.key_places <= (self.query_places + ahead).max(axis=1, keepdims=True)
+        if self.window is not None:
+            maybe_seen &= self.key_places > self.query_places.min(axis=1, keepdims=True) - self.window
+        if self.query_segments is not None and self.key_segments is not None:
+            maybe_seen &= self.key_segments >= self.query_segments.min(axis=1, keepdims=True)
+            maybe_seen &= self.key_segments <= self.query_segments.max(axis=1, keepdims=True)
+        first = jnp.where(maybe_seen, self.key_places, self.key_places.shape[1]).min()
+        last = jnp.where(maybe_seen, self.key_places, 0).max()
+        return first, last
+
     def dense(self, queries: Array, keys: Array) -> Array | None:
         """Returns whether each of the queries [B, T, ...] sees each of the keys [B, K, S, H], or None if all do."""
         visible = None

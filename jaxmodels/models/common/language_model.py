@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 import chex
 import jax
@@ -15,7 +15,7 @@ from jaxmodels.layers.attention.cache import DeltaCache, KVCache, LayerInputs, L
 from jaxmodels.layers.attention.delta_net import DeltaNet
 from jaxmodels.layers.attention.grouped_query import Attention
 from jaxmodels.layers.backend import gradients_together
-from jaxmodels.layers.execution import rematerialized
+from jaxmodels.layers.execution import Remat, execution, rematerialized
 from jaxmodels.layers.experts import ExpertLoad
 from jaxmodels.layers.norms import RMSNorm, soft_cap
 from jaxmodels.layers.places import take_places
@@ -23,7 +23,7 @@ from jaxmodels.layers.projection.einsum import Einsum
 from jaxmodels.layers.projection.embedder import Embedder
 from jaxmodels.layers.projection.token_rows import token_rows_of
 from jaxmodels.layers.specs import AttentionSpec
-from jaxmodels.layers.variables import named
+from jaxmodels.layers.token_blocks import count_blocks, map_blocks, with_dropout_at
 from jaxmodels.models.common.config import DecoderConfig, LanguageConfig
 from jaxmodels.parallel.sharding import constrain, on_weights_mesh
 
@@ -151,7 +151,7 @@ class LanguageModel(nnx.Module):
         inputs = trunk.inputs
         layers = self.layers[trunk.depth :]
         if places is not None:
-            layers = [_with_dropout_at(layer, places, inputs.positions.shape[1]) for layer in layers]
+            layers = [with_dropout_at(layer, places, inputs.positions.shape[1]) for layer in layers]
             x = take_places(x, places, _batch_axis(x))
             inputs = jax.tree.map(lambda array: take_places(array, places), inputs)._replace(places=places)
         has_cache = any(cache is not None for cache in trunk.cache)
@@ -215,7 +215,8 @@ class LanguageModel(nnx.Module):
             call: Callable[..., tuple[Array, LayerState]] = _traced_once
         else:
             mlp_activations = inputs.positions.size * sum(self.decoder_config.intermediate_size)
-            call = rematerialized(_call, default="matmuls" if mlp_activations <= _FEW_ACTIVATIONS else "full")
+            default: Remat = "matmuls" if mlp_activations <= _FEW_ACTIVATIONS else "full"
+            call = rematerialized(_call_in_blocks, default=default, may_offload=True)
         per_layer: Sequence[Array | None] = [None] * len(layers)
         if inputs.per_layer_input is not None:
             per_layer = jnp.unstack(inputs.per_layer_input, axis=2)[first : first + len(layers)]
@@ -263,14 +264,27 @@ def _make_keys_values(layer: Layer, x: Array, inputs: LayerInputs, state: LayerS
     return layer.attn.with_keys_values(attention_input, inputs, state)
 
 
-def _with_dropout_at(layer: Any, places: Array, row_length: int) -> Layer:
-    if not any(einsum.lora_dropout for einsum in named(layer, Einsum).values()):
-        return layer
-    layer = nnx.clone(layer)
-    for einsum in named(layer, Einsum).values():
-        if not einsum.stack_shape:  # Experts take their tokens in blocks of their own.
-            einsum.set_lora_places(places, row_length)
-    return layer
+def _call_in_blocks(layer: Layer, x: Array, inputs: LayerInputs, state: LayerState) -> tuple[Array, LayerState]:
+    """Makes a long row's keys and values, after which the rest of the layer can take a block of tokens at a time."""
+    if not isinstance(layer.attn, Attention) or count_blocks(*inputs.positions.shape) == 1:
+        return _call(layer, x, inputs, state)
+    length = inputs.positions.shape[1] if state.keys_values is None else state.keys_values.keys.shape[2]
+    if not execution().is_long(length):
+        return _call(layer, x, inputs, state)
+    if state.keys_values is None:
+        state = _make_keys_values(layer, x, inputs, state)
+
+    def call_block(layer: Layer, x: Array, inputs: LayerInputs, places: Array) -> tuple[Array, ExpertLoad | None]:
+        is_padding = places < 0
+        if inputs.places is None:
+            inputs = inputs._replace(places=jnp.where(is_padding, length - 1, places))
+        # The load of the experts counts every token that has a position.
+        inputs = inputs._replace(positions=jnp.where(is_padding, -1, inputs.positions))
+        x, block_state = _call(layer, x, inputs, state)
+        return x, block_state.expert_load
+
+    x, expert_load = map_blocks(call_block, layer, x, inputs)
+    return constrain(x, _batch_axis(x)), state._replace(expert_load=expert_load)
 
 
 # Under jit, identical layers share one trace. Tracing takes most of a start whose programs are cached.

@@ -31,6 +31,11 @@ class Instruction:
         return self.find(r'op_name="([^"]*)"')
 
     @property
+    def is_host_transfer(self) -> bool:
+        """Whether it copies to or from the host's memory, which is XLA's memory space 5."""
+        return self.kind == "copy-start" and "S(5)" in self.shape
+
+    @property
     def dtype(self) -> str:
         return self._arrays[0][0]
 

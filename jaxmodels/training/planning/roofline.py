@@ -48,12 +48,12 @@ class Estimate:
     bytes: float
     kernels: int
     by_bound: dict[str, float]
-    """The seconds that go to matmuls, memory traffic, launches and communication."""
+    """The seconds that go to matmuls, memory traffic, launches, communication and host transfers."""
     by_part: dict[str, float]
 
 
 def estimate(text: str, gpu: Gpu, chips: int) -> Estimate:
-    """Takes `compiled.as_text()`. Communication is taken not to overlap with other work."""
+    """Takes `compiled.as_text()`. Communication and host transfers are taken not to overlap with other work."""
     kernels = price_kernels(text, gpu, chips)
     by_bound: Counter[str] = Counter()
     by_part: Counter[str] = Counter()
@@ -116,6 +116,8 @@ class _Pricer:
             whole = max(op.largest_array_bytes, sum(computation[name].bytes for name in op.operands))
             sent = whole * (1 - 1 / self.chips) * (2 if op.kind.startswith("all-reduce") else 1)
             return Kernel(op, times, sent / self.gpu.link_bandwidth, 0, 0, "communication")
+        if op.is_host_transfer:
+            return Kernel(op, times, op.largest_array_bytes / self.gpu.host_bandwidth, 0, 0, "host transfers")
         matmuls = list(self._matmuls(op, computation))
         computing = sum(flops / rate for flops, rate in matmuls)
         moved = self._traffic(op, computation)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self, get_args
+from typing import Any, NamedTuple, Self
 
 import jax
 
@@ -20,8 +20,12 @@ _USABLE_SHARE = 0.9
 _CPU_WORKING_BYTES = 2 << 30
 # The share of a trace's working memory that an accelerator still needs after fusion, at the least.
 _AFTER_FUSION = 0.6
+# A block's activations take about a gigabyte, and its matmuls are still large enough to fill a chip.
+_BLOCK_TOKENS = 4096
+_LEAN_BLOCK_TOKENS = 1024
 _LEAN_LOSS_TOKENS = 128
 _LEAN_ATTENTION_SCORES = 1 << 24
+_ON_DEVICE: tuple[Remat, ...] = ("none", "matmuls", "full")
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class Fitted(NamedTuple):
 
 class OutOfMemory(InputError):
     def __init__(self, cause: object, options: ExecutionOptions) -> None:
-        cure = "" if options.remat == "full" else "--remat full, "
+        cure = "" if options.remat in ("full", "offload") else "--remat full, "
         super().__init__(
             f"The step does not fit in the device's memory ({first_line(cause)}). Try {cure}--accumulate, a smaller "
             "--batch-size or --sequence-length, --lora-rank, --quant int8, or more devices."
@@ -73,20 +77,28 @@ class Fitter:
         self._budget = budget
         self._batch_shards = batch_shards
         self._is_automatic = remat == "auto"
-        levels = get_args(Remat)
-        first = 0 if self._is_automatic else levels.index(remat)
-        self.candidates = [replace(options, remat=level) for level in levels[first:]]
+        first = 0 if self._is_automatic else _ON_DEVICE.index(remat)
+        self.candidates = [replace(options, remat=level) for level in _ON_DEVICE[first:]]
         if budget.total is not None:
-            lean = replace(self.candidates[-1], loss_tokens=_LEAN_LOSS_TOKENS, attention_scores=_LEAN_ATTENTION_SCORES)
-            self.candidates.append(lean)
+            in_blocks = replace(self.candidates[-1], block_tokens=_BLOCK_TOKENS)
+            offloaded = replace(in_blocks, remat="offload")
+            lean = replace(
+                offloaded,
+                block_tokens=_LEAN_BLOCK_TOKENS,
+                loss_tokens=_LEAN_LOSS_TOKENS,
+                attention_scores=_LEAN_ATTENTION_SCORES,
+            )
+            self.candidates += [in_blocks, offloaded, lean]
 
     def fit(self, trace: Callable[[ExecutionOptions], jax.stages.Traced]) -> Fitted:
         """Compiles the first candidate that fits, or else the last. `trace` traces the step with some options."""
+        too_large = math.inf
         while True:
             options = self.candidates[0]
             is_last = len(self.candidates) == 1
             traced = trace(options)
-            if not is_last and self._is_automatic and not self._budget.may_hold(self._working_bytes(traced)):
+            working = self._working_bytes(traced)
+            if not is_last and not self._is_worth_compiling(options, working, too_large):
                 del self.candidates[0]
                 continue
             try:
@@ -100,15 +112,24 @@ class Fitter:
                 limit *= _USABLE_SHARE
             if is_last or needed <= limit:
                 return Fitted(options, compiled, needed)
+            too_large = working
             self.fall_back(f"it needs {needed / 1e9:.1f} GB, and there is room for {limit / 1e9:.1f}")
 
     def fall_back(self, cause: object) -> None:
         if len(self.candidates) == 1:
             raise OutOfMemory(cause, self.candidates[0]) from (cause if isinstance(cause, Exception) else None)
         given_up = self.candidates.pop(0)
-        log.warning(
-            "The step does not fit with remat %s (%s). Compiling a leaner one.", given_up.remat, first_line(cause)
-        )
+        way = f"remat {given_up.remat} in blocks" if given_up.block_tokens else f"remat {given_up.remat}"
+        log.warning("The step does not fit with %s (%s). Compiling a leaner one.", way, first_line(cause))
+
+    def _is_worth_compiling(self, options: ExecutionOptions, working: float, too_large: float) -> bool:
+        """Judges a trace's working memory. `too_large` is that of a step which the compiler has found not to fit."""
+        # A short row is a single block, and would be compiled to the same program again.
+        if options.block_tokens and working >= too_large:
+            return False
+        # Blocks and the host keep the same arrays as "full", so they stand in for it even if the user chose it.
+        is_users_choice = not self._is_automatic and options.remat in ("none", "matmuls")
+        return is_users_choice or self._budget.may_hold(working)
 
     def _after_refusal(self, error: Exception) -> None:
         options = self.candidates[0]
@@ -120,11 +141,20 @@ class Fitter:
                 first_line(error),
             )
             self.candidates = [replace(candidate, kernels=False) for candidate in self.candidates]
+        elif options.remat == "offload":
+            log.warning("The compiler refused the step (%s). Compiling it with no use of the host.", first_line(error))
+            self.candidates = [replace(self.candidates[-1], remat="full")]
         else:
             raise error
 
     def _working_bytes(self, traced: jax.stages.Traced) -> float:
         return working_bytes(traced.jaxpr.jaxpr) / self._batch_shards
+
+
+def host_bytes(compiled: jax.stages.Compiled) -> int:
+    """Returns how much of the host's memory a step takes for each device."""
+    memory: Any = compiled.memory_analysis()
+    return memory.host_temp_size_in_bytes
 
 
 def _bytes_needed(compiled: jax.stages.Compiled) -> int:

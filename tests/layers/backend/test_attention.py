@@ -10,7 +10,7 @@ import pytest
 
 from jaxmodels.layers.backend import AttentionMask, Lookahead, attend
 from jaxmodels.layers.costs import matmul_flops, working_bytes
-from jaxmodels.layers.execution import executing
+from jaxmodels.layers.execution import ExecutionOptions, executing
 from jaxmodels.parallel.sharding import Devices
 from tests.support import error
 
@@ -77,6 +77,54 @@ def test_a_block_of_queries_at_a_time(mesh):
     with executing(attention_scores=200_000):
         assert_attends(AttentionMask.without_padding(real), np.repeat(real[:, None], TOKENS, axis=1), mesh)
         assert_attends(*causal(), mesh)
+
+
+@pytest.mark.parametrize(
+    ("count", "window", "two_way", "mesh"),
+    [
+        (TOKENS, None, False, "data=1"),
+        (TOKENS, 400, True, "fsdp=2,tensor=2"),
+        (100, None, False, "fsdp=2,tensor=2"),
+        (100, 50, True, "data=1"),
+    ],
+)
+def test_a_long_row_in_tiles(count, window, two_way, mesh):
+    mask, seen = causal(window, two_way)
+    queries = QUERIES
+    if count < TOKENS:
+        places = np.stack([np.arange(180, 180 + count), np.sort(rng.permutation(TOKENS)[:count])])
+
+        def picked(x):
+            return np.asarray(x)[np.arange(2)[:, None], places]
+
+        mask, seen, queries = replace(mask.map_queries(picked), query_places=places), picked(seen), picked(queries)
+    with executing(long_row=TOKENS, kernels=False):
+        assert_attends(mask, seen, mesh, queries)
+
+
+def test_tiles_read_no_key_of_an_earlier_example_or_far_past_the_queries():
+    queries = rng.normal(size=(1, 64, 2, 8)).astype("f")
+    keys, values = rng.normal(size=(2, 1, 1, 2048, 8)).astype("f")
+    segments, places = 1 + (np.arange(2048)[None] >= 600), np.arange(900, 964)[None]
+    mask = AttentionMask(True, None, None, segments[:, 900:964], segments, places)
+    attention = functools.partial(attend, mask=mask, scale=0.3)
+    want = with_gradients(attention, queries, keys, values)
+    poisoned = values.copy()
+    poisoned[:, :, :600] = poisoned[:, :, 1200:] = np.nan
+    with executing(long_row=2048):
+        got = with_gradients(attention, queries, keys, poisoned)
+    assert np.max(list(map(error, got, want))) < 1e-5
+
+
+def test_a_stretch_of_queries_against_a_whole_context_takes_little_memory():
+    def total(queries, keys, values, places):
+        return attend(queries, keys, values, AttentionMask(causal=True, query_places=places), 1.0).astype("f").sum()
+
+    queries, keys = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in [(1, 16_384, 8, 512), (1, 1, 131_072, 512)])
+    with executing(ExecutionOptions()):
+        traced = jax.make_jaxpr(jax.grad(total, (0, 1, 2)))(queries, keys, keys, np.arange(16_384)[None])
+    # The scores alone would take 69 GB.
+    assert working_bytes(traced.jaxpr) < 4e9
 
 
 def abstract(rows, tokens):

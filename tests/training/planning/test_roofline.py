@@ -5,10 +5,14 @@ import jax.numpy as jnp
 import pytest
 from flax import nnx
 
+from jaxmodels.layers.backend import AttentionMask, attend
+from jaxmodels.layers.execution import ExecutionOptions, executing
 from jaxmodels.layers.experts import make_experts, run_experts
+from jaxmodels.layers.offload import with_input_on_host
 from jaxmodels.layers.specs import ExpertsSpec
 from jaxmodels.training.planning.gpu_node import GpuNode
 from jaxmodels.training.planning.roofline import estimate
+from jaxmodels.training.step.fitting import host_bytes
 from tests.support import needs_gpu_compiler
 
 
@@ -55,6 +59,38 @@ def test_the_experts_loop_of_traced_length_is_not_free_in_either_pass():
     # The backward pass runs each block's MLP again.
     routed = 3 * 2 * 2048 * 4 * 3 * 512 * 256
     assert 1 <= priced(jax.grad(total), *shapes).flops / routed <= 1.5
+
+
+@needs_gpu_compiler
+def test_tiles_of_attention_cost_the_visible_half_of_the_scores():
+    def total(queries, keys, values):
+        return jnp.square(attend(queries, keys, values, AttentionMask(causal=True), 1.0)).sum()
+
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in [(1, 32_768, 8, 64), *[(1, 1, 32_768, 64)] * 2]]
+    with executing(ExecutionOptions(kernels=False)):
+        found = priced(jax.grad(total, (0, 1, 2)), *shapes)
+    # There are two matmuls in the forward pass, and five in the backward pass.
+    assert 1 <= found.flops / (7 * 2 * 8 * 64 * 32_768**2 / 2) <= 1.25
+
+
+@needs_gpu_compiler
+def test_inputs_that_wait_on_the_host_leave_the_chip_and_cost_their_transfers():
+    layer = with_input_on_host(lambda weight, x: jnp.tanh(x @ weight))
+
+    def total(weight, x):
+        for _ in range(12):
+            x = layer(weight, x)
+        return jnp.square(x).sum()
+
+    node = GpuNode("l4", 1)
+    on_gpu = jax.sharding.make_single_device_sharding(node.devices()[0])
+    x, input_bytes = jax.ShapeDtypeStruct((1 << 16, 256), jnp.bfloat16), 2 << 24
+    compiled = jax.jit(jax.grad(total), in_shardings=on_gpu).lower(square(256), x).compile()
+    # The first layer's input has no gradient, and stays where it is.
+    assert host_bytes(compiled) == 11 * input_bytes
+    assert compiled.memory_analysis().temp_size_in_bytes < 6 * input_bytes
+    transfers = estimate(compiled.as_text(), node.gpu, 1).by_bound["host transfers"]
+    assert transfers == pytest.approx(3 * 11 * input_bytes / 32e9)
 
 
 @needs_gpu_compiler
