@@ -119,9 +119,10 @@ def _fold_tiles(
         keys = cut(row.keys, axis=2)
         mask = _joined(block.mask, row.mask.map_keys(functools.partial(cut, axis=1)))
         is_new = start + jnp.arange(tiling.key_count) >= first_new_key
-        visible = is_new & mask.dense(block.queries, keys)
+        visible = mask.dense(block.queries, keys)
+        assert visible is not None  # The mask is causal.
         logits = contract("BTKGH,BKSH->BKTGS", block.queries, keys) * scale
-        logits = jnp.where(visible[:, None, :, None], logits, MASKED)
+        logits = jnp.where(is_new & visible[:, None, :, None], logits, MASKED)
         return add_tile(carry, _Tile(start, keys, cut(row.values, axis=2), logits))
 
     trips = jnp.maximum(block.last_key - block.first_key, 0) // tiling.key_count + 1
