@@ -56,7 +56,7 @@ def test_no_remat_changes_a_gradient(monkeypatch, family):
     assert_same_gradients(gradients("none"), want, 1e-4)
 
 
-@pytest.mark.parametrize(("gigabytes", "remat"), [(30, "none"), (19, "matmuls"), (12, "full")])
+@pytest.mark.parametrize(("gigabytes", "remat"), [(30, "none"), (19, "matmuls"), (14, "full")])
 def test_gemma_4_e2b_keeps_what_the_chip_has_room_for(monkeypatch, gigabytes, remat):
     class CompilingBegins(BaseException):
         pass
