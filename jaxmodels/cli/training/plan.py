@@ -69,6 +69,10 @@ def _as_text(result: "Plan") -> str:
         ("fits", "yes" if result.fits else "no: try more chips, --lora-rank, --quant int8 or int4, or --accumulate"),
         ("remat", str(result.remat)),
     ]
+    if result.block_tokens:
+        rows.append(("blocks", f"of {result.block_tokens} tokens"))
+    if result.host_bytes:
+        rows.append(("layers' inputs", f"{result.host_bytes / 1e9:.2f} GB a chip, in the host's memory"))
     if estimate := result.estimate:
         rows += [
             ("a step", f"{1e3 * estimate.seconds:.3g} ms at best, estimated, at {result.utilisation:.0%} utilisation"),

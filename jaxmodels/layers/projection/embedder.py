@@ -10,6 +10,7 @@ from jaxmodels.layers.projection.einsum import Einsum
 from jaxmodels.layers.projection.quantizable import Quantizable
 from jaxmodels.layers.projection.token_rows import token_rows_of
 from jaxmodels.layers.projection.weight_types import Weight
+from jaxmodels.layers.token_blocks import in_token_blocks
 from jaxmodels.layers.variables import random_weight
 from jaxmodels.parallel.sharding import look_up
 
@@ -65,11 +66,14 @@ class GemmaEmbedder(Embedder):
 
     def per_layer_inputs(self, ids: Array, x: Array) -> Array:
         """Returns each layer's input [..., L, P], from the ids and their embeddings `x`, soft tokens included."""
-        projected = self.per_layer_projection_norm(self.per_layer_model_projection(x) * x.shape[-1] ** -0.5)
+        projected = in_token_blocks(GemmaEmbedder._per_layer_projection, self, x)
         looked_up = _times_sqrt_size(self._rows("per_layer_embeddings", ids, x.dtype))
         inputs = (projected + looked_up) * 2**-0.5
         # Without the barrier, XLA repeats this work inside every layer.
         return lax.optimization_barrier(inputs)
+
+    def _per_layer_projection(self, x: Array) -> Array:
+        return self.per_layer_projection_norm(self.per_layer_model_projection(x) * x.shape[-1] ** -0.5)
 
 
 def _times_sqrt_size(x: Array) -> Array:

@@ -26,7 +26,7 @@ from jaxmodels.training.planning.gpu_node import GpuNode
 from jaxmodels.training.planning.topology import Topology
 from jaxmodels.training.run_data import reading_options
 from jaxmodels.training.step.compiled_step import CompiledStep
-from jaxmodels.training.step.fitting import OutOfMemory
+from jaxmodels.training.step.fitting import OutOfMemory, host_bytes
 from jaxmodels.training.step.prepare import placeholder_ranges, prepare_step
 from jaxmodels.training.step.train_step import AnyBatch
 
@@ -41,11 +41,15 @@ class Plan:
     """The size of the weights and the optimiser's state, which stay on the chip between steps."""
     chip_bytes: int
     remat: str | None
+    block_tokens: int | None
+    """How many tokens a chip takes through a layer at once, if not all."""
     compile_seconds: float
     model_flops: float
     """Those that a step needs, over all the chips."""
     scored: float
     """The share of the tokens that were taken for targets."""
+    host_bytes: int = 0
+    """The layers' inputs that wait in the host's memory, for each chip."""
     step_seconds: float | None = None
     """This and the rest are estimates, for GPUs alone."""
     utilisation: float | None = None
@@ -132,9 +136,11 @@ def _compile(step: CompiledStep, row: AnyBatch, topology: Topology | GpuNode, sc
         resident_bytes=resident,
         chip_bytes=topology.memory,
         remat=step.fitter.candidates[0].remat,
+        block_tokens=step.fitter.candidates[0].block_tokens,
         compile_seconds=round(time.monotonic() - began, 1),
         model_flops=step.count_flops(row) * step.config.batch.size,
         scored=scored,
+        host_bytes=0 if compiled is None else host_bytes(compiled),
     )
     if compiled is None or not isinstance(topology, GpuNode):
         return plan

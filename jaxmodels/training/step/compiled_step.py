@@ -96,7 +96,7 @@ class CompiledStep:
         self._train = functools.cache(self._transformed_step)
         self._options_of: dict[Hashable, ExecutionOptions] = {}
         """The options that fit the memory, for each shape of batch that has run."""
-        self._validate = self.transform(lambda stacked, *rest: self.train_step.validate(stacks.unstack(stacked), *rest))
+        self._validate = functools.cache(self._transformed_validation)
 
     @property
     def resident_bytes(self) -> int:
@@ -115,6 +115,10 @@ class CompiledStep:
             keep_unused=True,  # An idle tower takes memory too, and must count in the figures that `plan` reads.
             compiler_options=COMPILER_OPTIONS,
         )
+
+    def _transformed_validation(self, options: ExecutionOptions) -> Callable[..., Any]:
+        step = replace(self.train_step, options=options)
+        return self.transform(lambda stacked, *rest: step.validate(step.stacks.unstack(stacked), *rest))
 
     def transform(self, function: Callable[[Arrays, Arrays, AnyBatch], Any]) -> Callable[..., Any]:
         """Applies jit or pmap to a function of the trained weights, the frozen ones and a batch."""
@@ -180,8 +184,10 @@ class CompiledStep:
     def validate(self, state: TrainState, frozen: Arrays, batch: AnyBatch) -> dict[str, float]:
         """Returns the sums of the loss and the metrics, and the count of `targets` that they are over."""
         sharded = self.shard_batch(batch)
+        # A row that the step must take in blocks does not fit whole here either.
+        validate = self._validate(self.fitter.candidates[0])
         with self.devices.scope():
-            loss, count = jax.device_get(self._validate(state.weights, frozen, sharded))
+            loss, count = jax.device_get(validate(state.weights, frozen, sharded))
         sums = {"loss": loss.total, **loss.metrics, "targets": count}
         return {name: float(total) for name, total in sums.items()}
 
