@@ -17,7 +17,6 @@ from tests.training.rig import (
     TEXT_ROWS,
     Rig,
     assert_same_gradients,
-    logged,
     loss_and_gradients,
     released_step,
     stop_at,
@@ -82,9 +81,7 @@ def test_a_run_resumes_with_the_leanest_step_where_nothing_else_fits(tmp_path, m
     want = losses("plain")
     with monkeypatch.context() as stopping:
         stop_at(stopping, 2)
-        with pytest.raises(SystemExit):
-            losses("lean")
-    assert len(logged(tmp_path / "lean")) < 3
+        assert len(losses("lean")) == 2
     monkeypatch.setattr(fitting, "memory_of", lambda _: 10**10)
     monkeypatch.setattr(fitting.MemoryBudget, "may_hold", lambda *_: False)
     monkeypatch.setattr(fitting, "_LEAN_BLOCK_TOKENS", 32)
