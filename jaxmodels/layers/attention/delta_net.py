@@ -1,9 +1,9 @@
 """Gated DeltaNet: linear attention whose state is one matrix a head, which each token decays and then corrects.
 
-Axes: B batch, T tokens, N value heads, K key size, V value size, C chunks, I and J the tokens of a chunk.
+Axes: B batch, T tokens, N heads, H a head's size.
 """
 
-from typing import NamedTuple
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -12,24 +12,14 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxmodels.layers.attention.cache import DeltaCache, LayerInputs, LayerState
-from jaxmodels.layers.backend import contract, solve_unit_lower
+from jaxmodels.layers.attention.delta_rule import Tokens, chunk_gated_delta_rule, recurrent_gated_delta_rule
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.layers.projection.einsum import linear
 from jaxmodels.layers.specs import DeltaSpec
 from jaxmodels.layers.variables import random_weight
-from jaxmodels.parallel.sharding import constrain
+from jaxmodels.parallel.sharding import constrain, constrain_by_heads
 
-_CHUNK_SIZE = 64
-
-
-class Tokens(NamedTuple):
-    """The inputs of the delta rule, all in float32."""
-
-    queries: Array  # [B, T, N, K]
-    keys: Array  # [B, T, N, K]
-    values: Array  # [B, T, N, V]
-    betas: Array  # [B, T, N], how far a token corrects the state
-    log_decays: Array  # [B, T, N]
+_LENGTH_EPS = 1e-6
 
 
 class DeltaNet(nnx.Module):
@@ -54,13 +44,16 @@ class DeltaNet(nnx.Module):
         """Mixes the tokens. Position 0 resets the state. With a cache, padding must follow the real tokens."""
         positions = inputs.positions
         cache = state.cache if isinstance(state.cache, DeltaCache) else self.empty_cache(len(x), 0, x.dtype)
-        qkv, conv_state = self._convolve(constrain(self.qkv(x)), positions, cache.conv_state)
-        tokens = self._tokens(x, qkv, positions >= 0)
+        qkv = constrain(self.qkv(x))
+        tokens = self._tokens(x, qkv, positions, cache.conv_state)
         delta_rule = recurrent_gated_delta_rule if x.shape[1] == 1 else chunk_gated_delta_rule
         attended, recurrent_state = delta_rule(tokens, positions == 0, cache.recurrent_state)
-        gates = jax.nn.silu(self.gate(x).astype(jnp.float32))
+        # Without the barrier, XLA joins this matmul to `qkv`'s, and copies both weights to do so.
+        gates = jax.nn.silu(self.gate(lax.optimization_barrier(x)).astype(jnp.float32))
         y = self.output_norm(constrain(attended)).reshape(gates.shape) * gates
-        new_cache = None if state.cache is None else DeltaCache(recurrent_state, conv_state)
+        new_cache = None
+        if state.cache is not None:
+            new_cache = DeltaCache(constrain(recurrent_state), _latest_inputs(cache.conv_state, qkv, positions))
         return self.output(y.astype(x.dtype)), LayerState(new_cache, None)
 
     def empty_cache(self, batch: int, length: int, dtype: DTypeLike) -> DeltaCache:
@@ -68,101 +61,71 @@ class DeltaNet(nnx.Module):
         recurrent_state = jnp.zeros((batch, spec.value_heads, spec.key_size, spec.value_size), jnp.float32)
         return DeltaCache(recurrent_state, jnp.zeros((batch, spec.kernel - 1, spec.channels), dtype))
 
-    def _convolve(self, inputs: Array, positions: Array, conv_state: Array) -> tuple[Array, Array]:
-        """Applies the short causal convolution, whose taps never reach back past the start of an example."""
-        past = conv_state.shape[1]
-        length = inputs.shape[1]
-        taps = self.taps[...].astype(jnp.float32)
-        with_past = jnp.concatenate([conv_state, inputs], axis=1)
-        terms = [
-            jnp.where(positions[..., None] >= past - tap, with_past[:, tap : tap + length], 0) * taps[tap]
-            for tap in range(past + 1)
-        ]
-        latest_places = (positions >= 0).sum(axis=1)[:, None] + jnp.arange(past)
-        convolved = jax.nn.silu(sum(terms[1:], terms[0]))
-        new_conv_state = jnp.take_along_axis(with_past, latest_places[..., None], axis=1)
-        return convolved, new_conv_state
-
-    def _tokens(self, x: Array, qkv: Array, is_real: Array) -> Tokens:
+    def _tokens(self, x: Array, qkv: Array, positions: Array, conv_state: Array) -> Tokens:
         spec = self.spec
-        values_start = 2 * spec.key_heads * spec.key_size
-        queries_keys = qkv[..., :values_start].reshape(*x.shape[:2], 2, spec.key_heads, spec.key_size)
-        queries_keys *= lax.rsqrt(jnp.square(queries_keys).sum(axis=-1, keepdims=True) + 1e-6)
-        queries, keys = jnp.unstack(jnp.repeat(queries_keys, spec.value_heads // spec.key_heads, axis=3), axis=2)
-        values = qkv[..., values_start:].reshape(*x.shape[:2], spec.value_heads, spec.value_size)
+        parts = zip(self._heads(qkv), self._heads(conv_state), self._heads(self.taps[...]), strict=True)
+        queries, keys, values = (_convolve(inputs, past, taps, positions) for inputs, past, taps in parts)
+        group_size = spec.value_heads // spec.key_heads
+        queries = jnp.repeat(_normalized_silu(queries, spec.key_size**-0.5), group_size, axis=2)
+        keys = jnp.repeat(_normalized_silu(keys, 1.0), group_size, axis=2)
+        values = jax.nn.silu(values.astype(jnp.float32)).astype(values.dtype)
         betas = jax.nn.sigmoid(self.rate(x).astype(jnp.float32))
         log_decays = -jnp.exp(self.log_decay_scale[...]) * jax.nn.softplus(self.decay(x) + self.decay_bias[...])
-        queries = queries * spec.key_size**-0.5
         # Padding neither corrects the state nor decays it.
-        betas = jnp.where(is_real[..., None], betas, 0)
-        log_decays = jnp.where(is_real[..., None], log_decays, 0)
-        return Tokens(constrain(queries), constrain(keys), constrain(values), constrain(betas), constrain(log_decays))
+        is_real = positions[..., None] >= 0
+        betas = constrain(jnp.where(is_real, betas, 0))
+        log_decays = constrain(jnp.where(is_real, log_decays, 0))
+        return Tokens(queries, keys, values, betas, log_decays)
+
+    def _heads(self, channels: Array) -> list[Array]:
+        """Splits the last axis into the queries', the keys' and the values' heads [..., N, H]."""
+        spec = self.spec
+        keys_size = spec.key_heads * spec.key_size
+        parts = jnp.split(channels, [keys_size, 2 * keys_size], axis=-1)
+        shapes = [(spec.key_heads, spec.key_size)] * 2 + [(spec.value_heads, spec.value_size)]
+        return [part.reshape(*part.shape[:-1], *shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
-class _Chunk(NamedTuple):
-    """What a chunk needs besides the state that it begins with. Each array is [B, N, ...]."""
-
-    written: Array
-    """The tokens' corrections, had the state been zero."""
-    erased: Array
-    """The keys by which the state changes those corrections."""
-    scores: Array
-    queries: Array
-    """Decayed from the chunk's start."""
-    keys: Array
-    """Decayed to the chunk's end."""
-    state_decay: Array
-
-
-def recurrent_gated_delta_rule(tokens: Tokens, starts: Array, recurrent_state: Array) -> tuple[Array, Array]:
-    """Applies the recurrence to one token, and returns its output [B, 1, N, V] and the state [B, N, K, V]."""
-    queries, keys, values, betas, log_decays = (array[:, 0] for array in tokens)
-    recurrent_state *= jnp.where(starts, 0, jnp.exp(log_decays))[..., None, None]
-    correction = betas[..., None] * (values - (keys[..., None] * recurrent_state).sum(axis=2))
-    recurrent_state += keys[..., None] * correction[:, :, None]
-    return (queries[..., None] * recurrent_state).sum(axis=2)[:, None], recurrent_state
+def _convolve(inputs: Array, past_inputs: Array, taps: Array, positions: Array) -> Array:
+    """Applies the short causal convolution to [B, T, N, H]. Its taps never reach back past an example's start."""
+    past = past_inputs.shape[1]
+    length = inputs.shape[1]
+    taps = taps.astype(jnp.float32)
+    with_past = jnp.concatenate([past_inputs, constrain_by_heads(inputs, 2)], axis=1)
+    terms = [
+        jnp.where(positions[..., None, None] >= past - tap, with_past[:, tap : tap + length], 0) * taps[tap]
+        for tap in range(past + 1)
+    ]
+    # Without the barrier, XLA skips the rounding, and keeps a float32 array for the backward pass.
+    return lax.optimization_barrier(sum(terms[1:], terms[0]).astype(inputs.dtype))
 
 
-def chunk_gated_delta_rule(tokens: Tokens, starts: Array, recurrent_state: Array) -> tuple[Array, Array]:
-    """Applies the recurrence to many tokens. Within a chunk, the corrections solve one triangular system."""
-    batch, length = starts.shape
-    size = min(_CHUNK_SIZE, length)
+def _latest_inputs(conv_state: Array, qkv: Array, positions: Array) -> Array:
+    """Returns the convolution's next state, which holds its last real inputs."""
+    places = (positions >= 0).sum(axis=1)[:, None] + jnp.arange(conv_state.shape[1])
+    return jnp.take_along_axis(jnp.concatenate([conv_state, qkv], axis=1), places[..., None], axis=1)
 
-    def chunked(x: Array) -> Array:
-        """Reshapes [B, T, N, ...] to [C, B, N, I, ...]."""
-        padding = [(0, 0)] * x.ndim
-        padding[1] = (0, -length % size)
-        chunks = jnp.pad(x, padding).reshape(batch, -1, size, *x.shape[2:])
-        return constrain(jnp.moveaxis(chunks, (1, 3), (0, 2)), batch_axis=1)
 
-    queries, keys, values, betas, log_decays = map(chunked, tokens)
-    summed_log_decays = jnp.cumsum(log_decays, axis=-1)
-    segment_ids = jnp.cumsum(chunked(starts[..., None]), axis=-1)
-    visible = (segment_ids[..., None] == segment_ids[..., None, :]) & jnp.tri(size, dtype=bool)
-    # How much is left at token I of what token J wrote, and of the state that the chunk began with.
-    pair_decay = jnp.exp(jnp.where(visible, summed_log_decays[..., None] - summed_log_decays[..., None, :], -jnp.inf))
-    state_decay = jnp.where(segment_ids == 0, jnp.exp(summed_log_decays), 0)[..., None]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _normalized_silu(x: Array, length: float) -> Array:
+    """Applies SiLU, and scales each head to this length."""
+    return (_unit_length(jax.nn.silu(x.astype(jnp.float32))) * length).astype(x.dtype)
 
-    key_overlaps = contract("CBNIK,CBNJK->CBNIJ", keys * betas[..., None], keys) * pair_decay
-    right_sides = jnp.concatenate([values, keys * state_decay], axis=-1) * betas[..., None]
-    solved = solve_unit_lower(key_overlaps, right_sides)
-    written, erased = jnp.split(constrain(solved, batch_axis=1), [values.shape[-1]], axis=-1)
-    chunks = _Chunk(
-        written,
-        erased,
-        scores=contract("CBNIK,CBNJK->CBNIJ", queries, keys) * pair_decay,
-        queries=queries * state_decay,
-        keys=keys * pair_decay[..., -1, :, None],
-        state_decay=state_decay[..., -1:, :],
-    )
 
-    def advance(state: Array, chunk: _Chunk) -> tuple[Array, Array]:
-        corrections = chunk.written - contract("BNIK,BNKV->BNIV", chunk.erased, state)
-        from_state = contract("BNIK,BNKV->BNIV", chunk.queries, state)
-        output = from_state + contract("BNIJ,BNJV->BNIV", chunk.scores, corrections)
-        state = state * chunk.state_decay + contract("BNJK,BNJV->BNKV", chunk.keys, corrections)
-        return constrain(state), constrain(output)
+def _normalized_silu_backward(length: float, x: Array, gradient: Array) -> tuple[Array]:
+    """Needs only the input. A GPU then has one kernel for each pass, where automatic differentiation gives it five."""
+    # Without the barrier, XLA keeps the forward pass's float32 arrays in place of computing them again.
+    activated, silu_backward = jax.vjp(jax.nn.silu, lax.optimization_barrier(x).astype(jnp.float32))
+    unit = _unit_length(activated)
+    d_unit = gradient.astype(jnp.float32) * length
+    # This equals the rsqrt in `_unit_length`. Were both written alike, XLA would share it and so split the kernel.
+    inverse_length = lax.rsqrt(_LENGTH_EPS - jnp.sum(-activated * activated, axis=-1, keepdims=True))
+    d_activated = (d_unit - unit * jnp.sum(unit * d_unit, axis=-1, keepdims=True)) * inverse_length
+    return (silu_backward(d_activated)[0].astype(x.dtype),)
 
-    recurrent_state, outputs = lax.scan(advance, constrain(recurrent_state), chunks)
-    outputs = jnp.moveaxis(outputs, (0, 2), (1, 3)).reshape(batch, -1, *tokens.values.shape[2:])
-    return outputs[:, :length], recurrent_state
+
+_normalized_silu.defvjp(lambda x, length: (_normalized_silu(x, length), x), _normalized_silu_backward)
+
+
+def _unit_length(x: Array) -> Array:
+    return x * lax.rsqrt(jnp.square(x).sum(axis=-1, keepdims=True) + _LENGTH_EPS)

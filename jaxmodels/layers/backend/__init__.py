@@ -9,7 +9,7 @@ from jaxmodels.layers.backend.convolutions import Padding, convolve, convolve_de
 from jaxmodels.layers.backend.cpu_attention import MASKED
 from jaxmodels.layers.backend.grouped_weights import project_grouped
 from jaxmodels.layers.backend.mask import AttentionMask, Lookahead
-from jaxmodels.layers.backend.matmul import contract, project, project_scaled, solve_unit_lower, weighted_sum
+from jaxmodels.layers.backend.matmul import contract, project, project_scaled, weighted_sum
 
 __all__ = [
     "COMPILER_OPTIONS",
@@ -27,6 +27,5 @@ __all__ = [
     "project",
     "project_grouped",
     "project_scaled",
-    "solve_unit_lower",
     "weighted_sum",
 ]

@@ -1,45 +1,52 @@
-import jax
-import numpy as np
-import pytest
+"""The layer against a plain version that takes one token at a time."""
 
-from jaxmodels.layers.attention.delta_net import Tokens, chunk_gated_delta_rule, recurrent_gated_delta_rule
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxmodels.layers.attention.cache import LayerInputs, LayerState
+from jaxmodels.layers.attention.delta_net import DeltaNet
+from jaxmodels.layers.specs import DeltaSpec
 from tests.support import error
 
 
-@jax.jit
-def token_by_token(tokens, starts, memory):
-    def step(memory, column):
-        read, memory = recurrent_gated_delta_rule(*jax.tree.map(lambda x: x[:, None], column), memory)
-        return memory, read[:, 0]
+def plain(layer, x, positions):
+    """Takes one row, for a layer with two key heads and four value heads, all of size 4."""
+    taps = layer.taps[...]
 
-    memory, read = jax.lax.scan(step, memory, jax.tree.map(lambda x: x.swapaxes(0, 1), (tokens, starts)))
-    return read.swapaxes(0, 1), memory
+    def step(carry, token):
+        x, position = token
+        window, state = jax.tree.map(lambda array: jnp.where(position == 0, 0, array), carry)
+        window = jnp.concatenate([window[1:], layer.qkv(x[None])])
+        queries, keys, values = jnp.split(jax.nn.silu((window * taps).sum(axis=0)).reshape(8, 4), [2, 4])
+        queries, keys = (
+            jnp.repeat(heads / jnp.sqrt((heads**2).sum(axis=1, keepdims=True) + 1e-6), 2, axis=0)
+            for heads in (queries, keys)
+        )
+        decay_rates = jnp.exp(layer.log_decay_scale[...]) * jax.nn.softplus(layer.decay(x) + layer.decay_bias[...])
+        state *= jnp.exp(-decay_rates)[:, None, None]
+        correction = jax.nn.sigmoid(layer.rate(x))[:, None] * (values - jnp.einsum("nk,nkv->nv", keys, state))
+        state += jnp.einsum("nk,nv->nkv", keys, correction)
+        attended = layer.output_norm(jnp.einsum("nk,nkv->nv", queries / 2, state))
+        return (window, state), layer.output(attended.ravel() * jax.nn.silu(layer.gate(x)))
+
+    return jax.lax.scan(step, (jnp.zeros_like(taps), jnp.zeros((4, 4, 4))), (x, positions))[1]
 
 
-@pytest.mark.parametrize("spread", [1, 0], ids=["varied keys", "one key throughout"])
-def test_chunks_equal_the_recurrence_and_have_its_gradients(spread):
-    rng = np.random.default_rng(0)
-    queries, keys, values = rng.normal(size=(3, 2, 150, 3, 8)).astype("f")
-    keys = spread * keys + 0.3
-    rates, decays = rng.random((2, 2, 150, 3), "f")
-    tokens = Tokens(
-        queries,
-        keys / np.linalg.norm(keys, axis=-1, keepdims=True),
-        values,
-        rates,
-        -decays * np.float32([0.01, 0.3, 40]),
-    )
-    starts, memory = (
-        np.stack([np.isin(np.arange(150), at) for at in ([], [0, 5, 64, 127])]),
-        rng.normal(size=(2, 3, 8, 8)).astype("f"),
-    )
+def test_a_packed_and_padded_row_has_the_plain_output_and_gradients():
+    layer = DeltaNet(DeltaSpec(8, 2, 4, 4, 4, 4, 1e-6), rngs=nnx.Rngs(0))
+    x = np.random.default_rng(0).normal(size=(14, 8)).astype("f")
+    positions = np.int32([*range(5), *range(7), -1, -1])
 
-    def with_gradients(function):
-        results, pull_back = jax.vjp(lambda tokens, memory: function(tokens, starts, memory), tokens, memory)
-        return jax.tree.leaves((results, pull_back(results)))
+    def chunked(layer, x, positions):
+        inputs = LayerInputs(positions[None], rope_positions=positions[None])
+        return layer(x[None], inputs, LayerState(None, None))[0][0]
 
-    for got, want in zip(
-        *(jax.jit(with_gradients, static_argnums=0)(each) for each in (chunk_gated_delta_rule, token_by_token)),
-        strict=True,
-    ):
+    def with_gradients(function, layer):
+        y, pull_back = jax.vjp(lambda layer, x: function(layer, x, positions)[:12], layer, x)
+        return jax.tree.leaves((y, pull_back(y)))
+
+    jitted = jax.jit(with_gradients, static_argnums=0)
+    for got, want in zip(jitted(chunked, layer), jitted(plain, layer), strict=True):
         assert error(got, want) < 1e-4

@@ -58,11 +58,3 @@ def test_decoder_lowers_for_accelerators(family):
     flat = jax.jit(lambda leaves, ids: forward(jax.tree.unflatten(structure, leaves), ids))
     exported = jax.export.export(flat, platforms=["tpu", "cuda"])(leaves, np.zeros((2, 8), np.int32))
     assert exported.out_avals[0].shape == (2, 8, tiny(family).module.config.decoder.vocab_size)
-
-
-@pytest.mark.parametrize("size", [1, 5, 64])
-def test_unit_lower_systems_are_solved_on_a_cpu_without_lapack(size):
-    matrices, sides = rng.normal(0, 0.3, (2, 3, size, size)).astype("f")
-    solve = jax.jit(backend.solve_unit_lower)
-    assert error(solve(matrices, sides), np.linalg.solve(np.tril(matrices, -1) + np.eye(size), sides)) < 1e-5
-    assert "lapack" not in solve.lower(matrices, sides).as_text()
