@@ -39,9 +39,9 @@ def test_generation_lowers_for_accelerators(family):
         ("gemma4", "matmuls", {"lora_rank": 16, "train": "all"}, False),
         ("gemma3n", "full", {}, False),
         ("gemma4-26b-a4b", "full", {"lora_rank": 16}, True),  # The router is float32.
-        ("qwen3.5-0.8b", "none", {"lora_rank": 16, "objective": "dpo"}, True),  # So is the delta rule.
+        ("qwen3.5-0.8b", "none", {"lora_rank": 16, "objective": "dpo"}, False),  # The delta rule's are of like arrays.
         ("sapiens2", "none", {"train": "all"}, False),
-        ("unitok", "full", {}, True),  # So is the search of the codebooks.
+        ("unitok", "full", {}, True),  # The search of the codebooks is float32.
     ],
 )
 def test_a_released_sizes_whole_step_lowers_for_tpu(monkeypatch, name, remat, settings, has_float32_matmuls):

@@ -17,7 +17,7 @@ from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.layers.projection.einsum import linear
 from jaxmodels.layers.specs import DeltaSpec
 from jaxmodels.layers.variables import random_weight
-from jaxmodels.parallel.sharding import constrain, constrain_by_heads
+from jaxmodels.parallel.sharding import constrain, constrain_by_heads, constrain_tokens
 
 _LENGTH_EPS = 1e-6
 
@@ -44,13 +44,13 @@ class DeltaNet(nnx.Module):
         """Mixes the tokens. Position 0 resets the state. With a cache, padding must follow the real tokens."""
         positions = inputs.positions
         cache = state.cache if isinstance(state.cache, DeltaCache) else self.empty_cache(len(x), 0, x.dtype)
-        qkv = constrain(self.qkv(x))
+        qkv = constrain_tokens(self.qkv(x))
         tokens = self._tokens(x, qkv, positions, cache.conv_state)
         delta_rule = recurrent_gated_delta_rule if x.shape[1] == 1 else chunk_gated_delta_rule
         attended, recurrent_state = delta_rule(tokens, positions == 0, cache.recurrent_state)
-        # Without the barrier, XLA joins this matmul to `qkv`'s, and copies both weights to do so.
+        # Without the barrier, XLA can join this matmul to `qkv`'s, and then has to copy their results apart.
         gates = jax.nn.silu(self.gate(lax.optimization_barrier(x)).astype(jnp.float32))
-        y = self.output_norm(constrain(attended)).reshape(gates.shape) * gates
+        y = self.output_norm(constrain_tokens(attended)).reshape(gates.shape) * gates
         new_cache = None
         if state.cache is not None:
             new_cache = DeltaCache(constrain(recurrent_state), _latest_inputs(cache.conv_state, qkv, positions))
@@ -73,8 +73,8 @@ class DeltaNet(nnx.Module):
         log_decays = -jnp.exp(self.log_decay_scale[...]) * jax.nn.softplus(self.decay(x) + self.decay_bias[...])
         # Padding neither corrects the state nor decays it.
         is_real = positions[..., None] >= 0
-        betas = constrain(jnp.where(is_real, betas, 0))
-        log_decays = constrain(jnp.where(is_real, log_decays, 0))
+        betas = constrain_tokens(jnp.where(is_real, betas, 0))
+        log_decays = constrain_tokens(jnp.where(is_real, log_decays, 0))
         return Tokens(queries, keys, values, betas, log_decays)
 
     def _heads(self, channels: Array) -> list[Array]:
