@@ -159,22 +159,3 @@ def weighted_sum(weights: Array, rows: Array) -> Array:
     matrix = rows.reshape(len(rows), -1).astype(jnp.float32)
     mixed = for_platform(weights, matrix, cpu=functools.partial(contract, "...N,NO->...O"), default=by_elements)
     return mixed.reshape(*weights.shape[:-1], *rows.shape[1:])
-
-
-def solve_unit_lower(matrices: Array, right_sides: Array) -> Array:
-    """Solves float32 systems [..., n, n] that have ones on the diagonal. Only what is below it is read."""
-
-    def by_doubling(matrices: Array, right_sides: Array) -> Array:
-        # LAPACK waits for the CPU's thread pool, and hangs once each thread is running one of several devices.
-        # So the inverses of the diagonal blocks are merged in pairs, which is as stable as substitution.
-        size = matrices.shape[-1]
-        matmul = functools.partial(contract, "...ij,...jk->...ik")
-        inverse = jnp.broadcast_to(jnp.eye(size), matrices.shape)
-        for level in range((size - 1).bit_length()):
-            blocks = jnp.arange(size) >> level
-            joining = jnp.where((blocks[:, None] == blocks + 1) & (blocks % 2 == 0), matrices, 0)
-            inverse -= matmul(inverse, matmul(joining, inverse)) if level else joining
-        return matmul(inverse, right_sides)
-
-    by_substitution = functools.partial(lax.linalg.triangular_solve, left_side=True, lower=True, unit_diagonal=True)
-    return for_platform(matrices, right_sides, cpu=by_doubling, default=by_substitution)
