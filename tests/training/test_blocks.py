@@ -75,7 +75,7 @@ def test_packed_rows_in_blocks_have_the_plain_gradients(family, mesh, changes):
 @pytest.mark.parametrize("devices", [{"mesh": "data=1"}, {"pmap": True}])
 def test_a_run_resumes_with_the_leanest_step_where_nothing_else_fits(tmp_path, monkeypatch, devices):
     def losses(out):
-        settings = {"steps": 3, "dtype": "float32", "batch_size": 8, "sequence_length": 64, **devices}
+        settings = {"steps": 4, "dtype": "float32", "batch_size": 8, "sequence_length": 64, **devices}
         return jaxmodels.finetune(FIXTURES / "llama", data=TEXT_ROWS, out=tmp_path / out, **settings).losses
 
     want = losses("plain")
@@ -85,7 +85,7 @@ def test_a_run_resumes_with_the_leanest_step_where_nothing_else_fits(tmp_path, m
     monkeypatch.setattr(fitting, "memory_of", lambda _: 10**10)
     monkeypatch.setattr(fitting.MemoryBudget, "may_hold", lambda *_: False)
     monkeypatch.setattr(fitting, "_LEAN_BLOCK_TOKENS", 32)
-    np.testing.assert_allclose(losses("lean"), want, rtol=1e-5)
+    np.testing.assert_allclose(losses("lean"), want[2:], rtol=1e-5)
 
 
 @pytest.mark.slow
