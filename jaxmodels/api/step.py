@@ -25,7 +25,7 @@ class Step:
     @functools.cached_property
     def model(self) -> Model:
         """The model with this step's weights. The next step overwrites them, so use it only inside the callback."""
-        return Model(self._state.runner())
+        return Model(self._state.runner(with_idle_towers=True))
 
     def stop(self) -> None:
         """Saves this step, and ends the run."""

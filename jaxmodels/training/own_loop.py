@@ -26,6 +26,7 @@ from jaxmodels.formats.tensor import row_blocks
 from jaxmodels.inference.runner import Runner
 from jaxmodels.inputs.media import TOWER_OF
 from jaxmodels.layers.projection.einsum import Einsum
+from jaxmodels.layers.projection.embedder import host_table_of
 from jaxmodels.layers.variables import named, named_variables, sharding_of
 from jaxmodels.progress import log, progress
 from jaxmodels.training.config.training import TrainingConfig
@@ -106,6 +107,8 @@ def save(runner: Runner, out: Path) -> None:
     checkpoint = runner.checkpoint
     variables = named_variables(runner.module)
     known, sources = module_and_sources(checkpoint, runner.parts, runner.quant, keep_quantized=runner.keep_quantized)
+    if table := host_table_of(runner.module):
+        known.embedder.use_host_table(table)
     adapted = _adapted_paths(runner.module)
     adapter_variables = {name for name in variables if name.rpartition(".lora_")[0] in adapted}
     expected = adapter_variables | named_variables(known).keys()

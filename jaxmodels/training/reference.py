@@ -1,6 +1,6 @@
 """The frozen model that an objective compares with: the one that the run began with, or a teacher."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +18,11 @@ from jaxmodels.training.trainable import TrainableModel
 
 PREFIX = "reference/"
 """It marks the reference's own arrays among the step's frozen ones."""
+
+
+def name_among(frozen: Container[str], path: str) -> str:
+    """Returns the name of a reference's variable among the step's frozen arrays: its own, or else the model's."""
+    return PREFIX + path if PREFIX + path in frozen else path
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxmodels.checkpoint.read.host_tables import load_table
 from jaxmodels.data.batches.base import BatchSource
 from jaxmodels.data.workers import prefetched
 from jaxmodels.errors import InputError
@@ -80,6 +81,8 @@ class TrainerState:
         # Under pmap each host holds whole copies, which Orbax takes only as host arrays.
         self._via_host = compiled.devices.pmap
         self.frozen: Arrays = compiled.load(compiled.abstract_frozen)
+        for table in compiled.offloading.tables.values():
+            load_table(table, owner=self)
         if folder.step:
             self.train_state = compiled.resumed_state(folder.restore(compiled.abstract_state, self._via_host))
         else:
@@ -91,12 +94,15 @@ class TrainerState:
         return self.run.step
 
     def module(self) -> nnx.Module:
-        """Returns the model with its current weights. The next step overwrites them."""
+        """Returns the model with its current weights, which the next step overwrites. It may lack idle towers."""
         train_step = self.compiled.train_step
         return train_step.filled(train_step.stacks.unstack(self.train_state.weights), self.frozen)
 
-    def runner(self) -> Runner:
+    def runner(self, *, with_idle_towers: bool = False) -> Runner:
         """Returns a runner of `module`, which prompts as the run's own checkpoints will."""
+        module = self.module()
+        if with_idle_towers:
+            self.compiled.offloading.add_idle_towers(module)
         weights = self.config.weights
         runner = Runner(
             self.compiled.objective.checkpoint,
@@ -104,7 +110,7 @@ class TrainerState:
             devices=self.compiled.devices,
             quant=weights.quant,
             max_image_tokens=self.config.batch.max_image_tokens,
-            module=self.module(),
+            module=module,
         )
         thinks = self.data.batches.dataset.index.thinks
         if thinks is not None:

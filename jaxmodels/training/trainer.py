@@ -38,6 +38,7 @@ from jaxmodels.training.run_folder.record import JobRecord, model_notes
 from jaxmodels.training.state import Run, TrainerState
 from jaxmodels.training.step.compiled_step import check_batch
 from jaxmodels.training.step.device_usage import DeviceUsage
+from jaxmodels.training.step.offloading import Workload
 from jaxmodels.training.step.prepare import calibrated_ranges, prepare_step, random_weights
 from jaxmodels.training.step.train_step import AnyBatch, StepMetrics
 from jaxmodels.training.trackers import Reporting
@@ -83,7 +84,8 @@ class Trainer:
 
         initial = random_weights(checkpoint, config)
         self._ranges = calibrated_ranges(checkpoint, batches.dataset, initial) if config.weights.quant == "fake" else {}
-        self.compiled = prepare_step(objective, devices, initial | self._ranges)
+        workload = Workload.of(objective, self.data)
+        self.compiled = prepare_step(objective, devices, initial | self._ranges, workload=workload)
         log.info("Training %s, on %s.", self.compiled.model.summary(), devices)
         log.info("An epoch is %s.", batches)
 

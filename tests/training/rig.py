@@ -91,10 +91,10 @@ class Rig:
     def module(self):
         return tiny(self.family).module
 
-    def compiled(self, devices, accumulate=1):
+    def compiled(self, devices, accumulate=1, **chip):
         objective = copy.copy(self.objective)
         objective.config = objective.config.replace(job=objective.config.job.replace(accumulate=accumulate))
-        compiled = prepare_step(objective, devices, self._ranges)
+        compiled = prepare_step(objective, devices, self._ranges, **chip)
         sources = compiled.model.sources
         for name in compiled.model.trained:
             if name.endswith("lora_b"):  # At its usual zero, the first factor would have no gradient.
@@ -106,12 +106,12 @@ class Rig:
         return loss.total, gradients
 
 
-def released_step(name, devices, memory=None, **settings):
+def released_step(name, devices, memory=None, workload=None, **settings):
     """The step of a released size, which can be traced with no weights."""
     model = open_without_weights(name, None, None, blank=False)
     checkpoint, config = fit_to_model(model, TrainingConfig.of(steps=9, **settings))
     ranges = placeholder_ranges(checkpoint, config)
-    return prepare_step(objective_for(checkpoint, config), devices, ranges, memory=memory)
+    return prepare_step(objective_for(checkpoint, config), devices, ranges, memory=memory, workload=workload)
 
 
 def loss_and_gradients(compiled, batch, step=0):

@@ -1,5 +1,6 @@
 """Builds a module without allocating it, then streams each variable's slices to their devices."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -11,11 +12,13 @@ from jax.sharding import Mesh, Sharding
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.grouped import grouped_weight
+from jaxmodels.checkpoint.read.host_tables import load_table, move_table_to_host
 from jaxmodels.checkpoint.read.quantized import check_ranges, quantizing_sources, stored_type
 from jaxmodels.checkpoint.read.variables import FLOAT32, VariableSource
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.formats.tensor import QuantizedTensor
 from jaxmodels.layers.projection.einsum import Einsum
+from jaxmodels.layers.projection.embedder import embedder_with_table
 from jaxmodels.layers.projection.quantizable import gives_logits, quantizable_weights
 from jaxmodels.layers.projection.token_rows import add_token_rows
 from jaxmodels.layers.projection.weight_types import GROUP_SIZE, QUANTIZED_TYPES, Int4Weight, array_names
@@ -23,7 +26,11 @@ from jaxmodels.layers.specs import CLIP_BOUNDS, LORA_A, LORA_MASK, TOKEN_ROWS, Q
 from jaxmodels.layers.variables import Frozen, dtype_of, named, named_variables, sharding_of, stays_float32
 from jaxmodels.models.common.config import ModelConfig
 from jaxmodels.models.common.family import Family
+from jaxmodels.parallel.sharding import memory_of
 from jaxmodels.progress import log, progress
+
+# For a KV cache and a prompt's activations.
+_SPARE_BYTES = 1 << 30
 
 
 def abstract_module(family: Family, config: ModelConfig) -> Any:
@@ -49,9 +56,27 @@ def load_module(
         name: jax.ShapeDtypeStruct(variable.shape, dtype_of(variable, dtype), sharding=sharding_of(variable, mesh))
         for name, variable in variables.items()
     }
+    embedder = embedder_with_table(module)
+    if embedder and _crowds_the_chip(abstract, mesh):
+        log.info("The weights would leave the device too little memory, so the per-layer table stays on the host.")
+        of_table = {f"embedder.{name}": abstract.pop(f"embedder.{name}") for name in embedder.table_arrays}
+        load_table(move_table_to_host(embedder, of_table, sources), owner=module)
     for name, array in place(sources, abstract).items():
         variables[name].set_value(array)
     return module
+
+
+def _crowds_the_chip(abstract: Mapping[str, jax.ShapeDtypeStruct], mesh: Mesh | None) -> bool:
+    if mesh and mesh.is_multi_process:  # The hosts must not choose differently, and each chip has a small share.
+        return False
+    memory = memory_of(mesh.local_devices[0] if mesh else jax.local_devices()[0])
+    return memory is not None and bytes_per_device(abstract) + _SPARE_BYTES > memory
+
+
+def bytes_per_device(arrays: Any) -> int:
+    """Takes a pytree of arrays with shardings, which may be abstract."""
+    leaves = jax.tree.leaves(arrays)
+    return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in leaves)
 
 
 def place(sources: Mapping[str, VariableSource], abstract: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:

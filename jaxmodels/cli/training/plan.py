@@ -8,6 +8,7 @@ import click
 from jaxmodels.cli.common import COUNT, Common, format_columns, native_output_to_stderr, with_common_flags
 from jaxmodels.cli.data import data_flags
 from jaxmodels.cli.training.flags import TrainingCommand, given_keywords, setting_flags
+from jaxmodels.errors import InputError
 from jaxmodels.progress import log
 from jaxmodels.training.config.training import NEED_VALIDATION, TrainingConfig
 
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from jaxmodels.training.planning.plan import Plan
 
 _CLOSE_CALL = 0.1
+_LEAST_GIGABYTES = 1
+_MOST_GIGABYTES = 1000
 # These do not change the step, and may name files that only the TPU's hosts can read.
 _IGNORED = ("epochs", "reward", "validation_data", "validation_split", *NEED_VALIDATION)
 
@@ -23,6 +26,7 @@ _IGNORED = ("epochs", "reward", "validation_data", "validation_split", *NEED_VAL
 @with_common_flags
 @click.option("--topology", required=True, help="Such as v5e-1, v6e-256, v4-32, v5p-128, h100-8, a100-1, l4-1 or t4-1.")
 @click.option("--slices", type=COUNT, default=1, show_default=True, help="How many such slices work together.")
+@click.option("--memory", type=float, metavar="GB", help="That JAX may use of a chip.  [default: the topology's]")
 @click.option("--images", type=click.IntRange(min=0), default=1, show_default=True, help="In each sequence.")
 @click.option("--clips", type=click.IntRange(min=0), default=1, show_default=True, help="Of 30 s, in each sequence.")
 @click.option("--scored", type=float, metavar="SHARE", help="Of the tokens, the targets.  [default: --data's, or 1]")
@@ -32,7 +36,15 @@ _IGNORED = ("epochs", "reward", "validation_data", "validation_split", *NEED_VAL
 @click.option("--out", hidden=True)
 @setting_flags(without=("resume", "steps", "images", "clips"))
 def plan(
-    common: Common, topology: str, slices: int, images: int, clips: int, scored: float | None, exact: bool, **flags: Any
+    common: Common,
+    topology: str,
+    slices: int,
+    memory: float | None,
+    images: int,
+    clips: int,
+    scored: float | None,
+    exact: bool,
+    **flags: Any,
 ) -> None:
     """Compile the step of `finetune` for TPUs or GPUs, with no chip and no weights, and say whether it fits.
 
@@ -42,6 +54,8 @@ def plan(
     from jaxmodels.training.planning.topology import Topology
 
     target = GpuNode.parse(topology) or Topology.parse(topology)
+    if memory is not None and not _LEAST_GIGABYTES <= memory <= _MOST_GIGABYTES:
+        raise InputError(f"--memory is {memory:g}. Give {_LEAST_GIGABYTES} to {_MOST_GIGABYTES} GB, such as 6.")
     config = TrainingConfig.of(**given_keywords(common, flags) | {"steps": flags["steps"]} | dict.fromkeys(_IGNORED))
     with native_output_to_stderr():
         chips = target.devices(slices)  # This sets up JAX, so it comes before the imports.
@@ -52,7 +66,8 @@ def plan(
             common.ckpt, common.config, common.tokenizer, common.adapter, blank=config.weights.from_scratch
         )
         media = {"image": images, "audio": clips}
-        result = plan_run(checkpoint, config, target, chips, media, scored=scored, exact=exact)
+        chip_bytes = round(memory * 1e9) if memory else None
+        result = plan_run(checkpoint, config, target, chips, media, scored=scored, exact=exact, memory=chip_bytes)
     is_close_call = abs(result.bytes_per_chip / result.chip_bytes - 1) < _CLOSE_CALL
     if is_close_call and not (result.estimate or exact):
         log.warning("This is a close call, and a run's figure differs a little. Add --exact to be sure.")
@@ -69,6 +84,8 @@ def _as_text(result: "Plan") -> str:
         ("fits", "yes" if result.fits else "no: try more chips, --lora-rank, --quant int8 or int4, or --accumulate"),
         ("remat", str(result.remat)),
     ]
+    if result.left_out:
+        rows.append(("not on the chip", ", ".join(result.left_out)))
     if estimate := result.estimate:
         rows += [
             ("a step", f"{1e3 * estimate.seconds:.3g} ms at best, estimated, at {result.utilisation:.0%} utilisation"),

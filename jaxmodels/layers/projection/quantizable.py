@@ -24,8 +24,11 @@ class Quantizable(nnx.Module):
         """Returns the input axes of each quantisable weight. They count from the end, so that they survive stacking."""
         raise NotImplementedError
 
+    def weight_type(self, name: str) -> type[Weight]:
+        return getattr(self, name).get_metadata().get("weight_type", FloatWeight)
+
     def weight(self, name: str) -> Weight:
-        weight_type: type[Weight] = getattr(self, name).get_metadata().get("weight_type", FloatWeight)
+        weight_type = self.weight_type(name)
         return weight_type(*(getattr(self, array_name)[...] for array_name in array_names(weight_type, name)))
 
     def usable_type(self, name: str, wanted: type[QuantizedWeight] | None) -> type[QuantizedWeight] | None:

@@ -81,17 +81,15 @@ class Gemma3n(LanguageModel):
         return jnp.where(in_clip[..., None], soft, filler)[:, : tokens.placeholder_count]
 
     def embed(self, tokens: Array, positions: Array, soft: SoftTokens | None) -> tuple[Array, LayerInputs]:
-        assert self.config.decoder
         x = self.embedder.embed(tokens, self.dtype)
         if self.config.vision:
             x = self.embed_vision.with_hard_tokens(tokens, x)
         if self.config.audio:
             x = self.embed_audio.with_hard_tokens(tokens, x)
         x = with_soft_tokens(x, soft)
-        text_ids = jnp.where(tokens < self.config.decoder.per_layer_shape[0], tokens, 0)
         further_streams = [_match_rms(x, project(x)) for project in self.altup_projections]
         streams = jnp.stack([x, *further_streams])
-        per_layer_input = self.embedder.per_layer_inputs(text_ids, x)
+        per_layer_input = self.embedder.per_layer_inputs(tokens, x)
         return streams, LayerInputs(positions, rope_positions=positions, per_layer_input=per_layer_input)
 
     def finish(self, x: Array) -> Array:

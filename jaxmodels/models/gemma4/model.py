@@ -37,7 +37,9 @@ class Gemma4Embedder(GemmaEmbedder):
         if text := config.decoder:
             self.add_token_embeddings(text.vocab_size, text.hidden_size, rngs=rngs)
         if text and text.per_layer_shape[-1]:
-            self.add_per_layer_embeddings(text.per_layer_shape, text.hidden_size, text.norm_eps, rngs=rngs)
+            self.add_per_layer_embeddings(
+                text.per_layer_shape, text.hidden_size, text.norm_eps, placeholder_ids=config.placeholder_ids, rngs=rngs
+            )
         if config.vision:
             self.mm_input_projection = to_text((config.vision.hidden_size, config.hidden_size))
         if config.audio:
@@ -87,6 +89,6 @@ class Gemma4(LanguageModel):
         if self.bidirectional_ids and soft is not None:
             in_picture = jnp.isin(tokens, jnp.array(self.bidirectional_ids))
             inputs = inputs._replace(lookahead=Lookahead.within(in_picture, soft.max_frame_tokens))
-        if "per_layer_embeddings" in self.embedder.matrix_names:
-            inputs = inputs._replace(per_layer_input=self.embedder.per_layer_inputs(text_ids, x))
+        if self.embedder.table_length:
+            inputs = inputs._replace(per_layer_input=self.embedder.per_layer_inputs(tokens, x))
         return x, inputs

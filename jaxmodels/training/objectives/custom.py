@@ -16,6 +16,8 @@ from jaxmodels.training.run_folder.code_fingerprints import of_function
 
 
 class CustomObjective(NextTokenObjective):
+    reads_only_its_batch = False
+
     @property
     def _function(self) -> Callable[..., Any]:
         function = self.own_config(SFTConfig).loss

@@ -82,6 +82,9 @@ class PolicyGradientObjective(TokenObjective[ScoredReplies]):
         row, content = self.largest_sequence(media, scored)
         return ScoredReplies(row, np.zeros(1, np.float32)), content
 
+    def tokens_of(self, batch: ScoredReplies) -> np.ndarray:
+        return batch.sequences.tokens
+
     def target_count(self, batch: ScoredReplies) -> Array:
         return batch.sequences.mask.sum()
 

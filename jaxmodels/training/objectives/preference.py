@@ -20,6 +20,8 @@ from jaxmodels.training.objectives.tokens import TokenObjective
 
 
 class PreferenceObjective(TokenObjective[TokenBatch]):
+    sequences_per_row = 2
+
     @property
     def reference(self) -> Checkpoint:
         return self.checkpoint

@@ -20,6 +20,13 @@ _PREVIEW_CHARACTERS = 2000
 
 
 class TokenObjective(Objective[BatchT]):
+    sequences_per_row = 1
+    reads_only_its_batch = True
+    """Whether the loss runs its models on just the batch's own tokens and media, so that the host knows their needs."""
+
+    def tokens_of(self, batch: Any) -> np.ndarray:
+        return batch.tokens
+
     @property
     def longest_allowed(self) -> int:
         wanted = self.config.batch.sequence_length

@@ -3,6 +3,7 @@
 import math
 import re
 import time
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import jax
@@ -13,6 +14,7 @@ from jaxmodels.checkpoint.sources.catalogue import releases
 from jaxmodels.data.index import IndexedDataset
 from jaxmodels.data.sources.opening import open_rows
 from jaxmodels.errors import InputError
+from jaxmodels.layers.projection.host_table import HostTable
 from jaxmodels.parallel.sharding import Devices
 from jaxmodels.progress import elapsed_time, log
 from jaxmodels.training.config.objectives import GRPOConfig
@@ -27,8 +29,9 @@ from jaxmodels.training.planning.topology import Topology
 from jaxmodels.training.run_data import reading_options
 from jaxmodels.training.step.compiled_step import CompiledStep
 from jaxmodels.training.step.fitting import OutOfMemory
+from jaxmodels.training.step.offloading import Workload
 from jaxmodels.training.step.prepare import placeholder_ranges, prepare_step
-from jaxmodels.training.step.train_step import AnyBatch
+from jaxmodels.training.step.train_step import AnyBatch, BatchWithRows
 
 _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
@@ -41,6 +44,8 @@ class Plan:
     """The size of the weights and the optimiser's state, which stay on the chip between steps."""
     chip_bytes: int
     remat: str | None
+    left_out: list[str]
+    """The weights that are not on the chip: idle towers, and a per-layer table that stays on the host."""
     compile_seconds: float
     model_flops: float
     """Those that a step needs, over all the chips."""
@@ -61,11 +66,13 @@ def plan_run(
     *,
     scored: float | None = None,
     exact: bool = False,
+    memory: int | None = None,
 ) -> Plan:
     """Compiles a run's step for examples that hold this many of each kind of medium, at their largest.
 
     `scored` is the share of the tokens that are targets, by default that of the config's data. Unless `exact`, a TPU's
-    compiler tunes less than it does for a run, which is several times as quick.
+    compiler tunes less than it does for a run, which is several times as quick. `memory` is the bytes that JAX may
+    use of a chip, if they are not the topology's own.
     """
     if not exact and isinstance(topology, Topology):
         jax.config.update("jax_optimization_level", "O1")
@@ -77,14 +84,18 @@ def plan_run(
     share = _scored_share(objective) if scored is None else scored
     if not 0 < share <= 1:
         raise InputError(f"--scored is {share}. Give a share above 0 and at most 1, such as 0.25.")
-    step = prepare_step(objective, devices, placeholder_ranges(checkpoint, config), memory=topology.memory)
+    kinds = frozenset(kind for kind, count in media.items() if count)
+    workload = Workload(objective.longest_allowed, kinds, bool(config.data.stream))
+    memory = memory or topology.memory
+    ranges = placeholder_ranges(checkpoint, config)
+    step = prepare_step(objective, devices, ranges, memory=memory, workload=workload)
     if config.job.remat in ("none", "matmuls"):  # A run would fall back, and the question is whether it must.
         del step.fitter.candidates[1:]
     row, content = objective.largest_row(media, share)
     log.info("Compiling for %s, on %s.", step.model.summary(), devices)
     log.info("A step has a batch of %d, each of %s.", config.batch.size, content)
     with elapsed_time("Compiling"):
-        return _compile(step, row, topology, share)
+        return _compile(step, row, topology, memory, share)
 
 
 def _with_default_batch(config: TrainingConfig, chips: int) -> TrainingConfig:
@@ -115,7 +126,7 @@ def _scored_share(objective: Objective) -> float:
     return min(float(dataset.most_targets.sum() / inputs), 1.0)
 
 
-def _compile(step: CompiledStep, row: AnyBatch, topology: Topology | GpuNode, scored: float) -> Plan:
+def _compile(step: CompiledStep, row: AnyBatch, topology: Topology | GpuNode, memory: int, scored: float) -> Plan:
     resident = step.resident_bytes
     compiled = None
     began = time.monotonic()
@@ -128,10 +139,11 @@ def _compile(step: CompiledStep, row: AnyBatch, topology: Topology | GpuNode, sc
         needed = max(reported, resident)
     plan = Plan(
         bytes_per_chip=needed,
-        fits=compiled is not None and needed <= topology.memory,
+        fits=compiled is not None and needed <= memory,
         resident_bytes=resident,
-        chip_bytes=topology.memory,
+        chip_bytes=memory,
         remat=step.fitter.candidates[0].remat,
+        left_out=step.offloading.left_out,
         compile_seconds=round(time.monotonic() - began, 1),
         model_flops=step.count_flops(row) * step.config.batch.size,
         scored=scored,
@@ -140,5 +152,24 @@ def _compile(step: CompiledStep, row: AnyBatch, topology: Topology | GpuNode, sc
         return plan
     chips = step.mesh.size
     estimate = roofline.estimate(str(compiled.as_text()), topology.gpu, chips)
+    estimate = _with_sent_rows(estimate, step, row, topology)
     utilisation = plan.model_flops / (estimate.seconds * chips * topology.gpu.chip.peak_flops)
     return replace(plan, step_seconds=estimate.seconds, utilisation=utilisation, estimate=estimate)
+
+
+def _with_sent_rows(estimate: roofline.Estimate, step: CompiledStep, row: AnyBatch, node: GpuNode) -> roofline.Estimate:
+    """Adds the way from the host of a table's rows, which the compiled program does not show."""
+    sent = step.offloading.with_rows(row, HostTable.abstract_rows)
+    if not isinstance(sent, BatchWithRows):
+        return estimate
+    row_bytes = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(sent.rows))
+    rows_per_chip = step.config.batch.size // step.devices.batch_shards
+    seconds = rows_per_chip * row_bytes / node.gpu.host_bandwidth
+    by_bound = Counter(estimate.by_bound) + Counter({"host transfers": seconds})
+    by_part = Counter(estimate.by_part) + Counter({"other": seconds})
+    return replace(
+        estimate,
+        seconds=estimate.seconds + seconds,
+        by_bound=dict(by_bound.most_common()),
+        by_part=dict(by_part.most_common()),
+    )

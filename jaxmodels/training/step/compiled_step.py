@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import math
 import types
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
@@ -14,18 +13,28 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxmodels.checkpoint.read.load import place
+from jaxmodels.checkpoint.read.load import bytes_per_device, place
 from jaxmodels.errors import InputError
 from jaxmodels.layers.backend import COMPILER_OPTIONS
 from jaxmodels.layers.execution import ExecutionOptions
+from jaxmodels.layers.projection.host_table import HostTable
 from jaxmodels.layers.variables import dtype_of, named_variables, sharding_of
 from jaxmodels.parallel.sharding import Devices, batch_axes
 from jaxmodels.training.objectives.base import Objective
 from jaxmodels.training.reference import PREFIX, ReferenceModel
 from jaxmodels.training.step.fitting import Fitted, Fitter, MemoryBudget, OutOfMemory, is_out_of_memory
 from jaxmodels.training.step.flops import FlopCounter
+from jaxmodels.training.step.offloading import Offloading, Workload
 from jaxmodels.training.step.stacks import LoRAStacks
-from jaxmodels.training.step.train_step import AnyBatch, Arrays, StepInputs, StepMetrics, TrainState, TrainStep
+from jaxmodels.training.step.train_step import (
+    AnyBatch,
+    Arrays,
+    BatchWithRows,
+    StepInputs,
+    StepMetrics,
+    TrainState,
+    TrainStep,
+)
 from jaxmodels.training.trainable import TrainableModel
 
 
@@ -47,8 +56,9 @@ class CompiledStep:
         devices: Devices,
         reference: ReferenceModel | None = None,
         memory: int | None = None,
+        workload: Workload | None = None,
     ) -> None:
-        """`memory` is that of a chip which is only compiled for."""
+        """`memory` is that of a chip which is only compiled for. Without a `workload`, all weights go to the chip."""
         self.config = config = objective.config
         accumulate = config.job.accumulate
         check_batch(config.batch.size, accumulate, devices)
@@ -81,7 +91,6 @@ class CompiledStep:
         """As a run's folder holds it, with each weight under its name. The step holds it in `stacks`."""
         self._abstract_stacked = self._abstract_stacks(weights)
         self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self._abstract_stacked)
-        self.count_flops = FlopCounter(self.train_step, weights, self.abstract_frozen)
 
         if memory:
             device = self.mesh.devices.flat[0]
@@ -89,6 +98,13 @@ class CompiledStep:
         else:
             device = self.mesh.local_devices[0]
             budget = MemoryBudget.of(device, self.resident_bytes)
+        self.offloading = Offloading(self.train_step, self.abstract_frozen, self._sources)
+        if workload and budget.total:
+            self.offloading.fit(workload, budget.total - budget.resident, devices)
+            self.train_step = self.offloading.step
+            self.abstract_frozen = self.offloading.frozen
+            budget = replace(budget, resident=self.resident_bytes)
+        self.count_flops = FlopCounter(self.train_step, weights, self.abstract_frozen)
         self.train_step = replace(self.train_step, options=ExecutionOptions.for_device(device, budget.total))
         # Under pmap, the trace is already one device's.
         shards = 1 if devices.pmap else devices.batch_shards
@@ -101,8 +117,7 @@ class CompiledStep:
     @property
     def resident_bytes(self) -> int:
         """The size of one device's weights and optimiser state."""
-        arrays = jax.tree.leaves((self.abstract_state, self.abstract_frozen))
-        return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
+        return bytes_per_device((self.abstract_state, self.abstract_frozen))
 
     def _transformed_step(self, options: ExecutionOptions) -> Any:
         train = replace(self.train_step, options=options).train
@@ -140,8 +155,12 @@ class CompiledStep:
     def run(
         self, state: TrainState, frozen: Arrays, batch: AnyBatch, stop: bool, step: int = 0
     ) -> tuple[TrainState, StepMetrics]:
-        """Starts one step, on a batch that holds this host's `local_rows`. It waits only if it has to compile."""
-        sharded_batch, inputs = self.shard_batch((batch, _step_inputs(self.local_rows.size, stop, step)))
+        """Starts one step, on a batch that holds this host's `local_rows`. It waits for it only if it must compile."""
+        to_send = self.offloading.with_rows(batch)
+        if isinstance(to_send, BatchWithRows):
+            # The memory is counted for one batch's rows, so the step before must be done with its own.
+            jax.block_until_ready(state)
+        sharded_batch, inputs = self._sharded((to_send, _step_inputs(self.local_rows.size, stop, step)))
         arguments = state, frozen, sharded_batch, inputs
         with self.devices.scope():
             if options := self._options_of.get(shapes_of(batch)):
@@ -196,6 +215,9 @@ class CompiledStep:
         return rows[:, sorted(columns)]
 
     def shard_batch(self, local: AnyBatch) -> AnyBatch:
+        return self._sharded(self.offloading.with_rows(local))
+
+    def _sharded(self, local: Any) -> Any:
         def shard(x: np.ndarray) -> np.ndarray | jax.Array:
             if self.devices.pmap:
                 return x.reshape(self._batch_shape[0], self._replicated.num_devices, -1, *x.shape[1:])
@@ -214,6 +236,7 @@ class CompiledStep:
         def abstract(x: np.ndarray) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((*self._batch_shape, *x.shape[1:]), x.dtype, sharding=self._by_rows)
 
+        row = self.offloading.with_rows(row, HostTable.abstract_rows)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
             arguments = jax.tree.map(abstract, (row, _step_inputs(1, False, 0)))
             return self._train(options).trace(self._abstract_stacked, self.abstract_frozen, *arguments)

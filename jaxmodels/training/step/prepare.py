@@ -23,6 +23,7 @@ from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.objectives.base import Objective
 from jaxmodels.training.reference import make_reference
 from jaxmodels.training.step.compiled_step import CompiledStep
+from jaxmodels.training.step.offloading import Workload
 from jaxmodels.training.trainable import make_trainable
 
 _CALIBRATION_INPUTS = 32
@@ -34,11 +35,12 @@ def prepare_step(
     overrides: Mapping[str, VariableSource] | None = None,
     *,
     memory: int | None = None,
+    workload: Workload | None = None,
 ) -> CompiledStep:
     """Builds the step for the objective's checkpoint and config. Of the stored values it reads only the clip ranges.
 
     `overrides` add to the checkpoint's variables, or replace them. The other functions of this module make them.
-    `memory` is that of a chip which is only compiled for.
+    `memory` is that of a chip which is only compiled for. The `workload` decides which weights may stay off a chip.
     """
     checkpoint = objective.checkpoint
     config = objective.config
@@ -49,7 +51,10 @@ def prepare_step(
     reference = objective.loss_network()
     if reference_checkpoint := objective.reference:
         reference = make_reference(reference_checkpoint, checkpoint, model, config, overrides)
-    return CompiledStep(model, objective, devices, reference, memory)
+    step = CompiledStep(model, objective, devices, reference, memory, workload)
+    if left_out := step.offloading.left_out:
+        log.info("Kept off the device, to save its memory: %s.", ", ".join(left_out))
+    return step
 
 
 def random_weights(checkpoint: Checkpoint, config: TrainingConfig) -> dict[str, VariableSource]:

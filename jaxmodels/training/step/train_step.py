@@ -14,16 +14,25 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmodels.layers.execution import ExecutionOptions, executing
+from jaxmodels.layers.projection.embedder import host_table_of
+from jaxmodels.layers.projection.weight_types import Weight
 from jaxmodels.layers.variables import dtype_of, named_variables
 from jaxmodels.training import lora
 from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.objectives.base import Loss, LossContext, Objective
 from jaxmodels.training.optimizer import make_optimizer, make_schedule
-from jaxmodels.training.reference import PREFIX
+from jaxmodels.training.reference import name_among
 from jaxmodels.training.step.stacks import Arrays, LoRAStacks
 
 AnyBatch = Any
 """Whichever type of batch the objective makes."""
+
+
+class BatchWithRows(NamedTuple):
+    """An objective's batch, and its tokens' rows of each table that stays on the host."""
+
+    batch: AnyBatch
+    rows: dict[str, Weight]
 
 
 class TrainState(NamedTuple):
@@ -97,7 +106,7 @@ class TrainStep:
             updates, optimizer_state = self.optimizer.update(gradients, state.optimizer, state.weights)
             weights: Any = optax.apply_updates(state.weights, updates)
             gradient_norm = optax.tree.norm(gradients)
-        size, stop_requests = self._total((batch.size, inputs.stop_requested.sum()))
+        size, stop_requests = self._total((_without_rows(batch).size, inputs.stop_requested.sum()))
         learning_rate: Any = None if self.config.optimizer.custom else self.schedule(inputs.step.max())
         metrics = StepMetrics(loss.total, gradient_norm, learning_rate, size, stop_requests > 0, loss.metrics)
         return TrainState(weights, optimizer_state), metrics
@@ -105,7 +114,7 @@ class TrainStep:
     def gradients(self, weights: Arrays, frozen: Arrays, batch: AnyBatch, step: ArrayLike = 0) -> tuple[Loss, Arrays]:
         """Returns the loss and metrics as means over the whole batch's targets, and the gradients of that loss."""
         # Dividing by the whole batch's count gives every target the same weight, however the rows are split.
-        per_target = 1 / jnp.maximum(self._total(self.objective.target_count(batch)), 1)
+        per_target = 1 / jnp.maximum(self._total(self.objective.target_count(_without_rows(batch))), 1)
 
         def mean_loss(weights: Arrays, micro_batch: AnyBatch, number: ArrayLike) -> Loss:
             module = self.filled(weights, frozen)
@@ -127,7 +136,7 @@ class TrainStep:
 
         with executing(self.options):
             loss = _summed_over(batch, summed_loss)
-        return self._total((loss, self.objective.target_count(batch)))
+        return self._total((loss, self.objective.target_count(_without_rows(batch))))
 
     def filled(self, weights: Arrays, frozen: Arrays) -> Any:
         """Returns the module with these values, in the compute dtype."""
@@ -146,12 +155,16 @@ class TrainStep:
             return None
         reference = nnx.clone(self.reference)
         for name, variable in named_variables(reference).items():
-            own_name = PREFIX + name
-            variable.set_value(frozen[own_name] if own_name in frozen else frozen[name])
+            variable.set_value(frozen[name_among(frozen, name)])
         return reference
 
     def loss(self, module: nnx.Module, frozen: Arrays, batch: AnyBatch, axis: str | None) -> Loss:
-        return self.objective.loss(module, batch, LossContext(axis, self.filled_reference(frozen)))
+        reference = self.filled_reference(frozen)
+        if isinstance(batch, BatchWithRows):
+            for model in (module, reference):
+                if table := host_table_of(model):
+                    model.embedder.receive_rows(batch.rows[table.name])
+        return self.objective.loss(module, _without_rows(batch), LossContext(axis, reference))
 
     def _dropout_key(self, step: ArrayLike, micro_batch_number: ArrayLike) -> Array:
         """The masks follow from the seed and these numbers, so a resumed run draws the same."""
@@ -164,6 +177,10 @@ class TrainStep:
     def _total(self, values: Any) -> Any:
         """Sums over the devices under pmap. On a mesh, the arrays are global already."""
         return jax.lax.psum(values, self.axis) if self.axis else values
+
+
+def _without_rows(batch: AnyBatch) -> AnyBatch:
+    return batch.batch if isinstance(batch, BatchWithRows) else batch
 
 
 def _summed_over(batch: AnyBatch, function: Callable[[AnyBatch, Any], Any]) -> Any:

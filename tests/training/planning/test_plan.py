@@ -91,6 +91,22 @@ def test_plan_prices_the_communication_between_gpus_and_says_what_does_not_fit(c
     assert report["estimate"]["by_bound"]["communication"] > 0
 
 
+@needs_gpu_compiler
+def test_plan_for_a_small_card_leaves_weights_out_and_prices_the_rows_that_are_sent():
+    model = "--ckpt", FIXTURES / "gemma4", "--lora-rank", 2, "--lora-targets", "q_einsum", "--sequence-length", 128
+    report = plan(*model, "--topology", "l4-1", "--memory", 1, "--images", 0, "--clips", 0)
+    assert report["left_out"] == ["vision tower", "audio tower", "per-layer table"]
+    assert (report["fits"], report["chip_bytes"]) == (True, 10**9)
+    _, layers, size = open_checkpoint(FIXTURES / "gemma4").decoder_config.per_layer_shape
+    assert report["estimate"]["by_bound"]["host transfers"] == pytest.approx(128 * layers * size * 2 / 32e9)
+    assert report["step_seconds"] == pytest.approx(sum(report["estimate"]["by_part"].values()))
+
+
+@pytest.mark.parametrize("gigabytes", ["0", "-3", "nan", "6e9"])
+def test_bad_memory(run, gigabytes):
+    run("plan", "--ckpt", "gemma4", "--topology", "l4-1", f"--memory={gigabytes}").assert_refused("--memory is", "GB")
+
+
 @pytest.mark.parametrize(
     ("flags", "cure"),
     [(["h100-0"], "as in h100-8"), (["l4"], "as in l4-8"), (["a100-8", "--slices", 2], "as in a100-16")],
