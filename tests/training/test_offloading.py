@@ -99,17 +99,18 @@ def test_nothing_that_is_left_out_passes_through_the_chip_and_the_export_is_whol
     np.testing.assert_equal(load_file(exported / "model.safetensors"), load_file(GEMMA4 / "model.safetensors"))
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
+def sweep(*values):
+    return pytest.param(*values, marks=pytest.mark.sweep)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "mesh", "accumulate", "settings"),
     [
-        slow("gemma4", "data=1", 1, {"quant": "int4", "rows": MEDIA_ROWS[1:], "sequence_length": 128}),
-        slow("gemma4", "data=2,tensor=2", 1, {"objective": "dpo"}),
-        slow("gemma3n", "data=1", 2, {"add_tokens": ["follows"]}),
-        slow("gemma4", None, 1, {"objective": "distill", "teacher": GEMMA4, "quant": "int8", "batch_size": 8}),
+        sweep("gemma4", "data=1", 1, {"quant": "int4", "rows": MEDIA_ROWS[1:], "sequence_length": 128}),
+        ("gemma4", "data=2,tensor=2", 1, {"objective": "dpo"}),
+        sweep("gemma3n", "data=1", 2, {"add_tokens": ["follows"]}),
+        sweep("gemma4", None, 1, {"objective": "distill", "teacher": GEMMA4, "quant": "int8", "batch_size": 8}),
     ],
 )
 def test_the_loss_and_gradients_are_the_same(family, mesh, accumulate, settings):
@@ -153,6 +154,7 @@ def test_a_run_validates_replies_and_resumes_under_the_other_choice(monkeypatch,
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_the_users_own_loss_may_read_other_tokens(monkeypatch, tmp_path, capsys):
     def reversed_loss(module, batch):
         batch = batch._replace(tokens=batch.tokens[:, ::-1])
@@ -166,6 +168,7 @@ def test_the_users_own_loss_may_read_other_tokens(monkeypatch, tmp_path, capsys)
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_grpo_samples_and_trains_alike_on_two_hosts_with_small_cards(monkeypatch, tmp_path):
     (tmp_path / "rewards.py").write_text("def mean_id(completion_ids, **_):\n    return [*map(sum, completion_ids)]\n")
     settings = USUAL | GRPO | {"data": write_rows(tmp_path / "rows.jsonl", TEXT_ROWS), "steps": 2}
