@@ -158,7 +158,7 @@ class TrainStep:
             variable.set_value(frozen[name_among(frozen, name)])
         return reference
 
-    def loss(self, module: nnx.Module, frozen: Arrays, batch: AnyBatch, axis: str | None) -> Loss:
+    def loss(self, module: Any, frozen: Arrays, batch: AnyBatch, axis: str | None) -> Loss:
         reference = self.filled_reference(frozen)
         if isinstance(batch, BatchWithRows):
             for model in (module, reference):
