@@ -18,7 +18,7 @@ from jaxmodels.training.config.other_names import our_keyword_for, pointer
 _NULL = "tag:yaml.org,2002:null"
 _BOOLEAN = "tag:yaml.org,2002:bool"
 _OF_ONE_COMMAND = (
-    *("topology", "slices", "scored", "exact"),
+    *("topology", "slices", "memory", "scored", "exact"),
     *("resume", "distributed", "coordinator", "processes", "process_id"),
 )
 """The flags of `plan` alone, and of `finetune` alone. One file serves both, so each passes over the other's."""
