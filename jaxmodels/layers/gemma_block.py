@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxmodels.layers.attention.grouped_query import Attention
 from jaxmodels.layers.feed_forward import FeedForward
-from jaxmodels.layers.norms import RMSNorm
+from jaxmodels.layers.norms import RMSNorm, StreamNorm
 from jaxmodels.layers.projection.einsum import Einsum
 
 
@@ -27,9 +27,9 @@ class GemmaBlock(nnx.Module):
         eps = attn.spec.norm_eps or 1e-6
         self.attn = attn
         self.mlp = FeedForward(hidden_size, intermediate_size, activation, clipped=attn.spec.clipped, rngs=rngs)
-        self.pre_attention_norm = RMSNorm(hidden_size, eps)
+        self.pre_attention_norm = StreamNorm(hidden_size, eps)
         self.post_attention_norm = RMSNorm(hidden_size, eps)
-        self.pre_ffw_norm = RMSNorm(hidden_size, eps)
+        self.pre_ffw_norm = StreamNorm(hidden_size, eps)
         self.post_ffw_norm = RMSNorm(hidden_size, eps)
 
     def attention_input(self, x: Array) -> Array:
@@ -42,5 +42,5 @@ class GemmaBlock(nnx.Module):
         self.post_per_layer_input_norm = RMSNorm(hidden_size, self.post_ffw_norm.eps)
 
     def gated_per_layer_input(self, x: Array, per_layer_input: Array) -> Array:
-        gated = jax.nn.gelu(self.per_layer_input_gate(x)) * per_layer_input
+        gated = jax.nn.gelu(self.per_layer_input_gate(x.astype(per_layer_input.dtype))) * per_layer_input
         return self.post_per_layer_input_norm(self.per_layer_projection(gated))

@@ -53,6 +53,13 @@ class RMSNorm(nnx.Module):
         return _normalized(x, scale, self.eps)
 
 
+class StreamNorm(RMSNorm):
+    """Reads a decoder's residual stream, which may be float32, and gives the compute dtype."""
+
+    def __call__(self, x: Array) -> Array:
+        return super().__call__(x).astype(self.scale.dtype)
+
+
 class LayerNorm(RMSNorm):
     def __init__(self, features: int, eps: float = 1e-6, *, bias: bool = False) -> None:
         super().__init__(features, eps)

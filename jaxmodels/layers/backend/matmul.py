@@ -12,6 +12,8 @@ from jax.typing import DTypeLike
 
 from jaxmodels.layers.backend import single_row
 from jaxmodels.layers.backend.compiler import by_platform, for_platform
+from jaxmodels.layers.backend.float16 import contract_in_float16
+from jaxmodels.layers.execution import execution
 
 FEW_ROWS = 32
 
@@ -19,10 +21,14 @@ FEW_ROWS = 32
 def contract(equation: str, a: Array, b: Array, dtype: DTypeLike | None = None) -> Array:
     """Computes an einsum with 32-bit sums, and rounds them to any `dtype`. Its gradients have the operands' dtype.
 
-    Float32 operands are not rounded, as accelerators do by default.
+    Float32 operands are not rounded, as accelerators do by default. `b` may be int8 whatever `a` is.
     """
     if a.dtype == jnp.int8:
         return jnp.einsum(equation, a, b, preferred_element_type=jnp.int32)
+    if execution().float16_products and jnp.float32 not in (a.dtype, b.dtype):
+        return contract_in_float16(equation, a, b).astype(dtype or jnp.float32)
+    if b.dtype == jnp.int8:
+        b = b.astype(a.dtype)
     if a.dtype == jnp.float32:
         return jnp.einsum(equation, a, b, precision=lax.Precision.HIGHEST, preferred_element_type=dtype or a.dtype)
     if dtype == a.dtype:
@@ -57,8 +63,12 @@ def project(x: Array, w: Array, input_letters: str, weight_letters: str, dtype: 
         y = _project_on_cpu(x, w, input_letters, weight_letters)
         return y.astype(dtype or y.dtype)
 
-    equation = f"...{input_letters},{weight_letters}->...{weight_letters.replace(input_letters, '')}"
+    equation = _projection_equation(input_letters, weight_letters)
     return by_platform(x, w, cpu=on_cpu, default=functools.partial(contract, equation, dtype=dtype))
+
+
+def _projection_equation(input_letters: str, weight_letters: str) -> str:
+    return f"...{input_letters},{weight_letters}->...{weight_letters.replace(input_letters, '')}"
 
 
 @functools.partial(jax.jit, static_argnames=("input_letters", "weight_letters"))
@@ -109,9 +119,6 @@ def input_gradient(gradient: Array, w: Array, input_letters: str, weight_letters
 def project_scaled(x: Array, w: Array, scales: Array, input_letters: str, weight_letters: str) -> Array:
     """Projects as `project` does, for float activations and an int8 weight with a scale for each output."""
 
-    def widened(x: Array, w: Array) -> Array:
-        return project(x, w.astype(x.dtype), input_letters, weight_letters)
-
     def as_two_int8_digits(x: Array, w: Array) -> Array:
         if single_row.suits(math.prod(x.shape[: -len(input_letters)]), w):
             return _project_on_cpu(x, w, input_letters, weight_letters)
@@ -127,6 +134,7 @@ def project_scaled(x: Array, w: Array, scales: Array, input_letters: str, weight
         unit_shape = x.shape[: -len(input_letters)] + (1,) * scales.ndim
         return (coarse + fine / 254) * unit.reshape(unit_shape)
 
+    widened = functools.partial(contract, _projection_equation(input_letters, weight_letters))
     return by_platform(x, w, cpu=as_two_int8_digits, default=widened) * scales
 
 
@@ -141,7 +149,7 @@ def _scaled_backward(
 ) -> tuple[Array, None, None]:
     w, scales, like_x = saved
     scaled_gradient = (gradient * scales).astype(like_x.dtype)
-    return input_gradient(scaled_gradient, w.astype(like_x.dtype), input_letters, weight_letters), None, None
+    return input_gradient(scaled_gradient, w, input_letters, weight_letters), None, None
 
 
 project_scaled.defvjp(_scaled_forward, _scaled_backward)
