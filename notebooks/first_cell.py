@@ -67,24 +67,14 @@ def install(*requirements: str) -> None:
 
 
 def show_devices(attached: str | None) -> None:
-    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX would leave a quarter of a GPU's memory unused.
-        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")
     import jax
 
+    from jaxmodels.parallel.gpus import prepare_for_gpus
+
+    prepare_for_gpus()  # `load` would do this, but listing the devices starts JAX before then.
     print(f"jax {jax.__version__} on", ", ".join(device.device_kind for device in jax.devices()))
     if attached and jax.default_backend() == "cpu" and os.environ.get("JAX_PLATFORMS") != "cpu":
         raise RuntimeError(f"JAX does not see the {attached}. `!jaxmodels doctor` says why, and what to install.")
-
-
-def gemma_settings() -> dict[str, str]:
-    """How Gemma 4 E2B fits this device: it takes 10 GB in bfloat16, and 5 in int8."""
-    import jax
-
-    device = jax.devices()[0]
-    if device.platform == "gpu" and float(device.compute_capability) < 8:  # A T4 has no bfloat16 unit.
-        return {"quant": "int8", "dtype": "float32"}
-    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return {"quant": "int8"} if (device.memory_stats() or {}).get("bytes_limit", host) < 14e9 else {}
 
 
 if __name__ == "__main__":

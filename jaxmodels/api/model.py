@@ -37,6 +37,7 @@ from jaxmodels.inputs.pictures.masks import mask_from_logits
 from jaxmodels.inputs.pictures.video import VideoSource
 from jaxmodels.inputs.text.tokenizer import Tokenizer
 from jaxmodels.layers.specs import Quant
+from jaxmodels.parallel.gpus import prepare_for_gpus
 from jaxmodels.parallel.sharding import Devices
 
 
@@ -60,6 +61,7 @@ def load(
     tensors are split over all of this host's accelerators. `max_image_tokens` replaces the checkpoint's budget for a
     picture. `adapter` is a PEFT adapter to apply; one that names its base may also be the `checkpoint`.
     """
+    prepare_for_gpus()
     dtype = compute_dtype(dtype)
     devices = Devices(mesh) if isinstance(mesh, Mesh) else Devices.choose(mesh, False, None)
     opened = open_checkpoint(checkpoint, config, tokenizer, adapter)

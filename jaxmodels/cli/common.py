@@ -18,6 +18,7 @@ from jaxmodels.errors import InputError
 from jaxmodels.files import local_path, without_file_scheme
 from jaxmodels.formats.tensor import compute_dtype
 from jaxmodels.layers.specs import Quant
+from jaxmodels.parallel.gpus import prepare_for_gpus
 from jaxmodels.progress import log
 
 if TYPE_CHECKING:
@@ -156,6 +157,7 @@ def common_flags(
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(command)
         def run(**flags: Any) -> None:
+            prepare_for_gpus()
             for name in filter(flags.get, unused):
                 log.warning("--%s has no effect on `%s`.", name, click.get_current_context().info_name)
             shared = {field.name: flags.pop(field.name) for field in fields(Common)}

@@ -8,9 +8,9 @@ from typing import Any, Self
 
 from jaxmodels.errors import InputError
 from jaxmodels.parallel.chips import GPUS, Gpu
+from jaxmodels.parallel.gpus import memory_share
 
 _MOST_GPUS = 64
-_DEFAULT_MEMORY_SHARE = 0.75
 
 # XLA's `GpuTargetConfigProto`. The limits that are written out are the same on every card since Turing.
 _TARGET = """
@@ -62,8 +62,7 @@ class GpuNode:
     @property
     def memory(self) -> int:
         """What JAX takes of the card."""
-        share = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION")
-        return int(self.gpu.chip.memory * float(share or _DEFAULT_MEMORY_SHARE))
+        return int(self.gpu.chip.memory * memory_share())
 
     def devices(self, slices: int = 1) -> list[Any]:
         """Returns stand-in devices to compile for. Call this before JAX is imported, or it would take any GPU."""
