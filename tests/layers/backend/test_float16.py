@@ -9,17 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxmodels.checkpoint.read.variables import ArraySource
+from jaxmodels.checkpoint.read.variables import FLOAT32, ArraySource
 from jaxmodels.layers import backend
 from jaxmodels.layers.execution import ExecutionOptions, executing
 from jaxmodels.layers.projection.weight_types import FloatWeight, Int4Weight, Int8Weight
 from jaxmodels.parallel.sharding import Devices
-from tests.support import tiny
-from tests.training.rig import TEXT_ROWS, Rig, assert_same_gradients, loss_and_gradients
+from tests.support import error, tiny
+from tests.training.rig import TEXT_ROWS, Rig, loss_and_gradients
 
 ONE = Devices.choose("data=1", False, 1)
 # Half a step of bfloat16, which gradients are rounded to.
 ROUNDING = 2**-8
+# Routers and parts of the delta rule are float32 on any chip.
+WITH_FLOAT32_PARTS = ["gemma4_moe", "qwen3_5_moe"]
 
 
 @pytest.fixture(autouse=True)
@@ -129,7 +131,7 @@ def test_devices_that_share_a_sum_agree_on_its_scale():
     assert worst_row_error(y, x.astype(np.float64) @ w.astype(np.float64)) < 1e-6
 
 
-@pytest.mark.parametrize("family", ["gemma4", "gemma3n", "llama", "qwen3_5"])
+@pytest.mark.parametrize("family", ["gemma4", "gemma3n", "llama", *WITH_FLOAT32_PARTS])
 def test_a_decoder_reads_a_float32_stream_with_float16_matmuls(family):
     module = tiny(family, "bfloat16").module
     tokens = jnp.zeros((1, 8), jnp.int32)
@@ -143,8 +145,7 @@ def test_a_decoder_reads_a_float32_stream_with_float16_matmuls(family):
     stream, _, new_cache = traced.out_info
     assert stream.dtype == jnp.float32
     assert [array.dtype for array in jax.tree.leaves(new_cache)] == [array.dtype for array in jax.tree.leaves(cache)]
-    # The delta rule keeps some of its own matmuls in float32.
-    others = {("f32",) * 3} if family == "qwen3_5" else set()
+    others = {("f32",) * 3} if family in WITH_FLOAT32_PARTS else set()
     assert matmul_types(traced) - others == {("f16", "f16", "f32")}
 
 
@@ -156,19 +157,25 @@ def test_float32_stays_float32():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mesh", ["data=1", "fsdp=2,tensor=2"])
-def test_a_step_whose_mlps_pass_65504_has_float32s_loss_and_gradients(mesh):
-    def gradients(dtype, devices):
+def test_a_step_whose_mlps_pass_65504_is_as_near_to_float32_as_bfloat16_is():
+    def step(dtype, devices, float16_products=True):
         rig = Rig("gemma4", TEXT_ROWS, batch_size=2, lora_rank=4, train="decoder", dtype=dtype)
         compiled = rig.compiled(devices)
         sources = compiled.model.sources
         for name in sources:
             if name.startswith("layer_") and name.endswith("pre_ffw_norm.scale"):
                 # The norm after the MLP undoes this, and so makes the cotangents inside it tiny.
-                sources[name] = ArraySource(sources[name].read(np.float32) * 2**20)
-        options = replace(compiled.train_step.options, float16_products=True, loss_tokens=8)
+                sources[name] = ArraySource(sources[name].read(FLOAT32) * 2**20)
+        options = replace(compiled.train_step.options, float16_products=float16_products, loss_tokens=8)
         compiled.train_step = replace(compiled.train_step, options=options)
         loss, gradients = loss_and_gradients(compiled, rig.batch)
-        return loss.total, gradients
+        return loss.total, np.concatenate([gradient.ravel() for gradient in jax.tree.leaves(gradients)])
 
-    assert_same_gradients(gradients("bfloat16", Devices.choose(mesh, False, 2)), gradients("float32", ONE), 0.1)
+    exact_loss, exact_gradients = step("float32", ONE)
+    _, plain_gradients = step("bfloat16", ONE, float16_products=False)
+    # This model of random weights magnifies any rounding, and a gradient that had vanished would be off by 1.
+    plain_error = error(plain_gradients, exact_gradients)
+    for devices in (ONE, Devices.choose("fsdp=2,tensor=2", False, 2)):
+        loss, gradients = step("bfloat16", devices)
+        assert loss == pytest.approx(exact_loss, rel=2 * ROUNDING)
+        assert error(gradients, exact_gradients) < plain_error < 0.5
