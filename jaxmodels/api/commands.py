@@ -16,6 +16,7 @@ from jaxmodels.errors import InputError
 from jaxmodels.evaluation.selection import Selection, samples_of, summary_of
 from jaxmodels.files import local_path
 from jaxmodels.formats.tensor import compute_dtype
+from jaxmodels.parallel.gpus import prepare_for_gpus
 from jaxmodels.quantization.quantize import quantize_on
 
 
@@ -68,6 +69,7 @@ def quantize(
     **options: Any,
 ) -> list[dict[str, Any]]:
     """Writes an int8 or 4-bit checkpoint, calibrated on the data, and returns what that costs each layer."""
+    prepare_for_gpus()
     data_options = DataOptions.of(**options)
     report = quantize_on(
         lambda: open_checkpoint(checkpoint, config, tokenizer),

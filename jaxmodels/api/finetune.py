@@ -12,6 +12,7 @@ from jaxmodels.data.examples.palette import PaletteSource
 from jaxmodels.data.rows.columns import ColumnMapping
 from jaxmodels.data.sources.opening import Data
 from jaxmodels.layers.specs import Quant
+from jaxmodels.parallel.gpus import prepare_for_gpus
 from jaxmodels.training.config.training import JobConfig
 from jaxmodels.training.resuming import config_of_job
 from jaxmodels.training.rollouts.rewards import RewardSource
@@ -115,6 +116,7 @@ def finetune(
     `reward` may be functions. `loss` and `optimizer` replace the cross-entropy and AdamW with your own.
     `callbacks` are functions that get each `Step`. With `resume`, the run's folder gives the other arguments.
     """
+    prepare_for_gpus()
     keywords: dict[str, Any] = {"ckpt": checkpoint, "config": config, "tokenizer": tokenizer, "out": out}
     keywords |= {"data": data, "validation_data": validation_data, "steps": steps, "mesh": mesh, **settings}
     # One that is at its default counts as left out, so that a resumed run keeps its own.

@@ -10,6 +10,8 @@ import jax
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxmodels.parallel.gpus import multiplies_only_float16
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 Remat = Literal["none", "matmuls", "full"]
@@ -30,6 +32,8 @@ class ExecutionOptions:
     """None leaves the choice to each stack of layers, where the device's memory is not known."""
     kernels: bool = True
     """Whether attention may use splash or cuDNN."""
+    float16_products: bool = False
+    """Whether bfloat16 matmuls run in scaled float16, and a decoder's residual stream in float32."""
     loss_tokens: int = 1024
     """How many tokens' logits a device holds at once."""
     attention_scores: int = 1 << 26
@@ -49,6 +53,7 @@ class ExecutionOptions:
     def for_device(cls, device: jax.Device, memory: int | None) -> Self:
         """Sizes the chunks so that the scores and the logits each take a few percent of its `memory`."""
         options = replace(cls.for_platform(device.platform), device=device)
+        options = replace(options, float16_products=multiplies_only_float16(device))
         if memory is None:
             return options
         return replace(options, attention_scores=memory // 256, loss_tokens=1024 if memory >= 24 << 30 else 512)
@@ -69,7 +74,7 @@ _CURRENT = jax.make_user_context(None)
 
 def execution() -> ExecutionOptions:
     """Returns the options of the trace in progress. Outside `executing`, they are those of the host's own devices."""
-    return _CURRENT.value or ExecutionOptions.for_platform(jax.default_backend())
+    return _CURRENT.value or replace(ExecutionOptions.for_device(jax.local_devices()[0], None), device=None)
 
 
 def executing(options: ExecutionOptions | None = None, **changes: Any) -> contextlib.AbstractContextManager[Any]:

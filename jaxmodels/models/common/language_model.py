@@ -15,7 +15,7 @@ from jaxmodels.layers.attention.cache import DeltaCache, KVCache, LayerInputs, L
 from jaxmodels.layers.attention.delta_net import DeltaNet
 from jaxmodels.layers.attention.grouped_query import Attention
 from jaxmodels.layers.backend import gradients_together
-from jaxmodels.layers.execution import rematerialized
+from jaxmodels.layers.execution import execution, rematerialized
 from jaxmodels.layers.experts import ExpertLoad
 from jaxmodels.layers.norms import RMSNorm, soft_cap
 from jaxmodels.layers.places import take_places
@@ -137,6 +137,8 @@ class LanguageModel(nnx.Module):
         depth = len(layers) if all_layers else self.trunk_depth
         with jax.named_scope("embedding"):
             x, inputs = self.embed(tokens, positions, soft)
+        if execution().float16_products:
+            x = x.astype(jnp.float32)
         layer_caches = cache or (None,) * len(layers)
         states = [LayerState(layer_caches[index], None) for index in range(len(layers))]
         x = self._run_layers(layers[:depth], 0, x, inputs, states, has_cache=cache is not None)

@@ -5,7 +5,7 @@ from flax import nnx
 from jax import Array
 
 from jaxmodels.layers.attention.cache import LayerInputs
-from jaxmodels.layers.norms import RMSNorm, rms_normalize
+from jaxmodels.layers.norms import RMSNorm, StreamNorm, rms_normalize
 from jaxmodels.layers.projection.einsum import Einsum
 from jaxmodels.layers.projection.embedder import GemmaEmbedder
 from jaxmodels.layers.variables import random_weight
@@ -56,7 +56,7 @@ class Gemma3n(LanguageModel):
             self.altup_projections = _stream_projections(text, rngs)
             self.altup_unembed_projections = _stream_projections(text, rngs)
             self.set_layers([DecoderLayer(text, index, rngs=rngs) for index in range(len(text.attention))])
-            self.final_norm = RMSNorm(hidden_size, text.norm_eps)
+            self.final_norm = StreamNorm(hidden_size, text.norm_eps)
             self.add_head(text, rngs=rngs)
             self.logit_cap = text.logit_cap
         if vision := config.vision:
@@ -97,7 +97,7 @@ class Gemma3n(LanguageModel):
     def finish(self, x: Array) -> Array:
         first_stream, *further_streams = x
         unembedded = [
-            _match_rms(first_stream, project(stream))
+            _match_rms(first_stream, project(stream.astype(self.dtype)))
             for project, stream in zip(self.altup_unembed_projections, further_streams, strict=True)
         ]
         return self.final_norm(jnp.stack([first_stream, *unembedded]).mean(axis=0))

@@ -9,7 +9,7 @@ from jaxmodels.layers.attention.cache import LayerInputs, LayerState
 from jaxmodels.layers.attention.grouped_query import Attention
 from jaxmodels.layers.experts import ExpertLoad, make_experts, make_router, route, run_experts
 from jaxmodels.layers.gemma_block import GemmaBlock
-from jaxmodels.layers.norms import RMSNorm
+from jaxmodels.layers.norms import RMSNorm, StreamNorm
 from jaxmodels.layers.specs import ExpertsSpec
 from jaxmodels.models.gemma4.config import Gemma4DecoderConfig
 
@@ -19,7 +19,7 @@ class MixtureOfExperts(nnx.Module):
 
     def __init__(self, hidden_size: int, spec: ExpertsSpec, eps: float, *, rngs: nnx.Rngs) -> None:
         self.spec = spec
-        self.pre_norm = RMSNorm(hidden_size, eps)
+        self.pre_norm = StreamNorm(hidden_size, eps)
         self.post_norm = RMSNorm(hidden_size, eps)
         self.router_norm = RMSNorm(hidden_size, eps)
         self.router = make_router(hidden_size, spec, rngs)

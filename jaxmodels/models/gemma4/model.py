@@ -9,7 +9,7 @@ from jax import Array
 from jaxmodels.layers.attention.cache import LayerInputs
 from jaxmodels.layers.backend import Lookahead
 from jaxmodels.layers.conformer import Conformer, Subsampler
-from jaxmodels.layers.norms import LayerNorm, RMSNorm, rms_normalize
+from jaxmodels.layers.norms import LayerNorm, StreamNorm, rms_normalize
 from jaxmodels.layers.projection.einsum import Dense, Einsum
 from jaxmodels.layers.projection.embedder import GemmaEmbedder
 from jaxmodels.layers.specs import ConformerSpec
@@ -53,7 +53,7 @@ class Gemma4(LanguageModel):
         self.embedder = Gemma4Embedder(config, rngs=rngs)
         if text := config.decoder:
             self.set_layers([DecoderLayer(text, index, rngs=rngs) for index in range(len(text.attention))])
-            self.final_norm = RMSNorm(text.hidden_size, text.norm_eps)
+            self.final_norm = StreamNorm(text.hidden_size, text.norm_eps)
             self.add_head(text, rngs=rngs)
             self.logit_cap = text.logit_cap
             self.bidirectional_ids = config.picture_placeholder_ids if text.bidirectional_pictures else ()

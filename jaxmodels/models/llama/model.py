@@ -7,7 +7,7 @@ from jax import Array
 from jaxmodels.layers.attention.cache import LayerInputs, LayerState
 from jaxmodels.layers.attention.grouped_query import Attention
 from jaxmodels.layers.feed_forward import FeedForward
-from jaxmodels.layers.norms import RMSNorm
+from jaxmodels.layers.norms import StreamNorm
 from jaxmodels.models.common.config import SoftmaxDecoderConfig
 from jaxmodels.models.common.language_model import PlainDecoder
 from jaxmodels.models.llama.config import LlamaConfig
@@ -15,9 +15,9 @@ from jaxmodels.models.llama.config import LlamaConfig
 
 class LlamaLayer(nnx.Module):
     def __init__(self, config: SoftmaxDecoderConfig, index: int, *, rngs: nnx.Rngs) -> None:
-        self.pre_attention_norm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.pre_attention_norm = StreamNorm(config.hidden_size, config.norm_eps)
         self.attn = Attention(config.attention[index], rngs=rngs)
-        self.pre_ffw_norm = RMSNorm(config.hidden_size, config.norm_eps)
+        self.pre_ffw_norm = StreamNorm(config.hidden_size, config.norm_eps)
         self.mlp = FeedForward(config.hidden_size, config.intermediate_size[index], jax.nn.silu, rngs=rngs)
 
     def attention_input(self, x: Array) -> Array:
@@ -35,4 +35,4 @@ class Llama(PlainDecoder):
         decoder = config.decoder
         self.add_token_embeddings(decoder, rngs=rngs)
         self.set_layers([LlamaLayer(decoder, index, rngs=rngs) for index in range(len(decoder.attention))])
-        self.final_norm = RMSNorm(decoder.hidden_size, decoder.norm_eps)
+        self.final_norm = StreamNorm(decoder.hidden_size, decoder.norm_eps)

@@ -14,14 +14,14 @@ from jaxmodels.layers.attention.grouped_query import Attention
 from jaxmodels.layers.attention.rope import inverse_frequencies, rotate
 from jaxmodels.layers.experts import ExpertLoad, make_experts, make_router, route, run_experts
 from jaxmodels.layers.feed_forward import FeedForward
-from jaxmodels.layers.norms import RMSNorm
+from jaxmodels.layers.norms import StreamNorm
 from jaxmodels.layers.projection.einsum import linear
 from jaxmodels.layers.specs import AttentionSpec, DeltaSpec, ExpertsSpec
 from jaxmodels.models.common.language_model import PlainDecoder, SoftTokens
 from jaxmodels.models.qwen3_5.config import QwenConfig, TextConfig
 from jaxmodels.models.qwen3_5.vision import VisionEncoder
 
-_norm = functools.partial(RMSNorm, offset=1.0)
+_norm = functools.partial(StreamNorm, offset=1.0)
 
 
 class GridAttention(Attention):
