@@ -11,6 +11,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxmodels.layers.offload import with_input_on_host
+from jaxmodels.parallel.gpus import multiplies_only_float16
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -34,6 +35,8 @@ class ExecutionOptions:
     """None leaves the choice to each stack of layers, where the device's memory is not known."""
     kernels: bool = True
     """Whether attention may use splash or cuDNN, and experts a TPU's ragged products."""
+    float16_products: bool = False
+    """Whether bfloat16 matmuls run in scaled float16, and a decoder's residual stream in float32."""
     loss_tokens: int = 1024
     """How many tokens' logits a device holds at once."""
     attention_scores: int = 1 << 26
@@ -63,6 +66,7 @@ class ExecutionOptions:
     def for_device(cls, device: jax.Device, memory: int | None) -> Self:
         """Sizes the chunks so that the scores and the logits each take a few percent of its `memory`."""
         options = replace(cls.for_platform(device.platform), device=device)
+        options = replace(options, float16_products=multiplies_only_float16(device))
         if memory is None:
             return options
         options = replace(options, expert_bytes=memory // 8)
@@ -87,7 +91,7 @@ _CURRENT = jax.make_user_context(None)
 
 def execution() -> ExecutionOptions:
     """Returns the options of the trace in progress. Outside `executing`, they are those of the host's own devices."""
-    return _CURRENT.value or ExecutionOptions.for_platform(jax.default_backend())
+    return _CURRENT.value or replace(ExecutionOptions.for_device(jax.local_devices()[0], None), device=None)
 
 
 def executing(options: ExecutionOptions | None = None, **changes: Any) -> contextlib.AbstractContextManager[Any]:
