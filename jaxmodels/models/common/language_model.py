@@ -226,13 +226,16 @@ class LanguageModel(nnx.Module):
                 # Fused into the layers, each slice would give its layer kernels of its own to compile.
                 per_layer = jax.lax.optimization_barrier(per_layer)
         for index, layer in enumerate(layers, first):
-            state = states[index]
             kv_source = layer.attn.spec.kv_source
-            if kv_source is not None:
-                state = state._replace(keys_values=states[kv_source].keys_values)
-            layer_inputs = inputs._replace(per_layer_input=per_layer[index - first])
+            shared = None if kv_source is None else states[kv_source].keys_values
             if not has_cache:
-                layer, x = gradients_together((layer, x))
+                # Nothing waits for the shared keys' gradient before their own layer does, and it holds the scores.
+                layer, x, shared = gradients_together((layer, x, shared))
+            state = states[index]
+            if kv_source is not None:
+                state = state._replace(keys_values=shared)
+                states[kv_source] = states[kv_source]._replace(keys_values=shared)
+            layer_inputs = inputs._replace(per_layer_input=per_layer[index - first])
             with jax.named_scope(f"layer_{index}"):
                 x, states[index] = call(layer, x, layer_inputs, state)
         return x
