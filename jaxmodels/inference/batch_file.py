@@ -20,6 +20,7 @@ from jaxmodels.data.sources.opening import Rows
 from jaxmodels.data.workers import prefetched
 from jaxmodels.errors import InputError
 from jaxmodels.files import atomic_write
+from jaxmodels.inference.conversation import with_renderable_system
 from jaxmodels.inference.generation import Generation
 from jaxmodels.inference.requests import Request
 from jaxmodels.inference.runner import Runner
@@ -114,7 +115,9 @@ class BatchFile:
             raw = self._raw or isinstance(conversation, str)
             variables = template_variables(row)
             if not (raw or isinstance(conversation, str)):  # This refuses a part that the template would drop.
-                conversation = render_row(PromptBuilder(runner.tokenizer, runner.processor), row, conversation).messages
+                builder = PromptBuilder(runner.tokenizer, runner.processor)
+                turns = [dict(turn) for turn in with_renderable_system(conversation, builder.template)]
+                conversation = render_row(builder, row, turns).messages
             options = self._options
             if "tools" in variables:
                 options = options | Request(tools=variables["tools"])

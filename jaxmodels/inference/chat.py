@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from jaxmodels.data.rows.turns import text_of
 from jaxmodels.inference.engine import Event
 from jaxmodels.inference.requests import Conversation, Request, messages_of
 from jaxmodels.inference.runner import Runner
@@ -26,7 +27,12 @@ class ChatSession:
         self._last_turn = None  # An interrupted turn leaves the cache in no known state.
         for _, delta in self._runner.engine(1).run([generation]):
             if delta.finish_reason:
-                messages += [*turn, generation.reply.message]
+                messages += turn
+                message = generation.reply.message
+                if request.get("continue_final_message"):
+                    begun = messages.pop()
+                    message = {**begun, **message, "content": text_of(begun) + message["content"]}
+                messages.append(message)
                 self._last_turn = generation.session, generation.prompt
             yield generation, delta
 

@@ -10,9 +10,12 @@ import math
 import operator
 import time
 from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
+from jaxmodels.errors import InputError
 from jaxmodels.inference.compilation import next_power_of_two
 from jaxmodels.inference.generation import Generation, Reply
+from jaxmodels.inference.passes import Token
 from jaxmodels.inference.replies.parser import Delta
 from jaxmodels.inference.session import MAX_STEPS, DecodeSession, RowRequest, cache_length
 from jaxmodels.inference.towers import not_finite
@@ -34,6 +37,14 @@ Event = tuple[Generation, Delta]
 """A generation with what its next token has added, or with an empty delta once it has failed."""
 
 
+class _Prefilled(NamedTuple):
+    """Each field has a row for each shard."""
+
+    prompts: list[Prompt]
+    session: DecodeSession
+    ranked_prompts: list[list[Token]] | None
+
+
 class Engine:
     def __init__(
         self, module: LanguageModel, devices: Devices, stop_ids: Collection[int], slots: int, *, streams: bool = True
@@ -49,7 +60,7 @@ class Engine:
         self._batch: DecodeSession | None = None
         self._streams = streams
         self._tokens_per_call = 1 if streams else MAX_STEPS
-        self._last_prefill: tuple[list[Prompt], DecodeSession] | None = None
+        self._last_prefill: _Prefilled | None = None
 
     def run(self, generations: Iterable[Generation]) -> Iterator[Event]:
         """Runs the generations to their ends, and raises the first error. One is taken only once a slot is free."""
@@ -74,6 +85,7 @@ class Engine:
         while self.waiting and len(self.running) < self.slots:
             yield from self._admit()
         self._last_prefill = None
+        self._release()
         if self.running:
             yield from self._decode()
         self._release()
@@ -110,7 +122,13 @@ class Engine:
                 generation.error = error
                 yield generation, Delta()
         else:
-            self._join(prefilled, group, rows_per_shard, length)
+            self._join(prefilled.session, group, rows_per_shard, length)
+            for shard, generation in group.items():
+                if prefilled.ranked_prompts:
+                    generation.ranked_prompt = prefilled.ranked_prompts[shard]
+                if not generation.tokens_left:  # Only its prompt's scores were wanted.
+                    generation.reply.finish_reason = "length"
+                    yield generation, Delta(finish_reason="length")
         for _ in group:
             self.waiting.popleft()
 
@@ -126,20 +144,23 @@ class Engine:
         batch.copy_rows(prefilled, {free_row_of[shard]: shard for shard in group})
         self.running |= {free_row_of[shard]: generation for shard, generation in group.items()}
 
-    def _prefill(self, group: dict[int, Generation], room: int) -> DecodeSession:
-        """Returns a session with one row for each shard, which holds all but the last token of that shard's prompt."""
+    def _prefill(self, group: dict[int, Generation], room: int) -> _Prefilled:
+        """Fills a session with one row for each shard, which holds all but the last token of that shard's prompt."""
         prompts = [group[shard].prompt if shard in group else _NO_PROMPT for shard in range(self._devices.batch_shards)]
         # Several replies to one prompt join one after another, and share its prefill.
-        if self._last_prefill:
-            last_prompts, last_session = self._last_prefill
-            if all(map(operator.is_, prompts, last_prompts)):
-                return last_session
+        if self._last_prefill and all(map(operator.is_, prompts, self._last_prefill.prompts)):
+            return self._last_prefill
         first_generation = next(iter(group.values()))
         session = first_generation.session or DecodeSession(self._module, 1, self._devices)
         session.reserve(_cache_length_for(group.values(), room))
-        session.prefill(prompts, [max(len(prompt.token_ids) - 1, 0) for prompt in prompts])
-        self._last_prefill = prompts, session
-        return session
+        stops = [max(len(prompt.token_ids) - 1, 0) for prompt in prompts]
+        ranked_prompts = None
+        if any(generation.ranks_prompt for generation in group.values()):
+            ranked_prompts = session.rank(prompts, stops)
+        else:
+            session.prefill(prompts, stops)
+        self._last_prefill = _Prefilled(prompts, session, ranked_prompts)
+        return self._last_prefill
 
     def _rows_per_shard(self, load: int) -> int:
         if load == 1:
@@ -180,6 +201,7 @@ class Engine:
                 settings=generation.settings,
                 number=generation.number,
                 prompt_length=len(generation.prompt.token_ids),
+                forbidden=generation.constraint.forbidden if generation.constraint else None,
             )
             for row, generation in self.running.items()
         }
@@ -193,11 +215,18 @@ class Engine:
             for token in new_tokens[row]:
                 if generation.is_over:
                     break
-                if math.isfinite(token.logprob):
-                    yield generation, generation.extend(token, self._stop_ids)
-                else:
-                    generation.error = not_finite("logits")
-                    yield generation, Delta()
+                yield generation, self._extend(generation, token)
+
+    def _extend(self, generation: Generation, token: Token) -> Delta:
+        """Adds the token to its reply. A failure ends only that generation."""
+        if not math.isfinite(token.logprob):
+            generation.error = not_finite("logits")
+            return Delta()
+        try:
+            return generation.extend(token, self._stop_ids)
+        except InputError as error:
+            generation.error = error
+            return Delta()
 
 
 def final_reply(events: Iterable[Event]) -> Reply:

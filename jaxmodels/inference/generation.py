@@ -1,13 +1,17 @@
 """A reply, and the generation that builds it token by token."""
 
+import json
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import Any, Literal
 
+from jaxmodels.errors import InputError
 from jaxmodels.inference.passes import Token
 from jaxmodels.inference.replies.parser import Delta, ReplyParser
 from jaxmodels.inference.session import DecodeSession
 from jaxmodels.inference.settings import GenerationSettings
+from jaxmodels.inference.structured.constraint import Constraint
+from jaxmodels.inference.structured.structure import Structure
 from jaxmodels.inputs.prompt import Prompt
 
 
@@ -26,6 +30,23 @@ class Reply:
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     """In the transformers chat form, whose `arguments` are a dictionary."""
+    structure: InitVar[Structure | None] = None
+
+    def __post_init__(self, structure: Structure | None) -> None:
+        self._structure = structure or Structure()
+
+    @property
+    def parsed(self) -> Any:
+        """The answer to a `schema`: an instance of its pydantic class, or the JSON's value. None for a tool's call."""
+        if self._structure.schema is None:
+            raise InputError("The reply was not held to a schema. Give `schema=`, or read `text`.")
+        if self.finish_reason != "stop":
+            cure = "Shorten the prompt" if self.finish_reason == "context" else "Raise `max_new_tokens`"
+            raise InputError(f"The reply was cut short after {len(self.token_ids)} tokens, so it is not valid. {cure}.")
+        if self.tool_calls:
+            return None
+        schema_class = self._structure.schema_class
+        return schema_class.model_validate_json(self.text) if schema_class else json.loads(self.text)
 
     @property
     def message(self) -> dict[str, Any]:
@@ -49,6 +70,9 @@ class Generation:
     """The most tokens that the prompt and the reply may have together."""
     number: int = 0
     """Seeds the sampling beside the seed, so that equal prompts of one batch get different replies."""
+    constraint: Constraint | None = None
+    ranks_prompt: bool = False
+    """Whether the engine is to fill `ranked_prompt`."""
     session: DecodeSession | None = None
     """A session whose KV cache holds the start of the prompt already. An engine with one slot decodes in it."""
     cancelled: bool = False
@@ -56,7 +80,9 @@ class Generation:
     error: Exception | None = None
 
     def __post_init__(self) -> None:
-        self.reply = Reply(list(self.prompt.token_ids))
+        self.reply = Reply(list(self.prompt.token_ids), structure=self.settings.structure)
+        self.ranked_prompt: list[Token] = []
+        """The prompt's tokens after its first, with their log-probabilities."""
         self.top_logprobs: list[list[tuple[int, float]]] = []
 
     @property
@@ -74,6 +100,8 @@ class Generation:
         return longest_reply - len(self.reply.token_ids)
 
     def extend(self, token: Token, stop_ids: Collection[int]) -> Delta:
+        if self.constraint:
+            self.constraint.advance(token.id)
         reply = self.reply
         is_stop = token.id in stop_ids
         reply.token_ids.append(token.id)

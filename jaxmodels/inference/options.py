@@ -23,15 +23,13 @@ class SamplingOption:
     help: str
     minimum: float
     maximum: float | None = None
-    excludes_minimum: bool = False
     is_integer: bool = False
     flag_has_range: bool = True
     """Whether click shows the bounds in the flag's help, and so is the first to check them."""
 
     def check(self, value: float) -> None:
-        fits_minimum = value > self.minimum if self.excludes_minimum else value >= self.minimum
         fits_maximum = value < math.inf if self.maximum is None else value <= self.maximum
-        if not (fits_minimum and fits_maximum):
+        if not (value >= self.minimum and fits_maximum):
             raise InputError(f"{self.title} is {value}. Give {self.advice}.")
 
 
@@ -45,9 +43,7 @@ SAMPLING_OPTIONS = {
     "top_k": SamplingOption(
         "top-k", "0 for no limit, or a positive count", "0 is no limit.", minimum=0, is_integer=True
     ),
-    "top_p": SamplingOption(
-        "top-p", "a share above 0 and at most 1", "1 is no limit.", minimum=0, maximum=1, excludes_minimum=True
-    ),
+    "top_p": SamplingOption("top-p", "a share from 0 to 1", "1 is no limit, and 0 is greedy.", minimum=0, maximum=1),
     "min_p": SamplingOption("min-p", "a share from 0 to 1", "0 is no limit.", minimum=0, maximum=1),
     "repetition_penalty": _penalty("repetition", minimum=0.01, maximum=100, neutral=1),
     "presence_penalty": _penalty("presence", minimum=-100, maximum=100, neutral=0),

@@ -1,6 +1,7 @@
 """The jitted passes of a decoder: prefill, scoring and decoding. Each overwrites the KV cache that it is given."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -9,13 +10,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmodels.inference.compilation import BatchedJit
-from jaxmodels.inference.sampling import LogitBias, Sampling, penalize, sample
+from jaxmodels.inference.sampling import LogitBias, Sampling, forbid, penalize, sample
 from jaxmodels.layers.chunks import map_tokens
 from jaxmodels.layers.loss import logprobs_from_logits
 from jaxmodels.models.common.language_model import Cache, LanguageModel, SoftTokens
 from jaxmodels.models.common.targets import LazyLogits, Targets
 
 MAX_TOP_LOGPROBS = 20
+_RANKED_AT_ONCE = 128
 
 
 class Chunk(NamedTuple):
@@ -42,6 +44,7 @@ class DecodeInputs(NamedTuple):
     rope_offsets: Any  # [B, steps, 3]
     sampling: Sampling
     bias: LogitBias
+    forbidden: Any  # [B, vocabulary / 8], a bit for each token that a row's grammar rules out in the first step
 
 
 class Decoded(NamedTuple):
@@ -114,6 +117,28 @@ def score(module: LanguageModel, cache: Cache, chunk: Chunk, _: None) -> tuple[S
 
 
 @BatchedJit
+def rank(module: LanguageModel, cache: Cache, chunk: Chunk, _: None) -> tuple[Decoded, Cache]:
+    """Prefills, and reports each target as decoding reports a new token: with the likeliest ones in its place."""
+    hidden, cache = module.hidden_states(chunk.tokens, chunk.positions, chunk.soft, cache)
+    batch, length = chunk.targets.shape
+    columns = math.gcd(length, _RANKED_AT_ONCE)
+
+    def in_blocks(x: Array) -> Array:
+        return x.reshape(batch, -1, columns, *x.shape[2:]).swapaxes(0, 1)
+
+    def rank_block(block: tuple[Array, Array]) -> Decoded:
+        states, targets = block
+        # Clients tell a greedy token by its equality with the likeliest, so both come from one array.
+        logprobs = jax.nn.log_softmax(module.logits(states))
+        top_logprobs, top_tokens = jax.lax.top_k(logprobs, MAX_TOP_LOGPROBS)
+        target_logprobs = jnp.take_along_axis(logprobs, targets[..., None], axis=-1)[..., 0]
+        return Decoded(targets, target_logprobs, top_tokens, top_logprobs)
+
+    ranked = jax.lax.map(rank_block, (in_blocks(hidden), in_blocks(chunk.targets)))
+    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(batch, length, *x.shape[3:]), ranked), cache
+
+
+@BatchedJit
 def decode(module: LanguageModel, cache: Cache, inputs: DecodeInputs, stop_ids: Array) -> tuple[Decoded, Cache]:
     """Generates tokens in a loop on the device, until some row has its count or a stop token, and so frees a slot."""
     active = inputs.counts > 0
@@ -133,7 +158,7 @@ def decode(module: LanguageModel, cache: Cache, inputs: DecodeInputs, stop_ids: 
         hidden, cache = model.hidden_states(tokens[:, None], positions[:, None], soft, state.cache)
         logits = model.logits(hidden[:, 0])
         penalized = penalize(logits, inputs.sampling, inputs.bias, state.history, inputs.prompt_lengths)
-        chosen = sample(penalized, inputs.sampling, inputs.numbers, positions)
+        chosen = sample(forbid(penalized, inputs.forbidden), inputs.sampling, inputs.numbers, positions)
         new_tokens = jnp.where(active, chosen, -1)
         logprobs = logprobs_from_logits(logits, chosen)
         top_tokens, top_logprobs = _likeliest(logits, inputs.top_logprobs)

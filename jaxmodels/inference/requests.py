@@ -33,6 +33,14 @@ class Options(TypedDict, total=False):
     system: str
     tools: Sequence[Mapping[str, Any]]
     """The JSON schemas of the functions that the model may call, as transformers and OpenAI take them."""
+    tool_choice: str | Mapping[str, Any]
+    """Either auto, none, required, or the one tool to call: its name, or OpenAI's form of that."""
+    parallel_tool_calls: bool
+    """If False, the reply ends with its first call."""
+    schema: Mapping[str, Any] | type
+    """A JSON schema or a pydantic class, which the answer meets. {"type": "object"} is JSON mode."""
+    continue_final_message: bool
+    """Whether the model goes on with the last message, which is the assistant's, and starts no new one."""
     thinking: bool
     """Whether the model reasons before it answers. The default is a fine-tune's own, or else the template's."""
 
@@ -46,7 +54,7 @@ class Request(Options, total=False):
 
 
 def tools_of(request: Request) -> list[dict[str, Any]]:
-    tools = request.get("tools")
+    tools = None if request.get("tool_choice") == "none" else request.get("tools")
     schemas = tools if isinstance(tools, tuple) else listed(tools)
     return [standard_tool(schema) for schema in schemas]
 

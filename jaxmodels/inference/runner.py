@@ -15,6 +15,7 @@ from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.load import load_module
 from jaxmodels.compilation_cache import use_persistent_cache
 from jaxmodels.errors import InputError
+from jaxmodels.inference.conversation import continued_prompt, with_renderable_system
 from jaxmodels.inference.engine import Engine, Event
 from jaxmodels.inference.generation import Generation, Reply
 from jaxmodels.inference.options import MAX_NEW_TOKENS_WITH_REASONING
@@ -23,6 +24,9 @@ from jaxmodels.inference.replies.syntax import Syntax, syntax_of
 from jaxmodels.inference.requests import Conversation, Request, messages_of, tools_of, with_system
 from jaxmodels.inference.session import DecodeSession, check_prompt
 from jaxmodels.inference.settings import GenerationSettings
+from jaxmodels.inference.structured.constraint import Constraint
+from jaxmodels.inference.structured.grammar import reply_grammar
+from jaxmodels.inference.structured.vocabulary import Vocabulary
 from jaxmodels.inference.towers import default_batch_size, run_frames
 from jaxmodels.inputs.media import Media
 from jaxmodels.inputs.prompt import Message, Prompt, PromptBuilder, content_parts
@@ -128,6 +132,8 @@ class Runner:
         variables = dict(variables or {})
         if tools := tools_of(request):
             variables = {"tools": tools} | variables
+        if request.get("tool_choice") == "none":
+            variables.pop("tools", None)
         media_kinds = {part["type"] for message in messages for part in content_parts(message)} - {"text"}
         self.require("generate", *media_kinds)
         builder = PromptBuilder(self.tokenizer, self.processor)
@@ -137,6 +143,10 @@ class Runner:
         thinking = request.get("thinking")
         if thinking is None and builder.template.can_think:
             thinking = self.default_thinking
+        messages = with_renderable_system(messages, builder.template)
+        if request.get("continue_final_message"):
+            switches = {} if thinking is None else {"enable_thinking": thinking}
+            return continued_prompt(builder, messages, switches | variables)
         return builder.chat(messages, await_reply=await_reply, thinking=thinking, variables=variables)
 
     @cached_property
@@ -160,12 +170,31 @@ class Runner:
         tools = tools_of(request)
         check_prompt(self.module, prompt, room=1)
         syntax = syntax or syntax_of(self.tokenizer, has_tools=bool(tools))
-        parser = ReplyParser(self.tokenizer, syntax, prompt.token_ids, settings.stop, tools)
+        structure = settings.structure
+        is_json = structure.schema is not None
+        # A stop string would leave half an answer, or no call, with the reason of a whole reply.
+        stop = () if is_json or structure.requires_call else settings.stop
+        parser = ReplyParser(
+            self.tokenizer, syntax, prompt.token_ids, stop, tools, is_json=is_json, single_call=structure.single_call
+        )
+        constraint = None
+        if structure.needs_grammar(tools):
+            if request.get("continue_final_message"):
+                raise InputError(
+                    "A schema, a required call or a strict tool holds from a reply's start. "
+                    "Leave it out, or `continue_final_message`."
+                )
+            grammar = reply_grammar(self._vocabulary, syntax, parser.thought, structure, tools)
+            constraint = Constraint(self._vocabulary, grammar)
         is_limited = request.get("max_new_tokens") or self.has_length_limit
         if not is_limited and (parser.opens_thought or request.get("thinking", self.default_thinking)):
             settings = replace(settings, max_new_tokens=MAX_NEW_TOKENS_WITH_REASONING)
         context = self.module.decoder_config.max_position_embeddings
-        return Generation(prompt, settings, parser, context, number)
+        return Generation(prompt, settings, parser, context, number, constraint)
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer, self.module.decoder_config.vocab_size, self.checkpoint.stop_ids)
 
     def engine(self, slots: int) -> Engine:
         return Engine(self.module, self.devices, self.checkpoint.stop_ids, slots, streams=jax.process_count() == 1)

@@ -62,6 +62,16 @@ def penalize(logits: Array, sampling: Sampling, bias: LogitBias, history: Array,
     )
 
 
+def forbid(logits: Array, forbidden: Array) -> Array:
+    """Rules tokens out of logits [B, V]. `forbidden` [B, V / 8] has a bit for each, with the lowest bit first."""
+
+    def masked() -> Array:
+        is_forbidden = jnp.unpackbits(forbidden, axis=-1, count=logits.shape[-1], bitorder="little")
+        return jnp.where(is_forbidden, -jnp.inf, logits)
+
+    return lax.cond(forbidden.any(), masked, lambda: logits)
+
+
 def sample(logits: Array, sampling: Sampling, numbers: Array, positions: Array) -> Array:
     """Samples tokens [B] from logits [B, V]. A draw depends only on the seed, the reply's number and the position."""
 
@@ -69,7 +79,9 @@ def sample(logits: Array, sampling: Sampling, numbers: Array, positions: Array) 
         scaled = (logits - logits.max()) / sampling.temperature
         weights = jnp.exp(scaled)
         weights = jnp.where(weights >= _cutoff(weights, jnp.ones_like(weights), sampling.top_k), weights, 0)
-        threshold = jnp.maximum(_cutoff(weights, weights, sampling.top_p * weights.sum()), sampling.min_p)
+        # The likeliest token weighs 1, and stays even with a top-p of 0.
+        kept_mass = jnp.maximum(sampling.top_p * weights.sum(), 1)
+        threshold = jnp.maximum(_cutoff(weights, weights, kept_mass), sampling.min_p)
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(sampling.seed), number), position)
         drawn = jax.random.categorical(key, jnp.where((weights >= threshold) & (weights > 0), scaled, -jnp.inf))
         return jnp.where(sampling.temperature > 0, drawn, logits.argmax())

@@ -13,7 +13,7 @@ import numpy as np
 from jaxmodels.errors import InputError
 from jaxmodels.inference import passes
 from jaxmodels.inference.compilation import BatchedJit, FlatModule, next_power_of_two
-from jaxmodels.inference.passes import Chunk, Decoded, DecodeInputs, Scores, Token
+from jaxmodels.inference.passes import MAX_TOP_LOGPROBS, Chunk, Decoded, DecodeInputs, Scores, Token
 from jaxmodels.inference.sampling import LogitBias, Sampling
 from jaxmodels.inference.settings import GenerationSettings
 from jaxmodels.inference.towers import require_finite, run_frames
@@ -38,6 +38,8 @@ class RowRequest(NamedTuple):
     settings: GenerationSettings
     number: int = 0
     prompt_length: int = 0
+    forbidden: np.ndarray | None = None
+    """The packed bits of the tokens that may not come next. They hold for one token, so the row gets only one."""
 
 
 def cache_length(tokens: int) -> int:
@@ -106,6 +108,16 @@ class DecodeSession:
                 row.greedy.extend(scores.greedy[index, is_token[index]])
         return [Scores(np.array(row.logprobs, np.float64), np.array(row.greedy, bool)) for row in rows]
 
+    def rank(self, prompts: Sequence[Prompt], stops: Sequence[int]) -> list[list[Token]]:
+        """Prefills as `prefill` does, and returns the tokens that follow those it reads, with the likeliest ones."""
+        rows: list[list[Token]] = [[] for _ in prompts]
+        for chunk in self._chunks(prompts, stops):
+            ranked = self._run(passes.rank, chunk)
+            require_finite(ranked.logprobs[ranked.tokens >= 0], "logits")
+            for row, tokens in enumerate(rows):
+                tokens += _tokens_of_row(ranked, row, MAX_TOP_LOGPROBS)
+        return rows
+
     def decode(self, requests: Mapping[int, RowRequest], stop_ids: Collection[int] = ()) -> dict[int, list[Token]]:
         """Generates at least one token for each of these rows, and returns once some row has ended."""
         self.reserve(max(len(self.history[row]) for row in requests) + 1)
@@ -135,6 +147,7 @@ class DecodeSession:
             rope_offsets=zeros(MAX_STEPS, 3),
             sampling=Sampling(*default_sampling),
             bias=LogitBias(zeros(bias_count), zeros(bias_count, dtype=np.float32)),
+            forbidden=zeros(math.ceil(self.module.decoder_config.vocab_size / 8), dtype=np.uint8),
         )
         for row, request in requests.items():
             start = len(self.history[row])
@@ -143,6 +156,9 @@ class DecodeSession:
             inputs.history[row, : start + 1] = [*self.history[row], request.last_token]
             # The cache grows at the same token whatever the counts, so they cannot change a result's last bit.
             inputs.counts[row] = min(request.max_tokens, MAX_STEPS, self.capacity - start)
+            if request.forbidden is not None:
+                inputs.counts[row] = 1
+                inputs.forbidden[row] = request.forbidden
             inputs.prompt_lengths[row] = request.prompt_length
             inputs.numbers[row] = request.number
             inputs.top_logprobs[row] = settings.top_logprobs

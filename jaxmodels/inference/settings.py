@@ -9,6 +9,7 @@ from jaxmodels.checkpoint.sidecars import TEMPLATE_DEFAULTS
 from jaxmodels.errors import InputError
 from jaxmodels.inference.options import MAX_NEW_TOKENS, SAMPLING_OPTIONS
 from jaxmodels.inference.sampling import Sampling
+from jaxmodels.inference.structured.structure import Structure
 from jaxmodels.progress import log
 from jaxmodels.settings import Settings
 
@@ -35,6 +36,7 @@ class GenerationSettings:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     top_logprobs: int = 0
     """How many of the likeliest tokens to report at each position."""
+    structure: Structure = field(default_factory=Structure)
 
     @classmethod
     def read(cls, config: Settings, vocab_size: int) -> Self:
@@ -63,7 +65,13 @@ class GenerationSettings:
         max_new_tokens = overrides.get("max_new_tokens", self.max_new_tokens)
         if max_new_tokens < 1:
             raise InputError(f"max-new-tokens is {max_new_tokens}. Give at least 1.")
-        return replace(self, sampling=sampling.checked(), max_new_tokens=int(max_new_tokens), stop=stop)
+        return replace(
+            self,
+            sampling=sampling.checked(),
+            max_new_tokens=int(max_new_tokens),
+            stop=stop,
+            structure=Structure.of(overrides),
+        )
 
 
 def _read_sampling(config: Settings) -> Sampling:

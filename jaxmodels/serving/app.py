@@ -116,6 +116,8 @@ class _Api:
         generations = await self._in_thread(self._maker.completions, body)
         logprobs = body.logprobs is not None
         completion = TextCompletion(generations, body.n, self._name, self._runner.tokenizer, logprobs=logprobs)
+        if body.echo:
+            completion.echo(body.prompt)
         return await self._respond(request, body, completion)
 
     async def transcriptions(self, request: Request) -> Response:

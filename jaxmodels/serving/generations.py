@@ -34,14 +34,22 @@ class GenerationMaker:
         for name in body.without_effect():
             _notice(name)
         turns = [standard_turn(message.as_turn()) for message in body.messages]
-        offered_tools = [] if body.tool_choice == "none" else body.tools
-        tools = [tool.model_dump(exclude_none=True) for tool in offered_tools]
+        # `strict` is for the grammar, and the model is not shown it.
+        tools = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in body.tools]
         variables = self._template_variables(body)
         self._check_characters([turns, tools, variables], "messages")
-        options = Request(tools=tools)
+        options = Request(
+            tools=tools,
+            tool_choice=body.tool_choice if isinstance(body.tool_choice, str) else body.tool_choice.model_dump(),
+            parallel_tool_calls=body.parallel_tool_calls,
+            continue_final_message=body.continue_final_message,
+        )
+        if (schema := body.response_format.as_schema()) is not None:
+            options["schema"] = schema
         if body.reasoning_effort:
             options["thinking"] = body.reasoning_effort != "none"
         prompt = self.runner.prompt(turns, False, options, variables=variables)
+        options["tools"] = [tool.model_dump(exclude_none=True) for tool in body.tools]
         if body.max_completion_tokens:
             options["max_new_tokens"] = body.max_completion_tokens
         return self._generations(prompt, body, options, body.top_logprobs, "messages")
@@ -56,6 +64,10 @@ class GenerationMaker:
             else:
                 prompt = Prompt(tuple(text_or_ids))
             generations += self._generations(prompt, body, Request(), body.logprobs or 0, "prompt", syntax)
+        for generation in generations:
+            generation.ranks_prompt = body.echo and body.logprobs is not None
+            if body.max_tokens == 0:
+                generation.settings = replace(generation.settings, max_new_tokens=0)
         return generations
 
     def _template_variables(self, body: ChatRequest) -> dict[str, Any]:
@@ -110,7 +122,7 @@ class GenerationMaker:
         if body.top_k == -1:
             options["top_k"] = 0
         options["seed"] = secrets.randbelow(SEED_LIMIT) if body.seed is None else body.seed % SEED_LIMIT
-        options["max_new_tokens"] = body.max_tokens
+        options["max_new_tokens"] = body.max_tokens or None
         if body.max_tokens is None and not self.runner.has_length_limit:
             options["max_new_tokens"] = self.context
         return options

@@ -4,13 +4,14 @@ import abc
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 
 from starlette.responses import Response
 
 from jaxmodels.inference.engine import Event
 from jaxmodels.inference.generation import Generation
+from jaxmodels.inference.passes import Token
 from jaxmodels.inference.replies.parser import Delta
 from jaxmodels.inputs.text.tokenizer import Tokenizer
 
@@ -57,12 +58,13 @@ class Completion(abc.ABC):
             is_first = index == 0
             if is_first or self._wants_logprobs or delta != Delta():
                 content = self.addition(generation, delta, is_first=is_first)
-                choice = self._choice(generation, [index], content, is_last=bool(delta.finish_reason))
+                indices = range(len(generation.reply.token_ids))[index : index + 1]
+                choice = self._choice(generation, indices, content, is_last=bool(delta.finish_reason))
                 yield header | {"choices": [choice]}
         if with_usage:
             yield header | {"choices": [], "usage": self._usage()}
 
-    def _choice(self, generation: Generation, indices: Sequence[int], content: Json, is_last: bool) -> Json:
+    def _choice(self, generation: Generation, indices: range, content: Json, is_last: bool) -> Json:
         logprobs = self.logprobs(generation, indices) if self._wants_logprobs else None
         reason = self.finish_reason(generation) if is_last else None
         return {"index": self.generations.index(generation), **content, "logprobs": logprobs, "finish_reason": reason}
@@ -90,7 +92,7 @@ class Completion(abc.ABC):
     def addition(self, generation: Generation, delta: Delta, *, is_first: bool) -> Json: ...
 
     @abc.abstractmethod
-    def logprobs(self, generation: Generation, indices: Sequence[int]) -> Json: ...
+    def logprobs(self, generation: Generation, indices: range) -> Json: ...
 
 
 class ChatCompletion(Completion):
@@ -114,7 +116,7 @@ class ChatCompletion(Completion):
         parts = _non_empty(content=delta.answer, reasoning_content=delta.reasoning, tool_calls=calls)
         return {"delta": {"role": "assistant", "content": "", **parts} if is_first else parts}
 
-    def logprobs(self, generation: Generation, indices: Sequence[int]) -> Json:
+    def logprobs(self, generation: Generation, indices: range) -> Json:
         def entry(token: int, logprob: float) -> Json:
             text = self.spelt(token)
             # A token that is only part of a character has no text to take the bytes from.
@@ -133,23 +135,36 @@ class TextCompletion(Completion):
     id_prefix = "cmpl"
     whole_object = "text_completion"
     chunk_object = "text_completion"
+    _echoed: Mapping[Generation, str] = {}
+
+    def echo(self, prompts: Sequence[str | list[int]]) -> None:
+        """Makes each choice start with its prompt."""
+        texts = [prompt if isinstance(prompt, str) else self._tokenizer.spell(prompt) for prompt in prompts]
+        self._echoed = {generation: texts[index // self._n] for index, generation in enumerate(self.generations)}
 
     def content(self, generation: Generation) -> Json:
-        return {"text": generation.reply.text}
+        return {"text": self._echoed.get(generation, "") + generation.reply.text}
 
     def addition(self, generation: Generation, delta: Delta, *, is_first: bool) -> Json:
-        return {"text": delta.text}
+        prompt = self._echoed.get(generation, "") if is_first else ""
+        return {"text": prompt + delta.text}
 
-    def logprobs(self, generation: Generation, indices: Sequence[int]) -> Json:
-        return {
-            "tokens": [self.spelt(generation.reply.token_ids[index]) for index in indices],
-            "token_logprobs": [generation.reply.logprobs[index] for index in indices],
+    def logprobs(self, generation: Generation, indices: range) -> Json:
+        reply = generation.reply
+        tokens = [Token(reply.token_ids[i], reply.logprobs[i], generation.top_logprobs[i]) for i in indices]
+        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": []}
+        if generation.ranks_prompt and indices.start == 0:
+            # Nothing predicts a prompt's first token.
+            first = self.spelt(generation.prompt.token_ids[0])
+            columns = {"tokens": [first], "token_logprobs": [None], "top_logprobs": [None]}
+            tokens = generation.ranked_prompt + tokens
+        for token in tokens:
+            likeliest = token.likeliest[: generation.settings.top_logprobs]
+            columns["tokens"].append(self.spelt(token.id))
+            columns["token_logprobs"].append(token.logprob)
             # Tokens may share a spelling, which then keeps the likeliest one's value.
-            "top_logprobs": [
-                {self.spelt(token): logprob for token, logprob in reversed(generation.top_logprobs[index])}
-                for index in indices
-            ],
-        }
+            columns["top_logprobs"].append({self.spelt(other): logprob for other, logprob in reversed(likeliest)})
+        return columns
 
 
 def _non_empty(**fields: Any) -> Json:

@@ -76,9 +76,19 @@ class _Schema(BaseModel):
         return {key: value for key, value in values.items() if value is not None}
 
 
-class _TextPart(_Schema):
+_Unused = Annotated[Any, Field(exclude=True)]
+"""A field that cannot change a reply, such as a hint for a provider's cache or a label for its records."""
+
+
+class _Part(_Schema):
+    cache_control: _Unused = None
+    prompt_cache_breakpoint: _Unused = None
+
+
+class _TextPart(_Part):
     type: Literal["text"]
     text: str
+    annotations: _Unused = None
 
     def as_part(self) -> dict[str, Any]:
         return {"type": "text", "text": self.text}
@@ -89,7 +99,7 @@ class _Picture(_Schema):
     detail: Literal["auto", "low", "high", "original"] = "auto"
 
 
-class _ImagePart(_Schema):
+class _ImagePart(_Part):
     type: Literal["image_url"]
     image_url: _Picture
 
@@ -103,7 +113,7 @@ class _Clip(_Schema):
     """The decoder tells the format from the bytes."""
 
 
-class _AudioPart(_Schema):
+class _AudioPart(_Part):
     type: Literal["input_audio"]
     input_audio: _Clip
 
@@ -114,13 +124,14 @@ class _AudioPart(_Schema):
 class _CalledFunction(_Schema):
     name: str
     arguments: str | dict[str, Any] = ""
+    parsed_arguments: _Unused = None
 
 
 class _ToolCall(_Schema):
     id: str | None = None
     type: Literal["function"] = "function"
     function: _CalledFunction
-    index: int = Field(0, exclude=True)
+    index: _Unused = None
     """Clients that put a streamed reply together leave it in."""
 
 
@@ -132,6 +143,8 @@ class Message(_Schema):
     reasoning: str | None = None
     tool_calls: _List[_ToolCall] | None = None
     tool_call_id: str | None = None
+    annotations: _Unused = None
+    parsed: _Unused = None
 
     @property
     def parts(self) -> list[_TextPart | _ImagePart | _AudioPart]:
@@ -151,7 +164,7 @@ class _Function(_Schema):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
-    strict: bool = Field(False, exclude=True)
+    strict: bool = False
 
 
 class _Tool(_Schema):
@@ -161,10 +174,40 @@ class _Tool(_Schema):
 
 class _StreamOptions(_Schema):
     include_usage: bool = False
+    include_obfuscation: _Unused = None
+
+
+class _FunctionName(_Schema):
+    name: str
+
+
+class _NamedToolChoice(_Schema):
+    type: Literal["function"]
+    function: _FunctionName
+
+
+class _NamedSchema(_Schema):
+    name: _Unused = None
+    description: str = ""
+    schema_: dict[str, Any] = Field({"type": "object"}, alias="schema")
+    strict: _Unused = None
+    """A schema is always enforced."""
 
 
 class _ResponseFormat(_Schema):
-    type: Literal["text"]
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _checked(self) -> "_ResponseFormat":
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("give `json_schema` with the type json_schema, and with no other")
+        return self
+
+    def as_schema(self) -> dict[str, Any] | None:
+        if self.json_schema:
+            return self.json_schema.schema_
+        return {"type": "object"} if self.type == "json_object" else None
 
 
 class ModelRequest(_Schema):
@@ -191,8 +234,14 @@ class GenerationRequest(_SamplingSchema, ModelRequest):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-    user: str | None = None
-    """A label for the provider's records, which cannot change a reply."""
+    metadata: _Unused = None
+    prompt_cache_key: _Unused = None
+    prompt_cache_options: _Unused = None
+    prompt_cache_retention: _Unused = None
+    safety_identifier: _Unused = None
+    service_tier: _Unused = None
+    store: _Unused = None
+    user: _Unused = None
 
 
 class ChatRequest(GenerationRequest):
@@ -201,14 +250,16 @@ class ChatRequest(GenerationRequest):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     tools: _List[_Tool] = []
-    tool_choice: Literal["auto", "none"] = "auto"
-    parallel_tool_calls: Literal[True] = True
+    tool_choice: Literal["auto", "none", "required"] | _NamedToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    """vLLM's clients switch this off along with `continue_final_message`."""
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] | None = None
     chat_template_kwargs: dict[str, Any] = {}
-    response_format: _ResponseFormat | None = None
+    response_format: _ResponseFormat = _ResponseFormat(type="text")
     modalities: _List[Literal["text"]] = []
-    store: Literal[False] = False
-    metadata: dict[str, str] = {}
+    prediction: _Unused = None
 
     @model_validator(mode="after")
     def _checked(self) -> "ChatRequest":
@@ -219,6 +270,8 @@ class ChatRequest(GenerationRequest):
             raise ValueError("`top_logprobs` needs `logprobs` to be true")
         if self.max_tokens and self.max_completion_tokens not in (None, self.max_tokens):
             raise ValueError("`max_tokens` and `max_completion_tokens` differ. Give one")
+        if self.add_generation_prompt == self.continue_final_message:
+            raise ValueError("`add_generation_prompt` must be the opposite of `continue_final_message`. Leave it out")
         return self
 
     def _parts(self) -> list[_TextPart | _ImagePart | _AudioPart]:
@@ -229,8 +282,8 @@ class ChatRequest(GenerationRequest):
         names = []
         if any(isinstance(part, _ImagePart) and part.image_url.detail != "auto" for part in self._parts()):
             names.append("A picture's `detail`")
-        if any(tool.function.strict for tool in self.tools):
-            names.append("A tool's `strict`")
+        if self.response_format.json_schema and self.response_format.json_schema.description:
+            names.append("A response format's `description`")
         return names
 
 
@@ -244,10 +297,16 @@ _TokenIds = Annotated[_List[Annotated[int, Field(ge=0)]], Field(min_length=1)]
 
 class CompletionRequest(GenerationRequest):
     prompt: Annotated[list[str | _TokenIds], Field(min_length=1, max_length=MAX_CHOICES), BeforeValidator(_as_prompts)]
-    max_tokens: int = Field(16, ge=1)
+    max_tokens: int = Field(16, ge=0)
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
-    echo: Literal[False] = False
+    echo: bool = False
     best_of: Literal[1] = 1
+
+    @model_validator(mode="after")
+    def _checked(self) -> "CompletionRequest":
+        if not (self.max_tokens or self.echo):
+            raise ValueError("`max_tokens` is 0, which needs `echo`. Give at least 1")
+        return self
 
 
 class TranscriptionRequest(ModelRequest):

@@ -9,19 +9,26 @@ from typing import Any
 import click
 
 from jaxmodels.cli.common import Common, max_image_tokens_flag, with_common_flags
-from jaxmodels.cli.inference.generate import checked_options, print_reply, with_sampling_flags
+from jaxmodels.cli.inference.generate import (
+    checked_options,
+    print_reply,
+    with_sampling_flags,
+    with_structure_files_read,
+    with_structure_flags,
+)
 from jaxmodels.errors import InputError
 from jaxmodels.inputs.media import TOWER_OF, Media
 from jaxmodels.progress import log
 
 _HELP = """\
 /image FILE, /audio FILE or /video FILE attaches one to your next message. End a line with \\ to go on writing.
-/new starts again, Ctrl-C stops a reply, and /quit or Ctrl-D ends the chat."""
+/result TEXT answers a tool's call. /new starts again, Ctrl-C stops a reply, and /quit or Ctrl-D ends the chat."""
 
 
 @click.command()
 @with_common_flags
 @click.option("--system", help="The system prompt.")
+@with_structure_flags
 @with_sampling_flags
 @max_image_tokens_flag
 def chat(common: Common, system: str | None, max_image_tokens: int | None, **flags: Any) -> None:
@@ -29,7 +36,7 @@ def chat(common: Common, system: str | None, max_image_tokens: int | None, **fla
     from jaxmodels.inference.chat import ChatSession
     from jaxmodels.inference.requests import with_system
 
-    options = checked_options(flags)
+    options = checked_options(with_structure_files_read(flags))
     checkpoint = common.open()
     checkpoint.parts_for("generate")
     if checkpoint.tokenizer.template is None:
@@ -38,6 +45,7 @@ def chat(common: Common, system: str | None, max_image_tokens: int | None, **fla
     session = ChatSession(runner)
     messages = with_system([], system)
     attached: dict[str, list[Media]] = {}
+    results: list[str] = []
     replies = []
     log.info(_HELP)
     failures = 0
@@ -50,6 +58,21 @@ def chat(common: Common, system: str | None, max_image_tokens: int | None, **fla
                 session = ChatSession(runner)
                 messages = with_system([], system)
                 attached = {}
+                results = []
+            elif word == "/result":
+                calls = messages[-1].get("tool_calls", []) if messages else []
+                if not calls:
+                    raise InputError("The last reply called no tool, so it takes no /result. Write a message.")
+                results.append(argument)
+                if len(results) == len(calls):
+                    turn = [
+                        {"role": "tool", "tool_call_id": call["id"], "content": result}
+                        for call, result in zip(calls, results, strict=True)
+                    ]
+                    results = []
+                    # A call that was required again here would leave the model no turn in which to answer.
+                    answering: Any = options | {"tool_choice": "auto"}
+                    replies.append(print_reply(session.turn(messages, turn, answering), quiet=common.as_json))
             elif word[0] == "/" and word[1:] in TOWER_OF:
                 # Prepared at once, so that a bad file does not cost the message. Terminals quote a dropped file.
                 kind = word[1:]
@@ -64,6 +87,7 @@ def chat(common: Common, system: str | None, max_image_tokens: int | None, **fla
                 request: Any = options | attached
                 replies.append(print_reply(session.turn(messages, line, request), quiet=common.as_json))
                 attached = {}
+                results = []
         except InputError as error:
             log.error("Error: %s", error)
             failures += 1

@@ -14,7 +14,7 @@ from jaxmodels.data.rows.cells import listed
 from jaxmodels.data.rows.tools import standard_tool
 from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.errors import InputError
-from jaxmodels.files import parse_json, read_text
+from jaxmodels.files import parse_json, read_json_object, read_text
 from jaxmodels.inference.options import (
     DEFAULT_BATCH_SIZE,
     DEFAULT_SEED,
@@ -36,7 +36,7 @@ def _sampling_flag(name: str, option: SamplingOption) -> Callable[..., Any]:
     flag_type: click.ParamType = click.FLOAT
     if option.flag_has_range:
         range_type: Any = click.IntRange if option.is_integer else click.FloatRange
-        flag_type = range_type(option.minimum, option.maximum, min_open=option.excludes_minimum)
+        flag_type = range_type(option.minimum, option.maximum)
     return click.option(
         f"--{name.replace('_', '-')}", type=flag_type, help=f"{option.help}  [default: the checkpoint's]"
     )
@@ -55,12 +55,42 @@ with_sampling_flags = with_flags(
 )
 
 
-def checked_options(flags: dict[str, Any]) -> Any:
+with_structure_flags = with_flags(
+    click.option("--schema", type=PATH, help="A file with the JSON schema that the answer must meet."),
+    click.option("--json-mode", is_flag=True, help="The answer must be a JSON object."),
+    click.option("--tools", type=PATH, help="A JSON file that lists the functions that the model may call."),
+    click.option("--tool-choice", metavar="auto|none|required|NAME", help="Whether to call, or what.  [default: auto]"),
+    click.option(
+        "--parallel-tool-calls/--no-parallel-tool-calls",
+        default=None,
+        help="Whether a reply may hold several calls.  [default: it may]",
+    ),
+)
+
+
+def with_structure_files_read(flags: dict[str, Any]) -> dict[str, Any]:
+    """Returns the flags as options, in which each file of `with_structure_flags` is its content."""
+    options = dict(flags)
+    check_paths([flags["schema"], flags["tools"]])
+    if flags["tools"]:
+        options["tools"] = _read_tools(flags["tools"])
+    if flags["schema"]:
+        options["schema"] = read_json_object(flags["schema"])
+    if options.pop("json_mode"):
+        if flags["schema"]:
+            raise InputError("Give --schema or --json-mode, not both.")
+        options["schema"] = {"type": "object"}
+    return options
+
+
+def checked_options(flags: dict[str, Any], *, rows_may_have_tools: bool = False) -> Any:
     """Returns the options that were given, and reports a bad one before minutes go into loading."""
     from jaxmodels.inference.settings import GenerationSettings
 
     options = {name: value for name, value in flags.items() if value not in (None, ())}
-    GenerationSettings().updated(options)
+    settings = GenerationSettings().updated(options)
+    if not rows_may_have_tools:
+        settings.structure.callable_tools(options.get("tools", []))
     return options
 
 
@@ -71,7 +101,7 @@ def checked_options(flags: dict[str, Any]) -> Any:
 @click.option("--audio", type=PATH, multiple=True, help="A clip; repeat for more.")
 @click.option("--video", type=PATH, multiple=True, help="A video or an animated GIF; repeat for more.")
 @click.option("--system", help="The system prompt.")
-@click.option("--tools", type=PATH, help="A JSON file that lists the schemas of the functions that the model may call.")
+@with_structure_flags
 @click.option("--raw", is_flag=True, help="Continue the text without the chat template.")
 @with_sampling_flags
 @max_image_tokens_flag
@@ -100,9 +130,8 @@ def generate(
     """Answer a prompt, printing the text as it comes, or every row of a file."""
     media: dict[str, list[Path]] = {kind: list(paths) for kind in TOWER_OF if (paths := flags.pop(kind))}
     media_files = [path for paths in media.values() for path in paths]
-    check_paths([flags["tools"], *media_files], out)
-    if flags["tools"]:
-        flags["tools"] = _read_tools(flags["tools"])
+    check_paths([flags["schema"], flags["tools"], *media_files], out)
+    flags = with_structure_files_read(flags)
     if (prompt is not None) == bool(data):
         raise InputError("Give either --prompt, or --data with --out.")
     data_options = DataOptions.of(
@@ -112,7 +141,7 @@ def generate(
     if not data:
         flags_for_data = {"--out": out, "--limit": limit, "--batch-size": batch_size}
         data_options.refuse_without_data(*(flag for flag, value in flags_for_data.items() if value))
-    options = checked_options(flags)
+    options = checked_options(flags, rows_may_have_tools=bool(data))
     if prompt is not None:
         _answer_prompt(common, prompt, media, options, raw, max_image_tokens)
         return
@@ -182,7 +211,10 @@ def print_reply(events: Iterator["Event"], *, quiet: bool) -> "Reply":
         click.echo("\n".join(["", *calls] if reply.text else calls))
     if reply.finish_reason != "stop":
         limit = "--max-new-tokens" if reply.finish_reason == "length" else "the end of the model's context"
-        log.info("Stopped after %d tokens, at %s.", len(reply.token_ids), limit)
+        if generation.constraint:
+            log.warning("The reply is not valid: it was cut short after %d tokens, at %s.", len(reply.token_ids), limit)
+        else:
+            log.info("Stopped after %d tokens, at %s.", len(reply.token_ids), limit)
     return reply
 
 

@@ -10,7 +10,7 @@ from jaxmodels.inference.replies.syntax import Syntax, Tools
 from jaxmodels.inputs.text.tokenizer import Tokenizer
 
 _Section = Literal["answer", "thought", "call"]
-_PROMPT_TAIL = 32
+_PROMPT_EDGE = 32
 
 
 @dataclass
@@ -28,15 +28,28 @@ class ReplyParser:
     """Holds back text that may yet prove to be a marker or a stop string, so nothing has to be taken back."""
 
     def __init__(
-        self, tokenizer: Tokenizer, syntax: Syntax, prompt: Sequence[int], stop: Sequence[str] = (), tools: Tools = ()
+        self,
+        tokenizer: Tokenizer,
+        syntax: Syntax,
+        prompt: Sequence[int],
+        stop: Sequence[str] = (),
+        tools: Tools = (),
+        *,
+        is_json: bool = False,
+        single_call: bool = False,
     ) -> None:
+        """An answer that `is_json` has no markers, whatever its strings hold. A `single_call` ends the reply."""
         self.syntax = syntax
         self._prompt = prompt
         self._stop = stop
         self._tools = tools
+        self._is_json = is_json
+        self._single_call = single_call
         self._detokenizer = Detokenizer(tokenizer, (*syntax.markers, *stop))
-        prompt_tail = tokenizer.spell(prompt[-_PROMPT_TAIL:])
-        self.opens_thought = prompt_tail.rstrip().endswith(syntax.thought_starts)
+        prompt_head = tokenizer.spell(prompt[:_PROMPT_EDGE])
+        prompt_tail = tokenizer.spell(prompt[-_PROMPT_EDGE:])
+        self.thought = syntax.thought_after(prompt_head, prompt_tail)
+        self.opens_thought = self.thought == "open"
         self._section: _Section = "thought" if self.opens_thought else "answer"
         self._unread = ""
         self._call_text = ""
@@ -75,6 +88,8 @@ class ReplyParser:
             markers = [syntax.thought_end]
         elif self._section == "call":
             markers = [syntax.call_end]
+        elif self._is_json and self._has_answer:
+            markers = []
         elif syntax.is_plain_text:
             markers = [*syntax.thought_starts, syntax.call_start, *self._stop]
         else:
@@ -132,6 +147,8 @@ class ReplyParser:
             self._write(self._call_text + marker, delta)
             return
         self._call_count += 1
+        if self._single_call and marker:
+            self.has_stopped = True
         self._space = "" if self._has_answer and not syntax.is_plain_text else None
         # From the prompt, so that ids differ within a conversation, and a command still repeats its reply.
         digest = hashlib.sha256(repr((self._prompt, self._call_count, call)).encode()).hexdigest()

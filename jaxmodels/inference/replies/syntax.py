@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import unquote
 
 from jaxmodels.data.rows.cells import listed
@@ -17,9 +17,11 @@ from jaxmodels.inputs.text.tokenizer import Tokenizer
 Tools = Sequence[Mapping[str, Any]]
 Call = tuple[str, dict[str, Any]]
 """A function's name and its arguments."""
+Thought = Literal["open", "optional", "none"]
+"""Whether a prompt has opened a thought, leaves that to the model, or has switched thinking off."""
 
 _STRING_KEYWORDS = {"pattern", "minLength", "maxLength"}
-_GEMMA_QUOTE = '<|"|>'
+GEMMA_QUOTE = '<|"|>'
 _JSON_TYPES = {str: "string", type(None): "null"}
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
@@ -45,7 +47,7 @@ def _gemma_call(text: str, tools: Tools) -> Call | None:
         return _json_call(text, tools)
     name, body = call.groups()
     json_pieces = []
-    for index, piece in enumerate(body.split(_GEMMA_QUOTE)):
+    for index, piece in enumerate(body.split(GEMMA_QUOTE)):
         is_quoted = index % 2 == 1
         if is_quoted:
             json_pieces.append(json.dumps(piece))
@@ -121,9 +123,13 @@ class Syntax:
 
     thought_starts: tuple[str, ...] = ()
     thought_end: str = ""
+    thought_switch: str = ""
+    """What a prompt starts with when thinking is on, if the template has such a mark."""
     call_start: str = ""
     call_end: str = ""
     read_call: Callable[[str, Tools], Call | None] = _json_call
+    call_form: Literal["json", "gemma", "xml"] = "json"
+    """How a call is written under a grammar. `read_call` also takes JSON in place of the other two."""
     turn_end: str = ""
     """Ends a reply, even if the checkpoint does not list it as a stop token."""
     other_tokens: tuple[str, ...] = ()
@@ -136,6 +142,14 @@ class Syntax:
         named = (*self.thought_starts, self.thought_end, self.call_start, self.call_end, self.turn_end)
         return (*filter(None, named), *self.other_tokens)
 
+    def thought_after(self, prompt_head: str, prompt_tail: str) -> Thought:
+        prompt_tail = prompt_tail.rstrip()
+        if prompt_tail.endswith(self.thought_starts):
+            return "open"
+        if not self.thought_end or prompt_tail.endswith(self.thought_end) or self.thought_switch not in prompt_head:
+            return "none"
+        return "optional"
+
     def unparsed(self) -> "Syntax":
         """Returns a syntax under which the whole reply is the answer, with these markers spelt out in it."""
         return Syntax(other_tokens=self.markers, is_plain_text=True)
@@ -144,11 +158,13 @@ class Syntax:
 _GEMMA4 = Syntax(
     thought_starts=("<|channel>thought", "<|channel>"),
     thought_end="<channel|>",
+    thought_switch="<|think|>",
     call_start="<|tool_call>",
     call_end="<tool_call|>",
     read_call=_gemma_call,
+    call_form="gemma",
     turn_end="<|tool_response>",
-    other_tokens=(_GEMMA_QUOTE,),
+    other_tokens=(GEMMA_QUOTE,),
 )
 
 
@@ -168,6 +184,7 @@ def syntax_of(tokenizer: Tokenizer, *, has_tools: bool) -> Syntax:
     if not has_tools:
         return syntax
     if knows("<tool_call>"):
-        return replace(syntax, call_start="<tool_call>", call_end="</tool_call>", read_call=_xml_call)
+        syntax = replace(syntax, call_start="<tool_call>", call_end="</tool_call>", read_call=_xml_call)
+        return replace(syntax, call_form="xml") if knows("<function=") else syntax
     # Llama 3's call has no markers: it is a JSON object that makes up the whole reply.
     return replace(syntax, call_start="{")
