@@ -15,7 +15,7 @@ from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.load import load_module
 from jaxmodels.compilation_cache import use_persistent_cache
 from jaxmodels.errors import InputError
-from jaxmodels.inference.conversation import continued_prompt, with_renderable_system
+from jaxmodels.inference.conversation import ContinuingBuilder, with_renderable_system
 from jaxmodels.inference.engine import Engine, Event
 from jaxmodels.inference.generation import Generation, Reply
 from jaxmodels.inference.options import MAX_NEW_TOKENS_WITH_REASONING
@@ -136,7 +136,8 @@ class Runner:
             variables.pop("tools", None)
         media_kinds = {part["type"] for message in messages for part in content_parts(message)} - {"text"}
         self.require("generate", *media_kinds)
-        builder = PromptBuilder(self.tokenizer, self.processor)
+        builder_class = ContinuingBuilder if request.get("continue_final_message") else PromptBuilder
+        builder = builder_class(self.tokenizer, self.processor)
         if raw:
             _check_raw_prompt(messages, request, variables)
             return builder.raw(messages)
@@ -144,9 +145,6 @@ class Runner:
         if thinking is None and builder.template.can_think:
             thinking = self.default_thinking
         messages = with_renderable_system(messages, builder.template)
-        if request.get("continue_final_message"):
-            switches = {} if thinking is None else {"enable_thinking": thinking}
-            return continued_prompt(builder, messages, switches | variables)
         return builder.chat(messages, await_reply=await_reply, thinking=thinking, variables=variables)
 
     @cached_property

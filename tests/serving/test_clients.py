@@ -2,10 +2,14 @@
 
 import json
 
+import jax
 import numpy as np
 import openai
 import pytest
 
+from jaxmodels.inference import passes
+from jaxmodels.inference.compilation import FlatModule
+from jaxmodels.inference.session import DecodeSession
 from jaxmodels.inputs.prompt import Prompt
 from tests.inference.structured.tides import Tide, calling_llama
 from tests.support import FIXTURES, TEXT_PROMPT, needs_references, run_reference, tiny
@@ -86,6 +90,13 @@ def test_echo_gives_the_prompt_with_its_logprobs(serve):
         assert "".join(chunk.text for chunk in chunks) == whole.text
         assert [token for chunk in chunks for token in chunk.logprobs.tokens] == whole.logprobs.tokens
     assert create(model="tiny", prompt=[5], echo=True, logprobs=0, max_tokens=0).choices[0].logprobs.tokens
+
+
+def test_ranking_a_prompt_lowers_for_accelerators():
+    module = tiny("llama").module
+    arguments = FlatModule.of(module), module.empty_cache(1, 256), DecodeSession(module, 1)._empty_chunk(32), None
+    lowered = jax.jit(passes.rank.jitted.__wrapped__).trace(*arguments).lower(lowering_platforms=("tpu", "cuda"))
+    assert lowered.out_info[0].top_tokens.shape == (1, 32, passes.MAX_TOP_LOGPROBS)
 
 
 @needs_references

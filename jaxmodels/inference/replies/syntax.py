@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 from urllib.parse import unquote
@@ -21,9 +21,23 @@ Thought = Literal["open", "optional", "none"]
 """Whether a prompt has opened a thought, leaves that to the model, or has switched thinking off."""
 
 _STRING_KEYWORDS = {"pattern", "minLength", "maxLength"}
+_LIMITS_ON_TEXT = {*_STRING_KEYWORDS, "format", "enum", "const"}
 GEMMA_QUOTE = '<|"|>'
-_JSON_TYPES = {str: "string", type(None): "null"}
+JSON_TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    type(None): "null",
+    list: "array",
+    dict: "object",
+}
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+
+
+def has_type(value: Any, types: Collection[str]) -> bool:
+    kind = JSON_TYPES[type(value)]
+    return kind in types or (kind == "integer" and "number" in types)
 
 
 def _json_or_none(text: str) -> Any:
@@ -68,11 +82,11 @@ def _xml_call(text: str, tools: Tools) -> Call | None:
         return None
     functions = (tool["function"] for tool in tools if tool["function"]["name"] == name)
     root = _field(next(functions, None), "parameters")
-    property_maps = [_field(schema, "properties") for schema in _alternatives([root], root)]
+    objects = _alternatives([root], root)
     arguments = {}
     for key, value_text in parameter.findall(body):
-        schemas = _alternatives([_field(properties, key) for properties in property_maps], root)
-        arguments[key] = _typed(value_text, schemas)
+        declared = [_field(schema.get("properties"), key) or schema.get("additionalProperties") for schema in objects]
+        arguments[key] = _typed(value_text, _alternatives(declared, root))
     return name, arguments
 
 
@@ -107,11 +121,16 @@ def _typed(text: str, schemas: Sequence[Mapping[str, Any]]) -> Any:
         return text
     types = {str(name).lower() for schema in schemas for name in listed(schema.get("type"))}
     if not types:
-        types = {_JSON_TYPES.get(type(choice), "") for choice in choices}
+        types = {JSON_TYPES.get(type(choice), "") for choice in choices}
     has_rules_for_text = any(_STRING_KEYWORDS & schema.keys() for schema in schemas)
     is_text = bool(types & {"string", "str"}) if types else has_rules_for_text
     if spelt == "null" and ("null" in types or not is_text):
         return None
+    # Where a number or a certain kind of text may stand, such as "auto" or a date, digits are the number.
+    strings = [schema for schema in schemas if "string" in listed(schema.get("type"))]
+    takes_any_text = not strings or not all(_LIMITS_ON_TEXT & schema.keys() for schema in strings)
+    if value is not None and not takes_any_text and has_type(value, types - {"string"}):
+        return value
     if value is None or (is_text and value not in choices):
         return text
     return value

@@ -14,7 +14,7 @@ import llguidance
 
 from jaxmodels.data.rows.cells import listed
 from jaxmodels.errors import InputError
-from jaxmodels.inference.replies.syntax import GEMMA_QUOTE, Syntax
+from jaxmodels.inference.replies.syntax import GEMMA_QUOTE, JSON_TYPES, Syntax, has_type
 from jaxmodels.inference.structured.rules import ANY_TEXT, Rules, either, literal
 from jaxmodels.inference.structured.schemas import Schema, moved, unenforceable
 
@@ -23,15 +23,6 @@ _Writer = Callable[[str, _Keywords], str]
 """Returns the expression for a schema that has one type and combines no others."""
 
 _MAX_RULES = 20_000
-_TYPE_OF = {
-    str: "string",
-    bool: "boolean",
-    int: "integer",
-    float: "number",
-    type(None): "null",
-    list: "array",
-    dict: "object",
-}
 _NUMBER_KEYWORDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _UNSUPPORTED_KEYWORDS = {"patternProperties", "minProperties", "maxProperties", "additionalItems"}
 _KEYWORDS = {
@@ -107,13 +98,16 @@ class Arguments(abc.ABC):
         for combiner in ("anyOf", "oneOf"):
             if choices := rest.pop(combiner, None):
                 return [self._rule(self._merged([rest, choice], combiner), write) for choice in choices]
-        types = listed(rest.pop("type", None)) or list(_TYPE_OF.values())
+        types = listed(rest.pop("type", None)) or list(JSON_TYPES.values())
         if "const" not in rest and "enum" not in rest:
             return [write(kind, rest | {"type": kind}) for kind in types]
         values = [rest.pop("const")] if "const" in rest else rest.pop("enum")
         if rest.keys() - {"enum"}:
             raise self._refusal(f"`{min(rest.keys() - {'enum'})}` beside fixed values")
-        return [write(_TYPE_OF[type(value)], {"const": value}) for value in values if _has_type(value, types)]
+        values = [value for value in values if has_type(value, types)]
+        if not values:
+            raise self._refusal("an `enum` or `const` with no value of its `type`")
+        return [write(JSON_TYPES[type(value)], {"const": value}) for value in values]
 
     def _referred(self, reference: str) -> Schema:
         if not re.match("#(/|$)", reference):
@@ -175,6 +169,8 @@ class GemmaArguments(Arguments):
             return f'"[" {self._items(keywords)} "]"'
         if kind == "object":
             return f'"{{" {self._members(keywords)} "}}"'
+        if kind == "null":
+            return self._constant(None)
         bounds = {keyword: value for keyword, value in keywords.items() if keyword in _NUMBER_KEYWORDS}
         return self._rules.json({"type": kind, **bounds})
 
@@ -187,7 +183,8 @@ class GemmaArguments(Arguments):
         if isinstance(value, dict):
             members = (f"{self._key(key)} {self._constant(item)}" for key, item in value.items())
             return " ".join(['"{"', ' "," '.join(members), '"}"'])
-        return literal(json.dumps(value))
+        # Some editions of the template write null as Python does.
+        return '("null" | "None")' if value is None else literal(json.dumps(value))
 
     def _key(self, key: str) -> str:
         return literal(f"{key}:") if re.fullmatch(_PLAIN_KEY, key) else f'{self._constant(key)} ":"'
@@ -252,25 +249,20 @@ class XmlArguments(Arguments):
 
     def _value(self, kind: str, keywords: _Keywords) -> str:
         """Includes the parameter's closing tag, which must be one terminal with a bare string."""
-        if "const" in keywords:
-            value = keywords["const"]
-            spelling = value if kind == "string" else json.dumps(value, ensure_ascii=False)
-            return literal(spelling + _PARAMETER_END)
+        if "const" in keywords or kind in ("boolean", "null"):
+            values = [True, False] if kind == "boolean" else [None]
+            if "const" in keywords:
+                values = [keywords["const"]]
+            spellings = [] if kind == "string" else [json.dumps(value, ensure_ascii=False) for value in values]
+            if kind in ("string", "boolean", "null"):  # Some editions of the template write True, False and None.
+                spellings += map(str, values)
+            return either(literal(spelling + _PARAMETER_END) for spelling in spellings)
         if kind == "string":
             markers = ["</parameter>", self._syntax.call_end]
             return self._rules.text(self._string_patterns(keywords), without=markers, end=_PARAMETER_END)
-        if kind in ("boolean", "null"):
-            # Some editions of the template write these as Python does.
-            spellings = ("null", "None") if kind == "null" else ("true", "false", "True", "False")
-            return either(literal(spelling + _PARAMETER_END) for spelling in spellings)
         pointer = "#/$defs/parameters"
         schema = moved(keywords, pointer) | {"$defs": {"parameters": moved(self._root, pointer)}}
         return f"{self._rules.json(schema)} {literal(_PARAMETER_END)}"
-
-
-def _has_type(value: Any, types: list[str]) -> bool:
-    kind = _TYPE_OF[type(value)]
-    return kind in types or (kind == "integer" and "number" in types)
 
 
 def _regex(pattern: str) -> str:

@@ -37,7 +37,7 @@ PROPERTIES = {
     "depth": {"type": ["number", "null"], "minimum": 0, "maximum": 1},
     "metric": {"type": "boolean"},
     "unit": {"enum": ["m", "2", "", 7, None, [1, "a"], {"a": True}]},
-    "when": {"type": "string", "format": "date"},
+    "when": {"anyOf": [{"type": "string", "format": "date"}, {"$ref": "#/properties/days"}]},
     "hours": {"type": "array", "items": {"$ref": "#/properties/days"}, "minItems": 1, "maxItems": 3},
     "pair": {"type": "array", "prefixItems": [WORD, {"const": 1}], "minItems": 2, "maxItems": 2},
     "route": {"allOf": [{"$ref": "#/$defs/stop"}], "description": "Ports of call"},
@@ -184,6 +184,19 @@ def test_markers_that_a_json_string_spells_out_stay_in_it():
     writer = Writer("spelt gemma", schema={"type": "array"})
     assert writer.takes(answer)
     assert (writer.answer, writer.calls) == (answer, [])
+
+
+@pytest.mark.parametrize(
+    ("syntax", "call"),
+    [
+        ("gemma", GEMMA_CALL.replace("port:", "depth:None,port:")),
+        ("xml", XML_CALL.replace("</function>", "<parameter=depth>\nNone\n</parameter>\n</function>")),
+    ],
+)
+def test_null_may_be_written_as_python_does(syntax, call):
+    writer = Writer(syntax, tools=TOOLS, tool_choice="required")
+    assert writer.takes(call)
+    assert writer.calls[0]["arguments"] == CALLED["arguments"] | {"depth": None}
 
 
 def test_white_space_is_bounded():

@@ -4,12 +4,15 @@ import io
 import json
 
 import jsonschema
+import numpy as np
 import pytest
 import sentencepiece
 
 import jaxmodels
 from jaxmodels import InputError
 from jaxmodels.evaluation.suite import BUNDLED
+from jaxmodels.inference.runner import Runner
+from jaxmodels.parallel.sharding import Devices
 from tests.inference.scripted import QWEN_CALL, TOOLS, marked_model, script
 from tests.inference.structured.tides import Tide, calling_llama, calling_llama_folder
 from tests.support import FIXTURES, TEXT_PROMPT, tiny, write_rows
@@ -64,6 +67,7 @@ def byte_level(folder):
     return FIXTURES / "llama/tokenizer.json"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokenizer_in", [byte_level, pieces_with_byte_fallback, sentencepiece_model])
 def test_200_hot_replies_meet_a_nested_schema(tmp_path, tokenizer_in):
     model = jaxmodels.load(FIXTURES / "llama", dtype="float32", tokenizer=tokenizer_in(tmp_path))
@@ -108,6 +112,22 @@ def test_a_constraint_changes_no_other_row_and_nor_does_its_failure():
     assert free.reply.token_ids == model.generate(TEXT_PROMPT, **options).token_ids
     assert held.reply.token_ids == model.generate(TEXT_PROMPT, schema=Tide, **options).token_ids
     assert "cannot be enforced" in str(failing.error)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "mesh"), [("llama", "data=2,tensor=2"), ("gemma4", None)])
+def test_schemas_and_ranked_prompts_equal_one_devices(family, mesh):
+    """With no mesh, this is pmap. Gemma 4 has a sliding window, and layers that prefill skips."""
+    one_device = tiny(family)._runner
+    several = Runner(one_device.checkpoint, np.dtype("float32"), ["decoder"], Devices.choose(mesh, not mesh, None))
+    prompt = one_device.prompt(TEXT_PROMPT)
+    options = {"schema": Tide, "temperature": 0, "max_new_tokens": 12}
+    ranking = several.generation(prompt, options)
+    ranking.ranks_prompt = True
+    _, reply = several.replies([several.generation(one_device.prompt("Hi"), {"max_new_tokens": 3}), ranking], 2, 2)
+    assert reply.token_ids == tiny(family).generate(TEXT_PROMPT, **options).token_ids
+    (scores,) = one_device.session(1).score([prompt])
+    np.testing.assert_allclose([token.logprob for token in ranking.ranked_prompt], scores.logprobs, atol=1e-4)
 
 
 def test_without_parallel_calls_a_reply_ends_with_its_first(monkeypatch):
