@@ -4,9 +4,9 @@ import contextlib
 import functools
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import unquote
 
 from jaxmodels.data.rows.cells import listed
@@ -17,11 +17,27 @@ from jaxmodels.inputs.text.tokenizer import Tokenizer
 Tools = Sequence[Mapping[str, Any]]
 Call = tuple[str, dict[str, Any]]
 """A function's name and its arguments."""
+Thought = Literal["open", "optional", "none"]
+"""Whether a prompt has opened a thought, leaves that to the model, or has switched thinking off."""
 
 _STRING_KEYWORDS = {"pattern", "minLength", "maxLength"}
-_GEMMA_QUOTE = '<|"|>'
-_JSON_TYPES = {str: "string", type(None): "null"}
+_LIMITS_ON_TEXT = {*_STRING_KEYWORDS, "format", "enum", "const"}
+GEMMA_QUOTE = '<|"|>'
+JSON_TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    type(None): "null",
+    list: "array",
+    dict: "object",
+}
 _PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+
+
+def has_type(value: Any, types: Collection[str]) -> bool:
+    kind = JSON_TYPES[type(value)]
+    return kind in types or (kind == "integer" and "number" in types)
 
 
 def _json_or_none(text: str) -> Any:
@@ -45,7 +61,7 @@ def _gemma_call(text: str, tools: Tools) -> Call | None:
         return _json_call(text, tools)
     name, body = call.groups()
     json_pieces = []
-    for index, piece in enumerate(body.split(_GEMMA_QUOTE)):
+    for index, piece in enumerate(body.split(GEMMA_QUOTE)):
         is_quoted = index % 2 == 1
         if is_quoted:
             json_pieces.append(json.dumps(piece))
@@ -66,11 +82,11 @@ def _xml_call(text: str, tools: Tools) -> Call | None:
         return None
     functions = (tool["function"] for tool in tools if tool["function"]["name"] == name)
     root = _field(next(functions, None), "parameters")
-    property_maps = [_field(schema, "properties") for schema in _alternatives([root], root)]
+    objects = _alternatives([root], root)
     arguments = {}
     for key, value_text in parameter.findall(body):
-        schemas = _alternatives([_field(properties, key) for properties in property_maps], root)
-        arguments[key] = _typed(value_text, schemas)
+        declared = [_field(schema.get("properties"), key) or schema.get("additionalProperties") for schema in objects]
+        arguments[key] = _typed(value_text, _alternatives(declared, root))
     return name, arguments
 
 
@@ -105,11 +121,16 @@ def _typed(text: str, schemas: Sequence[Mapping[str, Any]]) -> Any:
         return text
     types = {str(name).lower() for schema in schemas for name in listed(schema.get("type"))}
     if not types:
-        types = {_JSON_TYPES.get(type(choice), "") for choice in choices}
+        types = {JSON_TYPES.get(type(choice), "") for choice in choices}
     has_rules_for_text = any(_STRING_KEYWORDS & schema.keys() for schema in schemas)
     is_text = bool(types & {"string", "str"}) if types else has_rules_for_text
     if spelt == "null" and ("null" in types or not is_text):
         return None
+    # Where a number or a certain kind of text may stand, such as "auto" or a date, digits are the number.
+    strings = [schema for schema in schemas if "string" in listed(schema.get("type"))]
+    takes_any_text = not strings or not all(_LIMITS_ON_TEXT & schema.keys() for schema in strings)
+    if value is not None and not takes_any_text and has_type(value, types - {"string"}):
+        return value
     if value is None or (is_text and value not in choices):
         return text
     return value
@@ -121,9 +142,13 @@ class Syntax:
 
     thought_starts: tuple[str, ...] = ()
     thought_end: str = ""
+    thought_switch: str = ""
+    """What a prompt starts with when thinking is on, if the template has such a mark."""
     call_start: str = ""
     call_end: str = ""
     read_call: Callable[[str, Tools], Call | None] = _json_call
+    call_form: Literal["json", "gemma", "xml"] = "json"
+    """How a call is written under a grammar. `read_call` also takes JSON in place of the other two."""
     turn_end: str = ""
     """Ends a reply, even if the checkpoint does not list it as a stop token."""
     other_tokens: tuple[str, ...] = ()
@@ -136,6 +161,14 @@ class Syntax:
         named = (*self.thought_starts, self.thought_end, self.call_start, self.call_end, self.turn_end)
         return (*filter(None, named), *self.other_tokens)
 
+    def thought_after(self, prompt_head: str, prompt_tail: str) -> Thought:
+        prompt_tail = prompt_tail.rstrip()
+        if prompt_tail.endswith(self.thought_starts):
+            return "open"
+        if not self.thought_end or prompt_tail.endswith(self.thought_end) or self.thought_switch not in prompt_head:
+            return "none"
+        return "optional"
+
     def unparsed(self) -> "Syntax":
         """Returns a syntax under which the whole reply is the answer, with these markers spelt out in it."""
         return Syntax(other_tokens=self.markers, is_plain_text=True)
@@ -144,11 +177,13 @@ class Syntax:
 _GEMMA4 = Syntax(
     thought_starts=("<|channel>thought", "<|channel>"),
     thought_end="<channel|>",
+    thought_switch="<|think|>",
     call_start="<|tool_call>",
     call_end="<tool_call|>",
     read_call=_gemma_call,
+    call_form="gemma",
     turn_end="<|tool_response>",
-    other_tokens=(_GEMMA_QUOTE,),
+    other_tokens=(GEMMA_QUOTE,),
 )
 
 
@@ -168,6 +203,7 @@ def syntax_of(tokenizer: Tokenizer, *, has_tools: bool) -> Syntax:
     if not has_tools:
         return syntax
     if knows("<tool_call>"):
-        return replace(syntax, call_start="<tool_call>", call_end="</tool_call>", read_call=_xml_call)
+        syntax = replace(syntax, call_start="<tool_call>", call_end="</tool_call>", read_call=_xml_call)
+        return replace(syntax, call_form="xml") if knows("<function=") else syntax
     # Llama 3's call has no markers: it is a JSON object that makes up the whole reply.
     return replace(syntax, call_start="{")
