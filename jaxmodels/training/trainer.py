@@ -63,7 +63,7 @@ class Trainer:
         trackers = [Reporting(name) for name in config.job.report_to]
         checkpoint, config = fit_to_model(open_model(config), config)
         devices = Devices.choose(config.job.mesh, config.job.pmap, config.micro_batch_size)
-        check_batch(config, devices)
+        check_batch(config.batch.size, config.job.accumulate, config.batch.sequence_length, devices)
         use_persistent_cache()
 
         self.folder = RunFolder(config.job.out, checkpoint, config.job.keep)

@@ -36,6 +36,8 @@ def parse(arguments: list[str]) -> Flags:
 
 def for_slice(flags: Flags, node: Node) -> list[str]:
     """Returns the flags to add: a batch of one example a chip, and --distributed for several hosts."""
+    from jaxmodels.parallel.mesh import parse_mesh
+
     added = ["--distributed"] if node.hosts > 1 and not flags["distributed"] else []
     try:
         chips = Topology.parse(node.accelerator).chips
@@ -45,7 +47,8 @@ def for_slice(flags: Flags, node: Node) -> list[str]:
         click.echo(f"jaxmodels does not know a {node.accelerator}, so the hosts will check the mesh.", err=True)
         return added
     accumulate = flags["accumulate"] or 1
-    batch = flags["batch_size"] or chips * accumulate
+    pieces_per_row = parse_mesh(flags["mesh"], chips).get("context", 1) if flags["mesh"] else 1
+    batch = flags["batch_size"] or chips // pieces_per_row * accumulate
     _check_mesh(flags, batch, accumulate, chips, node)
     return added if flags["batch_size"] else [*added, "--batch-size", str(batch)]
 
@@ -66,7 +69,7 @@ def _check_mesh(flags: Flags, batch: int, accumulate: int, chips: int, node: Nod
             f"--mesh {mesh} leaves out some of the {chips} chips of a {node.accelerator}. Give a -1 in it."
         )
     stand_in: Any = AbstractMesh(tuple(sizes.values()), tuple(sizes))
-    check_batch(batch, accumulate, Devices(stand_in))
+    check_batch(batch, accumulate, flags["sequence_length"], Devices(stand_in))
 
 
 def check_against_model(flags: Flags) -> None:

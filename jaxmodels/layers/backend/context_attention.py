@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jaxmodels.layers.backend.mask import AttentionMask
+from jaxmodels.layers.execution import executing
 from jaxmodels.parallel.sharding import CONTEXT, head_axes, token_axes
 
 Attend = Callable[[Array, Array, Array, AttentionMask], Array]
@@ -47,7 +48,8 @@ def _with_all_keys(attend: Attend, queries: Array, keys: Array, values: Array, m
     gather = functools.partial(lax.all_gather, axis_name=CONTEXT, tiled=True)
     places = jnp.broadcast_to(lax.axis_index(CONTEXT) * tokens + jnp.arange(tokens), (batch, tokens))
     mask = replace(mask, query_places=places).map_keys(functools.partial(gather, axis=1)).map_queries(_deal)
-    attended = attend(_deal(queries), gather(keys, axis=2), gather(values, axis=2), mask)
+    with executing(row_blocks=lax.axis_size(CONTEXT)):
+        attended = attend(_deal(queries), gather(keys, axis=2), gather(values, axis=2), mask)
     return _take_back(attended)[:, :tokens]
 
 

@@ -21,7 +21,6 @@ from jaxmodels.layers.execution import ExecutionOptions
 from jaxmodels.layers.projection.host_table import HostTable
 from jaxmodels.layers.variables import dtype_of, named_variables, sharding_of
 from jaxmodels.parallel.sharding import Devices, batch_axes
-from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.objectives.base import Objective
 from jaxmodels.training.reference import PREFIX, ReferenceModel
 from jaxmodels.training.step.fitting import Fitted, Fitter, MemoryBudget, OutOfMemory, is_out_of_memory
@@ -40,17 +39,15 @@ from jaxmodels.training.step.train_step import (
 from jaxmodels.training.trainable import TrainableModel
 
 
-def check_batch(config: TrainingConfig, devices: Devices) -> None:
+def check_batch(batch_size: int, accumulate: int, sequence_length: int | None, devices: Devices) -> None:
     """Refuses a batch that the devices cannot share evenly."""
-    accumulate = config.job.accumulate
-    if config.batch.size % (multiple := accumulate * devices.batch_shards):
+    if batch_size % (multiple := accumulate * devices.batch_shards):
         raise InputError(
-            f"A batch of {config.batch.size} does not divide into {accumulate} micro-batches over {devices}. "
+            f"A batch of {batch_size} does not divide into {accumulate} micro-batches over {devices}. "
             f"Give a --batch-size that is a multiple of {multiple}."
         )
-    takes_whole_rows = config.micro_batch_size % (devices.batch_shards * devices.context_shards) == 0
-    length = config.batch.sequence_length or LENGTH_MULTIPLE
-    if not takes_whole_rows and length % devices.context_shards:
+    takes_whole_rows = batch_size % (multiple * devices.context_shards) == 0
+    if not takes_whole_rows and (sequence_length or LENGTH_MULTIPLE) % devices.context_shards:
         raise InputError(
             f"The rows do not divide over context={devices.context_shards}. "
             f"Give a --sequence-length that is a multiple of {devices.context_shards}."
@@ -72,7 +69,7 @@ class CompiledStep:
         """`memory` is that of a chip which is only compiled for. Without a `workload`, all weights go to the chip."""
         self.config = config = objective.config
         accumulate = config.job.accumulate
-        check_batch(config, devices)
+        check_batch(config.batch.size, accumulate, config.batch.sequence_length, devices)
         assert devices.mesh is not None
         self.mesh: Mesh = devices.mesh
         self.model = model
