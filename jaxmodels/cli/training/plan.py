@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from jaxmodels.training.planning.plan import Plan
 
 _CLOSE_CALL = 0.1
+_CURES = "try more chips, --accumulate, a shorter --sequence-length, or LoRA on --quant int8 or int4"
 _LEAST_GIGABYTES = 1
 _MOST_GIGABYTES = 1000
 # These do not change the step, and may name files that only the TPU's hosts can read.
@@ -81,7 +82,7 @@ def _as_text(result: "Plan") -> str:
             f"{result.bytes_per_chip / 1e9:.2f} GB a chip, of the {result.chip_bytes / 1e9:.2f} that JAX can use",
         ),
         ("weights and optimiser", f"{result.resident_bytes / 1e9:.2f} GB of that"),
-        ("fits", "yes" if result.fits else "no: try more chips, --lora-rank, --quant int8 or int4, or --accumulate"),
+        ("fits", "yes" if result.fits else f"no: {_CURES}"),
         ("remat", str(result.remat)),
     ]
     if result.block_tokens:
@@ -92,12 +93,16 @@ def _as_text(result: "Plan") -> str:
         rows.append(("not on the chip", ", ".join(result.left_out)))
     if estimate := result.estimate:
         rows += [
-            ("a step", f"{1e3 * estimate.seconds:.3g} ms at best, estimated, at {result.utilisation:.0%} utilisation"),
-            ("by part", _milliseconds(estimate.by_part)),
-            ("by cause", _milliseconds(estimate.by_bound)),
+            ("a step", f"{_duration(estimate.seconds)} at best, estimated, at {result.utilisation:.0%} utilisation"),
+            ("by part", _durations(estimate.by_part)),
+            ("by cause", _durations(estimate.by_bound)),
         ]
     return format_columns(rows, left=2)
 
 
-def _milliseconds(seconds_by_name: dict[str, float]) -> str:
-    return ", ".join(f"{name} {1e3 * seconds:.3g} ms" for name, seconds in seconds_by_name.items())
+def _durations(seconds_by_name: dict[str, float]) -> str:
+    return ", ".join(f"{name} {_duration(seconds)}" for name, seconds in seconds_by_name.items())
+
+
+def _duration(seconds: float) -> str:
+    return f"{1e3 * seconds:.3g} ms" if seconds < 0.999 else f"{seconds:.2f} s"

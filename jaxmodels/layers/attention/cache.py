@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxmodels.layers.backend import AttentionMask, Lookahead
 from jaxmodels.layers.experts import ExpertLoad
 from jaxmodels.layers.specs import AttentionSpec
+from jaxmodels.parallel.sharding import constrain
 
 
 class LayerInputs(NamedTuple):
@@ -39,7 +40,9 @@ class RowKeysValues(NamedTuple):
     @classmethod
     def of(cls, keys: Array, values: Array, positions: Array) -> Self:
         """Takes keys and values [B, T, K, H]. An example starts where the position is 0."""
-        segment_ids = jnp.where(positions < 0, 0, 1 + jnp.cumsum(positions == 0, axis=1))
+        # Over a sharded axis, a GPU's compiler makes a loop of a running sum, or fails.
+        starts_so_far = constrain(jnp.cumsum(constrain(positions == 0), axis=1))
+        segment_ids = jnp.where(positions < 0, 0, 1 + starts_so_far)
         return cls(keys.swapaxes(1, 2), values.swapaxes(1, 2), segment_ids)
 
     def mask(self, inputs: LayerInputs, window: int | None) -> AttentionMask:

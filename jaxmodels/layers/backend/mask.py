@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmodels.parallel.sharding import constrain
+
 _STATIC = {"static": True}
 
 
@@ -27,7 +29,8 @@ class Lookahead:
     def within(cls, in_span: Array, longest_span: int | None = None) -> Self:
         """Makes each unbroken run of true values in `in_span` [B, T] attend both ways."""
         columns = jnp.arange(in_span.shape[1])
-        first_outside = lax.cummin(jnp.where(in_span, len(columns), columns), axis=1, reverse=True)
+        outside = constrain(jnp.where(in_span, len(columns), columns))
+        first_outside = constrain(lax.cummin(outside, axis=1, reverse=True))
         return cls(jnp.where(in_span, first_outside - columns - 1, 0), longest_span)
 
 

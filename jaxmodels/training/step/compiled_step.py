@@ -42,8 +42,9 @@ from jaxmodels.training.trainable import TrainableModel
 def check_batch(batch_size: int, accumulate: int, sequence_length: int | None, devices: Devices) -> None:
     """Refuses a batch that the devices cannot share evenly."""
     if batch_size % (multiple := accumulate * devices.batch_shards):
+        into = f" into {accumulate} micro-batches" if accumulate > 1 else ""
         raise InputError(
-            f"A batch of {batch_size} does not divide into {accumulate} micro-batches over {devices}. "
+            f"A batch of {batch_size} does not divide{into} over {devices}. "
             f"Give a --batch-size that is a multiple of {multiple}."
         )
     takes_whole_rows = batch_size % (multiple * devices.context_shards) == 0

@@ -87,8 +87,16 @@ def test_plan_prices_a_step_for_a_gpu_with_the_share_of_targets_in_the_data(conf
 @needs_gpu_compiler
 def test_plan_prices_the_communication_between_gpus_and_says_what_does_not_fit(configured):
     report = plan(*configured(hidden_size=4096, vocab_size=524_288), "--topology", "t4-2")
-    assert (report["fits"], report["remat"]) == (False, "full")
+    assert (report["fits"], report["remat"]) == (False, "offload")
     assert report["estimate"]["by_bound"]["communication"] > 0
+
+
+@needs_gpu_compiler
+def test_several_rows_that_are_split_over_gpus_compile_with_no_loop_over_their_tokens():
+    model = "--ckpt", FIXTURES / "llama", "--lora-rank", 2, "--lora-targets", "q_einsum", "--sequence-length", 1024
+    report = plan(*model, "--topology", "l4-2", "--mesh", "context=2", "--batch-size", 3)
+    assert report["estimate"]["by_bound"]["communication"] > 0
+    assert report["estimate"]["kernels"] < 512
 
 
 @needs_gpu_compiler
