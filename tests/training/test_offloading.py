@@ -132,7 +132,7 @@ def test_a_run_validates_replies_and_resumes_under_the_other_choice(monkeypatch,
         features.append(step.model.embed(image=SQUARE))
 
     rows = [chat(f"Bill {number}?", f"<total>{number}") for number in range(8)]
-    watching = {"validation_split": 0.25, "validate_every": 2, "sample_replies": 1, "max_new_tokens": 4}
+    watching = {"validation_split": 0.25, "validate_every": 1, "sample_replies": 1, "max_new_tokens": 4}
     settings = USUAL | watching | {"data": rows, "steps": 6, "mesh": "data=1", "add_tokens": ["<total>"]}
     settings |= {"learning_rate": 1e-2, "callbacks": [embed_a_picture]}
     jaxmodels.finetune(GEMMA4, out=tmp_path / "plain", **settings)
@@ -147,9 +147,9 @@ def test_a_run_validates_replies_and_resumes_under_the_other_choice(monkeypatch,
             assert (", ".join(EVERYTHING) in capsys.readouterr().err) == is_small
     for got, want in zip(logged(tmp_path / "run"), logged(tmp_path / "plain"), strict=True):
         assert got["loss"] == pytest.approx(want["loss"], rel=1e-5)
-        assert got.get("validation_loss") == pytest.approx(want.get("validation_loss"), rel=1e-5)
-        assert got.get("samples") == want.get("samples")
-    assert logged(tmp_path / "run")[-1]["samples"]
+        if got["step"] not in (2, 4):  # A step that gets SIGTERM saves at once, and does not validate.
+            assert got["validation_loss"] == pytest.approx(want["validation_loss"], rel=1e-5)
+            assert got["validation_samples"] == want["validation_samples"] != []
     np.testing.assert_allclose(features[-1], features[0], atol=1e-6)
 
 
