@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from jaxmodels.layers.execution import execution, expected_trips
+from jaxmodels.layers.places import pad_tokens
 from jaxmodels.parallel.sharding import constrain, pieces_as_rows, rows_per_device, whole_rows
 
 ChunkFunction = Callable[..., tuple[Array, Any]]
@@ -49,13 +50,7 @@ def _in_chunks(
         values, extras = function(*map(constrain, arrays))
         return (values.sum() if summed else values), jax.lax.stop_gradient(extras)
     columns = -(-length // chunk_count)
-
-    def pad_to_whole_chunks(x: Array) -> Array:
-        padding = [(0, 0)] * x.ndim
-        padding[1] = (0, chunk_count * columns - length)
-        return jnp.pad(x, padding, "edge")
-
-    padded = [pad_to_whole_chunks(x) for x in arrays]
+    padded = [pad_tokens(x, 0, chunk_count * columns - length, mode="edge") for x in arrays]
     # Tracing finds the weights that the function reads, which a custom gradient must have as arguments.
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*(x[:, :columns] for x in padded))
 

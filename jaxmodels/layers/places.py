@@ -1,4 +1,6 @@
-"""Picks some of each row's tokens by their places. Axes: B batch, T tokens, S the picked ones."""
+"""Picks some of each row's tokens by their places, and pads rows. Axes: B batch, T tokens, S the picked ones."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,3 +26,10 @@ def put_places(x: Array, places: Array, length: int) -> Array:
         return zeros.at[places].set(values, mode="drop")
 
     return constrain(jax.vmap(put_in_row)(x, places))
+
+
+def pad_tokens(x: Array, before: int, after: int, **options: Any) -> Array:
+    """Pads the second axis of [B, T, ...]. The `options` are those of `jnp.pad`."""
+    padding = [(0, 0)] * x.ndim
+    padding[1] = (before, after)
+    return jnp.pad(x, padding, **options)

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jaxmodels.layers.attention.triangular import invert_lower
 from jaxmodels.layers.backend import contract
 from jaxmodels.layers.execution import execution
+from jaxmodels.layers.places import pad_tokens
 from jaxmodels.parallel.sharding import constrain_by_heads, rows_per_device
 
 _CHUNK_SIZE = 128
@@ -53,9 +54,8 @@ def chunk_gated_delta_rule(tokens: Tokens, starts: Array, recurrent_state: Array
 
     def to_spans(x: Array) -> Array:
         """Reshapes [B, T, N, ...] to [spans, C, B, N, I, ...]."""
-        padding = [(0, 0)] * x.ndim
-        padding[1] = (0, span_count * chunk_count * chunk_size - length)
-        chunks = jnp.pad(x, padding).reshape(batch, span_count, chunk_count, chunk_size, *x.shape[2:])
+        padded = pad_tokens(x, 0, span_count * chunk_count * chunk_size - length)
+        chunks = padded.reshape(batch, span_count, chunk_count, chunk_size, *x.shape[2:])
         return jnp.moveaxis(chunks, (0, 3), (2, 4))
 
     tokens = Tokens(*(constrain_by_heads(array, 2) for array in tokens))

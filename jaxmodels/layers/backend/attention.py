@@ -21,7 +21,7 @@ from jaxmodels.layers.backend.mask import AttentionMask
 from jaxmodels.layers.backend.matmul import contract
 from jaxmodels.layers.backend.tiled_attention import attend_in_tiles
 from jaxmodels.layers.execution import KEPT_WITHOUT_REMAT, execution, kept
-from jaxmodels.layers.places import put_places, take_places
+from jaxmodels.layers.places import pad_tokens, put_places, take_places
 from jaxmodels.parallel.sharding import pieces_per_row, rows_per_device
 
 # A smaller block wastes fewer scores outside the window, and copies each key into more bands.
@@ -108,11 +108,12 @@ def _banded(queries: Array, keys: Array, values: Array, mask: AttentionMask, sca
 
     def to_blocks(x: Array) -> Array:
         """Reshapes [B, T, ...] to [B * block_count, block, ...]."""
-        return _pad_tokens(x, 0, -tokens % band.block).reshape(batch * block_count, band.block, *x.shape[2:])
+        return pad_tokens(x, 0, -tokens % band.block).reshape(batch * block_count, band.block, *x.shape[2:])
 
     def to_bands(x: Array, fill: int = 0) -> Array:
         """Copies [B, S, ...] to [B * block_count, width, ...]."""
-        padded = _pad_tokens(x, band.before * band.block, band.after * band.block + -tokens % band.block, fill)
+        after = band.after * band.block + -tokens % band.block
+        padded = pad_tokens(x, band.before * band.block, after, constant_values=fill)
         padded = padded.reshape(batch, -1, band.block, *x.shape[2:])
         shifted = [padded[:, shift : shift + block_count] for shift in range(band.width // band.block)]
         return jnp.concatenate(shifted, axis=2).reshape(batch * block_count, band.width, *x.shape[2:])
@@ -174,7 +175,7 @@ def _by_query_blocks(queries: Array, keys: Array, values: Array, mask: Attention
     mask = mask.with_places(queries, keys)
 
     def to_blocks(x: Array) -> Array:
-        return _pad_tokens(x, 0, -tokens % block_size).reshape(batch, -1, block_size, *x.shape[2:]).swapaxes(0, 1)
+        return pad_tokens(x, 0, -tokens % block_size).reshape(batch, -1, block_size, *x.shape[2:]).swapaxes(0, 1)
 
     stacked_queries = to_blocks(queries)
     stacked_mask = mask.map_queries(to_blocks)
@@ -227,10 +228,3 @@ def _softmax_average_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Ar
 
 def _weighted_values(weights: Array, values: Array) -> Array:
     return contract("BKTGS,BKSH->BKTGH", weights, values, values.dtype)
-
-
-def _pad_tokens(x: Array, before: int, after: int, fill: int = 0) -> Array:
-    """Pads the second axis."""
-    padding = [(0, 0)] * x.ndim
-    padding[1] = (before, after)
-    return jnp.pad(x, padding, constant_values=fill)

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec
 
 from jaxmodels.layers.backend.mask import AttentionMask
 from jaxmodels.layers.execution import executing
+from jaxmodels.layers.places import pad_tokens
 from jaxmodels.parallel.sharding import CONTEXT, head_axes, token_axes
 
 Attend = Callable[[Array, Array, Array, AttentionMask], Array]
@@ -56,7 +57,7 @@ def _with_all_keys(attend: Attend, queries: Array, keys: Array, values: Array, m
 def _deal(x: Array) -> Array:
     """Gives each of n devices every nth token of the whole row [B, T, ...], in order."""
     devices = lax.axis_size(CONTEXT)
-    padded = jnp.pad(x, [(0, 0), (0, -x.shape[1] % devices)] + [(0, 0)] * (x.ndim - 2), "edge")
+    padded = pad_tokens(x, 0, -x.shape[1] % devices, mode="edge")
     rounds = padded.reshape(len(x), -1, devices, *x.shape[2:])
     return lax.all_to_all(rounds, CONTEXT, split_axis=2, concat_axis=1, tiled=True).squeeze(2)
 
@@ -71,10 +72,7 @@ def _with_halo(
 ) -> Array:
     """A window needs only the neighbours' nearest keys. Queries of padding stand at those, to keep the row in order."""
     tokens = queries.shape[1]
-
-    def pad_queries(x: Array) -> Array:
-        return jnp.pad(x, [(0, 0), (before, after)] + [(0, 0)] * (x.ndim - 2))
-
+    pad_queries = functools.partial(pad_tokens, before=before, after=after)
     own_segments = jnp.zeros(queries.shape[:2], jnp.int32) if mask.key_segments is None else mask.key_segments
     # The halo is zeros at both ends of a row, so no real token may be in segment 0.
     segments = _add_halo(own_segments + 1, 1, before, after)

@@ -18,6 +18,7 @@ from jaxmodels.layers.backend.cpu_attention import MASKED, PartialSoftmax
 from jaxmodels.layers.backend.mask import AttentionMask
 from jaxmodels.layers.backend.matmul import contract
 from jaxmodels.layers.execution import execution, expected_trips, kept
+from jaxmodels.layers.places import pad_tokens
 from jaxmodels.parallel.sharding import rows_per_device
 
 Carry = TypeVar("Carry")
@@ -90,9 +91,8 @@ def attend_in_tiles(queries: Array, keys: Array, values: Array, mask: AttentionM
     mask = mask.with_places(queries, keys)
 
     def to_blocks(x: Array) -> Array:
-        padding = [(0, 0)] * x.ndim
-        padding[1] = (0, -tokens % tiling.query_count)
-        return jnp.pad(x, padding, "edge").reshape(batch, -1, tiling.query_count, *x.shape[2:]).swapaxes(0, 1)
+        padded = pad_tokens(x, 0, -tokens % tiling.query_count, mode="edge")
+        return padded.reshape(batch, -1, tiling.query_count, *x.shape[2:]).swapaxes(0, 1)
 
     row = _Row(keys, values, replace(mask, lookahead=None, query_segments=None, query_places=None))
     block_masks = replace(mask, key_segments=None, key_places=None).map_queries(to_blocks)
