@@ -27,6 +27,7 @@ from jaxmodels.training.objectives import objective_for
 from jaxmodels.training.rollouts.generator import ScoredReplies
 from jaxmodels.training.step.compiled_step import CompiledStep
 from jaxmodels.training.step.prepare import calibrated_ranges, placeholder_ranges, prepare_step
+from jaxmodels.training.step.train_step import StepMetrics
 from tests.support import CLIP, SQUARE, WIDE, folder_of, tiny, write_rows, write_shapes
 
 
@@ -133,6 +134,20 @@ def assert_same_gradients(got, want, tolerance):
 def in_small_chunks(monkeypatch):
     """Makes a tiny model's loss take several chunks, as a real one's does."""
     monkeypatch.setattr(ExecutionOptions, "for_platform", classmethod(lambda cls, _: cls(loss_tokens=8)))
+
+
+def with_noise_for_steps(monkeypatch):
+    """Makes each step add noise to all that is trained, which compiles nothing."""
+
+    def shake(self, state, *rest):
+        rng = np.random.default_rng(0)
+        weights = {
+            name: jax.device_put(np.asarray(weight) + rng.normal(0, 0.03, weight.shape).astype("f"), weight.sharding)
+            for name, weight in state.weights.items()
+        }
+        return state._replace(weights=weights), StepMetrics(1, 1, 1, 1, False, {})
+
+    monkeypatch.setattr(CompiledStep, "run", shake)
 
 
 def logged(folder):

@@ -17,8 +17,6 @@ from jaxmodels.errors import InputError
 from jaxmodels.parallel.sharding import Devices
 from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.model_defaults import fit_to_model
-from jaxmodels.training.step.compiled_step import CompiledStep
-from jaxmodels.training.step.train_step import StepMetrics
 from jaxmodels.training.trainable import make_trainable
 from tests.support import (
     FIXTURES,
@@ -30,7 +28,7 @@ from tests.support import (
     run_reference,
     write_rows,
 )
-from tests.training.rig import Rig, assert_same_gradients, chat, in_small_chunks
+from tests.training.rig import Rig, assert_same_gradients, chat, in_small_chunks, with_noise_for_steps
 
 TOKENS = ["<date>", "<total>"]
 TEXT = "The <date> is near, and<total><date> too."
@@ -79,16 +77,8 @@ def tied(folder):
 def shaken(tmp_path, monkeypatch):
     """Makes runs whose one step adds noise to all that is trained, which compiles nothing."""
 
-    def shake(self, state, *rest):
-        rng = np.random.default_rng(0)
-        weights = {
-            name: jax.device_put(np.asarray(weight) + rng.normal(0, 0.03, weight.shape).astype("f"), weight.sharding)
-            for name, weight in state.weights.items()
-        }
-        return state._replace(weights=weights), StepMetrics(1, 1, 1, 1, False, {})
-
     def shaken(base, name="run", **settings):
-        monkeypatch.setattr(CompiledStep, "run", shake)
+        with_noise_for_steps(monkeypatch)
         data = write_rows(tmp_path / "rows.jsonl", ROWS)
         return jaxmodels.finetune(base, data=data, out=tmp_path / name, steps=1, **USUAL | settings).out
 

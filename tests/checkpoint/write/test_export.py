@@ -16,8 +16,6 @@ from jaxmodels.checkpoint.write.merge import merged_variables
 from jaxmodels.inference.towers import run_frames
 from jaxmodels.inputs.text.gguf_vocabulary import _QWEN35_WORDS, _splitting_at
 from jaxmodels.models.common.language_model import SoftTokens
-from jaxmodels.training.step.compiled_step import CompiledStep
-from jaxmodels.training.step.train_step import StepMetrics
 from tests.checkpoint.sources.stand_in_hub import COMMIT, serving
 from tests.models.test_nano import media_for
 from tests.support import (
@@ -42,7 +40,7 @@ from tests.support import (
     write_rows,
     write_shapes,
 )
-from tests.training.rig import TEXT_ROWS, usual_rows
+from tests.training.rig import TEXT_ROWS, usual_rows, with_noise_for_steps
 
 forward = jax.jit(lambda module, ids, soft: module(ids, soft=soft))
 
@@ -51,16 +49,8 @@ forward = jax.jit(lambda module, ids, soft: module(ids, soft=soft))
 def adapted(tmp_path, monkeypatch):
     """A run whose one step adds noise to every adapter, which shows a mistake better than training does."""
 
-    def shake(self, state, *rest):
-        rng = np.random.default_rng(0)
-        shaken = {
-            name: jax.device_put(np.asarray(each) + rng.normal(0, 0.03, each.shape).astype("f"), each.sharding)
-            for name, each in state.weights.items()
-        }
-        return state._replace(weights=shaken), StepMetrics(1, 1, 1, 1, False, {})
-
     def adapted(base, family, rows=None, **settings):
-        monkeypatch.setattr(CompiledStep, "run", shake)
+        with_noise_for_steps(monkeypatch)
         if family == "sapiens2":
             data = write_shapes(tmp_path / "shapes", 8, 0)
         else:
