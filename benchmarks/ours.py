@@ -80,7 +80,7 @@ def unitok(job: Job) -> Timings:
 def _replier(runner: Runner, new_tokens: int, prompts: list[Prompt]) -> Callable[..., None]:
     def generate(tick: Callable[[], None] = lambda: None) -> None:
         jobs = (runner.generation(prompt, {"max_new_tokens": new_tokens, "temperature": 0}) for prompt in prompts)
-        for _ in Engine(runner.module, runner.devices, stop_ids=(), slots=len(prompts)).run(jobs):
+        for _ in Engine(runner.module, runner.devices, stop_ids=(), slots=len(prompts)).run(jobs, interleaves=False):
             tick()
 
     return generate

@@ -36,7 +36,7 @@ def seconds_per_step(runner: Runner, rows: int, last_row: Request) -> float:
     engine.waiting.extend(generations)
     # A first step of one token takes the prefill out of the timing.
     tokens_per_call, engine._tokens_per_call = engine._tokens_per_call, 1
-    list(engine.step())
+    list(engine.step(interleaves=False))
     engine._tokens_per_call = tokens_per_call
     started = time.process_time()
     list(engine.run([]))

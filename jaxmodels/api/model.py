@@ -52,6 +52,7 @@ def load(
     parts: Collection[str] | None = None,
     mesh: Mesh | str | None = None,
     max_image_tokens: int | None = None,
+    prefix_cache_gb: float | None = None,
 ) -> "Model":
     """Loads a short name, a hub id, a local file or folder, or a gs:// URL.
 
@@ -60,12 +61,13 @@ def load(
     lists; the default is all. A `mesh` is written as "data=2,fsdp=2,tensor=2", or has those axes. Without one,
     tensors are split over all of this host's accelerators. `max_image_tokens` replaces the checkpoint's budget for a
     picture. `adapter` is a PEFT adapter to apply; one that names its base may also be the `checkpoint`.
+    `prefix_cache_gb` is the memory on each device for the KV caches of earlier prompts, and 0 keeps none.
     """
     prepare_for_gpus()
     dtype = compute_dtype(dtype)
     devices = Devices(mesh) if isinstance(mesh, Mesh) else Devices.choose(mesh, False, None)
     opened = open_checkpoint(checkpoint, config, tokenizer, adapter)
-    return Model(Runner(opened, dtype, parts, devices, quant, max_image_tokens))
+    return Model(Runner(opened, dtype, parts, devices, quant, max_image_tokens, prefix_cache_gb=prefix_cache_gb))
 
 
 class Model:

@@ -11,7 +11,7 @@ from flax import nnx
 from jax.tree_util import PyTreeDef
 
 from jaxmodels.layers.backend import COMPILER_OPTIONS
-from jaxmodels.parallel.sharding import Devices, constrain
+from jaxmodels.parallel.sharding import Devices, constrain, constrain_cache
 
 
 @functools.lru_cache(maxsize=64)
@@ -51,7 +51,7 @@ class BatchedJit:
         @functools.wraps(function)
         def placed(module: FlatModule, state: Any, rows: Any, *rest: Any) -> Any:
             results, state = whole(module, state, jax.tree.map(constrain, rows), *rest)
-            return jax.tree.map(lambda x: constrain(x, None), results), jax.tree.map(constrain, state)
+            return jax.tree.map(lambda x: constrain(x, None), results), constrain_cache(state)
 
         static_argnums = tuple(range(4, 4 + static))
         donate_argnums = (1,) if donate else ()

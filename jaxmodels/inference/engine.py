@@ -1,203 +1,213 @@
 """Continuous batching: replies share one decoding step, and a waiting generation takes the slot of a finished one.
 
-A generation is prefilled apart from the batch, and its KV cache is then copied into a free row. Where the batch is
-sharded over devices, a generation stays on one shard, so that no KV cache has to travel.
+A generation is prefilled apart from the batch, and its KV cache is then copied into a free row.
 """
 
 import collections
 import itertools
 import math
-import operator
 import time
-from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from jaxmodels.errors import InputError
-from jaxmodels.inference.compilation import next_power_of_two
 from jaxmodels.inference.generation import Generation, Reply
+from jaxmodels.inference.paged_session import PagedSession
 from jaxmodels.inference.passes import Token
+from jaxmodels.inference.prefill import Prefill
+from jaxmodels.inference.prefix_cache import PrefixCache
 from jaxmodels.inference.replies.parser import Delta
-from jaxmodels.inference.session import MAX_STEPS, DecodeSession, RowRequest, cache_length
+from jaxmodels.inference.running import Group, RunningBatch
+from jaxmodels.inference.session import MAX_STEPS, DecodeSession, RowRequest
 from jaxmodels.inference.towers import not_finite
-from jaxmodels.inputs.prompt import Prompt
+from jaxmodels.inputs.prompt import NO_PROMPT
 from jaxmodels.models.common.language_model import LanguageModel
 from jaxmodels.parallel.sharding import Devices
 
-# The cache's whole length costs every row time in every step, and each new length is compiled. So a lone reply gets
-# room to spare, and a batch grows its cache only when some reply gets there.
-_RESERVED_ALONE = 256
-_RESERVED_IN_A_BATCH = 32
 # A call costs the host milliseconds, so it makes as many tokens as still look like a stream.
 _SECONDS_PER_CALL = 0.2
-# A step for this many rows costs little more than one for two, so the sizes between are not worth compiling.
-_SMALL_BATCH = 8
-_NO_PROMPT = Prompt(())
 
 Event = tuple[Generation, Delta]
 """A generation with what its next token has added, or with an empty delta once it has failed."""
 
 
-class _Prefilled(NamedTuple):
-    """Each field has a row for each shard."""
-
-    prompts: list[Prompt]
-    session: DecodeSession
-    ranked_prompts: list[list[Token]] | None
-
-
 class Engine:
     def __init__(
-        self, module: LanguageModel, devices: Devices, stop_ids: Collection[int], slots: int, *, streams: bool = True
+        self,
+        module: LanguageModel,
+        devices: Devices,
+        stop_ids: Collection[int],
+        slots: int,
+        prefixes: PrefixCache | None = None,
+        *,
+        streams: bool = True,
     ) -> None:
         """Unless the engine `streams`, its calls do not depend on the clock, so several hosts make the same ones."""
         self.slots = slots
+        self.prefixes = prefixes or PrefixCache(module, devices)
+        self.waiting: collections.deque[Generation] = collections.deque()
+        """The generations that have no row yet, including those that are being prefilled."""
         self._module = module
         self._devices = devices
         self._stop_ids = stop_ids
-        self.waiting: collections.deque[Generation] = collections.deque()
-        self.running: dict[int, Generation] = {}
-        """The generations by their rows of the batch."""
-        self._batch: DecodeSession | None = None
+        self._prefills: collections.deque[Prefill] = collections.deque()
+        self._batch = RunningBatch(module, devices, slots)
         self._streams = streams
         self._tokens_per_call = 1 if streams else MAX_STEPS
-        self._last_prefill: _Prefilled | None = None
 
-    def run(self, generations: Iterable[Generation]) -> Iterator[Event]:
+    @property
+    def running(self) -> dict[int, Generation]:
+        """The generations by their rows of the batch."""
+        return self._batch.generations
+
+    def run(self, generations: Iterable[Generation], *, interleaves: bool = True) -> Iterator[Event]:
         """Runs the generations to their ends, and raises the first error. One is taken only once a slot is free."""
         generations = iter(generations)
         while True:
-            self.waiting.extend(itertools.islice(generations, self.slots - len(self.running)))
+            free_slots = max(self.slots - len(self.running) - len(self.waiting), 0)
+            self.waiting.extend(itertools.islice(generations, free_slots))
             if not (self.waiting or self.running):
                 return
-            for generation, delta in self.step():
+            for generation, delta in self.step(interleaves=interleaves):
                 if generation.error:
                     raise generation.error
                 yield generation, delta
 
     def finish(self, generations: Iterable[Generation]) -> Iterator[Generation]:
         """Runs the generations, and yields each as it finishes, which is not in their order."""
-        return (generation for generation, delta in self.run(generations) if delta.finish_reason)
+        # Nobody waits for these tokens, and a full batch decodes the most of them.
+        events = self.run(generations, interleaves=False)
+        return (generation for generation, delta in events if delta.finish_reason)
 
-    def step(self) -> Iterator[Event]:
-        """Fills the free slots, and makes the next few tokens of every running generation."""
+    def step(self, *, interleaves: bool = True) -> Iterator[Event]:
+        """Prefills a chunk, or unless it `interleaves` fills all the free slots, and then extends every reply."""
         self._release()
-        self.waiting = collections.deque(generation for generation in self.waiting if not generation.cancelled)
-        while self.waiting and len(self.running) < self.slots:
-            yield from self._admit()
-        self._last_prefill = None
+        self._drop_cancelled()
+        has_prefilled = False
+        while not (interleaves and has_prefilled) and (prefill := self._next_prefill(may_overtake=interleaves)):
+            yield from self._advance(prefill)
+            has_prefilled = True
         self._release()
         if self.running:
-            yield from self._decode()
+            # The next chunk, or a reply's first token, is not kept waiting.
+            yield from self._decode(1 if interleaves and has_prefilled else self._tokens_per_call)
         self._release()
 
     def abandon(self) -> list[Generation]:
-        """Drops every generation and the KV cache, after a step has failed, and returns the unfinished ones."""
+        """Drops every generation and KV cache, after a step has failed, and returns the unfinished ones."""
         generations = [generation for generation in (*self.running.values(), *self.waiting) if not generation.is_over]
-        self.running = {}
         self.waiting = collections.deque()
-        self._batch = None
+        self._prefills.clear()
+        self._batch = RunningBatch(self._module, self._devices, self.slots)
+        self.prefixes.clear()
         return generations
 
-    def _release(self) -> None:
-        self.running = {row: generation for row, generation in self.running.items() if not generation.is_over}
-        if not self.running:
-            self._batch = None
+    def _drop_cancelled(self) -> None:
+        for prefill in list(self._prefills):
+            if all(generation.cancelled for generation in prefill.generations):
+                self._prefills.remove(prefill)
+                self.prefixes.keep(prefill.session, prefill.prompts)  # A client that timed out will ask again.
+        prefilling = self._prefilling()
+        self.waiting = collections.deque(each for each in self.waiting if not each.cancelled or each in prefilling)
 
-    def _admit(self) -> Iterator[Event]:
-        """Starts waiting generations: one for each of the shards that have the fewest."""
-        loads = [len(rows) for rows in self._rows_by_shard()]
-        joining = list(itertools.islice(self.waiting, self.slots - len(self.running)))
-        # The batch gets its shape for all that are about to join, and not once for each.
-        next_batch = [*self.running.values(), *joining]
-        room = _RESERVED_ALONE if len(next_batch) == 1 else _RESERVED_IN_A_BATCH
-        length = _cache_length_for(next_batch, room)
-        even_load = math.ceil(len(next_batch) / len(loads))
-        rows_per_shard = self._rows_per_shard(max(*loads, even_load))
-        emptiest_shards = [shard for shard, load in enumerate(loads) if load == min(loads)]
-        group = dict(zip(emptiest_shards, joining, strict=False))
+    def _release(self) -> None:
+        for row, generation in self.running.items():
+            if generation.is_over:
+                if not generation.error:
+                    self._keep_reply(row, generation)
+                self._batch.remove(row)
+
+    def _keep_reply(self, row: int, generation: Generation) -> None:
+        session = self._batch.session
+        assert session
+        own_shard = session.shard_of(row)
+        if isinstance(session, PagedSession) or len(self.running) > 1:
+            if not (generation.in_conversation and self.prefixes.is_on):
+                return
+            session = self._batch.copy_of(row)
+        prompts = [generation.prompt if shard == own_shard else NO_PROMPT for shard in range(session.batch)]
+        self.prefixes.keep(session, prompts)
+
+    def _prefilling(self) -> list[Generation]:
+        return [generation for prefill in self._prefills for generation in prefill.generations]
+
+    def _about_to_start(self) -> list[Generation]:
+        """Returns the waiting generations that have a slot, and whose prefill has not begun."""
+        prefilling = self._prefilling()
+        free_slots = self.slots - len(self.running) - len(prefilling)
+        return list(itertools.islice((each for each in self.waiting if each not in prefilling), free_slots))
+
+    def _next_prefill(self, may_overtake: bool) -> Prefill | None:
+        """Prefills take turns. Beside others, only a much shorter one begins, since equals would just delay them."""
+        candidates = self._about_to_start()
+        if self._prefills:
+            longest = min(prefill.tokens_left for prefill in self._prefills) // 2 if may_overtake else -1
+            candidates = [each for each in candidates if self._tokens_to_read(each) <= longest]
+        if not candidates:
+            self._prefills.rotate()
+            return self._prefills[0] if self._prefills else None
+        group = self._group_of(candidates)
+        members = [generation for generations in group.values() for generation in generations]
+        first_in_line = itertools.islice(self.waiting, self.slots)
+        others = [each for each in (*self.running.values(), *first_in_line) if each not in members]
+        session = DecodeSession(self._module, 1, self._devices)
+        self._prefills.appendleft(Prefill(session, group, self.prefixes, others, self._stop_ids))
+        return self._prefills[0]
+
+    def _tokens_to_read(self, generation: Generation) -> int:
+        shards = () if generation.ranks_prompt else range(self._devices.batch_shards)
+        held = min((self.prefixes.held_length(generation.prompt, shard) for shard in shards), default=0)
+        return len(generation.prompt.token_ids) - 1 - held
+
+    def _group_of(self, candidates: Sequence[Generation]) -> Group:
+        """Gives a prompt to each of the emptiest shards, with as many of its generations as keep the loads even."""
+        loads = [len(generations) for generations in self._batch.by_shard()]
+        for prefill in self._prefills:
+            for shard, generations in prefill.group.items():
+                loads[shard] += len(generations)
+        share = math.ceil((sum(loads) + len(candidates)) / len(loads)) - min(loads)
+        free_shards = [shard for shard, load in enumerate(loads) if load == min(loads)]
+        group = {}
+        while candidates and free_shards:
+            prompt = candidates[0].prompt
+            shard = max(free_shards, key=lambda shard: self.prefixes.held_length(prompt, shard))
+            free_shards.remove(shard)
+            group[shard] = [each for each in candidates if each.prompt.reads_as(prompt)][:share]
+            candidates = [each for each in candidates if each not in group[shard]]
+        return group
+
+    def _advance(self, prefill: Prefill) -> Iterator[Event]:
+        """Reads a chunk, and after the last one moves the generations into the batch."""
         try:
-            prefilled = self._prefill(group, room)
+            prefill.advance()
         except Exception as error:  # Such as a prompt that does not fit in memory. The batch has not been touched.
-            for generation in group.values():
+            self._end(prefill)
+            self.prefixes.clear()
+            for generation in prefill.generations:
                 generation.error = error
                 yield generation, Delta()
-        else:
-            self._join(prefilled.session, group, rows_per_shard, length)
-            for shard, generation in group.items():
-                if prefilled.ranked_prompts:
-                    generation.ranked_prompt = prefilled.ranked_prompts[shard]
-                if not generation.tokens_left:  # Only its prompt's scores were wanted.
-                    generation.reply.finish_reason = "length"
-                    yield generation, Delta(finish_reason="length")
-        for _ in group:
-            self.waiting.popleft()
-
-    def _join(self, prefilled: DecodeSession, group: dict[int, Generation], rows_per_shard: int, length: int) -> None:
-        """Moves a group of prefilled generations, which is keyed by shard, into the batch."""
-        if not self.running and rows_per_shard == 1:
-            self._batch = prefilled
-            self.running = group
-            self._last_prefill = None
             return
-        batch = self._batch_of(rows_per_shard, length)
-        free_row_of = {row // rows_per_shard: row for row in range(batch.batch) if row not in self.running}
-        batch.copy_rows(prefilled, {free_row_of[shard]: shard for shard in group})
-        self.running |= {free_row_of[shard]: generation for shard, generation in group.items()}
+        if prefill.tokens_left:
+            return
+        expected = [each for each in (*self._prefilling(), *self._about_to_start()) if each not in prefill.generations]
+        self._batch.join(prefill.session, prefill.group, expected)
+        self._end(prefill)
+        if self._batch.session is not prefill.session:
+            self.prefixes.keep(prefill.session, prefill.prompts)
+        for generation in prefill.generations:
+            if not generation.tokens_left:  # Only its prompt's scores were wanted.
+                generation.reply.finish_reason = "length"
+                yield generation, Delta(finish_reason="length")
 
-    def _prefill(self, group: dict[int, Generation], room: int) -> _Prefilled:
-        """Fills a session with one row for each shard, which holds all but the last token of that shard's prompt."""
-        prompts = [group[shard].prompt if shard in group else _NO_PROMPT for shard in range(self._devices.batch_shards)]
-        # Several replies to one prompt join one after another, and share its prefill.
-        if self._last_prefill and all(map(operator.is_, prompts, self._last_prefill.prompts)):
-            return self._last_prefill
-        first_generation = next(iter(group.values()))
-        session = first_generation.session or DecodeSession(self._module, 1, self._devices)
-        session.reserve(_cache_length_for(group.values(), room))
-        stops = [max(len(prompt.token_ids) - 1, 0) for prompt in prompts]
-        ranked_prompts = None
-        if any(generation.ranks_prompt for generation in group.values()):
-            ranked_prompts = session.rank(prompts, stops)
-        else:
-            session.prefill(prompts, stops)
-        self._last_prefill = _Prefilled(prompts, session, ranked_prompts)
-        return self._last_prefill
+    def _end(self, prefill: Prefill) -> None:
+        self._prefills.remove(prefill)
+        self.waiting = collections.deque(each for each in self.waiting if each not in prefill.generations)
 
-    def _rows_per_shard(self, load: int) -> int:
-        if load == 1:
-            return 1
-        max_rows = next_power_of_two(math.ceil(self.slots / self._devices.batch_shards))
-        return next_power_of_two(load, min(_SMALL_BATCH, max_rows))
-
-    def _rows_by_shard(self) -> list[list[int]]:
-        shards = self._devices.batch_shards
-        shard_size = self._batch.batch // shards if self._batch else 1
-        return [[row for row in self.running if row // shard_size == shard] for shard in range(shards)]
-
-    def _batch_of(self, rows_per_shard: int, length: int) -> DecodeSession:
-        """Moves the running generations to a batch of this shape, unless it has that already."""
-        old_batch = self._batch
-        rows = rows_per_shard * self._devices.batch_shards
-        if old_batch and (old_batch.batch, old_batch.capacity) == (rows, length):
-            return old_batch
-        old_row_of = {
-            shard * rows_per_shard + index: row
-            for shard, old_rows in enumerate(self._rows_by_shard())
-            for index, row in enumerate(old_rows)
-        }
-        new_batch = DecodeSession(self._module, rows, self._devices)
-        new_batch.reserve(length)
-        if old_batch:
-            new_batch.copy_rows(old_batch, old_row_of)
-        self._batch = new_batch
-        self.running = {row: self.running[old_row] for row, old_row in old_row_of.items()}
-        return new_batch
-
-    def _decode(self) -> Iterator[Event]:
-        assert self._batch
+    def _decode(self, max_tokens: int) -> Iterator[Event]:
+        session = self._batch.with_room()
         requests = {
             row: RowRequest(
                 last_token=generation.last_token,
-                max_tokens=min(self._tokens_per_call, generation.tokens_left),
+                max_tokens=min(max_tokens, generation.tokens_left),
                 settings=generation.settings,
                 number=generation.number,
                 prompt_length=len(generation.prompt.token_ids),
@@ -206,7 +216,7 @@ class Engine:
             for row, generation in self.running.items()
         }
         started = time.perf_counter()
-        new_tokens = self._batch.decode(requests, self._stop_ids)
+        new_tokens = session.decode(requests, self._stop_ids)
         if self._streams:
             steps = max(map(len, new_tokens.values()))
             seconds = time.perf_counter() - started
@@ -233,12 +243,3 @@ def final_reply(events: Iterable[Event]) -> Reply:
     """Runs one generation's events to their end, and returns its reply."""
     generation, _ = list(events)[-1]
     return generation.reply
-
-
-def _cache_length_for(generations: Iterable[Generation], room: int) -> int:
-    """Returns a length that holds each generation's tokens so far, and up to `room` more."""
-    lengths = (
-        len(generation.prompt.token_ids) + len(generation.reply.token_ids) + min(generation.tokens_left, room)
-        for generation in generations
-    )
-    return cache_length(max(lengths))

@@ -8,7 +8,6 @@ from typing import Any, Literal
 from jaxmodels.errors import InputError
 from jaxmodels.inference.passes import Token
 from jaxmodels.inference.replies.parser import Delta, ReplyParser
-from jaxmodels.inference.session import DecodeSession
 from jaxmodels.inference.settings import GenerationSettings
 from jaxmodels.inference.structured.constraint import Constraint
 from jaxmodels.inference.structured.structure import Structure
@@ -73,14 +72,16 @@ class Generation:
     constraint: Constraint | None = None
     ranks_prompt: bool = False
     """Whether the engine is to fill `ranked_prompt`."""
-    session: DecodeSession | None = None
-    """A session whose KV cache holds the start of the prompt already. An engine with one slot decodes in it."""
+    in_conversation: bool = False
+    """Whether later prompts may repeat its messages and its reply, so that their KV cache is worth keeping."""
     cancelled: bool = False
     """Any thread may set this, to free the generation's slot."""
     error: Exception | None = None
 
     def __post_init__(self) -> None:
         self.reply = Reply(list(self.prompt.token_ids), structure=self.settings.structure)
+        self.cached_tokens = 0
+        """How many of the prompt's tokens came from the prefix cache."""
         self.ranked_prompt: list[Token] = []
         """The prompt's tokens after its first, with their log-probabilities."""
         self.top_logprobs: list[list[tuple[int, float]]] = []
@@ -98,6 +99,10 @@ class Generation:
     def tokens_left(self) -> int:
         longest_reply = min(self.settings.max_new_tokens, self.context - len(self.prompt.token_ids))
         return longest_reply - len(self.reply.token_ids)
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt.token_ids) + len(self.reply.token_ids)
 
     def extend(self, token: Token, stop_ids: Collection[int]) -> Delta:
         if self.constraint:

@@ -9,6 +9,9 @@ DEFAULT_BATCH_SIZE = 8
 """How many prompts a language model answers or scores at once."""
 MAX_NEW_TOKENS = 256
 MAX_NEW_TOKENS_WITH_REASONING = 4096
+CPU_PREFIX_CACHE_GB = 2
+PREFIX_CACHE_DIVISOR = 8
+"""On an accelerator, the prefix cache may take the memory that the weights leave free, divided by this."""
 DEFAULT_SEED = 0
 SEED_LIMIT = 2**31
 """Seeds are below this, since the decoding pass takes them as int32."""

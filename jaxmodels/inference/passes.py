@@ -1,6 +1,5 @@
 """The jitted passes of a decoder: prefill, scoring and decoding. Each overwrites the KV cache that it is given."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -9,8 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxmodels.inference.cache_passes import local_table, with_table
 from jaxmodels.inference.compilation import BatchedJit
 from jaxmodels.inference.sampling import LogitBias, Sampling, forbid, penalize, sample
+from jaxmodels.layers.backend import PageTable
 from jaxmodels.layers.chunks import map_tokens
 from jaxmodels.layers.loss import logprobs_from_logits
 from jaxmodels.models.common.language_model import Cache, LanguageModel, SoftTokens
@@ -45,6 +46,7 @@ class DecodeInputs(NamedTuple):
     sampling: Sampling
     bias: LogitBias
     forbidden: Any  # [B, vocabulary / 8], a bit for each token that a row's grammar rules out in the first step
+    page_table: PageTable | None = None
 
 
 class Decoded(NamedTuple):
@@ -67,32 +69,6 @@ class _LoopState(NamedTuple):
     history: Array
     decoded: Decoded
     cache: Cache
-
-
-@functools.partial(BatchedJit, static=1, donate=False)
-def grow_cache(module: LanguageModel, cache: Cache, rows: Array, _: None, length: int) -> tuple[None, Cache]:
-    empty = module.empty_cache(len(rows), length)
-    if not cache:
-        return None, empty
-    # A ring buffer that can still grow has not wrapped around, so its entries keep their indices.
-    return None, jax.tree.map(lambda new, old: jax.lax.dynamic_update_slice(new, old, (0,) * new.ndim), empty, cache)
-
-
-@functools.partial(BatchedJit, shared_is_state=True)
-def copy_rows(_: LanguageModel, cache: Cache, sources: Array, source_cache: Cache) -> tuple[None, Cache]:
-    """Overwrites each row of the cache with the row of `source_cache` that `sources` [B] names, unless that is -1.
-
-    Under pmap, the two rows must be on one device.
-    """
-
-    def copied(target: Array, source: Array) -> Array:
-        # The caches may differ in length. Entries keep their indices, as in `grow_cache`. -1 marks an empty position.
-        padding = [(0, new - old, 0) for new, old in zip(target.shape[1:], source.shape[1:], strict=True)]
-        empty = jnp.array(-1 if target.dtype == jnp.int32 else 0, target.dtype)
-        rows = jax.lax.pad(source[sources % len(source)], empty, [(0, 0, 0), *padding])
-        return jnp.where(jnp.expand_dims(sources >= 0, range(1, target.ndim)), rows, target)
-
-    return None, jax.tree.map(copied, cache, source_cache)
 
 
 @BatchedJit
@@ -141,6 +117,7 @@ def rank(module: LanguageModel, cache: Cache, chunk: Chunk, _: None) -> tuple[De
 @BatchedJit
 def decode(module: LanguageModel, cache: Cache, inputs: DecodeInputs, stop_ids: Array) -> tuple[Decoded, Cache]:
     """Generates tokens in a loop on the device, until some row has its count or a stop token, and so frees a slot."""
+    table = local_table(inputs.page_table)
     active = inputs.counts > 0
     starts = (inputs.history >= 0).sum(axis=1) - 1
     columns = jnp.arange(inputs.history.shape[1])
@@ -155,7 +132,7 @@ def decode(module: LanguageModel, cache: Cache, inputs: DecodeInputs, stop_ids: 
         # The barrier ties the weights to this step. Otherwise XLA would move their casts out of the loop, and keep a
         # float32 copy of them all.
         model, tokens = jax.lax.optimization_barrier((module, tokens))
-        hidden, cache = model.hidden_states(tokens[:, None], positions[:, None], soft, state.cache)
+        hidden, cache = model.hidden_states(tokens[:, None], positions[:, None], soft, with_table(state.cache, table))
         logits = model.logits(hidden[:, 0])
         penalized = penalize(logits, inputs.sampling, inputs.bias, state.history, inputs.prompt_lengths)
         chosen = sample(forbid(penalized, inputs.forbidden), inputs.sampling, inputs.numbers, positions)
@@ -170,7 +147,7 @@ def decode(module: LanguageModel, cache: Cache, inputs: DecodeInputs, stop_ids: 
         )
         ends = active & ((step + 1 == inputs.counts) | jnp.isin(chosen, stop_ids))
         history = jnp.where(columns == positions[:, None] + 1, chosen[:, None], state.history)
-        return _LoopState(step + 1, ~ends.any(), history, decoded, cache)
+        return _LoopState(step + 1, ~ends.any(), history, decoded, with_table(cache, None))
 
     shape = inputs.rope_offsets.shape[:2]
     top_shape = (*shape, MAX_TOP_LOGPROBS)

@@ -19,6 +19,7 @@ from jaxmodels.inference.conversation import ContinuingBuilder, with_renderable_
 from jaxmodels.inference.engine import Engine, Event
 from jaxmodels.inference.generation import Generation, Reply
 from jaxmodels.inference.options import MAX_NEW_TOKENS_WITH_REASONING
+from jaxmodels.inference.prefix_cache import FEW_PREFIXES, MANY_PREFIXES, PrefixCache
 from jaxmodels.inference.replies.parser import ReplyParser
 from jaxmodels.inference.replies.syntax import Syntax, syntax_of
 from jaxmodels.inference.requests import Conversation, Request, messages_of, tools_of, with_system
@@ -53,8 +54,13 @@ class Runner:
         max_image_tokens: int | None = None,
         *,
         module: Any = None,
+        prefix_cache_gb: float | None = None,
     ) -> None:
         """Loads the checkpoint's weights, unless it is given a `module` that has them."""
+        if prefix_cache_gb is not None and not prefix_cache_gb >= 0:
+            raise InputError(f"The prefix cache is {prefix_cache_gb} GB. Give a positive size, or 0 for none.")
+        self.prefix_cache_gb = prefix_cache_gb
+        self._last_prefixes: PrefixCache | None = None
         self.quant = checkpoint.choose_quant(quant)
         self.max_image_tokens = max_image_tokens
         self.checkpoint = checkpoint
@@ -194,16 +200,28 @@ class Runner:
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self.tokenizer, self.module.decoder_config.vocab_size, self.checkpoint.stop_ids)
 
-    def engine(self, slots: int) -> Engine:
-        return Engine(self.module, self.devices, self.checkpoint.stop_ids, slots, streams=jax.process_count() == 1)
+    def prefix_cache(
+        self, earlier: PrefixCache | None = None, most: int = MANY_PREFIXES, *, keeps_newest: bool = False
+    ) -> PrefixCache:
+        """Returns an empty prefix cache, or the `earlier` one if the weights have not changed since."""
+        if earlier and earlier.is_for(self.module):
+            return earlier
+        return PrefixCache(self.module, self.devices, self.prefix_cache_gb, most, keeps_newest=keeps_newest)
+
+    def engine(self, slots: int, prefixes: PrefixCache | None = None) -> Engine:
+        prefixes = prefixes or self.prefix_cache()
+        streams = jax.process_count() == 1
+        return Engine(self.module, self.devices, self.checkpoint.stop_ids, slots, prefixes, streams=streams)
 
     def session(self, rows: int) -> DecodeSession:
         return DecodeSession(self.module, rows, self.devices)
 
     def stream(self, conversation: Conversation, raw: bool, request: Request) -> Iterator[Event]:
-        """Answers one prompt, token by token."""
+        """Answers one prompt, token by token, and keeps its KV cache for the next few."""
         generation = self.generation(self.prompt(conversation, raw, request), request)
-        return self.engine(1).run([generation])
+        generation.in_conversation = not raw
+        self._last_prefixes = self.prefix_cache(self._last_prefixes, FEW_PREFIXES)
+        return self.engine(1, self._last_prefixes).run([generation])
 
     def replies(
         self, generations: Iterable[Generation], count: int, slots: int, label: str = "Generating"

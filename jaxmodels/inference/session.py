@@ -1,5 +1,6 @@
 """A batch of sequences with their KV cache, which is prefilled in chunks and then extended by decoding."""
 
+import contextlib
 import copy
 import itertools
 import math
@@ -11,20 +12,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmodels.errors import InputError
-from jaxmodels.inference import passes
+from jaxmodels.inference import cache_passes, passes
 from jaxmodels.inference.compilation import BatchedJit, FlatModule, next_power_of_two
 from jaxmodels.inference.passes import MAX_TOP_LOGPROBS, Chunk, Decoded, DecodeInputs, Scores, Token
 from jaxmodels.inference.sampling import LogitBias, Sampling
 from jaxmodels.inference.settings import GenerationSettings
 from jaxmodels.inference.towers import require_finite, run_frames
 from jaxmodels.inputs.prompt import Prompt
+from jaxmodels.layers.attention.cache import PAGE_SIZE
 from jaxmodels.layers.execution import execution
+from jaxmodels.layers.specs import AttentionSpec
 from jaxmodels.models.common.language_model import Cache, LanguageModel, SoftTokens
 from jaxmodels.parallel.sharding import ONE_DEVICE, Devices
 from jaxmodels.progress import progress
 
-_SMALLEST_CACHE = 256
-_SMALL_CHUNK = 32
+SMALL_CHUNK = 32
 # A chunk that must hold a whole picture is rounded up to this, so that few sizes are compiled.
 _SPAN_MULTIPLE = 128
 MAX_STEPS = 32
@@ -42,15 +44,37 @@ class RowRequest(NamedTuple):
     """The packed bits of the tokens that may not come next. They hold for one token, so the row gets only one."""
 
 
+class Snapshot(NamedTuple):
+    """What rows are copied from. It shares its session's arrays, so it lasts only until that runs again."""
+
+    cache: Cache
+    history: list[list[int]]
+    rope_offsets: list[np.ndarray]
+    pages: np.ndarray
+    """Each row's pages in order. A cache of whole rows counts as cut into pages."""
+
+
 def cache_length(tokens: int) -> int:
-    return next_power_of_two(tokens, _SMALLEST_CACHE)
+    return next_power_of_two(tokens, PAGE_SIZE)
+
+
+def page_count(tokens: int) -> int:
+    return math.ceil(tokens / PAGE_SIZE)
+
+
+def rewind_limit(module: LanguageModel) -> float:
+    """Returns up to which length a KV cache can be cut back: a ring buffer until it wraps, a recurrent state never."""
+    specs = module.decoder_config.attention
+    return min((spec.window or math.inf) if isinstance(spec, AttentionSpec) else 0 for spec in specs)
 
 
 class DecodeSession:
+    """All rows have room for `capacity` tokens, which grows as they do."""
+
     def __init__(self, module: LanguageModel, rows: int, devices: Devices = ONE_DEVICE) -> None:
         self.module = module
         self._flat = FlatModule.of(module)
-        self._devices = devices
+        self.devices = devices
         rows_per_shard = next_power_of_two(math.ceil(rows / devices.batch_shards))
         self.batch = rows_per_shard * devices.batch_shards
         self.history: list[list[int]] = [[] for _ in range(self.batch)]
@@ -60,35 +84,83 @@ class DecodeSession:
         self._cache: Cache = ()
 
     def _run(self, compiled: BatchedJit, *arguments: Any) -> Any:
-        results, self._cache = compiled(self._devices, self._flat, self._cache, *arguments)
+        results, self._cache = compiled(self.devices, self._flat, self._cache, *arguments)
         return results
+
+    def shard_of(self, row: int) -> int:
+        return row * self.devices.batch_shards // self.batch
 
     def fork(self) -> Self:
         """Returns a session with a copy of the KV cache, which can go on without disturbing this one."""
         forked = copy.copy(self)
-        forked.history = copy.deepcopy(self.history)
+        forked.history = [list(tokens) for tokens in self.history]
+        forked._rope_offsets = list(self._rope_offsets)
         forked._cache = jax.tree.map(jnp.copy, self._cache)
         return forked
 
     def reserve(self, length: int) -> None:
         if length > self.capacity:
             self.capacity = cache_length(length)
-            self._run(passes.grow_cache, np.zeros(self.batch, np.int32), None, self.capacity)
+            self._run(cache_passes.grow_cache, np.zeros(self.batch, np.int32), None, self.capacity)
 
-    def copy_rows(self, source_session: "DecodeSession", source_of: Mapping[int, int]) -> None:
-        """Replaces some rows with the source session's. Each must fit in this KV cache, and stay on its shard."""
-        sources = np.full(self.batch, -1, np.int32)
+    @property
+    def _pages(self) -> np.ndarray:
+        return np.arange(self.batch * page_count(self.capacity)).reshape(self.batch, page_count(self.capacity))
+
+    @property
+    def pool_size(self) -> int:
+        """How many pages a layer without a window has, in all the rows."""
+        return self.batch * page_count(self.capacity)
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self._cache, self.history, self._rope_offsets, self._pages)
+
+    def copy_rows(self, snapshot: Snapshot, source_of: Mapping[int, int], length: int | None = None) -> None:
+        """Replaces some rows with the snapshot's, or with their first `length` tokens within the `rewind_limit`.
+
+        Each must fit in this KV cache, and under pmap stay on its shard.
+        """
         for row, source in source_of.items():
-            sources[row] = source
-            self.history[row] = list(source_session.history[source])
-            self._rope_offsets[row] = source_session._rope_offsets[source]
-        self._run(passes.copy_rows, sources, source_session._cache)
+            self.history[row] = snapshot.history[source][:length]
+            self._rope_offsets[row] = snapshot.rope_offsets[source]
+        self._make_room_for_history()
+        sources = cache_passes.Sources(
+            rows=np.full(self.batch, -1, np.int32), pages=np.full(self.pool_size, -1, np.int32), lengths=self._lengths()
+        )
+        for row, source in source_of.items():
+            count = page_count(len(self.history[row]))
+            sources.rows[row] = source
+            sources.pages[self._pages[row, :count]] = snapshot.pages[source, :count]
+        self._run(cache_passes.copy_rows, sources, snapshot.cache)
+
+    def _make_room_for_history(self) -> None:
+        self.reserve(max(map(len, self.history)))
+
+    def _lengths(self) -> np.ndarray:
+        return np.array([len(tokens) for tokens in self.history], np.int32)
+
+    @contextlib.contextmanager
+    def branch(self, length: int) -> Iterator[Self]:
+        """Gives a session that may go on to this length, and that leaves this one as it was."""
+        if length > rewind_limit(self.module):
+            yield self.fork()
+            return
+        lengths = self._lengths()
+        yield self
+        self.history = [tokens[:count] for tokens, count in zip(self.history, lengths, strict=True)]
+        self._run(cache_passes.rewind, lengths)
 
     def prefill(self, prompts: Sequence[Prompt], stops: Sequence[int]) -> None:
         """Prefills each row's prompt, from the tokens that the cache holds up to the exclusive position in `stops`."""
+        for _ in self.prefill_chunks(prompts, stops):
+            pass
+
+    def prefill_chunks(self, prompts: Sequence[Prompt], stops: Sequence[int]) -> Iterator[None]:
+        """Does what `prefill` does, and pauses after each chunk."""
         for chunk in self._chunks(prompts, stops):
             self._run(passes.prefill, chunk)
             jax.block_until_ready(self._cache)
+            yield
 
     def score(self, prompts: Sequence[Prompt]) -> list[Scores]:
         """Prefills the rest of each prompt, and returns the scores of the tokens that follow those it reads.
@@ -108,19 +180,16 @@ class DecodeSession:
                 row.greedy.extend(scores.greedy[index, is_token[index]])
         return [Scores(np.array(row.logprobs, np.float64), np.array(row.greedy, bool)) for row in rows]
 
-    def rank(self, prompts: Sequence[Prompt], stops: Sequence[int]) -> list[list[Token]]:
-        """Prefills as `prefill` does, and returns the tokens that follow those it reads, with the likeliest ones."""
-        rows: list[list[Token]] = [[] for _ in prompts]
+    def rank_chunks(self, prompts: Sequence[Prompt], stops: Sequence[int]) -> Iterator[list[list[Token]]]:
+        """Prefills, and yields for each chunk and row the tokens that follow those it read, with the likeliest ones."""
         for chunk in self._chunks(prompts, stops):
             ranked = self._run(passes.rank, chunk)
             require_finite(ranked.logprobs[ranked.tokens >= 0], "logits")
-            for row, tokens in enumerate(rows):
-                tokens += _tokens_of_row(ranked, row, MAX_TOP_LOGPROBS)
-        return rows
+            yield [_tokens_of_row(ranked, row, MAX_TOP_LOGPROBS) for row in range(len(prompts))]
 
     def decode(self, requests: Mapping[int, RowRequest], stop_ids: Collection[int] = ()) -> dict[int, list[Token]]:
         """Generates at least one token for each of these rows, and returns once some row has ended."""
-        self.reserve(max(len(self.history[row]) for row in requests) + 1)
+        self._make_room(requests)
         decoded = self._run(passes.decode, self.decode_inputs(requests), np.array(sorted(stop_ids), np.int32))
         new_tokens = {}
         for row, request in requests.items():
@@ -128,6 +197,13 @@ class DecodeSession:
             self.history[row] += [request.last_token, *(token.id for token in tokens[:-1])]
             new_tokens[row] = tokens
         return new_tokens
+
+    def _make_room(self, rows: Collection[int]) -> None:
+        self.reserve(max(len(self.history[row]) for row in rows) + 1)
+
+    def _room(self, row: int) -> int:
+        """Returns how many more tokens the cache has room for in this row."""
+        return self.capacity - len(self.history[row])
 
     def decode_inputs(self, requests: Mapping[int, RowRequest]) -> DecodeInputs:
         def zeros(*shape: int, dtype: type = np.int32) -> np.ndarray:
@@ -139,7 +215,7 @@ class DecodeSession:
             np.full(self.batch, default, np.int32 if type(default) is int else np.float32) for default in Sampling()
         ]
         inputs = DecodeInputs(
-            history=zeros(self.capacity) - 1,
+            history=zeros(self._pages.shape[1] * PAGE_SIZE) - 1,
             prompt_lengths=zeros(),
             counts=zeros(),
             numbers=zeros(),
@@ -155,7 +231,7 @@ class DecodeSession:
             bias = settings.logit_bias
             inputs.history[row, : start + 1] = [*self.history[row], request.last_token]
             # The cache grows at the same token whatever the counts, so they cannot change a result's last bit.
-            inputs.counts[row] = min(request.max_tokens, MAX_STEPS, self.capacity - start)
+            inputs.counts[row] = min(request.max_tokens, MAX_STEPS, self._room(row))
             if request.forbidden is not None:
                 inputs.counts[row] = 1
                 inputs.forbidden[row] = request.forbidden
@@ -174,7 +250,7 @@ class DecodeSession:
         for prompt in prompts:
             check_prompt(self.module, prompt)
         self.reserve(max(stops))
-        soft_tokens = self._soft_tokens(prompts, stops)
+        soft_tokens: list[dict[int, np.ndarray]] = [{} for _ in prompts]
         self._rope_offsets[: len(prompts)] = [prompt.rope_offsets() for prompt in prompts]
         spans = [
             _bidirectional_spans(prompt.token_ids[:stop], len(self.history[row]), self.module.bidirectional_ids)
@@ -189,9 +265,13 @@ class DecodeSession:
         with progress("Reading", remaining, "token") as bar:
             while remaining > 0:
                 chunk = self._empty_chunk(size)
+                ends = [
+                    _outside_spans(min(len(self.history[row]) + size, stop), spans[row])
+                    for row, stop in enumerate(stops)
+                ]
+                self._add_soft_tokens(soft_tokens, prompts, ends)
                 for row, prompt in enumerate(prompts):
-                    end = min(len(self.history[row]) + size, stops[row])
-                    self._fill_row(chunk, row, prompt, _outside_spans(end, spans[row]), soft_tokens[row])
+                    self._fill_row(chunk, row, prompt, ends[row], soft_tokens[row])
                 yield chunk
                 remaining_before = remaining
                 remaining = most_remaining()
@@ -224,24 +304,25 @@ class DecodeSession:
             if position in soft_tokens:
                 soft.values[row, column] = soft_tokens[position]
                 soft.mask[row, column] = True
-            if position + 1 not in soft_tokens:
+            if prompt.identity[position + 1] >= 0:
                 chunk.targets[row, column] = prompt.token_ids[position + 1]
             history.append(prompt.token_ids[position])
 
-    def _soft_tokens(self, prompts: Sequence[Prompt], stops: Sequence[int]) -> list[dict[int, np.ndarray]]:
-        """Runs the towers on the media about to be prefilled, and returns each row's soft tokens by position."""
+    def _add_soft_tokens(
+        self, soft_tokens: Sequence[dict[int, np.ndarray]], prompts: Sequence[Prompt], ends: Sequence[int]
+    ) -> None:
+        """Runs the towers on the media that the next chunk reaches, and adds each row's soft tokens by position."""
         media = []
         destinations = []
-        for row, (prompt, stop) in enumerate(zip(prompts, stops, strict=True)):
+        for row, (prompt, end) in enumerate(zip(prompts, ends, strict=True)):
             for medium, placeholders in prompt.placed_media():
-                if placeholders[-1] >= len(self.history[row]) and placeholders[0] < stop:
+                is_reached = placeholders[-1] >= len(self.history[row]) and placeholders[0] < end
+                if is_reached and placeholders[0] not in soft_tokens[row]:
                     media.append(medium)
                     destinations.append((row, placeholders))
-        features = run_frames(self.module, media, self._devices)
-        soft_tokens: list[dict[int, np.ndarray]] = [{} for _ in prompts]
+        features = run_frames(self.module, media, self.devices)
         for (row, placeholders), frames in zip(destinations, features, strict=True):
             soft_tokens[row].update(zip(placeholders, frames.reshape(len(placeholders), -1), strict=True))
-        return soft_tokens
 
 
 def _tokens_of_row(decoded: Decoded, row: int, top_count: int) -> list[Token]:
@@ -254,7 +335,7 @@ def _tokens_of_row(decoded: Decoded, row: int, top_count: int) -> list[Token]:
 
 
 def _chunk_size(remaining: int, spans: Sequence[Sequence[range]]) -> int:
-    size = _SMALL_CHUNK if remaining <= 2 * _SMALL_CHUNK else execution().prefill_tokens
+    size = SMALL_CHUNK if remaining <= 2 * SMALL_CHUNK else execution().prefill_tokens
     longest_span = max((len(span) for row_spans in spans for span in row_spans), default=0)
     if longest_span > size:
         return math.ceil(longest_span / _SPAN_MULTIPLE) * _SPAN_MULTIPLE

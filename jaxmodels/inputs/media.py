@@ -1,6 +1,8 @@
 """An image or a clip, prepared for a tower."""
 
+import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -36,8 +38,16 @@ class Media:
     def total_placeholders(self) -> int:
         return self.placeholder_count * len(self.arrays[0])
 
+    @cached_property
+    def digest(self) -> bytes:
+        """A hash of what the tower gets."""
+        digest = hashlib.sha256(repr([(array.shape, array.dtype.name) for array in self.arrays]).encode())
+        for array in self.arrays:
+            digest.update(array.tobytes())
+        return digest.digest()
+
     def same_content(self, other: "Media") -> bool:
-        return all(map(np.array_equal, self.arrays, other.arrays))
+        return self.digest == other.digest
 
 
 class Processor:

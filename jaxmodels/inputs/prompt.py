@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,17 @@ class Prompt:
         placeholders = iter(self.placeholders)
         return ((item, tuple(itertools.islice(placeholders, item.total_placeholders))) for item in self.media)
 
+    @cached_property
+    def identity(self) -> np.ndarray:
+        """What the model reads in each position: a token's id, or for a soft token a negative hash of its medium."""
+        identity = np.array(self.token_ids, np.int64)
+        for medium, placeholders in self.placed_media():
+            identity[list(placeholders)] = -1 - (int.from_bytes(medium.digest[:8]) >> 1)
+        return identity
+
+    def reads_as(self, other: "Prompt") -> bool:
+        return np.array_equal(self.identity, other.identity)
+
     def rope_offsets(self) -> np.ndarray:
         """Returns what M-RoPE adds to each position for its time, row and column, as [length + 1, 3].
 
@@ -51,6 +63,10 @@ class Prompt:
                 within[first : first + count] = grid - indexes[:, None]
                 jumps[first + count] = grid.max() + 1 - count
         return within + np.cumsum(jumps, axis=0, dtype=np.int32)
+
+
+NO_PROMPT = Prompt(())
+"""For a row of a batch that has nothing to read."""
 
 
 def user_turn(text: str, **sources: Sequence[Any]) -> Message:

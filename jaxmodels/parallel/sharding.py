@@ -15,6 +15,7 @@ from jaxmodels.parallel.mesh import build_mesh, default_sizes, parse_mesh, spare
 
 Axes = tuple[str | None, ...]
 Method = TypeVar("Method", bound=Callable[..., Any])
+Tree = TypeVar("Tree")
 
 CONTEXT = "context"
 _BATCH_AXES = ("data", "fsdp")
@@ -162,6 +163,24 @@ def constrain_by_heads(x: jax.Array, heads_axis: int) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, PartitionSpec(rows, *between, heads or None))
 
 
+def constrain_cache(cache: Tree) -> Tree:
+    """Shards a cache by rows, and its keys, values and recurrent states [B, heads, entries, ...] along `tensor` too.
+
+    Many models have fewer key heads than a host has chips. Then the entries are sharded in place of the heads.
+    """
+    mesh = active_mesh()
+    if mesh is None:
+        return cache
+
+    def constrained(x: jax.Array) -> jax.Array:
+        free_axes = dict(mesh.shape)
+        sizes = x.shape[1:3] if x.ndim == 4 else ()
+        further_axes = [_claim_mesh_axes(free_axes, "heads", size) or None for size in sizes]
+        return jax.lax.with_sharding_constraint(x, PartitionSpec(batch_axes(mesh, len(x)), *further_axes))
+
+    return jax.tree.map(constrained, cache)
+
+
 def pieces_as_rows(x: jax.Array) -> jax.Array:
     """Makes a row of each device's piece of the rows [B, T, ...], for work in which no token affects another."""
     rows, tokens = x.shape[:2]
@@ -227,6 +246,12 @@ def memory_of(device: jax.Device) -> int | None:
     return (device.memory_stats() or {}).get("bytes_limit")
 
 
+def bytes_per_device(arrays: Any) -> int:
+    """Returns how much of a pytree of arrays each device holds."""
+    on_devices = (array for array in jax.tree.leaves(arrays) if isinstance(array, jax.Array))
+    return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in on_devices)
+
+
 def _is_accelerator(device: jax.Device) -> bool:
     """Tells whether sharding over such devices pays. A host's CPU devices share its cores, so there it does not."""
     return device.platform != "cpu"
@@ -268,6 +293,11 @@ class Devices:
     def context_shards(self) -> int:
         """The number of devices that share each shard of a batch."""
         return self.mesh.shape.get(CONTEXT, 1) if self.mesh else 1
+
+    @property
+    def memory(self) -> int | None:
+        """The bytes that JAX may use on each device, or None on CPUs."""
+        return memory_of(self.mesh.local_devices[0] if self.mesh else jax.local_devices()[0])
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         """Enters the mesh, which makes `constrain` act. Under pmap it does nothing, since pmap fails inside a mesh."""

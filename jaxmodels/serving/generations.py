@@ -52,7 +52,10 @@ class GenerationMaker:
         options["tools"] = [tool.model_dump(exclude_none=True) for tool in body.tools]
         if body.max_completion_tokens:
             options["max_new_tokens"] = body.max_completion_tokens
-        return self._generations(prompt, body, options, body.top_logprobs, "messages")
+        generations = self._generations(prompt, body, options, body.top_logprobs, "messages")
+        for generation in generations:
+            generation.in_conversation = True
+        return generations
 
     def completions(self, body: CompletionRequest) -> list[Generation]:
         generations = []

@@ -72,9 +72,11 @@ class Completion(abc.ABC):
     def _usage(self) -> Json:
         # A prompt counts once, however many choices answer it.
         prompt_tokens = sum(len(generation.prompt.token_ids) for generation in self.generations[:: self._n])
+        cached_tokens = sum(generation.cached_tokens for generation in self.generations[:: self._n])
         completion_tokens = sum(len(generation.reply.token_ids) for generation in self.generations)
         return {
             "prompt_tokens": prompt_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
         }

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jaxmodels
 from jaxmodels.inference.passes import Token
+from jaxmodels.inference.prefix_cache import PrefixCache
 from jaxmodels.inference.session import DecodeSession
 from tests.support import FIXTURES, edit_json
 
@@ -63,9 +64,13 @@ def script(monkeypatch, model, *texts):
     scripts = [[*model.tokenizer.encode(text, start=False), stop] for text in texts]
     tokens = []
 
-    def prefill(self, prompts, stops):
+    def prefill_chunks(self, session, prompts, *_):
         tokens[:] = scripts.pop(0)
+        session.history[0] = list(prompts[0].token_ids[:-1])
+        yield
 
     monkeypatch.setattr(DecodeSession, "reserve", lambda self, length: None)
-    monkeypatch.setattr(DecodeSession, "prefill", prefill)
+    monkeypatch.setattr(PrefixCache, "restore", lambda *_: None)
+    monkeypatch.setattr(PrefixCache, "prefill_chunks", prefill_chunks)
+    monkeypatch.setattr(PrefixCache, "keep", lambda *_: None)
     monkeypatch.setattr(DecodeSession, "decode", lambda self, *_: {0: [Token(tokens.pop(0), -1.0, [])]})

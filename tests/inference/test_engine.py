@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxmodels
+from jaxmodels.inference import passes
 from jaxmodels.inference.runner import Runner
 from jaxmodels.inference.session import DecodeSession
 from jaxmodels.inputs.prompt import Prompt
@@ -97,19 +98,19 @@ def test_jobs_that_come_and_go_compile_a_bounded_number_of_programs():
 
 
 def test_a_cancelled_or_failed_job_leaves_the_others_alone(monkeypatch):
-    runner, prefill = tiny("llama")._runner, DecodeSession.prefill
+    runner, prefill = tiny("llama")._runner, DecodeSession.prefill_chunks
     prompts, options = [Prompt((20 + number, 30)) for number in range(4)], {"max_new_tokens": 12, "temperature": 0}
     (expected,) = runner.replies([runner.generation(prompts[0], options)], 1, 1)
 
     def failing(self, given, stops):
         if given[0] == prompts[1]:
             raise MemoryError
-        prefill(self, given, stops)
+        return prefill(self, given, stops)
 
-    monkeypatch.setattr(DecodeSession, "prefill", failing)
+    monkeypatch.setattr(DecodeSession, "prefill_chunks", failing)
     engine, generations = runner.engine(2), [runner.generation(prompt, options) for prompt in prompts]
     engine.waiting.extend(generations)
-    list(engine.step())
+    list(engine.step(interleaves=False))
     generations[2].cancelled = generations[3].cancelled = True
     while engine.running:
         list(engine.step())
@@ -162,3 +163,51 @@ def test_in_bfloat16_a_batch_differs_from_one_row_only_by_rounding():
             if mine[0][0] != own[0][0]:
                 assert own[0][1] - own[1][1] < 0.1
                 break
+
+
+def test_a_long_prompt_holds_up_no_reply_for_more_than_a_chunk(monkeypatch):
+    """That goes for a reply that is running, and for the first token of a short prompt that comes later."""
+    runner, calls = tiny("llama")._runner, []
+    run = DecodeSession._run
+    monkeypatch.setattr(DecodeSession, "_run", lambda self, jit, *rest: calls.append(jit) or run(self, jit, *rest))
+    prompts = [Prompt((20, 21)), Prompt(tuple(20 + place % 250 for place in range(450))), Prompt((22, 23, 24))]
+    options = {"max_new_tokens": 12, "temperature": 0}
+    running, long, short = generations = [runner.generation(prompt, options) for prompt in prompts]
+    engine = runner.engine(3)
+    for generation in generations:
+        engine.waiting.append(generation)
+        list(engine.step())
+    assert [len(generation.reply.token_ids) for generation in (running, long, short)] == [3, 0, 1]
+    list(engine.run([]))
+    order = "".join({passes.prefill: "p", passes.decode: "d"}.get(call, "") for call in calls)
+    assert order.startswith("pd" * 6) and order.count("p") == 6
+    alone = runner.replies([runner.generation(prompt, options) for prompt in prompts], 3, 1)
+    assert_same([generation.reply for generation in generations], alone)
+
+
+def test_a_prompt_that_is_cancelled_as_it_is_read_frees_its_slot():
+    runner = tiny("llama")._runner
+    prompt, options = Prompt(tuple(20 + place % 250 for place in range(450))), {"max_new_tokens": 12, "temperature": 0}
+    engine, cancelled = runner.engine(1), runner.generation(prompt, options)
+    engine.waiting.append(cancelled)
+    assert list(engine.step()) == []
+    cancelled.cancelled = True
+    assert list(engine.run([])) == []
+    (again,) = engine.finish([runner.generation(prompt, options)])
+    assert again.cached_tokens == 128
+    assert_same([again.reply], runner.replies([runner.generation(prompt, options)], 1, 1))
+
+
+def test_the_cache_follows_each_rows_length_and_not_the_longests():
+    runner = tiny("llama")._runner
+    prompts = [Prompt(tuple(20 + place % 250 for place in range(length))) for length in (900, *range(2, 9))]
+    generations = [runner.generation(prompt, {"max_new_tokens": 3, "temperature": 0}) for prompt in prompts]
+    engine = runner.engine(8)
+    engine.waiting.extend(generations)
+    list(engine.step(interleaves=False))
+    keys = engine._batch.session.snapshot().cache[0].keys
+    # The rows need 11 pages of 256 entries, and whole rows would have 32.
+    assert (keys.shape[0], keys.shape[2]) == (16, 256)
+    list(engine.run([]))
+    (alone,) = runner.replies([runner.generation(prompts[0], {"max_new_tokens": 3, "temperature": 0})], 1, 1)
+    assert_same([generations[0].reply], [alone])

@@ -80,7 +80,7 @@ def test_samples_follow_the_seed_and_not_the_batch_size():
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 def test_replies_do_not_depend_on_how_many_tokens_a_call_makes(monkeypatch, family):
     """The longer prompt outgrows the first cache during its reply."""
-    monkeypatch.setattr(engine, "_RESERVED_IN_A_BATCH", 1)
+    monkeypatch.setattr("jaxmodels.inference.running.RESERVED_IN_A_BATCH", 1)
     model, prompts, replies = tiny(family), [Prompt(tuple(range(10, 260))), Prompt((11, 12))], []
     for seconds in (0, 1000):
         monkeypatch.setattr(engine, "_SECONDS_PER_CALL", seconds)
@@ -107,22 +107,6 @@ def test_chat_equals_the_whole_conversation(family):
     assert [message["role"] for message in chat.messages] == ["user", "assistant"] * 2
     whole = model.generate(chat.messages[:-1], **GREEDY)
     assert (second.prompt_token_ids, second.token_ids) == (whole.prompt_token_ids, whole.token_ids)
-
-
-def test_chat_reads_an_earlier_turn_again_only_if_it_has_changed(monkeypatch):
-    starts, read = [], DecodeSession.prefill
-    monkeypatch.setattr(
-        DecodeSession, "prefill", lambda self, *rest: (starts.append(len(self.history[0])), read(self, *rest))
-    )
-    model = tiny("gemma3n")
-    chat, options = model.chat(), {"temperature": 0, "max_new_tokens": 1}
-    first = chat.send("One", image=SQUARE, **options)
-    second = chat.send("Two", **options)
-    assert starts == [0, len(first.prompt_token_ids)]
-    assert error(second.logprobs, model.generate(chat.messages[:-1], **options).logprobs) < 1e-5
-    chat.messages[0]["content"][0]["image"] = WIDE
-    chat.send("Three", **options)
-    assert starts[-1] == 0
 
 
 @pytest.mark.parametrize("file", ["config.json", "generation_config.json", "tokenizer_config.json"])

@@ -133,3 +133,19 @@ def test_pictures_and_clips_reach_the_model(serve):
         transcribe(model="tiny", file=("clip.wav", b"not sound"))
     with pytest.raises(openai.BadRequestError, match="response_format"):
         transcribe(model="tiny", file=clip, response_format="srt")
+
+
+def test_a_second_turn_reuses_the_first_and_says_so(serve):
+    client = serve(tiny("llama")).client
+    messages = [{"role": "user", "content": "The river rises in a bog. " * 4}]
+    options = {"model": "tiny", "temperature": 0, "max_tokens": 4}
+    first = client.chat.completions.create(messages=messages, **options)
+    messages += [
+        {"role": "assistant", "content": first.choices[0].message.content},
+        {"role": "user", "content": "Why?"},
+    ]
+    second = client.chat.completions.create(messages=messages, **options)
+    assert first.usage.prompt_tokens_details.cached_tokens == 0
+    assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
+    (alone,) = tiny("llama").generate_batch([messages], temperature=0, max_new_tokens=4)
+    assert second.choices[0].message.content == alone.text

@@ -171,6 +171,7 @@ def _answer_prompt(
     checkpoint.parts_for("generate", *media)
     checkpoint.tokenizer.encode(prompt)  # A bad tokenizer is reported before minutes go into loading.
     runner = common.load(checkpoint, max_image_tokens=max_image_tokens)
+    runner.prefix_cache_gb = 0  # No prompt follows, and a copy for one would delay this reply.
     request: Request = options | media
     reply = print_reply(runner.stream(prompt, raw, request), quiet=common.as_json)
     if common.as_json:

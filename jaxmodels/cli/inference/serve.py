@@ -7,7 +7,7 @@ import click
 
 from jaxmodels.cli.common import COUNT, Common, max_image_tokens_flag, with_common_flags
 from jaxmodels.errors import InputError
-from jaxmodels.inference.options import DEFAULT_BATCH_SIZE
+from jaxmodels.inference.options import CPU_PREFIX_CACHE_GB, DEFAULT_BATCH_SIZE, PREFIX_CACHE_DIVISOR
 from jaxmodels.progress import log
 
 _LONGEST_DEFAULT_CONTEXT = 8192
@@ -30,6 +30,12 @@ _SECONDS_TO_FINISH = 5
     type=click.IntRange(min=2),
     help=f"Tokens in a prompt and its reply.  [default: the model's, up to {_LONGEST_DEFAULT_CONTEXT}]",
 )
+@click.option(
+    "--prefix-cache-gb",
+    type=click.FloatRange(min=0),
+    help="Memory on each device for the KV caches of earlier prompts. 0 keeps none.  "
+    f"[default: 1/{PREFIX_CACHE_DIVISOR} of what the weights leave, or {CPU_PREFIX_CACHE_GB} on a CPU]",
+)
 @max_image_tokens_flag
 def serve(
     common: Common,
@@ -41,6 +47,7 @@ def serve(
     batch_size: int,
     max_queue: int,
     max_context: int | None,
+    prefix_cache_gb: float | None,
     max_image_tokens: int | None,
 ) -> None:
     """Serve a model through OpenAI's API, to try it and evaluate it from other tools."""
@@ -63,6 +70,7 @@ def serve(
         checkpoint = common.open()
         checkpoint.parts_for("generate")
         runner = common.load(checkpoint, max_image_tokens=max_image_tokens)
+        runner.prefix_cache_gb = prefix_cache_gb
         runner.generation_defaults.updated({})  # A bad generation_config.json would otherwise fail every request.
         model_context = runner.module.decoder_config.max_position_embeddings
         context = max_context or min(model_context, _LONGEST_DEFAULT_CONTEXT)

@@ -123,8 +123,9 @@ class Backend(TemplateLM):
         # The choices of one document come in a row, and share the object that holds its media.
         documents = [list(group) for _, group in itertools.groupby(requests, lambda args: (args[0], id(args[2])))]
         results = []
+        prefixes = self._runner.prefix_cache()
         for batch in batches(documents, self._batch_size, "Scoring", "context"):
-            scored = score_continuations(self._runner, [self._continuations(document) for document in batch])
+            scored = score_continuations(self._runner, [self._continuations(document) for document in batch], prefixes)
             for args, scores in zip(itertools.chain(*batch), itertools.chain(*scored), strict=True):
                 results.append(_loglikelihood(scores))
                 self.cache_hook.add_partial("loglikelihood", args, results[-1])
@@ -163,8 +164,9 @@ class Backend(TemplateLM):
 
         results = {}
         longest_first = sorted(requests_by_context, key=len, reverse=True)
+        prefixes = self._runner.prefix_cache()
         for batch in batches(longest_first, self._batch_size, "Scoring", "context"):
-            scored = score_continuations(self._runner, [continuations(context) for context in batch])
+            scored = score_continuations(self._runner, [continuations(context) for context in batch], prefixes)
             for context, context_scores in zip(batch, scored, strict=True):
                 for number, scores in zip(requests_by_context[context], context_scores, strict=True):
                     results[number] = _loglikelihood(scores)

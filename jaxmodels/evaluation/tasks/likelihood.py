@@ -15,6 +15,8 @@ from jaxmodels.data.rows.turns import Turn
 from jaxmodels.errors import InputError
 from jaxmodels.evaluation.task import Result, Task, batches
 from jaxmodels.inference.passes import Scores
+from jaxmodels.inference.prefill import prefill_together
+from jaxmodels.inference.prefix_cache import PrefixCache
 from jaxmodels.inference.runner import Runner
 from jaxmodels.inference.session import check_prompt
 from jaxmodels.inputs.prompt import Prompt
@@ -151,10 +153,10 @@ class MultipleChoice(Task):
         samples: list[dict[str, Any]] = []
         self.check_with_model(functools.partial(self._continuations, runner))
         pairs = list(zip(self.rows, self.examples, strict=True))
+        prefixes = runner.prefix_cache()
         for batch in batches(pairs, self.batch_size, "Multiple choice", "row"):
-            scores = score_continuations(
-                runner, [self._continuations(runner, row, question) for row, question in batch]
-            )
+            contexts = [self._continuations(runner, row, question) for row, question in batch]
+            scores = score_continuations(runner, contexts, prefixes)
             for (row, question), choice_scores in zip(batch, scores, strict=True):
                 logprobs = [float(choice.logprobs.sum()) for choice in choice_scores]
                 per_character = np.divide(logprobs, [len(choice) for choice in question.choices])
@@ -197,16 +199,20 @@ def _joined(text: str, choice: str) -> str:
     return text + choice if has_space else f"{text} {choice}"
 
 
-def score_continuations(runner: Runner, contexts: Sequence[Continuations]) -> list[list[Scores]]:
-    """Scores the prompts past their shared length. Each context is prefilled once, and its KV cache is copied."""
+def score_continuations(runner: Runner, contexts: Sequence[Continuations], prefixes: PrefixCache) -> list[list[Scores]]:
+    """Scores the prompts past their shared length. Each context is prefilled once, for all its prompts."""
     session = runner.session(len(contexts))
-    session.reserve(max(len(prompt.token_ids) for context in contexts for prompt in context.prompts))
-    session.prefill([context.prompts[0] for context in contexts], [context.shared_length - 1 for context in contexts])
+    longest = max(len(prompt.token_ids) for context in contexts for prompt in context.prompts)
+    session.reserve(longest)
+    stops = [context.shared_length - 1 for context in contexts]
+    prefill_together(session, [context.prompts[0] for context in contexts], stops, prefixes)
     scores: list[list[Scores]] = [[] for _ in contexts]
     for index in range(max(len(context.prompts) for context in contexts)):
         # A context with fewer prompts repeats its last, to fill its row of the batch.
         prompts = [context.prompts[min(index, len(context.prompts) - 1)] for context in contexts]
-        for row, row_scores in enumerate(session.fork().score(prompts)):
+        with session.branch(longest) as branch:
+            batch_scores = branch.score(prompts)
+        for row, row_scores in enumerate(batch_scores):
             if index < len(contexts[row].prompts):
                 scores[row].append(row_scores)
     return scores

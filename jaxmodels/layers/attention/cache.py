@@ -1,6 +1,6 @@
 """What a decoder layer reads besides its activations: its inputs, keys and values, KV cache or recurrent state.
 
-Axes: B batch, T new tokens, S cache entries, K key heads, H head_dim.
+Axes: B batch, T new tokens, S cache entries, P pages, K key heads, H head_dim.
 """
 
 from typing import NamedTuple, Self
@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxmodels.layers.backend import AttentionMask, Lookahead
+from jaxmodels.layers.backend import AttentionMask, Lookahead, PageTable
 from jaxmodels.layers.experts import ExpertLoad
 from jaxmodels.layers.specs import AttentionSpec
-from jaxmodels.parallel.sharding import constrain
+from jaxmodels.parallel.sharding import constrain, constrain_cache
+
+PAGE_SIZE = 256
 
 
 class LayerInputs(NamedTuple):
@@ -77,7 +79,7 @@ class KVCache(NamedTuple):
 
     def extend(self, keys: Array, values: Array, positions: Array, window: int | None) -> tuple["KVCache", "KVCache"]:
         """Adds keys and values [B, T, K, H], and returns what their queries attend to and the new cache."""
-        new_cache = self._write(keys, values, positions)
+        new_cache = constrain_cache(self._write(keys, values, positions))
         if positions.shape[1] <= 1 or self.positions.shape[1] != window:
             return new_cache, new_cache
         # The later of the new tokens overwrite entries that the earlier ones still have to see.
@@ -101,7 +103,62 @@ class KVCache(NamedTuple):
         )
 
 
-KeysValues = RowKeysValues | KVCache
+class PagedKVCache(NamedTuple):
+    """A pool of pages, of which each row of a decoding batch takes as many as it needs. It has no window.
+
+    A row fills its pages in order, so what their last owner left is never visible.
+    """
+
+    keys: Array  # [P, K, PAGE_SIZE, H]
+    values: Array  # [P, K, PAGE_SIZE, H]
+    table: PageTable | None = None
+    """All layers have the same one, so it is set only within a decoding step."""
+
+    @classmethod
+    def empty(cls, spec: AttentionSpec, pages: int, dtype: DTypeLike) -> Self:
+        keys, values, _ = KVCache.empty(spec, pages, PAGE_SIZE, dtype)
+        return cls(keys, values)
+
+    @classmethod
+    def of(cls, rows: KVCache) -> Self:
+        """Cuts whole rows into pages, of which the first row's come first."""
+
+        def in_pages(x: Array) -> Array:
+            batch, heads, _, head_dim = x.shape
+            pages = x.reshape(batch, heads, -1, PAGE_SIZE, head_dim).swapaxes(1, 2)
+            return pages.reshape(-1, heads, PAGE_SIZE, head_dim)
+
+        return cls(in_pages(rows.keys), in_pages(rows.values))
+
+    def whole_rows(self, pages: Array) -> KVCache:
+        """Joins each row's pages [B, pages of a row], as if all were full."""
+
+        def joined(x: Array) -> Array:
+            _, heads, _, head_dim = x.shape
+            return x[pages].swapaxes(1, 2).reshape(len(pages), heads, -1, head_dim)
+
+        length = pages.shape[1] * PAGE_SIZE
+        positions = jnp.broadcast_to(jnp.arange(length), (len(pages), length))
+        return KVCache(joined(self.keys), joined(self.values), positions)
+
+    def mask(self, inputs: LayerInputs, window: int | None) -> AttentionMask:
+        return AttentionMask(causal=True, query_places=inputs.positions, page_table=self.table)
+
+    def extend(self, keys: Array, values: Array, positions: Array, window: int | None) -> tuple[Self, Self]:
+        """Adds keys and values [B, T, K, H], as `KVCache.extend` does. The table must have their pages already."""
+        assert self.table is not None and window is None
+        page_count, heads = self.keys.shape[:2]
+        pages = jnp.take_along_axis(self.table.pages, positions // PAGE_SIZE, axis=1, mode="clip")
+        pages = jnp.where(positions >= 0, pages, page_count)  # Out of bounds, and so dropped.
+        index = (pages[..., None], jnp.arange(heads), positions[..., None] % PAGE_SIZE)
+        new_cache = self._replace(
+            keys=constrain_cache(self.keys.at[index].set(keys, mode="drop")),
+            values=constrain_cache(self.values.at[index].set(values, mode="drop")),
+        )
+        return new_cache, new_cache
+
+
+KeysValues = RowKeysValues | KVCache | PagedKVCache
 """What one call's queries attend to. A layer that shares another's keys and values is handed these."""
 
 
@@ -112,9 +169,13 @@ class DeltaCache(NamedTuple):
     conv_state: Array  # [B, kernel - 1, channels], the convolution's last inputs
 
 
+LayerCache = KVCache | PagedKVCache | DeltaCache | None
+"""None is for a layer that shares another's keys and values."""
+
+
 class LayerState(NamedTuple):
     """What passes in and out of a decoder layer besides its activations."""
 
-    cache: KVCache | DeltaCache | None
+    cache: LayerCache
     keys_values: KeysValues | None
     expert_load: ExpertLoad | None = None

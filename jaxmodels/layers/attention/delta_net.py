@@ -17,7 +17,7 @@ from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.layers.projection.einsum import linear
 from jaxmodels.layers.specs import DeltaSpec
 from jaxmodels.layers.variables import random_weight
-from jaxmodels.parallel.sharding import constrain, constrain_by_heads, constrain_tokens
+from jaxmodels.parallel.sharding import constrain_by_heads, constrain_cache, constrain_tokens
 
 _LENGTH_EPS = 1e-6
 
@@ -53,7 +53,7 @@ class DeltaNet(nnx.Module):
         y = self.output_norm(constrain_tokens(attended)).reshape(gates.shape) * gates
         new_cache = None
         if state.cache is not None:
-            new_cache = DeltaCache(constrain(recurrent_state), _latest_inputs(cache.conv_state, qkv, positions))
+            new_cache = DeltaCache(constrain_cache(recurrent_state), _latest_inputs(cache.conv_state, qkv, positions))
         return self.output(y.astype(x.dtype)), LayerState(new_cache, None)
 
     def empty_cache(self, batch: int, length: int, dtype: DTypeLike) -> DeltaCache:

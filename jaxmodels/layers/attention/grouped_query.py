@@ -11,7 +11,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxmodels.layers.attention.cache import KeysValues, KVCache, LayerInputs, LayerState, RowKeysValues
+from jaxmodels.layers.attention.cache import KeysValues, KVCache, LayerInputs, LayerState, PagedKVCache, RowKeysValues
 from jaxmodels.layers.attention.rope import apply_rope
 from jaxmodels.layers.backend import AttentionMask, attend
 from jaxmodels.layers.norms import RMSNorm, rms_normalize
@@ -51,7 +51,7 @@ class Attention(nnx.Module):
         keys, values = self.keys_and_values(x, inputs.rope_positions)
         if state.cache is None:
             return LayerState(None, RowKeysValues.of(keys, values, inputs.positions))
-        assert isinstance(state.cache, KVCache)
+        assert isinstance(state.cache, KVCache | PagedKVCache)
         visible, cache = state.cache.extend(keys, values, inputs.positions, self.spec.window)
         return LayerState(cache, visible)
 

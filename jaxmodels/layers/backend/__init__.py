@@ -8,7 +8,7 @@ from jaxmodels.layers.backend.compiler import COMPILER_OPTIONS, gradients_togeth
 from jaxmodels.layers.backend.convolutions import Padding, convolve, convolve_depthwise, convolve_doubled
 from jaxmodels.layers.backend.cpu_attention import MASKED
 from jaxmodels.layers.backend.grouped_weights import project_grouped
-from jaxmodels.layers.backend.mask import AttentionMask, Lookahead
+from jaxmodels.layers.backend.mask import AttentionMask, Lookahead, PageTable
 from jaxmodels.layers.backend.matmul import contract, project, project_scaled, weighted_sum
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "AttentionMask",
     "Lookahead",
     "Padding",
+    "PageTable",
     "attend",
     "contract",
     "convolve",

@@ -19,6 +19,7 @@ from jaxmodels.layers.backend.context_attention import across_context
 from jaxmodels.layers.backend.cpu_attention import MASKED
 from jaxmodels.layers.backend.mask import AttentionMask
 from jaxmodels.layers.backend.matmul import contract
+from jaxmodels.layers.backend.paged_attention import attend_to_pages
 from jaxmodels.layers.backend.tiled_attention import attend_in_tiles
 from jaxmodels.layers.execution import KEPT_WITHOUT_REMAT, execution, kept
 from jaxmodels.layers.places import pad_tokens, put_places, take_places
@@ -46,6 +47,8 @@ class _Band(NamedTuple):
 def attend(queries: Array, keys: Array, values: Array, mask: AttentionMask, scale: float) -> Array:
     """Attends with queries [B, T, N, H] to keys and values [B, K, S, H]. Consecutive query heads share a key head."""
     with jax.named_scope("attention"):
+        if mask.page_table is not None:
+            return attend_to_pages(queries, keys, values, mask, scale)
         if mask.key_places is not None:
             return _to_cache(queries, keys, values, mask, scale)
         if mask.query_places is not None:

@@ -44,8 +44,8 @@ def attend_densely(queries: Array, keys: Array, values: Array, visible: Array | 
     kv_heads, key_count = keys.shape[1:3]
 
     def all_heads(queries: Array, keys: Array, values: Array) -> Array:
-        _, total, weighted_values = _unnormalised(queries, keys, values, visible, scale)
-        return _like_queries(weighted_values / total, queries)
+        _, total, weighted_values = partial_softmax(queries, keys, values, visible, scale)
+        return like_queries(weighted_values / total, queries)
 
     def one_head(head: Array) -> Array:
         query_head = lax.dynamic_index_in_dim(queries, head, 2)
@@ -65,7 +65,7 @@ def attend_to_cache(queries: Array, keys: Array, values: Array, visible: Array |
 
     def attend_block(number: Array | int) -> PartialSoftmax:
         block = functools.partial(lax.dynamic_slice_in_dim, start_index=number * _KEY_BLOCK, slice_size=_KEY_BLOCK)
-        return _unnormalised(queries, block(keys, axis=2), block(values, axis=2), block(visible, axis=2), scale)
+        return partial_softmax(queries, block(keys, axis=2), block(values, axis=2), block(visible, axis=2), scale)
 
     def merge_block(number: Array, old: PartialSoftmax) -> PartialSoftmax:
         return old.merged(attend_block(number))
@@ -78,10 +78,10 @@ def attend_to_cache(queries: Array, keys: Array, values: Array, visible: Array |
         weighted_values=jnp.full_like(shapes.weighted_values, 0),
     )
     _, total, weighted_values = lax.fori_loop(0, last_visible // _KEY_BLOCK + 1, merge_block, empty)
-    return _like_queries(weighted_values / total, queries)
+    return like_queries(weighted_values / total, queries)
 
 
-def _unnormalised(queries: Array, keys: Array, values: Array, visible: Array | None, scale: float) -> PartialSoftmax:
+def partial_softmax(queries: Array, keys: Array, values: Array, visible: Array | None, scale: float) -> PartialSoftmax:
     """With the mask added to the logits, and no transposition in between, a CPU fuses all this into one kernel."""
     batch, tokens, _, head_dim = queries.shape
     rows = queries.swapaxes(1, 2).reshape(batch, keys.shape[1], -1, head_dim)
@@ -101,6 +101,6 @@ def _unnormalised(queries: Array, keys: Array, values: Array, visible: Array | N
     return PartialSoftmax(max_logit, total, weighted_values)
 
 
-def _like_queries(weighted_values: Array, queries: Array) -> Array:
+def like_queries(weighted_values: Array, queries: Array) -> Array:
     batch, tokens, heads, _ = queries.shape
     return weighted_values.astype(queries.dtype).reshape(batch, heads, tokens, -1).swapaxes(1, 2)

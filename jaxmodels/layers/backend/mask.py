@@ -1,11 +1,11 @@
 """Which keys each query sees, kept as a structure so that attention can skip the rest.
 
-Axes: B batch, T queries, S keys.
+Axes: B batch, T queries, S keys, P pages, M pages of a row.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,14 @@ class Lookahead:
         return cls(jnp.where(in_span, first_outside - columns - 1, 0), longest_span)
 
 
+class PageTable(NamedTuple):
+    """Which pages of a pool hold which row's keys."""
+
+    pages: Array  # [B, M], each row's pages in order, and then -1
+    owners: Array  # [P], each page's row
+    starts: Array  # [P], the place in that row of each page's first key
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class AttentionMask:
@@ -50,6 +58,8 @@ class AttentionMask:
     """Where each query stands among the keys, if query i does not stand at key i."""
     key_places: Array | None = None  # [B, S]
     """The same for the keys of a KV cache, with -1 in an empty entry."""
+    page_table: PageTable | None = None
+    """If it is set, the keys' first axis counts pages, and not rows."""
 
     @classmethod
     def without_padding(cls, real: Array) -> Self:

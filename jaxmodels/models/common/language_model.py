@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from jaxmodels.layers.attention.cache import DeltaCache, KVCache, LayerInputs, LayerState
+from jaxmodels.layers.attention.cache import LayerCache, LayerInputs, LayerState
 from jaxmodels.layers.attention.delta_net import DeltaNet
 from jaxmodels.layers.attention.grouped_query import Attention
 from jaxmodels.layers.backend import gradients_together
@@ -31,7 +31,7 @@ from jaxmodels.parallel.sharding import constrain_tokens, on_weights_mesh, piece
 # default remat keeps them.
 _FEW_ACTIVATIONS = 1 << 25
 
-Cache = tuple[KVCache | DeltaCache | None, ...]
+Cache = tuple[LayerCache, ...]
 
 
 class SoftTokens(NamedTuple):
