@@ -35,9 +35,7 @@ def grow_cache(module: LanguageModel, cache: Cache, rows: Array, _: None, length
 
 
 @functools.partial(BatchedJit, static=1, donate=False)
-def empty_paged_cache(
-    module: LanguageModel, _cache: Cache, table: PageTable, _: None, length: int
-) -> tuple[None, Cache]:
+def empty_pools(module: LanguageModel, _cache: Cache, table: PageTable, _: None, length: int) -> tuple[None, Cache]:
     """Makes pools for the layers whose caches would grow without bound. A ring buffer holds up to `length` tokens."""
     layers = list(module.empty_cache(len(table.pages), length))
     for index, spec in enumerate(module.decoder_config.attention):

@@ -31,7 +31,7 @@ class PagedSession(DecodeSession):
         roomy_width = min(_LONGEST_TO_AVERAGE * pages_per_shard // self._rows_per_shard, pages_per_shard)
         self._row_pages = np.full((self.batch, max(page_count(capacity), roomy_width)), -1, np.int32)
         self._steps = 0
-        self._run(cache_passes.empty_paged_cache, self._table(), None, capacity)
+        self._run(cache_passes.empty_pools, self._table(), None, capacity)
 
     @property
     def pool_size(self) -> int:
