@@ -45,7 +45,10 @@ def test_a_chat_completion_equals_generate_whole_and_streamed(serve):
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected.text
     assert [each for chunk in chunks for each in chunk.choices[0].logprobs.content] == choice.logprobs.content
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * 11 + ["length"]
-    assert (last.choices, last.usage) == ([], whole.usage)
+    assert last.choices == []
+    assert last.usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens - 1
+    counts = {"prompt_tokens", "completion_tokens", "total_tokens"}
+    assert last.usage.model_dump(include=counts) == whole.usage.model_dump(include=counts)
 
 
 def test_choices_differ_and_so_do_requests_without_a_seed(serve):
