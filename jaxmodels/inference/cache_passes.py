@@ -52,6 +52,7 @@ def copy_rows(_: LanguageModel, cache: Cache, sources: Sources, source_cache: Ca
         if isinstance(target, PagedKVCache):
             pool = PagedKVCache.of(source) if isinstance(source, KVCache) else source
             return _replaced(target, _taken(pool, sources.pages), sources.pages >= 0)
+        rows: LayerCache
         if isinstance(source, PagedKVCache):
             pages = sources.pages.reshape(len(sources.rows), -1)
             rows = source.whole_rows(pages % len(source.keys))

@@ -1,7 +1,6 @@
 """A decoding batch whose KV cache takes memory by each row's own length."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -79,7 +78,7 @@ class PagedSession(DecodeSession):
     def _table(self) -> PageTable:
         rows, columns = np.nonzero(self._row_pages >= 0)
         pages = self._row_pages[rows, columns]
-        table: Any = PageTable(self._row_pages.copy(), *np.zeros((2, self.pool_size), np.int32))
-        table.owners[pages] = rows
-        table.starts[pages] = columns * PAGE_SIZE
-        return table
+        owners, starts = np.zeros((2, self.pool_size), np.int32)
+        owners[pages] = rows
+        starts[pages] = columns * PAGE_SIZE
+        return PageTable(self._row_pages.copy(), owners, starts)

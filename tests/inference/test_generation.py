@@ -150,12 +150,14 @@ def test_fifty_varied_requests_compile_little_and_only_once():
         }
         for _ in range(50)
     ]
-    # One image, two clip lengths, two chunk sizes, and for two cache lengths an empty cache, a prefill and a step.
-    for limit in (10, 0):
+    # One image and two clip lengths, and for two cache lengths an empty cache, two sizes of chunk and a step.
+    # The prefix cache adds copies: of each shape of array, and between the two lengths.
+    for limit, copy_limit in (3 + 2 * 4, 6 + 4), (0, 0):
         with compilations() as seen:
             for request in requests:
                 model.generate(**request, max_new_tokens=2)
-        assert len(seen) <= limit, seen
+        copies = sum("copy" in name for name in seen)
+        assert len(seen) - copies <= limit and copies <= copy_limit, seen
     with compilations() as seen:
         jax.jit(lambda x: x + 1)(0)
     assert seen

@@ -3,7 +3,7 @@
 Axes: B batch, T new tokens, S cache entries, P pages, K key heads, H head_dim.
 """
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -56,7 +56,7 @@ class RowKeysValues(NamedTuple):
         )
 
 
-def _causal_mask(inputs: LayerInputs, window: int | None, **arrays: Array | None) -> AttentionMask:
+def _causal_mask(inputs: LayerInputs, window: int | None, **arrays: Any) -> AttentionMask:
     # Layers without a window stay causal, even within a picture.
     return AttentionMask(causal=True, window=window, lookahead=inputs.lookahead if window else None, **arrays)
 

@@ -5,7 +5,7 @@ Axes: B batch, T queries, S keys, P pages, M pages of a row.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -37,9 +37,9 @@ class Lookahead:
 class PageTable(NamedTuple):
     """Which pages of a pool hold which row's keys."""
 
-    pages: Array  # [B, M], each row's pages in order, and then -1
-    owners: Array  # [P], each page's row
-    starts: Array  # [P], the place in that row of each page's first key
+    pages: Any  # [B, M], each row's pages in order, and then -1
+    owners: Any  # [P], each page's row
+    starts: Any  # [P], the place in that row of each page's first key
 
 
 @jax.tree_util.register_dataclass
