@@ -12,19 +12,23 @@ if TYPE_CHECKING:
     from jaxmodels.api.batch import Batch, token_logprobs
     from jaxmodels.api.chat import Chat
     from jaxmodels.api.commands import evaluate, export, quantize
+    from jaxmodels.api.features import Features, features, hidden_states
     from jaxmodels.api.finetune import finetune
     from jaxmodels.api.model import Model, load
     from jaxmodels.api.step import Step
     from jaxmodels.heads.prediction import Prediction
     from jaxmodels.inference.generation import Reply
     from jaxmodels.inference.replies.parser import Delta
+    from jaxmodels.models.common.batches import MediaBatch
     from jaxmodels.training.state import Run
 
 __all__ = [
     "Batch",
     "Chat",
     "Delta",
+    "Features",
     "InputError",
+    "MediaBatch",
     "Model",
     "Prediction",
     "Reply",
@@ -32,7 +36,9 @@ __all__ = [
     "Step",
     "evaluate",
     "export",
+    "features",
     "finetune",
+    "hidden_states",
     "load",
     "quantize",
     "token_logprobs",
@@ -42,6 +48,8 @@ _MODULES = {
     "Batch": "api.batch",
     "Chat": "api.chat",
     "Delta": "inference.replies.parser",
+    "Features": "api.features",
+    "MediaBatch": "models.common.batches",
     "Model": "api.model",
     "Prediction": "heads.prediction",
     "Reply": "inference.generation",
@@ -49,7 +57,9 @@ _MODULES = {
     "Step": "api.step",
     "evaluate": "api.commands",
     "export": "api.commands",
+    "features": "api.features",
     "finetune": "api.finetune",
+    "hidden_states": "api.features",
     "load": "api.model",
     "quantize": "api.commands",
     "token_logprobs": "api.batch",

@@ -1,4 +1,4 @@
-"""The tutorial and the own loop run as they are written, and the pages about the code stay true to it."""
+"""The tutorials run as they are written, and the pages about the code stay true to it."""
 
 import re
 import shlex
@@ -28,11 +28,21 @@ def test_the_tutorial_teaches_the_model_and_exports_it(run, tmp_path, monkeypatc
     assert Path("adapter/adapter_model.safetensors").is_file()
 
 
+def run_python_of(page):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL))
+    exec(code, made := {})
+    return made
+
+
+def test_the_classifier_on_a_frozen_tower_learns_and_comes_back(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_python_of("features.md")["accuracy"] >= 0.8
+
+
 @pytest.mark.slow
 def test_the_own_loop_teaches_the_model_and_saves_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/own-loop.md").read_text(), re.DOTALL))
-    exec(code, made := {})
+    made = run_python_of("own-loop.md")
     assert made["scores"]["metrics"]["exact_match"]["value"] >= 0.8
     assert made["run"].losses[-1] < made["run"].losses[0]
     assert Path("adapter/adapter_model.safetensors").is_file()

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Unpack
+from typing import Any, TypeVar, Unpack
 
 import numpy as np
 from jax.sharding import Mesh
@@ -22,9 +22,12 @@ from jaxmodels.formats.tensor import compute_dtype
 from jaxmodels.heads import HEADS
 from jaxmodels.heads.prediction import Prediction
 from jaxmodels.heads.segmentation import class_names
+from jaxmodels.inference.embedding import embed_all
 from jaxmodels.inference.engine import final_reply
 from jaxmodels.inference.generation import Reply
 from jaxmodels.inference.options import DEFAULT_BATCH_SIZE
+from jaxmodels.inference.pooling import Pool
+from jaxmodels.inference.preprocessing import Sources, preprocess
 from jaxmodels.inference.replies.parser import Delta
 from jaxmodels.inference.requests import Conversation, Options, Request
 from jaxmodels.inference.runner import Runner
@@ -37,8 +40,13 @@ from jaxmodels.inputs.pictures.masks import mask_from_logits
 from jaxmodels.inputs.pictures.video import VideoSource
 from jaxmodels.inputs.text.tokenizer import Tokenizer
 from jaxmodels.layers.specs import Quant
+from jaxmodels.models.common.batches import MediaBatch
 from jaxmodels.parallel.gpus import prepare_for_gpus
 from jaxmodels.parallel.sharding import Devices
+from jaxmodels.progress import log
+from jaxmodels.training.user_heads import HeadArrays, load_head, stored_heads
+
+Head = TypeVar("Head")
 
 
 def load(
@@ -65,6 +73,8 @@ def load(
     dtype = compute_dtype(dtype)
     devices = Devices(mesh) if isinstance(mesh, Mesh) else Devices.choose(mesh, False, None)
     opened = open_checkpoint(checkpoint, config, tokenizer, adapter)
+    for name in opened.user_heads:
+        log.info("%s has a head of yours, which `model.load_head(%r, like)` puts back.", opened.name, name)
     return Model(Runner(opened, dtype, parts, devices, quant, max_image_tokens))
 
 
@@ -177,31 +187,62 @@ class Model:
         return BatchMaker(self._runner)
 
     def save(self, out: PathLike) -> None:
-        """Writes what has changed in `module` into a new folder, which `load` opens and `export` converts."""
+        """Writes what has changed in `module` into a new folder, which `load` opens and `export` converts.
+
+        A head that you have added as an attribute of `module` is written too, and `load_head` gives it back.
+        """
         from jaxmodels.training.own_loop import save  # Slow to import.
 
         save(self._runner, local_path(out))
 
+    @property
+    def saved_heads(self) -> HeadArrays:
+        """The heads that `save` has stored in this checkpoint, each with its NumPy arrays by their paths."""
+        return stored_heads(self._runner.checkpoint)
+
+    def load_head(self, name: str, like: Head) -> Head:
+        """Puts a saved head back as `module.NAME`, and returns it.
+
+        A folder holds no code, so `like` is a new head of the same build, which is copied and then filled.
+        """
+        return load_head(self._runner, name, like)
+
+    def preprocess(
+        self,
+        *,
+        image: ImageSource | Sequence[ImageSource] | None = None,
+        audio: AudioSource | Sequence[AudioSource] | None = None,
+        video: VideoSource | Sequence[VideoSource] | None = None,
+        text: str | Sequence[str] | None = None,
+        prompt: Conversation | Sequence[Conversation] | None = None,
+        length: int | None = None,
+    ) -> MediaBatch | TokenBatch:
+        """Makes NumPy arrays of a list of inputs of one kind, padded to one shape, for `features` and for `module`.
+
+        A language model's `text` is read as it is, and a `prompt` through the chat template, with the media in its
+        messages. Both give a `Batch`, padded to `length`. Other inputs give a `MediaBatch`. One input is a list of one.
+        """
+        sources = Sources.chosen_from(image=image, audio=audio, video=video, text=text, prompt=prompt)
+        return preprocess(self._runner, sources, length)
+
     def embed(
         self,
         *,
-        image: ImageSource | None = None,
-        audio: AudioSource | None = None,
-        video: VideoSource | None = None,
-        text: str | None = None,
-    ) -> np.ndarray:
-        """Returns the float32 features of one input.
+        image: ImageSource | Sequence[ImageSource] | None = None,
+        audio: AudioSource | Sequence[AudioSource] | None = None,
+        video: VideoSource | Sequence[VideoSource] | None = None,
+        text: str | Sequence[str] | None = None,
+        pool: Pool | None = None,
+        batch_size: int | None = None,
+    ) -> Any:
+        """Returns the float32 features of one input, or of each in a list.
 
-        A language model gives its soft tokens, and Sapiens2 its backbone's tokens, as [tokens, width]. UniTok gives an
-        embedding [width] of unit length.
+        A language model gives a medium's soft tokens or a text's hidden states, and Sapiens2 its backbone's tokens, as
+        [tokens, width]. `pool` takes their "mean" or the "last". UniTok gives an embedding [width] of unit length.
+        Those of a list come as one array [inputs, width] where each is a vector, and otherwise as a list.
         """
-        sources = {"image": image, "audio": audio, "video": video, "text": text}
-        kinds = [kind for kind, source in sources.items() if source is not None]
-        if len(kinds) != 1:
-            raise InputError(f"Give exactly one input to embed: {' or '.join(sources)}.")
-        (kind,) = kinds
-        medium = self._runner.prepare_media(kind, sources[kind])
-        return self._runner.embed([medium])[0]
+        sources = Sources.chosen_from(image=image, audio=audio, video=video, text=text)
+        return embed_all(self._runner, sources, pool, batch_size)
 
     @property
     def classes(self) -> tuple[str, ...]:

@@ -10,8 +10,8 @@ from jaxmodels.formats import METRICS_FILE, ORBAX_MARKERS, PEFT_WEIGHTS, RUN_FIL
 from jaxmodels.settings import Settings
 
 FORMAT_FILE = "jaxmodels.json"
-FORMAT_VERSION = 2
-"""The newest that is read. A checkpoint without 4-bit weights is written as version 1, for older releases to open."""
+FORMAT_VERSION = 3
+"""The newest that is read. Only 4-bit weights need 2, and a user's head 3. All else is written as version 1."""
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")

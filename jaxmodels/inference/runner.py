@@ -27,11 +27,12 @@ from jaxmodels.inference.settings import GenerationSettings
 from jaxmodels.inference.structured.constraint import Constraint
 from jaxmodels.inference.structured.grammar import reply_grammar
 from jaxmodels.inference.structured.vocabulary import Vocabulary
-from jaxmodels.inference.towers import default_batch_size, run_frames
+from jaxmodels.inference.towers import default_batch_size, run_frames, tokens_as_media
 from jaxmodels.inputs.media import Media
 from jaxmodels.inputs.prompt import Message, Prompt, PromptBuilder, content_parts
 from jaxmodels.inputs.text.tokenizer import Tokenizer
 from jaxmodels.layers.specs import Quant
+from jaxmodels.models.common.batches import check_tokens
 from jaxmodels.parallel.sharding import ONE_DEVICE, Devices
 from jaxmodels.progress import progress
 
@@ -87,12 +88,26 @@ class Runner:
 
     def prepare_media(self, kind: str, source: Any) -> Media:
         self.require(kind)
-        if kind == "text":
-            return self.processor.text(source, self.tokenizer)
-        return self.processor.prepare(kind, source)
+        if kind != "text":
+            return self.processor.prepare(kind, source)
+        if self.checkpoint.family.generates:
+            return tokens_as_media(self.prompt_to_read(source, raw=True).token_ids)
+        return self.processor.text(_checked_text(source), self.tokenizer)
 
-    def embed(self, media: Sequence[Media], batch_size: int = 0) -> list[np.ndarray]:
-        features = run_frames(self.module, media, self.devices, batch=batch_size)
+    def prompt_to_read(self, source: Conversation, *, raw: bool) -> Prompt:
+        """Returns a checked prompt for its features. A conversation that ends with a reply awaits no other."""
+        if raw or not isinstance(source, list | tuple):
+            source = _checked_text(source)
+        last_message = source[-1] if source else None
+        ends_with_reply = isinstance(last_message, Mapping) and last_message.get("role") == "assistant"
+        prompt = self.prompt(source, raw, await_reply=not ends_with_reply)
+        check_prompt(self.module, prompt)
+        is_filled = np.isin(np.arange(len(prompt.token_ids)), prompt.placeholders)
+        check_tokens(self.module.config, np.array(prompt.token_ids), None, is_filled)
+        return prompt
+
+    def embed(self, media: Sequence[Media], batch_size: int = 0, *, quiet: bool = False) -> list[np.ndarray]:
+        features = run_frames(self.module, media, self.devices, batch=batch_size, quiet=quiet)
         return [
             np.concatenate(frames[:, : medium.soft_tokens]).astype(np.float32)
             for medium, frames in zip(media, features, strict=True)
@@ -223,6 +238,12 @@ class Runner:
 
 def codes_as_media(codes: Sequence[np.ndarray]) -> list[Media]:
     return [Media("codes", (picture_codes[None],)) for picture_codes in codes]
+
+
+def _checked_text(source: Any) -> str:
+    if not isinstance(source, str):
+        raise InputError(f"A text is a {type(source).__name__}. Give a string.")
+    return source
 
 
 def _check_raw_prompt(messages: Sequence[Message], request: Request, variables: Mapping[str, Any]) -> None:

@@ -12,7 +12,7 @@ from flax import nnx
 from jax import Array
 
 from jaxmodels.errors import InputError
-from jaxmodels.inference.compilation import BatchedJit, FlatModule
+from jaxmodels.inference.compilation import BatchedJit, FlatModule, next_power_of_two
 from jaxmodels.inputs.media import Media
 from jaxmodels.layers.costs import working_bytes
 from jaxmodels.layers.execution import execution
@@ -21,6 +21,7 @@ from jaxmodels.progress import progress
 
 # The rest is for the KV cache, the results and fragmentation.
 _USABLE_SHARE = 0.5
+_SHORTEST_TEXT = 32
 
 
 class _Frame(NamedTuple):
@@ -37,8 +38,23 @@ def default_batch_size(devices: Devices) -> int:
     return devices.batch_shards * execution().frames
 
 
+def tokens_as_media(token_ids: Sequence[int]) -> Media:
+    """Pads a text to a power of two, as the one frame that a language model's `encode_text` takes."""
+    count = len(token_ids)
+    padding = (0, next_power_of_two(count, _SHORTEST_TEXT) - count)
+    tokens = np.pad(np.array(token_ids, np.int32), padding)
+    positions = np.pad(np.arange(count, dtype=np.int32), padding, constant_values=-1)
+    return Media("text", (tokens[None], positions[None]), soft_tokens=count, placeholder_count=count)
+
+
 def run_frames(
-    module: nnx.Module, media: Sequence[Media], devices: Devices = ONE_DEVICE, method: str | None = None, batch: int = 0
+    module: nnx.Module,
+    media: Sequence[Media],
+    devices: Devices = ONE_DEVICE,
+    method: str | None = None,
+    batch: int = 0,
+    *,
+    quiet: bool = False,
 ) -> list[np.ndarray]:
     """Runs a method of the module, by default `encode_KIND`, and returns each input's results [frames, ...].
 
@@ -55,7 +71,7 @@ def run_frames(
     results: list[list[np.ndarray]] = [[] for _ in media]
     count = sum(len(frames) for frames in frames_by_shape.values())
     # One batch has no progress to show, and its caller may have a bar of its own.
-    with progress("Encoding", count, "frame", hidden=count <= largest_batch) as bar:
+    with progress("Encoding", count, "frame", hidden=quiet or count <= largest_batch) as bar:
         for (kind, _), waiting in frames_by_shape.items():
             method_name = method or f"encode_{kind}"
             full_batch = largest_batch
@@ -86,7 +102,8 @@ def _frames_that_fit(module: nnx.Module, method: str, frame: Sequence[np.ndarray
     if memory is None:
         return execution().frames
     flat = FlatModule.of(module)
-    weight_bytes = sum(array.addressable_shards[0].data.nbytes for array in flat.arrays)
+    on_devices = (array for array in flat.arrays if isinstance(array, jax.Array))  # A user's head may hold others.
+    weight_bytes = sum(array.addressable_shards[0].data.nbytes for array in on_devices)
     usable_bytes = int(_USABLE_SHARE * (memory - weight_bytes))
     traced = _apply.jitted.trace(flat, None, [array[None] for array in frame], None, method)
     bytes_per_frame = max(working_bytes(traced.jaxpr.jaxpr), 1)

@@ -69,8 +69,10 @@ def on_weights_mesh(method: Method) -> Method:
     @functools.wraps(method)
     def call(module: object, *arguments: Any, **keywords: Any) -> Any:
         if jax.sharding.get_abstract_mesh().empty:
-            mesh = jax.typeof(jax.tree.leaves(module)[0]).sharding.mesh
-            if mesh.size > 1:
+            # A head that the user has added may be on no mesh.
+            meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(module))
+            mesh = next((mesh for mesh in meshes if mesh.size > 1), None)
+            if mesh is not None:
                 with jax.sharding.use_abstract_mesh(mesh):
                     return jitted(module, *arguments, **keywords)
         return method(module, *arguments, **keywords)

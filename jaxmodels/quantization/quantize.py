@@ -96,6 +96,7 @@ def quantize_on(
         )
     if checkpoint.has_adapters:
         raise InputError(f"{checkpoint.name} has LoRA adapters. Merge them with `export --to safetensors` first.")
+    checkpoint.warn_of_user_heads("the quantised model")
     runner = Runner(checkpoint, dtype, quant="clamp")
     check = _prompt if "generate" in checkpoint.uses else _media
     examples = check_again(rows, [(row, turns) for row, turns in examples if turns], functools.partial(check, runner))

@@ -9,13 +9,13 @@ import numpy as np
 import orbax.checkpoint as ocp
 from flax import nnx
 
+from jaxmodels.checkpoint.read import user_heads
 from jaxmodels.checkpoint.read.load import module_and_sources, place
 from jaxmodels.checkpoint.read.variables import VariableSource
 from jaxmodels.checkpoint.write.save import require_new_folder
 from jaxmodels.checkpoint.write.sidecars import write_sidecars
-from jaxmodels.data.batches.token_batch import Span, TokenBatch, collate, padded_length
+from jaxmodels.data.batches.token_batch import TokenBatch
 from jaxmodels.data.checking import Findings, check_rows
-from jaxmodels.data.examples.shapes import MediaShapes, media_shapes, widen
 from jaxmodels.data.examples.tokens import TokenExample, TokenExampleMaker
 from jaxmodels.data.rows.row import Row
 from jaxmodels.data.sources.opening import Data, open_rows
@@ -23,17 +23,19 @@ from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.errors import InputError
 from jaxmodels.files import atomic_write
 from jaxmodels.formats.tensor import row_blocks
+from jaxmodels.inference.preprocessing import batch_of_examples
 from jaxmodels.inference.runner import Runner
-from jaxmodels.inputs.media import TOWER_OF
 from jaxmodels.layers.projection.einsum import Einsum
 from jaxmodels.layers.projection.embedder import host_table_of
 from jaxmodels.layers.variables import named, named_variables, sharding_of
+from jaxmodels.models.common.batches import check_batch
 from jaxmodels.progress import log, progress
 from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.lora import add_adapters
 from jaxmodels.training.model_defaults import fit_to_model
 from jaxmodels.training.parts import PROJECTOR
 from jaxmodels.training.run_folder.record import model_notes, write_record
+from jaxmodels.training.user_heads import heads_to_save
 
 
 def add_lora(runner: Runner, **settings: Any) -> None:
@@ -80,13 +82,10 @@ class BatchMaker:
             del findings.notes[note]
         self._told |= findings.notes.keys()
         findings.report(rows)
-        shapes: MediaShapes = {}
-        for example in examples:
-            widen(shapes, media_shapes(example.media))
-        self._runner.require(*shapes)
-        length = length or padded_length(max(example.length for example in examples) - 1)
-        group_of_kind = {kind: kind for kind in TOWER_OF}
-        return collate([[Span.whole(example, group_of_kind)] for example in examples], length, shapes)
+        batch = batch_of_examples(examples, length)
+        self._runner.require(*batch.media)
+        check_batch(self._runner.module.config, batch)
+        return batch
 
     def _example(self, row: Row, length: int | None) -> tuple[Row, TokenExample]:
         example = self._make(row)
@@ -100,38 +99,48 @@ class BatchMaker:
 
 
 def save(runner: Runner, out: Path) -> None:
-    """Writes the variables that differ from the checkpoint's, as a run of one step, which names that as its base."""
+    """Writes the variables that differ from the checkpoint's, as a run of one step, which names that as its base.
+
+    The user's heads are written whole, beside them.
+    """
     require_new_folder(out)
     if jax.process_count() > 1:
         raise InputError("`save` works on one host. On several, give your loss to `finetune`, which saves from all.")
     checkpoint = runner.checkpoint
-    variables = named_variables(runner.module)
     known, sources = module_and_sources(checkpoint, runner.parts, runner.quant, keep_quantized=runner.keep_quantized)
     if table := host_table_of(runner.module):
         known.embedder.use_host_table(table)
+    heads = heads_to_save(runner, known)
+    in_module = named_variables(runner.module)
+    variables = {name: variable for name, variable in in_module.items() if name.partition(".")[0] not in heads}
     adapted = _adapted_paths(runner.module)
     adapter_variables = {name for name in variables if name.rpartition(".lora_")[0] in adapted}
     expected = adapter_variables | named_variables(known).keys()
     if foreign := sorted(variables.keys() ^ expected):
-        raise InputError(f"The module's {foreign[0]} is not as the model has it, so `load` could not open the result.")
+        raise InputError(
+            f"The module's {foreign[0]} is not as the model has it, so `load` could not open the result. Leave the "
+            "model's own layers in place, and give a head of yours a new attribute, as in `module.classifier`."
+        )
     changed = {}
     with progress("Comparing", len(variables), "variable") as bar:
         for name, variable in variables.items():
             if name not in sources or _differs(variable[...], sources[name]):
                 changed[name] = np.asarray(variable[...])
             bar.update()
-    if not changed:
+    if not (changed or heads):
         raise InputError(f"The weights are still those of {checkpoint.name}. Update `model.module` before you save it.")
     if broken := [name for name, array in changed.items() if not np.isfinite(array).all()]:
         raise InputError(f"{broken[0]} holds NaN or infinite values, so nothing is saved. Try a lower learning rate.")
+    tensors = changed | {user_heads.PREFIX + path: array for head in heads.values() for path, array in head.items()}
     with atomic_write(out) as scratch:
         scratch.mkdir()
         settings = {"quant": runner.quant, "max_image_tokens": runner.max_image_tokens}
         write_record(scratch, model_notes(checkpoint), settings | checkpoint.fingerprints)
-        write_sidecars(checkpoint, scratch)
+        write_sidecars(checkpoint, scratch, format_version=user_heads.FORMAT_VERSION if heads else 1)
         with ocp.CheckpointManager(scratch / "checkpoints") as manager:
-            manager.save(1, args=ocp.args.Composite(weights=ocp.args.PyTreeSave(changed)))
-    log.info("Saved %d variables to %s. The others stay in %s, so keep that.", len(changed), out, checkpoint.name)
+            manager.save(1, args=ocp.args.Composite(weights=ocp.args.PyTreeSave(tensors)))
+    saved = [f"the head `{name}`" for name in heads] + ([f"{len(changed)} variables"] if changed else [])
+    log.info("Saved %s to %s. The rest stays in %s, so keep that.", " and ".join(saved), out, checkpoint.name)
 
 
 def _differs(array: jax.Array, source: VariableSource) -> bool:

@@ -77,7 +77,7 @@ def test_any_changed_weight_is_saved_and_a_foreign_one_refused(tmp_path):
     model.module.final_norm.scale[...] *= 2
     model.save(tmp_path / "saved")
     assert_same_weights(jaxmodels.load(tmp_path / "saved", dtype="float32"), model)
-    model.module.value_head = nnx.Param(jnp.zeros(3))
+    model.module.layer_0.value_head = nnx.Param(jnp.zeros(3))
     with pytest.raises(jaxmodels.InputError, match="value_head"):
         model.save(tmp_path / "other")
 

@@ -10,6 +10,7 @@ from jaxmodels.checkpoint.read.fingerprint import fingerprints_of
 from jaxmodels.checkpoint.read.inventory import Inventory
 from jaxmodels.checkpoint.read.peft.contents import Adapter
 from jaxmodels.checkpoint.read.tokenizer import find_tokenizer, open_tokenizer
+from jaxmodels.checkpoint.read.user_heads import UserHeads
 from jaxmodels.checkpoint.read.variables import StoredVariable, stored_variables
 from jaxmodels.checkpoint.sidecars import TEMPLATE_DEFAULTS
 from jaxmodels.errors import InputError
@@ -19,6 +20,7 @@ from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES
 from jaxmodels.layers.specs import Quant
 from jaxmodels.models.common.config import DecoderConfig, LanguageConfig, ModelConfig
 from jaxmodels.models.tables.links import Link
+from jaxmodels.progress import log
 from jaxmodels.settings import Settings
 
 
@@ -44,6 +46,8 @@ class Checkpoint(Inventory):
     """Whether a run's budget for pictures holds for its model too."""
     thinking_in_template: bool = False
     """Whether its chat template is given `default_thinking`, for other libraries, which look nowhere else for it."""
+    user_heads: UserHeads = field(default_factory=dict)
+    """The heads that `Model.save` has stored with it, which are no part of the model or of its `tensors`."""
 
     @property
     def steps(self) -> dict[str, int]:
@@ -158,6 +162,17 @@ class Checkpoint(Inventory):
 
         variables = stored_variables((link for link in self.table if link.unused), self.tensors)
         return {name: variable for name, variable in variables.items() if all(map(is_stored, variable.links))}
+
+    def warn_of_user_heads(self, result: str) -> None:
+        """Tells that a result which is made of this model, such as "the export", will lack the user's heads."""
+        for name in self.user_heads:
+            log.warning(
+                "The head `%s` is left out of %s, which holds only the model's own layers. It stays in %s, from where "
+                "`model.load_head` and `model.saved_heads` give it back.",
+                name,
+                result,
+                self.name,
+            )
 
     def parts_for(self, *uses: str) -> list[str]:
         """Returns the parts that these uses need, and refuses a use that the family or the checkpoint lacks."""

@@ -9,6 +9,7 @@ from jaxmodels.checkpoint.read.peft.apply import with_adapter
 from jaxmodels.checkpoint.read.peft.contents import Adapter
 from jaxmodels.checkpoint.read.peft.folder import holds_adapter, holds_model, read_adapter, with_sidecars_of
 from jaxmodels.checkpoint.read.recognition import blank_model, recognise
+from jaxmodels.checkpoint.read.user_heads import split_user_heads
 from jaxmodels.checkpoint.read.vocabulary import with_room_for_tokens
 from jaxmodels.checkpoint.sidecars import Sidecars
 from jaxmodels.checkpoint.sources.catalogue import earlier_editions, releases
@@ -138,7 +139,9 @@ def _open_model(
 ) -> Checkpoint:
     sidecars, settings = _sidecars_and_settings(location, config, tokenizer)
     if (location.folder / RUN_FILE).is_file():
-        return _open_run(blank_model(name, sidecars, settings, location.origin), location.tensors(""), weights)
+        trained, user_heads = split_user_heads(location.tensors(""))
+        run = _open_run(blank_model(name, sidecars, settings, location.origin), trained, weights)
+        return replace(run, user_heads=user_heads)
     has_config = bool(config) or "model_type" in settings
     model = recognise(name, location, sidecars, settings, has_config, tower)
     if sidecars.are_of_fine_weights:

@@ -27,6 +27,7 @@ def convert(
         )
     if checkpoint.has_adapters:
         raise InputError(f"{checkpoint.name} has LoRA adapters. Use `jaxmodels export`, which can merge them.")
+    checkpoint.warn_of_user_heads("the converted model")
     sources = sources_to_write(checkpoint, checkpoint.variables(checkpoint.parts), to, table)
     if to == "gguf":
         tensors = save_gguf(checkpoint, sources, out, dtype, None)

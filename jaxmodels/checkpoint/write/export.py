@@ -47,6 +47,7 @@ def export_as(
             '--type goes with --to gguf (`type` goes with to="gguf" in Python). Give that, or leave it out.'
         )
     model = replace(opener(), thinking_in_template=True)
+    model.warn_of_user_heads("the export")
     if model.steps and model.steps["step"] < model.steps["steps"]:
         log.warning("These are the weights of step %s of %s.", model.step_in_words, model.name)
     if to == "gguf":

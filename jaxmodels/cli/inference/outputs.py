@@ -19,8 +19,8 @@ from jaxmodels.results import is_result, write_result
 
 batch_size_flag = click.option("--batch-size", type=COUNT, help="For a folder.  [default: 1 a CPU, 8 an accelerator]")
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
-_VIDEO_SUFFIXES = (".mp4", ".mov", ".webm", ".mkv", ".avi")
-_FILE_SUFFIXES = (*_VIDEO_SUFFIXES, ".gif", ".npy", ".json", ".ply", *PICTURE_SUFFIXES)
+VIDEO_SUFFIXES = (".mp4", ".mov", ".webm", ".mkv", ".avi")
+_FILE_SUFFIXES = (*VIDEO_SUFFIXES, ".gif", ".npy", ".json", ".ply", *PICTURE_SUFFIXES)
 
 
 def picture_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -58,7 +58,7 @@ def open_inputs(
 
 def open_pictures(image: Path | None, video: Path | None, *outputs: Path | None) -> InputFiles:
     """Opens what `picture_flags` name."""
-    if image and image.suffix.lower() in _VIDEO_SUFFIXES:
+    if image and image.suffix.lower() in VIDEO_SUFFIXES:
         raise InputError(f"{image} is a video. Give it as --video.")
     if image and not video:
         return open_inputs(image, *outputs)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from jaxmodels.data.batches.media_groups import kind_of
 from jaxmodels.data.examples.shapes import MediaShapes
 from jaxmodels.data.examples.tokens import TokenExample
 
@@ -37,6 +38,11 @@ class TokenBatch(NamedTuple):
     def mask(self) -> Any:
         """True at each position whose next token is a target."""
         return self.targets >= 0
+
+    @property
+    def media_kinds(self) -> dict[str, str]:
+        """The kind of each group of media."""
+        return {group: kind_of(group) for group in self.media}
 
     def with_target_places(self, room: int) -> Self:
         """Lists `room` places of each row, which cover its targets. The model's last layers compute only those."""

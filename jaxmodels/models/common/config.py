@@ -58,6 +58,8 @@ class LanguageConfig(ModelConfig):
     hidden_size: int
     """The decoder's hidden size, which the towers need even when they are loaded without it."""
     decoder: DecoderConfig | None
+    placeholder_ids: tuple[int, ...] = field(default=(), kw_only=True)
+    """The ids whose places soft tokens fill, which stay known when the towers are not loaded."""
 
 
 def head_counts(settings: Settings, heads: int | None, kv_heads: int | None) -> tuple[int, int]:

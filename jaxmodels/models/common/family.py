@@ -17,6 +17,7 @@ Tensors = dict[str, LazyTensor]
 LANGUAGE_NEEDS = {
     "generate": ("decoder",),
     **{kind: (tower,) for kind, tower in TOWER_OF.items()},
+    "text": ("decoder",),
     "finetune": ("decoder",),
 }
 

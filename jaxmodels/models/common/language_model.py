@@ -1,16 +1,18 @@
 """The base class of the language models, with what generation, scoring and training need from them."""
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
+from jax.typing import ArrayLike
 
+from jaxmodels.errors import InputError
 from jaxmodels.layers.attention.cache import DeltaCache, KVCache, LayerInputs, LayerState
 from jaxmodels.layers.attention.delta_net import DeltaNet
 from jaxmodels.layers.attention.grouped_query import Attention
@@ -24,8 +26,16 @@ from jaxmodels.layers.projection.embedder import Embedder
 from jaxmodels.layers.projection.token_rows import token_rows_of
 from jaxmodels.layers.specs import AttentionSpec
 from jaxmodels.layers.token_blocks import count_blocks, map_blocks, with_dropout_at
+from jaxmodels.models.common.batches import (
+    MediaBatch,
+    Sequences,
+    check_batch,
+    check_tokens,
+    one_to_a_row,
+    with_row_axis,
+)
 from jaxmodels.models.common.config import DecoderConfig, LanguageConfig
-from jaxmodels.parallel.sharding import constrain_tokens, on_weights_mesh, pieces_per_row
+from jaxmodels.parallel.sharding import constrain, constrain_tokens, on_weights_mesh, pieces_per_row
 
 # While all the MLPs together have no more activations than this, the matmuls' results take about a gigabyte, and the
 # default remat keeps them.
@@ -94,18 +104,26 @@ class LanguageModel(nnx.Module):
     after_layers: tuple[str, ...] = ("head",)
     """The names of the modules that come after the last layer, and so run only on the targets."""
 
-    @on_weights_mesh
-    def __call__(self, tokens: Array, positions: Array | None = None, soft: SoftTokens | None = None) -> Array:
-        """Returns float32 logits [B, T, V] for tokens [B, T].
+    def __call__(
+        self, tokens: ArrayLike | Sequences, positions: ArrayLike | None = None, soft: SoftTokens | None = None
+    ) -> Array:
+        """Returns float32 logits [B, T, V] for tokens [B, T], or for a `Batch`, whose media go through the towers.
 
         Positions count from 0 by default. Give -1 for padding, and start again at 0 to pack another example.
+        Under `vmap`, a row may come without the axis B.
         """
-        tokens = jnp.asarray(tokens)
-        chex.assert_rank(tokens, 2)
-        if positions is None:
-            positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-        chex.assert_equal_shape([tokens, positions])
-        return self.logits(self.hidden_states(tokens, jnp.asarray(positions), soft, None).hidden)
+        return _logits(self, *self._checked(tokens, positions, soft), soft)
+
+    def states_at(self, layer: int, tokens: ArrayLike | Sequences, positions: ArrayLike | None) -> Array:
+        """Returns one of transformers' `hidden_states`, [B, T, D], for what `__call__` takes."""
+        inputs = self._checked(tokens, positions, None)
+        count = len(self.layers) + 1
+        if not isinstance(layer, int | np.integer) or not -count <= layer < count:
+            raise InputError(
+                f"`layer` is {layer}. Give 0 for the embeddings, up to {count - 1} or -1 for the last layer. "
+                "Under `jit`, it must be static."
+            )
+        return _states_after(int(layer) % count)(self, *inputs, None)
 
     @abc.abstractmethod
     def embed(self, tokens: Array, positions: Array, soft: SoftTokens | None) -> tuple[Array, LayerInputs]:
@@ -135,10 +153,7 @@ class LanguageModel(nnx.Module):
         """Runs the layers that need every token, which makes all the keys and values, or else all the layers."""
         layers = self.layers
         depth = len(layers) if all_layers else self.trunk_depth
-        with jax.named_scope("embedding"):
-            x, inputs = self.embed(tokens, positions, soft)
-        if execution().float16_products:
-            x = x.astype(jnp.float32)
+        x, inputs = self._first_input(tokens, positions, soft)
         layer_caches = cache or (None,) * len(layers)
         states = [LayerState(layer_caches[index], None) for index in range(len(layers))]
         x = self._run_layers(layers[:depth], 0, x, inputs, states, has_cache=cache is not None)
@@ -181,6 +196,35 @@ class LanguageModel(nnx.Module):
         """Runs a tower on what the family's processor prepared, and returns soft tokens [B, placeholders, D]."""
         return getattr(self, f"encode_{kind}")(*arrays)
 
+    def encode_text(self, tokens: Array, positions: Array) -> Array:
+        """Runs the decoder as a tower, which is how `embed` reads a text."""
+        return self.hidden_states(tokens, positions, None, None).hidden
+
+    def unpack(self, batch: Sequences) -> tuple[Array, Array, SoftTokens | None]:
+        """Runs the towers on a batch's media, and returns the tokens, positions and soft tokens of its sequences."""
+        soft = None
+        max_frame_tokens = 0
+        for group, arrays in batch.media.items():
+            kind = batch.media_kinds[group]
+            with jax.named_scope(f"{kind}_tower"):
+                all_frames = [constrain(array.reshape(-1, *array.shape[2:])) for array in arrays]
+                encoded = self.encode(kind, *all_frames)
+            if kind != "audio":
+                max_frame_tokens = max(max_frame_tokens, encoded.shape[1])
+            encoded = constrain(encoded.reshape(len(batch.tokens), -1, *encoded.shape[1:]))
+            frames, tokens = jnp.unstack(batch.soft_token_indices[group], axis=-1)
+            # Each position picks one soft token of one of its own row's frames.
+            values = jax.vmap(lambda of_row, frame, token: of_row[frame, token])(encoded, frames, tokens)
+            of_group = SoftTokens(constrain_tokens(one_to_a_row(batch, values)), one_to_a_row(batch, frames >= 0))
+            if soft is None:
+                soft = of_group
+            else:
+                soft = SoftTokens(with_soft_tokens(soft.values, of_group), soft.mask | of_group.mask)
+        if soft is not None:
+            rope_offsets = one_to_a_row(batch, batch.rope_offsets)
+            soft = soft._replace(rope_offsets=rope_offsets, max_frame_tokens=max_frame_tokens)
+        return one_to_a_row(batch, batch.tokens), one_to_a_row(batch, batch.positions), soft
+
     @property
     def decoder_config(self) -> DecoderConfig:
         assert self.config.decoder
@@ -200,6 +244,47 @@ class LanguageModel(nnx.Module):
 
     def empty_cache(self, batch: int, length: int) -> Cache:
         return tuple(layer.attn.empty_cache(batch, length, self.dtype) for layer in self.layers)
+
+    def _checked(self, tokens: Any, positions: Any, soft: SoftTokens | None) -> tuple[Any, Any]:
+        """Checks what a user has given, and returns a batch as it is, or else tokens and positions as arrays."""
+        if isinstance(tokens, MediaBatch):
+            raise InputError(
+                f"These are {tokens.kind} inputs for a tower, which `jaxmodels.features` runs. For the decoder, put "
+                "them into the messages of `model.preprocess(prompt=...)`."
+            )
+        if isinstance(tokens, Sequences):
+            if positions is not None or soft is not None:
+                raise InputError("A `Batch` has its own positions. Give it alone.")
+            check_batch(self.config, tokens)
+            return tokens, None
+        # Inside a trace, JAX's conversion would hide the values.
+        tokens, positions = (_as_array(x) for x in (tokens, positions))
+        check_tokens(self.config, tokens, positions, False if soft is None else soft.mask)
+        return tokens, positions
+
+    def _run_to(self, depth: int, tokens: Any, positions: Array | None, soft: SoftTokens | None) -> Array:
+        """Takes what `_checked` returns, and runs the first layers. After the last one comes the final norm."""
+        if isinstance(tokens, Sequences):
+            shape = tokens.tokens.shape
+            tokens, positions, soft = self.unpack(with_row_axis(tokens))
+        else:
+            shape = tokens.shape
+            if positions is None:
+                positions = jnp.broadcast_to(jnp.arange(shape[-1]), shape)
+            tokens, positions = (jnp.reshape(x, (-1, shape[-1])) for x in (tokens, positions))
+        layers = self.layers
+        if depth == len(layers):
+            x = self.hidden_states(tokens, positions, soft, None).hidden
+        else:
+            x, inputs = self._first_input(tokens, positions, soft)
+            x = self._run_layers(layers[:depth], 0, x, inputs, [LayerState(None, None)] * depth, has_cache=False)
+            x = x[0] if _batch_axis(x) else x  # Of Gemma 3n's streams, the layers work on the first.
+        return x.reshape(*shape, -1)
+
+    def _first_input(self, tokens: Array, positions: Array, soft: SoftTokens | None) -> tuple[Array, LayerInputs]:
+        with jax.named_scope("embedding"):
+            x, inputs = self.embed(tokens, positions, soft)
+        return x.astype(jnp.float32) if execution().float16_products else x, inputs
 
     def _run_layers(
         self,
@@ -252,6 +337,29 @@ class PlainDecoder(LanguageModel):
     def embed(self, tokens: Array, positions: Array, soft: SoftTokens | None) -> tuple[Array, LayerInputs]:
         x = with_soft_tokens(self.embedder.embed(tokens, self.dtype), soft)
         return x, LayerInputs(positions, rope_positions=positions)
+
+
+@on_weights_mesh
+def _logits(module: LanguageModel, *inputs: Any) -> Array:
+    return module.logits(module._run_to(len(module.layers), *inputs))
+
+
+@functools.cache
+def _states_after(depth: int) -> Callable[..., Array]:
+    """There is a function for each depth, since `on_weights_mesh` traces every argument."""
+
+    @on_weights_mesh
+    @jax.jit
+    def hidden_states(module: LanguageModel, *inputs: Any) -> Array:
+        return module._run_to(depth, *inputs)
+
+    return hidden_states
+
+
+def _as_array(x: Any) -> Any:
+    if x is None or isinstance(x, Array):
+        return x
+    return jnp.asarray(x) if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(x)) else np.asarray(x)
 
 
 def _batch_axis(x: Array) -> int:

@@ -72,7 +72,10 @@ def read_config(settings: Settings) -> Gemma3nConfig:
         decoder = _read_text(settings, tied_head)
         return Gemma3nConfig(decoder.hidden_size, decoder, None, None, text_only=True)
     decoder = _read_text(settings.section("text_config"), tied_head)
-    return Gemma3nConfig(decoder.hidden_size, decoder, _read_vision(settings), _read_audio(settings))
+    vision = _read_vision(settings)
+    audio = _read_audio(settings)
+    placeholder_ids = tuple(tower.tokens.placeholder_id for tower in (vision, audio) if tower)
+    return Gemma3nConfig(decoder.hidden_size, decoder, vision, audio, placeholder_ids=placeholder_ids)
 
 
 def _read_text(text: Settings, tied_head: bool) -> TextConfig:

@@ -81,7 +81,6 @@ class Gemma4Config(LanguageConfig):
     vision: VisionConfig | None
     audio: AudioConfig | None
     picture_placeholder_ids: tuple[int, ...] = ()
-    placeholder_ids: tuple[int, ...] = ()
     text_only: bool = False
     unified: bool = False
 

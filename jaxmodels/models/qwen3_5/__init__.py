@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from jaxmodels.models.common.family import Family, NamingScheme, native_scheme
+from jaxmodels.models.common.family import LANGUAGE_NEEDS, Family, NamingScheme, native_scheme
 from jaxmodels.models.qwen3_5.config import WITH_TOWER, read_config
 from jaxmodels.models.qwen3_5.gguf import GGUF
 from jaxmodels.models.qwen3_5.mmproj import mmproj_table
@@ -21,7 +21,7 @@ QWEN3_5 = Family(
     module="jaxmodels.models.qwen3_5.model:Qwen",
     make_processor=QwenProcessor,
     default_template=Path(__file__).with_name("template.jinja").read_text(),
-    needs={"generate": ("decoder",), "image": ("vision",), "video": ("vision",), "finetune": ("decoder",)},
+    needs={use: parts for use, parts in LANGUAGE_NEEDS.items() if use != "audio"},
     recognise=recognise,
     tower_names={"vision": TOWER_NAMES},
     projector_modules=("vision_encoder.merger_norm", "vision_encoder.merger"),

@@ -59,7 +59,8 @@ def read_config(settings: Settings) -> QwenConfig:
     decoder = _read_text(settings if text_only else settings.section("text_config"), settings)
     has_tower = "vision_config" in settings and not text_only
     vision = _read_vision(settings, decoder.hidden_size) if has_tower else None
-    return QwenConfig(decoder.hidden_size, decoder, vision, text_only)
+    placeholder_ids = vision.placeholder_ids if vision else ()
+    return QwenConfig(decoder.hidden_size, decoder, vision, text_only, placeholder_ids=placeholder_ids)
 
 
 def _read_text(text: Settings, top_level: Settings) -> TextConfig:

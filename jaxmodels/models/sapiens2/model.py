@@ -17,6 +17,7 @@ from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.layers.specs import AttentionSpec
 from jaxmodels.layers.stacked import StackedLayers
 from jaxmodels.layers.variables import Constant, random_weight
+from jaxmodels.models.common.batches import MediaBatch, pixels_of
 from jaxmodels.models.sapiens2.config import BackboneConfig, Sapiens2Config
 from jaxmodels.models.sapiens2.head import Head
 from jaxmodels.parallel.sharding import on_weights_mesh
@@ -86,12 +87,13 @@ class Sapiens2(nnx.Module):
             self.head.classifier.kernel[...] *= 0.01
 
     @on_weights_mesh
-    def __call__(self, pixels: Array) -> Array:
+    def __call__(self, pixels: Array | MediaBatch) -> Array:
         """Returns the head's float32 maps [B, height, width, C] for normalised pixels, such as logits.
 
         Matting's have been through their sigmoid, and a pointmap's fourth channel is the picture's scale. A backbone
         alone returns its tokens.
         """
+        pixels = pixels_of(pixels)
         tokens = self.encode_image(pixels)
         backbone = self.vision_encoder.config
         if not self.config.head:

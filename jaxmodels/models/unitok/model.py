@@ -4,8 +4,9 @@ import math
 
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
+from jaxmodels.models.common.batches import MediaBatch, pixels_of
 from jaxmodels.models.unitok.config import UniTokConfig
 from jaxmodels.models.unitok.quantizer import Quantizer, unit_length
 from jaxmodels.models.unitok.towers import Decoder, Encoder, TextEncoder
@@ -26,9 +27,9 @@ class UniTok(nnx.Module):
             self.logit_scale = nnx.Param(jnp.array(-math.log(0.07), jnp.float32), float32=True)
 
     @on_weights_mesh
-    def __call__(self, pixels: Array) -> Array:
+    def __call__(self, pixels: Array | MediaBatch) -> Array:
         """Returns the picture, rebuilt from its codes."""
-        return self.reconstruct(self.encode(pixels))
+        return self.reconstruct(self.encode(pixels_of(pixels)))
 
     def encode(self, pixels: Array) -> Array:
         return self.quantizer.nearest(self.quantizer.pieces(self.vision_encoder(pixels)))
@@ -40,7 +41,11 @@ class UniTok(nnx.Module):
         return self.quantizer.embedding(self._features(codes))
 
     def encode_image(self, pixels: Array) -> Array:
-        return self.embed_codes(self.encode(pixels))
+        """Returns the embedding of the picture's codes. Its gradient passes straight through their choice."""
+        pieces = self.quantizer.pieces(self.vision_encoder(pixels))
+        # Adding an exact zero keeps the value that `embed_codes` gives.
+        rows = self.quantizer.look_up(self.quantizer.nearest(pieces)) + (pieces - lax.stop_gradient(pieces))
+        return self.quantizer.embedding(self.quantizer.features(rows))
 
     def encode_text(self, ids: Array) -> Array:
         return unit_length(self.text_encoder(ids))

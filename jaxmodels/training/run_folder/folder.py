@@ -265,6 +265,7 @@ class RunFolder:
     def _begin(self, notes: dict[str, Any], files: dict[str, bytes]) -> None:
         settings = self._job.settings | self._fingerprints
         if not self._names:
+            self._model.warn_of_user_heads("the run")
             write_record(self._local, notes, settings)
         note_code(self._local, self._job.code, {name: settings[name] for name in _NAMES_OF_CODE})
         if not self._described_in:

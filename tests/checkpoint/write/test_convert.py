@@ -103,7 +103,7 @@ def test_format_version_1_still_opens(name):
 
 
 def test_a_later_format_version_is_refused(run, convert):
-    (convert(FIXTURES / "llama", "orbax", "native") / "jaxmodels.json").write_text('{"format_version": 3}')
+    (convert(FIXTURES / "llama", "orbax", "native") / "jaxmodels.json").write_text('{"format_version": 99}')
     run("inspect", "--ckpt", convert(FIXTURES / "llama", "orbax", "other").with_name("native")).assert_refused(
         "Upgrade"
     )
