@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmodels.api.batch import Batch, language_model
+from jaxmodels.data.batches.token_batch import TokenBatch
 from jaxmodels.errors import InputError
 from jaxmodels.inputs.media import TOWER_OF
 from jaxmodels.models.common.batches import MediaBatch
@@ -39,7 +40,7 @@ def features(module: nnx.Module, inputs: MediaBatch | Batch) -> Features:
 
     A `MediaBatch` goes through its tower, and a `Batch` through the towers and the decoder.
     """
-    if isinstance(inputs, Batch):
+    if isinstance(inputs, TokenBatch):
         return _masked(hidden_states(module, inputs), jnp.asarray(inputs.positions) >= 0)
     if not isinstance(inputs, MediaBatch):
         raise InputError(f"The inputs are a {type(inputs).__name__}. Give what `model.preprocess` returns.")

@@ -279,4 +279,5 @@ class Model:
     def classify(self, image: ImageSource, labels: Sequence[str], template: str = LABEL_TEMPLATE) -> dict[str, float]:
         """Returns each label's probability, the likeliest first. Each label is put into `template` to be matched."""
         classifier = ZeroShotClassifier(self._runner, labels, template)
-        return classifier.probabilities(self.embed(image=image))
+        (embedding,) = self._runner.embed([self._runner.prepare_media("image", image)])
+        return classifier.probabilities(embedding)

@@ -1,6 +1,7 @@
 """Prepares a user's inputs, one or a list of them, and pads them into a batch of arrays."""
 
 import dataclasses
+import io
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -37,11 +38,14 @@ class Sources(NamedTuple):
         if len(kinds) != 1:
             raise InputError(f"Give exactly one of {', '.join(given)}, with an input or a list of them.")
         (kind,) = kinds
-        if not _is_list_of_inputs(kind, given[kind]):
-            return cls(kind, [given[kind]], are_many=False)
-        if not len(given[kind]):
+        source = given[kind]
+        if isinstance(source, Iterator) and not isinstance(source, io.IOBase):  # Such as what `Path.glob` returns.
+            source = list(source)
+        if not _is_list_of_inputs(kind, source):
+            return cls(kind, [source], are_many=False)
+        if not len(source):
             raise InputError(f"The list for `{kind}` is empty. Give at least one input.")
-        return cls(kind, given[kind], are_many=True)
+        return cls(kind, source, are_many=True)
 
     def prepared(self, prepare: Callable[[Any], Prepared], order: Iterable[int] | None = None) -> Iterator[Prepared]:
         """Prepares the inputs in threads, a little ahead of the reader. An error names the input that has caused it."""

@@ -102,7 +102,12 @@ def test_hidden_states_are_those_of_transformers(family):
     *layers, _ = (f"decoder/{name}" for name in trace["decoder/layers"])
     for depth, name in enumerate(layers, 1):
         states = jaxmodels.hidden_states(module, ids, layer=depth)
-        assert error(np.asarray(states)[trace[f"{name}/rows"]], trace[name]) < TOLERANCE
+        rows = trace[f"{name}/rows"]
+        in_first_stream = rows < len(ids)  # Gemma 3n has four.
+        assert in_first_stream.any()
+        assert error(np.asarray(states)[rows[in_first_stream]], trace[name][in_first_stream]) < TOLERANCE
+    embeddings = module.embedder.embed(ids, module.dtype)
+    assert error(jaxmodels.hidden_states(module, ids, layer=0), embeddings) < TOLERANCE
     logits = module.logits(jaxmodels.hidden_states(module, recorded(family)["token_ids"]))
     assert error(logits, recorded(family)["logits"]) < TOLERANCE
     with pytest.raises(InputError, match=f"up to {len(layers) + 1} or -1"):
@@ -182,6 +187,15 @@ def test_a_stack_of_pictures_is_a_list_and_a_clips_pair_is_not():
     assert jax.eval_shape(tiny("sapiens2").module, pictures).shape[0] == 2
     assert len(tiny("gemma4").preprocess(audio=SHORT_CLIP).values) == 1
     assert len(tiny("gemma4").preprocess(audio=(CLIP, CLIP)).values) == 2
+    assert len(tiny("gemma4").preprocess(audio=iter([CLIP] * 3)).values) == 3
+
+
+def test_inputs_may_share_a_picture_that_pillow_has_not_read_yet(tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 255, (600, 600, 3), np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "noise.png")
+    with Image.open(tmp_path / "noise.png") as picture:
+        shared = tiny("sapiens2").preprocess(image=[picture] * 4)
+    np.testing.assert_equal(shared.values, tiny("sapiens2").preprocess(image=[pixels] * 4).values)
 
 
 def test_bad_inputs_are_refused_with_their_place():

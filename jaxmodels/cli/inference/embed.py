@@ -1,4 +1,5 @@
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from jaxmodels.inputs.pictures.image import picture_files
 from jaxmodels.results import write_result
 
 _AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aif", ".aiff")
-_FILES_IN_FOLDER = {
+_FILES_IN_FOLDER: dict[str, Callable[[Path], list[Path]]] = {
     "image": picture_files,
     "audio": functools.partial(files_in, suffixes=_AUDIO_SUFFIXES, what="clips"),
     "video": functools.partial(files_in, suffixes=(*VIDEO_SUFFIXES, ".gif"), what="videos"),

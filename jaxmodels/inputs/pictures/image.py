@@ -23,6 +23,7 @@ ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 
 PICTURE_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 _PILLOW_LIMIT_LOCK = threading.Lock()
+_LAZY_READING_LOCK = threading.Lock()
 
 
 def open_image(path: str | os.PathLike[str] | bytes, formats: tuple[str, ...] | None = None) -> Image.Image:
@@ -48,6 +49,10 @@ def load_image(source: ImageSource) -> Image.Image:
     source = unwrapped(source)
     try:
         if isinstance(source, Image.Image):
+            # Pillow reads a file when it is first used, and several inputs that threads prepare may share the image.
+            with _LAZY_READING_LOCK:
+                source.load()
+                source.getexif()
             return _upright_rgb(source)
         if isinstance(source, str | os.PathLike | bytes):
             with open_image(source) as image:
