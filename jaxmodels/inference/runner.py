@@ -107,10 +107,13 @@ class Runner:
         last_message = source[-1] if source else None
         ends_with_reply = isinstance(last_message, Mapping) and last_message.get("role") == "assistant"
         prompt = self.prompt(source, raw, await_reply=not ends_with_reply)
-        check_prompt(self.module, prompt)
+        self._check(prompt)
+        return prompt
+
+    def _check(self, prompt: Prompt, room: int = 0) -> None:
+        check_prompt(self.module, prompt, room)
         is_filled = np.isin(np.arange(len(prompt.token_ids)), prompt.placeholders)
         check_tokens(self.module.config, np.array(prompt.token_ids), None, is_filled)
-        return prompt
 
     def embed(self, media: Sequence[Media], batch_size: int = 0, *, quiet: bool = False) -> list[np.ndarray]:
         features = run_frames(self.module, media, self.devices, batch=batch_size, quiet=quiet)
@@ -187,7 +190,7 @@ class Runner:
         """Checks the prompt and the options, and returns a generation for an `Engine`. `number` seeds its sampling."""
         settings = self.generation_defaults.updated(request)
         tools = tools_of(request)
-        check_prompt(self.module, prompt, room=1)
+        self._check(prompt, room=1)
         syntax = syntax or syntax_of(self.tokenizer, has_tools=bool(tools))
         structure = settings.structure
         is_json = structure.schema is not None

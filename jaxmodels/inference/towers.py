@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from flax import nnx
 from jax import Array
@@ -16,7 +15,7 @@ from jaxmodels.inference.compilation import BatchedJit, FlatModule, next_power_o
 from jaxmodels.inputs.media import Media
 from jaxmodels.layers.costs import working_bytes
 from jaxmodels.layers.execution import execution
-from jaxmodels.parallel.sharding import ONE_DEVICE, Devices, memory_of
+from jaxmodels.parallel.sharding import ONE_DEVICE, Devices, bytes_per_device
 from jaxmodels.progress import progress
 
 # The rest is for the KV cache, the results and fragmentation.
@@ -98,13 +97,11 @@ def _stacked(frames: list[_Frame], size: int) -> list[np.ndarray]:
 
 def _frames_that_fit(module: nnx.Module, method: str, frame: Sequence[np.ndarray], devices: Devices) -> int:
     """Returns how many such frames one device has room for beside the weights."""
-    memory = memory_of(devices.mesh.local_devices[0] if devices.mesh else jax.local_devices()[0])
+    memory = devices.memory
     if memory is None:
         return execution().frames
     flat = FlatModule.of(module)
-    on_devices = (array for array in flat.arrays if isinstance(array, jax.Array))  # A user's head may hold others.
-    weight_bytes = sum(array.addressable_shards[0].data.nbytes for array in on_devices)
-    usable_bytes = int(_USABLE_SHARE * (memory - weight_bytes))
+    usable_bytes = int(_USABLE_SHARE * (memory - bytes_per_device(flat.arrays)))
     traced = _apply.jitted.trace(flat, None, [array[None] for array in frame], None, method)
     bytes_per_frame = max(working_bytes(traced.jaxpr.jaxpr), 1)
     return max(usable_bytes // bytes_per_frame, 1)

@@ -197,3 +197,10 @@ def test_the_decoding_loop_keeps_no_wider_copy_of_the_weights(copy_of):
     lowered = passes.decode.jitted.lower(FlatModule.of(module), cache, rows, np.zeros(1, np.int32))
     memory = lowered.compile().memory_analysis()
     assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 2
+
+
+def test_a_raw_prompts_placeholder_without_its_picture_is_refused():
+    model = tiny("gemma4")
+    placeholder = model.tokenizer.token(model.module.config.placeholder_ids[0])
+    with pytest.raises(jaxmodels.InputError, match="placeholder"):
+        model.generate(f"What is {placeholder}?", raw=True)
