@@ -67,7 +67,7 @@ def timed_eval(checkout: Path, *arguments: str) -> tuple[float, dict]:
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, json.loads(output)["metrics"]
 
 
-def evaluation(model: str, other_checkout: str, row_count: str = "64") -> None:
+def evaluation(model: str, other_checkout: str, row_count: str = "100") -> None:
     shared = document(model, TOPICS[0], 1000)
     questions = [f"{shared}\n\nQuestion: What is {number} plus 1?\nAnswer:" for number in range(int(row_count))]
     rows_of = {
