@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from tests.support import FAMILIES, MULTIMODAL, error, recorded, tiny
+from jaxmodels.checkpoint.read.load import abstract_module
+from jaxmodels.checkpoint.read.opening import open_checkpoint
+from jaxmodels.layers.variables import keep_float32, named_variables
+from tests.support import FAMILIES, FIXTURES, MULTIMODAL, error, recorded, tiny
 
 forward = jax.jit(lambda module, ids, positions: module(ids, positions))
 
@@ -21,6 +24,18 @@ def gradients(module, ids, positions, scored):
         return jnp.sum(logprobs[..., 9] * scored)
 
     return jax.grad(loss)(parameters)
+
+
+def test_changing_an_abstract_module_leaves_the_next_one_alone():
+    checkpoint = open_checkpoint(FIXTURES / "llama")
+    arguments = checkpoint.family, checkpoint.config(["decoder"])
+    module = abstract_module(*arguments)
+    before = repr(module)
+    module.layer_0.mlp.linear.add_lora(2, ())
+    keep_float32(module)
+    for variable in named_variables(module).values():
+        variable.set_value(np.zeros(1))
+    assert repr(abstract_module(*arguments)) == before != repr(module)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,8 +1,9 @@
 """Builds a module without allocating it, then streams each variable's slices to their devices."""
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -34,7 +35,13 @@ _SPARE_BYTES = 1 << 30
 
 
 def abstract_module(family: Family, config: ModelConfig) -> Any:
-    return nnx.eval_shape(lambda: family.module_class()(config, rngs=nnx.Rngs(0)))
+    """Returns a module with shapes only, which the caller may change."""
+    return nnx.clone(_traced_module(family.module_class(), config))
+
+
+@functools.lru_cache(maxsize=32)
+def _traced_module(module_class: Callable[..., Any], config: ModelConfig) -> Any:
+    return nnx.eval_shape(lambda: module_class(config, rngs=nnx.Rngs(0)))
 
 
 def load_module(
