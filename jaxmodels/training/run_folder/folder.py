@@ -38,6 +38,7 @@ from jaxmodels.training.run_folder.retention import Best, Retention
 from jaxmodels.training.step.train_step import Arrays, TrainState
 
 _CHUNK_BYTES = 1 << 26
+_SMALL_ARRAY_BYTES = 1 << 22
 _NAMES_OF_CODE = ("reward", "loss")
 
 
@@ -236,13 +237,13 @@ class RunFolder:
         self, step: int, state: TrainState, constants: Arrays, position: dict[str, Any], best: Best | None
     ) -> None:
         """Saves asynchronously. It returns once the arrays are on the host, and training goes on meanwhile."""
-        weights = state.weights | constants
+        weights, optimizer = jax.tree.map(_one_replica_if_small, (state.weights | constants, state.optimizer))
         self._retention.set_best(best)
         retained = {"best": best._asdict() if best else None, "pinned": sorted(self._retention.pinned)}
         chunked = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES), weights)
         items = ocp.args.Composite(
             weights=ocp.args.PyTreeSave(weights, save_args=chunked),
-            optimizer=ocp.args.PyTreeSave(state.optimizer),
+            optimizer=ocp.args.PyTreeSave(optimizer),
             position=ocp.args.JsonSave(position | retained),
         )
         with hosts.failing_together():
@@ -310,3 +311,11 @@ class RunFolder:
                 f"Cannot write to {self.name}: {tensorstore_message(error)[-300:]}. Earlier checkpoints are "
                 "whole. Free some space or mend the permissions, and run the same command to resume."
             ) from error
+
+
+def _one_replica_if_small(array: Any) -> Any:
+    """Orbax has each replica write a slice, and compiles a program for each. That pays only for a large array."""
+    is_small = isinstance(array, jax.Array) and array.nbytes < _SMALL_ARRAY_BYTES
+    if is_small and array.is_fully_replicated and jax.process_count() == 1:
+        return array.addressable_data(0)
+    return array
