@@ -35,6 +35,17 @@ def pytest_unconfigure():
         shutil.rmtree(os.environ["JAXMODELS_CACHE"], ignore_errors=True)
 
 
+def pytest_sessionfinish():
+    """Spares the full collections that pytest and Python make on their way out."""
+    gc.freeze()
+
+
+def pytest_collection_finish():
+    """`.ci/run` gives the workers tcmalloc. The commands that they start keep the allocator that users have."""
+    if "tcmalloc" in os.environ.get("LD_PRELOAD", ""):
+        del os.environ["LD_PRELOAD"]
+
+
 def pytest_runtest_makereport(call):
     """Linux allows a process 65,530 memory mappings, and jax 0.12 takes several for each compiled kernel."""
     mappings = Path("/proc/self/maps")
