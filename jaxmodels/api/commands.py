@@ -9,11 +9,11 @@ from jax.typing import DTypeLike
 from jaxmodels.api.model import Model, load
 from jaxmodels.checkpoint.read.opening import open_checkpoint
 from jaxmodels.checkpoint.sources.locate import PathLike
-from jaxmodels.checkpoint.write.export import export_as
 from jaxmodels.data.sources.opening import Data
 from jaxmodels.data.sources.options import DataOptions
-from jaxmodels.errors import InputError
 from jaxmodels.evaluation.selection import Selection, samples_of, summary_of
+from jaxmodels.exporting import GAP_TOKENS
+from jaxmodels.exporting import export as exporting
 from jaxmodels.files import local_path
 from jaxmodels.formats.tensor import compute_dtype
 from jaxmodels.parallel.gpus import prepare_for_gpus
@@ -33,10 +33,17 @@ def evaluate(model: Model | PathLike, task: str | None = None, *, data: Data = N
     return summary_of(results) | {"samples": samples_of(results)}
 
 
+class ExportPath(type(Path())):  # type: ignore[misc]  # Before Python 3.12, `Path` itself takes no subclass.
+    """The folder or file that `export` has written."""
+
+    gap: dict[str, Any] | None = None
+    """For a lossy export, what the command's JSON has under this name."""
+
+
 def export(
     checkpoint: PathLike,
     *,
-    to: Literal["safetensors", "peft", "gguf"],
+    to: Literal["safetensors", "peft", "gguf", "gguf-lora"],
     out: PathLike,
     type: str | None = None,
     dtype: DTypeLike | None = None,
@@ -44,16 +51,30 @@ def export(
     config: PathLike | None = None,
     tokenizer: PathLike | None = None,
     adapter: PathLike | None = None,
-) -> Path:
-    """Writes a run, or what `Model.save` wrote: merged for transformers, as a PEFT adapter, or as GGUF of a `type`."""
-    if to not in ("safetensors", "peft", "gguf"):
-        raise InputError(
-            f'`to` is {to!r}. Give "safetensors" or "gguf" for the merged model, or "peft" for its adapters.'
-        )
-    folder = local_path(out)
-    export_dtype = None if dtype is None else compute_dtype(dtype)
-    export_as(lambda: open_checkpoint(checkpoint, config, tokenizer, adapter), to, folder, export_dtype, type, quant)
-    return folder
+    data: Data = None,
+    gap_tokens: int = GAP_TOKENS,
+    **options: Any,
+) -> ExportPath:
+    """Writes a run, or what `Model.save` wrote: merged for transformers, as GGUF of a `type`, or as an adapter.
+
+    Returns `out` as a path, whose `gap` says how far a lossy export is from the model that it came from.
+    """
+    prepare_for_gpus()
+    path = local_path(out)
+    result = exporting.export(
+        lambda: open_checkpoint(checkpoint, config, tokenizer, adapter),
+        to,
+        path,
+        dtype=None if dtype is None else compute_dtype(dtype),
+        gguf_type=type,
+        quant=quant,
+        data=data,
+        options=DataOptions.of(**options),
+        gap_tokens=gap_tokens,
+    )
+    written = ExportPath(path)
+    written.gap = dataclasses.asdict(result.gap) if result.gap else None
+    return written
 
 
 def quantize(

@@ -8,7 +8,7 @@ import mmap
 import re
 import statistics
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ from jaxmodels.formats.tensor import (
 )
 
 ARCHITECTURE = "general.architecture"
+TYPE = "general.type"
 TOWERS_ARCHITECTURE = "clip"
 
 _PLAIN = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": BFLOAT16}
@@ -40,6 +41,9 @@ EXPORT_TYPES = ("F16", *BLOCK_TYPES)
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING = 8
 _ARRAY = 9
+
+Quantizer = Callable[[np.ndarray, slice], np.ndarray]
+"""Takes some rows of a tensor as floats, and which rows they are. It returns the bytes of their blocks."""
 
 
 def recognises(head: bytes) -> bool:
@@ -191,8 +195,12 @@ def write_file(
     metadata: Mapping[str, Any],
     tensors: Mapping[str, LazyTensor],
     block_types: Mapping[str, str] | None = None,
+    quantizers: Mapping[str, Quantizer] | None = None,
 ) -> None:
-    """Writes float tensors, holding one in memory at a time. `block_types` has the type of each to quantise."""
+    """Writes float tensors, holding one in memory at a time.
+
+    `block_types` has the type of each to quantise, by plain rounding unless it has one of the `quantizers`.
+    """
     import gguf
 
     names = {dtype: name for name, dtype in _PLAIN.items()}
@@ -219,14 +227,18 @@ def write_file(
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for name, tensor in tensors.items():
-            writer.write_tensor_data(tensor.read() if types[name] in _PLAIN else _quantized(tensor, types[name]))
+            if types[name] in _PLAIN:
+                writer.write_tensor_data(tensor.read())
+            else:
+                writer.write_tensor_data(_quantized(tensor, types[name], (quantizers or {}).get(name)))
     finally:
         writer.close()
 
 
-def _quantized(tensor: LazyTensor, block_type: str) -> np.ndarray:
-    import gguf
-
-    kind = gguf.GGMLQuantizationType[block_type]
-    pieces = (tensor.read_rows(rows.start, rows.stop) for rows in row_blocks(range(tensor.shape[0]), tensor.shape))
-    return np.concatenate([gguf.quantize(piece.astype(np.float32), kind) for piece in pieces])
+def _quantized(tensor: LazyTensor, block_type: str, quantizer: Quantizer | None) -> np.ndarray:
+    pieces = []
+    for rows in row_blocks(range(tensor.shape[0]), tensor.shape):
+        floats = tensor.read_rows(rows.start, rows.stop).astype(np.float32)
+        encoded = quantizer(floats, rows) if quantizer else gguf_blocks.quantize(floats, block_type)
+        pieces.append(encoded.ravel())
+    return np.concatenate(pieces)

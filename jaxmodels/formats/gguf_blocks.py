@@ -1,4 +1,4 @@
-"""The levels, scales and offsets inside GGUF's quantised blocks, which the gguf library gives only multiplied out."""
+"""The levels, scales and offsets inside GGUF's quantised blocks, which the gguf library keeps to itself."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -128,3 +128,40 @@ DECODERS = {
         _no_offset(8),
     ),
 }
+
+# The bits of a level in each type that is written. Those without an offset hold levels on both sides of zero.
+_BITS = {"Q4_0": 4, "Q4_1": 4, "Q5_0": 5, "Q5_1": 5, "Q8_0": 8}
+
+
+def quantize(floats: np.ndarray, block_type: str) -> np.ndarray:
+    """Returns the bytes of llama.cpp's plain rounding, whose levels span each block."""
+    import gguf
+
+    return gguf.quantize(floats, gguf.GGMLQuantizationType[block_type])
+
+
+def dequantize(encoded: np.ndarray, block_type: str) -> np.ndarray:
+    import gguf
+
+    return gguf.dequantize(encoded, gguf.GGMLQuantizationType[block_type])
+
+
+def encode(floats: np.ndarray, block_type: str, scale: np.ndarray, offset: np.ndarray) -> np.ndarray:
+    """Returns the bytes of blocks [N, 32], rounded with this scale [N, 1], and this offset if the type has one."""
+    bits = _BITS[block_type]
+    blocks = np.zeros(len(floats), DECODERS[block_type].fields)
+    blocks["d"] = scale
+    zero_level = 2 ** (bits - 1)
+    if "m" in (blocks.dtype.names or ()):
+        blocks["m"] = offset
+        floats = floats - blocks["m"]
+        zero_level = 0
+    steps = np.divide(floats, blocks["d"], out=np.zeros_like(floats), where=blocks["d"] != 0)
+    levels = (np.rint(np.nan_to_num(steps)) + zero_level).clip(0, 2**bits - 1).astype(np.uint8)
+    if bits == 8:
+        blocks["low"] = levels ^ 128  # Two's complement.
+    else:
+        blocks["low"] = (levels[:, :16] & 15) | (levels[:, 16:] << 4)
+    if bits == 5:
+        blocks["high"] = np.packbits(levels >> 4, axis=1, bitorder="little")
+    return blocks.view(np.uint8).reshape(len(floats), -1)

@@ -37,3 +37,9 @@ def importance_from(observer: Observer, module: nnx.Module) -> dict[str, np.ndar
         all_layers = importance.setdefault(path, np.ones((*einsum.stack_shape, *shape), np.float32))
         all_layers[layer] = sums.reshape(shape) / max(sums.mean(), 1e-30) + _LEAST_SHARE
     return importance
+
+
+def by_weight(importance: dict[str, np.ndarray], module: nnx.Module) -> dict[str, np.ndarray]:
+    """Puts each projection's array under the name of its weight."""
+    einsums = named(module, Einsum)
+    return {f"{path}.{einsums[path].weight_name}": values for path, values in importance.items()}

@@ -17,31 +17,28 @@ from jaxmodels.checkpoint.read.load import announce_weight_types, module_and_sou
 from jaxmodels.checkpoint.read.variables import VariableSource
 from jaxmodels.checkpoint.write.save import require_new_folder, save
 from jaxmodels.data.checking import check_again, read_checked
-from jaxmodels.data.rows.forms import conversation, has_plain_text, plain_text, template_variables
 from jaxmodels.data.rows.row import Row
 from jaxmodels.data.rows.turns import Turn
 from jaxmodels.data.sources.opening import Data, open_rows
 from jaxmodels.data.sources.options import DataOptions
 from jaxmodels.errors import InputError
 from jaxmodels.inference.runner import Runner
-from jaxmodels.inference.session import DecodeSession, check_prompt
+from jaxmodels.inference.session import DecodeSession
 from jaxmodels.inference.towers import run_frames
 from jaxmodels.inputs.media import TOWER_OF, Media
-from jaxmodels.inputs.prompt import Prompt, content_parts, user_turn
+from jaxmodels.inputs.prompt import content_parts
 from jaxmodels.layers.projection.einsum import Einsum
 from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES, Int4Weight, Int8Weight, QuantizedWeight
 from jaxmodels.layers.specs import Quant
 from jaxmodels.layers.variables import named
 from jaxmodels.progress import progress
 from jaxmodels.quantization.calibrate import calibrate, range_sources
-from jaxmodels.quantization.importance import importance_from, importance_observer
+from jaxmodels.quantization.examples import CalibrationRow, prompt_of, read_example, windows_of
+from jaxmodels.quantization.importance import by_weight, importance_from, importance_observer
 from jaxmodels.quantization.observe import Observer
 
 REPORT_FILE = "quantization.json"
-_TEXT_WINDOW = 1024
 _QUANT_OF_BITS: dict[int, Quant] = {4: "int4", 8: "int8"}
-
-CalibrationRow = tuple[Row, list[Turn]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,17 +60,6 @@ class _Study(NamedTuple):
     report: list[LayerReport]
 
 
-def _read_example(row: Row) -> list[Turn]:
-    if has_plain_text(row):
-        text = plain_text(row)
-        turns = [dict(user_turn(text))] if text else []
-    else:
-        turns = conversation(row)
-        template_variables(row)
-    row.finish()
-    return turns
-
-
 def quantize_on(
     open_model: Callable[[], Checkpoint],
     data: Data,
@@ -88,7 +74,7 @@ def quantize_on(
         raise InputError(f"bits is {bits!r}. Give 4 or 8.")
     require_new_folder(out)
     rows = open_rows(data, options)
-    examples = read_checked(rows, _read_example, limit)
+    examples = read_checked(rows, read_example, limit)
     checkpoint = open_model()
     if checkpoint.quantized_type:
         raise InputError(
@@ -97,7 +83,7 @@ def quantize_on(
     if checkpoint.has_adapters:
         raise InputError(f"{checkpoint.name} has LoRA adapters. Merge them with `export --to safetensors` first.")
     runner = Runner(checkpoint, dtype, quant="clamp")
-    check = _prompt if "generate" in checkpoint.uses else _media
+    check = prompt_of if "generate" in checkpoint.uses else _media
     examples = check_again(rows, [(row, turns) for row, turns in examples if turns], functools.partial(check, runner))
     quant = _QUANT_OF_BITS[bits]
     ranges, importance, report = _study(runner, examples, QUANTIZED_TYPES[quant])
@@ -139,8 +125,7 @@ def _study(runner: Runner, examples: Sequence[CalibrationRow], wanted_type: type
         error = (squared_error / max(squared_output, 1e-30)) ** 0.5
         ranges = origin_of_ranges.get(path, "none")
         report.append(LayerReport(name, ranges, clipped_input / calls, clipped_output / calls, error))
-    by_weight = {f"{path}.{einsums[path].weight_name}": values for path, values in importance.items()}
-    return _Study(range_sources(runner.module, calibrated), by_weight, report)
+    return _Study(range_sources(runner.module, calibrated), by_weight(importance, runner.module), report)
 
 
 def _run_on(examples: Sequence[CalibrationRow], module: Any, runner: Runner, label: str) -> None:
@@ -149,8 +134,8 @@ def _run_on(examples: Sequence[CalibrationRow], module: Any, runner: Runner, lab
         if "generate" not in uses:
             run_frames(module, _media(runner, row, messages), method="__call__" if "finetune" in uses else None)
             continue
-        prompt = _prompt(runner, row, messages)
-        for window in _windows(prompt, runner.module.decoder_config.max_position_embeddings):
+        prompt = prompt_of(runner, row, messages)
+        for window in windows_of(runner, prompt):
             DecodeSession(module, 1).score([window])
 
 
@@ -182,20 +167,3 @@ def _media(runner: Runner, row: Row, messages: list[Turn]) -> list[Media]:
     parts = [part for message in messages for part in content_parts(message) if part["type"] in TOWER_OF]
     with row.blamed():
         return [runner.prepare_media(part["type"], part[part["type"]]) for part in parts]
-
-
-def _prompt(runner: Runner, row: Row, messages: list[Turn]) -> Prompt:
-    with row.blamed():
-        raw = has_plain_text(row) or runner.tokenizer.template is None
-        prompt = runner.prompt(messages, raw, await_reply=False, variables=template_variables(row))
-        if prompt.media:
-            check_prompt(runner.module, prompt)
-    return prompt
-
-
-def _windows(prompt: Prompt, max_position_embeddings: int) -> list[Prompt]:
-    if prompt.media:
-        return [prompt]
-    ids = prompt.token_ids
-    size = min(_TEXT_WINDOW, max_position_embeddings)
-    return [Prompt(ids[start : start + size]) for start in range(0, len(ids) - 1, size)]

@@ -1,6 +1,6 @@
-"""`export`, the command and the function: a model with its adapters merged, or the adapters alone for PEFT."""
+"""The weights of an export: a model with its adapters merged, or the adapters alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -11,21 +11,29 @@ from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.variables import FLOAT32, VariableSource
 from jaxmodels.checkpoint.sidecars import FORMAT_FILE
 from jaxmodels.checkpoint.write.compatibility import known_to_transformers, warn_of_limits
-from jaxmodels.checkpoint.write.gguf import save_gguf
+from jaxmodels.checkpoint.write.gguf import require_room, save_gguf
+from jaxmodels.checkpoint.write.gguf_adapter import export_gguf_adapter
+from jaxmodels.checkpoint.write.levels import FITTED_TYPES
 from jaxmodels.checkpoint.write.merge import Narrowed, changed_in_bfloat16, merged_variables
 from jaxmodels.checkpoint.write.peft import export_peft
 from jaxmodels.checkpoint.write.save import require_new_folder, save, sources_to_write, table_for
 from jaxmodels.errors import InputError
 from jaxmodels.formats import gguf
-from jaxmodels.formats.tensor import BFLOAT16, QuantizedTensor
+from jaxmodels.formats.tensor import BFLOAT16
 from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES
 from jaxmodels.layers.specs import Quant
 from jaxmodels.progress import log
+
+Weigher = Callable[[Checkpoint], Mapping[str, np.ndarray]]
+"""Runs the model on some data, and returns the importance of each weight's inputs."""
 
 
 class Exported(NamedTuple):
     model: Checkpoint
     tensors: int
+    is_lossy: bool
+    """Whether the files may compute something else than the model does."""
+    gguf_type: str | None = None
 
 
 def export_as(
@@ -35,8 +43,9 @@ def export_as(
     dtype: np.dtype | None,
     gguf_type: str | None,
     quant: Quant | None = None,
+    weigher: Weigher | None = None,
 ) -> Exported:
-    """Refuses a misplaced option before opening, which may download."""
+    """Refuses a misplaced option before opening, which may download. Only a type that needs the `weigher` calls it."""
     if quant in QUANTIZED_TYPES:
         raise InputError(
             f"transformers cannot load {quant} weights of this kind. Use `jaxmodels quantize` for those, "
@@ -50,27 +59,36 @@ def export_as(
     if model.steps and model.steps["step"] < model.steps["steps"]:
         log.warning("These are the weights of step %s of %s.", model.step_in_words, model.name)
     if to == "gguf":
-        tensor_count = _export_gguf(model, out, dtype, gguf_type, quant)
-    elif to == "peft":
-        tensor_count = export_peft(model, out, dtype, quant)
-    else:
-        tensor_count = save_merged(model, out, dtype, quant)
+        return _export_gguf(model, out, dtype, gguf_type, quant, weigher)
+    if to == "safetensors":
+        exported = save_merged(model, out, dtype, quant)
         warn_of_limits(model)
-    return Exported(model, tensor_count)
+        return exported
+    if dtype is not None and dtype != FLOAT32:
+        log.warning("An adapter is small, and is written in float32 whatever --dtype says.")
+    if to == "peft":
+        return Exported(model, export_peft(model, out, quant), _was_trained_on_rounded_base(model))
+    return Exported(model, export_gguf_adapter(model, out, quant), is_lossy=False)
 
 
-def save_merged(checkpoint: Checkpoint, out: Path, dtype: np.dtype | None, quant: Quant | None = None) -> int:
+def save_merged(checkpoint: Checkpoint, out: Path, dtype: np.dtype | None, quant: Quant | None = None) -> Exported:
     sources, dtype = _as_written(checkpoint, merged_variables(checkpoint, quant), dtype)
     if sources.keys() - known_to_transformers(checkpoint):
         log.warning("transformers will ignore this model's clip ranges. They are written, and jaxmodels reads them.")
     is_finely_tuned = dtype == FLOAT32 and bool(changed_in_bfloat16(checkpoint, sources))
     marks = {FORMAT_FILE: {"format_version": 1, "finely_tuned": True}} if is_finely_tuned else {}
-    return len(save(checkpoint, sources | checkpoint.unused_variables(), "safetensors", out, dtype, marks))
+    tensors = save(checkpoint, sources | checkpoint.unused_variables(), "safetensors", out, dtype, marks)
+    return Exported(checkpoint, len(tensors), _is_lossy(checkpoint, sources, dtype, quant))
 
 
 def _export_gguf(
-    checkpoint: Checkpoint, out: Path, dtype: np.dtype | None, gguf_type: str | None, quant: Quant | None
-) -> int:
+    checkpoint: Checkpoint,
+    out: Path,
+    dtype: np.dtype | None,
+    gguf_type: str | None,
+    quant: Quant | None,
+    weigher: Weigher | None,
+) -> Exported:
     """`gguf_type` is one of `EXPORT_TYPES`, in any letter case."""
     require_new_folder(out)
     gguf_type = gguf_type.upper() if gguf_type else None
@@ -79,22 +97,36 @@ def _export_gguf(
     if gguf_type and dtype is not None:
         raise InputError("--type and --dtype both say how to write the weights. Give one of the two.")
     table = table_for(checkpoint, "gguf")
+    require_room(checkpoint, out)
     dtype = np.dtype(np.float16) if gguf_type == "F16" else dtype
     block_type = gguf_type if gguf_type in gguf.BLOCK_TYPES else None
-    is_rounded = checkpoint.quantized_type or any(
-        isinstance(tensor, QuantizedTensor) for tensor in checkpoint.tensors.values()
-    )
-    if block_type and block_type != "Q8_0" and is_rounded:
-        log.warning(
-            "The weights of %s are quantised already, and %s rounds them again. q8_0 or f16 loses the least.",
-            checkpoint.name,
-            block_type.lower(),
-        )
     sources = merged_variables(checkpoint, quant)
     if not block_type:  # A block's levels are not bfloat16 values, so rounding to those first gains nothing.
         sources, dtype = _as_written(checkpoint, sources, dtype)
+    is_lossy = bool(gguf_type) or _is_lossy(checkpoint, sources, dtype, quant)
     sources = sources_to_write(checkpoint, sources, "gguf", table)
-    return len(save_gguf(checkpoint, sources, out, dtype, block_type))
+    importance = weigher(checkpoint) if weigher and block_type in FITTED_TYPES else None
+    tensors = save_gguf(checkpoint, sources, out, dtype, block_type, importance)
+    return Exported(checkpoint, len(tensors), is_lossy, gguf_type)
+
+
+def _was_trained_on_rounded_base(checkpoint: Checkpoint) -> bool:
+    return checkpoint.choose_quant(None) in QUANTIZED_TYPES and not checkpoint.quantized_type
+
+
+def _is_lossy(
+    checkpoint: Checkpoint, sources: Mapping[str, VariableSource], dtype: np.dtype | None, quant: Quant | None
+) -> bool:
+    """Tells whether writing these floats in `dtype`, or else each in its own, changes the model."""
+    if quant and _was_trained_on_rounded_base(checkpoint):
+        return True
+    if any(isinstance(source, Narrowed) for source in sources.values()):
+        return True
+    if dtype == FLOAT32:
+        return False
+    if checkpoint.quantized_type or checkpoint.has_adapters:
+        return True
+    return dtype is not None and any(source.dtype != dtype for source in sources.values() if len(source.shape) > 1)
 
 
 def _as_written(

@@ -37,28 +37,22 @@ from jaxmodels.progress import log
 from jaxmodels.remote import is_url
 
 
-def export_peft(checkpoint: Checkpoint, out: Path, dtype: np.dtype | None = None, quant: Quant | None = None) -> int:
+def export_peft(checkpoint: Checkpoint, out: Path, quant: Quant | None = None) -> int:
     require_new_folder(out)
-    if dtype is not None and dtype != FLOAT32:
-        log.warning("An adapter is small, and is written in float32 whatever --dtype says.")
     if not checkpoint.family.in_transformers:
         raise InputError(f"transformers has no {checkpoint.family.name} model for PEFT to adapt. Use --to safetensors.")
     sources = checkpoint.variables(checkpoint.parts)
     links = checkpoint.family.module_table(checkpoint.full_config)
-    adapters = {link.name.removesuffix(".weight"): factors for link in links if (factors := _factors_of(link, sources))}
+    adapters = {link.name.removesuffix(".weight"): factors for link in links if (factors := factors_of(link, sources))}
     if checkpoint.adapter:
         adapters |= _untrained_factors(checkpoint.adapter)
     if not adapters:
         raise InputError(f"{checkpoint.name} has no LoRA adapters. Use --to safetensors, or train with --lora-rank.")
-    history = _history(checkpoint)
-    saved = _saved_modules(checkpoint, history)
+    history = history_of(checkpoint)
+    saved = saved_modules(checkpoint, history)
     if any(model.run.flag("calibrated", False) for model in history) or checkpoint.quantized_type:
         log.warning("An adapter holds no clip ranges or quantised weights, so PEFT will run this one without them.")
-    if checkpoint.choose_quant(quant) == "int4" and not checkpoint.quantized_type:
-        raise InputError(
-            f"{checkpoint.name} was trained on its base's weights rounded to four bits, and PEFT would apply it to the "
-            "unrounded ones, with other results. Use --to safetensors, or add --quant clamp to accept that."
-        )
+    require_stored_base(checkpoint, quant, "PEFT")
     config = {"peft_type": "LORA", **_task_keys(checkpoint), **_base_keys(history[-1]), **_size_keys(adapters)}
     tensors = {f"{name}.lora_A.weight": factors.a for name, factors in adapters.items()}
     tensors |= {f"{name}.lora_B.weight": factors.b for name, factors in adapters.items()}
@@ -86,13 +80,21 @@ def export_peft(checkpoint: Checkpoint, out: Path, dtype: np.dtype | None = None
     return len(tensors)
 
 
-class _Factors(NamedTuple):
+def require_stored_base(checkpoint: Checkpoint, quant: Quant | None, library: str) -> None:
+    if checkpoint.choose_quant(quant) == "int4" and not checkpoint.quantized_type:
+        raise InputError(
+            f"{checkpoint.name} was trained on its base's weights rounded to four bits, and {library} would apply it "
+            "to the unrounded ones, with other results. Export the merged model, or add --quant clamp to accept that."
+        )
+
+
+class Factors(NamedTuple):
     a: np.ndarray
     b: np.ndarray
     alpha: float
 
 
-def _factors_of(link: Link, sources: Mapping[str, VariableSource]) -> _Factors | None:
+def factors_of(link: Link, sources: Mapping[str, VariableSource]) -> Factors | None:
     """Returns the adapter of one of transformers' modules, which may be one layer or one fused half of an `Einsum`."""
     module, _, leaf = link.variable.rpartition(".")
     if leaf not in ("w", "kernel") or f"{module}.{LORA_A}" not in sources:
@@ -122,16 +124,16 @@ def _factors_of(link: Link, sources: Mapping[str, VariableSource]) -> _Factors |
     # Without a mask, fused projections share the first factor, of which each gets a copy.
     a = as_stored(down[..., used].reshape(-1, rank).T)
     b = as_stored(up[of_half][used].reshape(rank, -1).T)
-    return _Factors(a, b, float(scaling) * rank)
+    return Factors(a, b, float(scaling) * rank)
 
 
-def _untrained_factors(adapter: Adapter) -> dict[str, _Factors]:
+def _untrained_factors(adapter: Adapter) -> dict[str, Factors]:
     """Returns the factors that were merged into their weights on loading, which go out as they came in."""
     untrained = {}
     for factors in adapter.factors:
         if not (factors.on_projection or factors.of_embedding):
             module = factors.link.name.removesuffix(".weight")
-            untrained[module] = _Factors(factors.a.read(), factors.b.read(), factors.scaling * factors.rank)
+            untrained[module] = Factors(factors.a.read(), factors.b.read(), factors.scaling * factors.rank)
     return untrained
 
 
@@ -179,7 +181,7 @@ def _check_tokens(
     )
 
 
-def _size_keys(adapters: Mapping[str, _Factors]) -> dict[str, Any]:
+def _size_keys(adapters: Mapping[str, Factors]) -> dict[str, Any]:
     """Returns the commonest rank and alpha, and those of the modules that have others."""
     keys: dict[str, Any] = {"target_modules": list(adapters)}
     ranks: dict[str, float] = {name: len(factors.a) for name, factors in adapters.items()}
@@ -190,14 +192,14 @@ def _size_keys(adapters: Mapping[str, _Factors]) -> dict[str, Any]:
     return keys
 
 
-def _history(checkpoint: Checkpoint) -> list[Checkpoint]:
+def history_of(checkpoint: Checkpoint) -> list[Checkpoint]:
     """Returns the checkpoint, and each earlier one whose adapters it went on from, back to the one that began them."""
     if checkpoint.run.flag("continues_adapters", False):
-        return [checkpoint, *_history(open_base(checkpoint.run, checkpoint.settings, weights=False))]
+        return [checkpoint, *history_of(open_base(checkpoint.run, checkpoint.settings, weights=False))]
     return [checkpoint]
 
 
-def _saved_modules(checkpoint: Checkpoint, history: list[Checkpoint]) -> list[Whole]:
+def saved_modules(checkpoint: Checkpoint, history: list[Checkpoint]) -> list[Whole]:
     """Returns the tensors of `modules_to_save`, and refuses any other change to the base, which would be lost."""
     if any(model.run.section("settings").values.get("classes") for model in history):
         raise InputError(f"{checkpoint.name} has new classes, which an adapter cannot hold. Use --to safetensors.")
@@ -256,6 +258,7 @@ def _base_keys(first: Checkpoint) -> dict[str, Any]:
         )
     elif base and (name in releases() or Path(name).exists()):
         keys["base_model_name_or_path"] = str(base.sidecars.folder.absolute())
+        log.info("%s names the base by its folder here. Before you share it, put the base's hub id there.", PEFT_FILE)
     else:
         repository, _, commit = name.partition("@")
         keys = {"base_model_name_or_path": repository, "revision": commit or None}

@@ -20,6 +20,8 @@ from jaxmodels.formats.tensor import is_float
 from jaxmodels.progress import log
 
 _SETTINGS_FILE = "tokenizer_config.json"
+# Under these keys, transformers notes where the files lay on the machine that saved them. Nothing reads them back.
+_PATH_KEYS = ("_name_or_path", "name_or_path", "tokenizer_file", "special_tokens_map_file", "vocab_file", "merges_file")
 
 
 def processor_files(checkpoint: Checkpoint) -> dict[str, bytes]:
@@ -55,8 +57,8 @@ def tokenizer_files(checkpoint: Checkpoint) -> dict[str, bytes]:
         files["chat_template.jinja"] = tokenizer.template.text.encode()
     stated = checkpoint.sidecars.settings_in(_SETTINGS_FILE).values
     absent = _absent_settings(checkpoint, stated) if checkpoint.family.generates else {}
-    if absent:
-        files |= json_files({_SETTINGS_FILE: {**stated, **absent}})
+    if absent or _without_paths(stated) != stated:
+        files |= json_files({_SETTINGS_FILE: _without_paths(stated) | absent})
     return files
 
 
@@ -68,6 +70,14 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
     for name, content in files.items():
         with atomic_write(folder / name) as scratch:
             scratch.write_bytes(content)
+
+
+def _without_paths(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_paths(value) if isinstance(value, Mapping) else value
+        for key, value in settings.items()
+        if key not in _PATH_KEYS
+    }
 
 
 def _copied(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, bytes]:
@@ -100,7 +110,7 @@ def write_sidecars(
     format_version: int = 1,
 ) -> None:
     # A quantised export's weights have been read as plain floats.
-    config = dict(checkpoint.settings.updated({}, without=("quantization", "quantization_config")).values)
+    config = _without_paths(checkpoint.settings.updated({}, without=("quantization", "quantization_config")).values)
     if quantization:
         config["quantization"] = config["quantization_config"] = {**quantization._asdict(), "mode": "affine"}
     if dtype is not None and is_float(dtype):
