@@ -35,19 +35,25 @@ def llama_cpp(tool, *arguments):
     return subprocess.run(_command(tool, *arguments), check=True, capture_output=True).stdout
 
 
+def last_logits(file, folder, *flags):
+    """Returns those after AWKWARD_TEXT, and leaves its tokens in the folder."""
+    saving = ("--save-logits", "--logits-output-dir", folder, "--tensor-filter", "none")
+    llama_cpp("debug", "-m", file, "-p", AWKWARD_TEXT, "--no-escape", *saving, *_EXACT, *flags)
+    return np.fromfile(folder / f"llamacpp-{file.stem}.bin", np.float32)
+
+
 def logits_error(plain, kind, folder):
     """Both sides run what llama.cpp quantises `plain` to. Checks the tokens, and returns the last logits' error."""
     file, expanded = folder / f"{kind}.gguf", folder / "expanded.gguf"
     llama_cpp("quantize", plain, file, kind)
     # llama.cpp rounds activations beside quantised weights, so it runs its own expansion of them.
     llama_cpp("quantize", "--allow-requantize", file, expanded, "F32")
-    saving = ("--save-logits", "--logits-output-dir", folder, "--tensor-filter", "none")
-    llama_cpp("debug", "-m", expanded, "-p", AWKWARD_TEXT, "--no-escape", *saving, *_EXACT)
+    theirs = last_logits(expanded, folder)
     model = jaxmodels.load(file, dtype="float32")
     ids = model.tokenizer.encode(AWKWARD_TEXT)
     assert ids == np.fromfile(folder / "llamacpp-expanded-tokens.bin", np.int32).tolist()
     logits = jax.jit(type(model.module).__call__)(model.module, np.array([ids]))[0, -1]
-    return error(logits, np.fromfile(folder / "llamacpp-expanded.bin", np.float32))
+    return error(logits, theirs)
 
 
 @contextlib.contextmanager

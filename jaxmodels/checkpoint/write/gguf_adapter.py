@@ -20,8 +20,9 @@ from jaxmodels.models.common.gguf import constant
 from jaxmodels.models.tables.links import Link, WeightTable
 
 ADAPTER_FILE = "adapter.gguf"
-# llama.cpp multiplies by these directly, and so would load their adapters and never apply them.
-_NEVER_ADAPTED = ("per_layer_model_proj.weight",)
+# llama.cpp multiplies by these directly, and so never applies an adapter to them.
+_NEVER_ADAPTED = ("per_layer_model_proj.weight", "altup_proj.weight", "altup_unembd_proj.weight")
+_USUAL_TARGETS = "q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj"
 
 
 def export_gguf_adapter(checkpoint: Checkpoint, out: Path, quant: Quant | None = None) -> int:
@@ -34,11 +35,6 @@ def export_gguf_adapter(checkpoint: Checkpoint, out: Path, quant: Quant | None =
     sources = checkpoint.variables(checkpoint.parts)
     links = [link for link in table if link.part == "decoder"]
     adapters = {link.name: factors for link in links if (factors := factors_of(link, sources))}
-    if ignored := sorted(adapters.keys() & set(_NEVER_ADAPTED)):
-        raise InputError(
-            f"llama.cpp would ignore the adapter on {ignored[0]}. Use --to gguf, or train with --lora-targets that "
-            "leave it out."
-        )
     # A family may put a matrix's rows or columns in another order, which its factors must follow.
     rows, columns = (in_file_layout(checkpoint, _numbered(links, axis)) for axis in (0, -1))
     alpha = statistics.mode(factors.alpha for factors in adapters.values())
@@ -70,16 +66,16 @@ def _require_only_adapters(checkpoint: Checkpoint, table: WeightTable) -> None:
     lost += [name for name in variables if name.endswith(TOKEN_ROWS)]
     if checkpoint.adapter:
         lost += [factors.link.name for factors in checkpoint.adapter.factors if not factors.on_projection]
-    plain_matrices = {
+    adaptable = {
         link.variable.rpartition(".")[0]
         for link in table
-        if link.part == "decoder" and len(link.stored_shape) == 2 and not link.within
+        if link.part == "decoder" and len(link.stored_shape) == 2 and link.name not in _NEVER_ADAPTED
     }
     adapted = {name.removesuffix(f".{LORA_A}") for name in variables if name.endswith(f".{LORA_A}")}
-    if lost := lost + sorted(adapted - plain_matrices):
+    if lost := lost + sorted(adapted - adaptable):
         raise InputError(
-            f"{checkpoint.name} changes {first_few(lost)}, and a GGUF adapter holds only LoRA on the decoder's plain "
-            "projections. Use --to gguf."
+            f"{checkpoint.name} changes {first_few(lost)}, to which llama.cpp applies no adapter. Use --to gguf for "
+            f"the merged model, or train only the decoder, with --lora-targets {_USUAL_TARGETS}."
         )
 
 

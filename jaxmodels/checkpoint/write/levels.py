@@ -43,7 +43,8 @@ class Spread:
         spans = spans_of(self.shape, region)
         sizes = zip(spans, self.shape, self._source.shape, strict=True)
         places = [np.arange(span.start, span.stop) * few // many for span, many, few in sizes]
-        values = self._source.read(dtype, tuple(slice(place[0], place[-1] + 1) for place in places))
+        source_region = tuple(slice(place[0], place[-1] + 1) for place in places)
+        values = self._source.read(self._source.dtype, source_region).astype(dtype)
         for axis, place in enumerate(places):
             if values.shape[axis] not in (1, len(place)):
                 values = values.take(place - place[0], axis)
