@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from jaxmodels.checkpoint.gguf_types import block_types
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.variables import FLOAT32, VariableSource
 from jaxmodels.checkpoint.sidecars import TOKENIZER_FILES, cached_folder
 from jaxmodels.checkpoint.write.save import stored_tensors
 from jaxmodels.checkpoint.write.sidecars import write_sidecars
-from jaxmodels.errors import InputError, first_few
+from jaxmodels.errors import InputError
 from jaxmodels.files import atomic_write
 from jaxmodels.formats import gguf
 from jaxmodels.formats.tensor import LazyTensor
@@ -21,11 +22,9 @@ from jaxmodels.inputs.text.gguf_tokenizer_writer import tokenizer_metadata
 from jaxmodels.inputs.text.tokenizer import Tokenizer
 from jaxmodels.models.common.family import Tensors
 from jaxmodels.models.common.gguf import SUPPRESSED_IDS
-from jaxmodels.progress import log, progress
+from jaxmodels.progress import progress
 from jaxmodels.settings import Settings
 
-# These lose the most when they are rounded, so they keep eight bits.
-_SENSITIVE = ("token_embd.weight", "output.weight", "per_layer_model_proj.weight")
 _SAMPLE_TEXT = "The river rises in 1987, and it isn't far.\nA café has one table."
 
 
@@ -74,7 +73,7 @@ def save_gguf(
         if not one_file:
             write_sidecars(checkpoint, scratch)
         for name, (metadata, tensors) in files.items():
-            types = _block_types(tensors, gguf_format.float32_names, block_type) if name == "model.gguf" else {}
+            types = block_types(tensors, gguf_format.float32_names, block_type) if name == "model.gguf" else {}
             gguf.write_file(scratch if one_file else scratch / name, metadata, tensors, types)
     return {name: tensor for _, tensors in files.values() for name, tensor in tensors.items()}
 
@@ -89,20 +88,6 @@ def _require_same_tokens(checkpoint: Checkpoint, metadata: dict[str, Any]) -> No
             f"GGUF cannot describe {checkpoint.tokenizer.file}, so the file would give other tokens than the model "
             "knows. Use --to safetensors."
         )
-
-
-def _block_types(tensors: Tensors, float32_names: str, block_type: str | None) -> dict[str, str]:
-    """Returns the type of each matrix to quantise."""
-    if block_type is None:
-        return {}
-    matrices = [
-        name for name, tensor in tensors.items() if len(tensor.shape) > 1 and not re.search(float32_names, name)
-    ]
-    if uneven := [name for name in matrices if tensors[name].shape[-1] % gguf.BLOCK_SIZE]:
-        log.warning(
-            "The rows of %s are no multiple of %d long, so they stay float.", first_few(uneven), gguf.BLOCK_SIZE
-        )
-    return {name: "Q8_0" if name in _SENSITIVE else block_type for name in matrices if name not in uneven}
 
 
 def _prefixed(architecture: str, metadata: dict[str, Any]) -> dict[str, Any]:
