@@ -11,7 +11,7 @@ from jaxmodels.checkpoint.sources.locate import PathLike
 from jaxmodels.data.examples.palette import PaletteSource
 from jaxmodels.data.rows.columns import ColumnMapping
 from jaxmodels.data.sources.opening import Data
-from jaxmodels.layers.specs import Quant
+from jaxmodels.layers.specs import Quant, Ship
 from jaxmodels.parallel.gpus import prepare_for_gpus
 from jaxmodels.training.config.training import JobConfig
 from jaxmodels.training.resuming import config_of_job
@@ -35,6 +35,7 @@ class FinetuneKeywords(TypedDict, total=False):
     add_tokens: str | Sequence[str]
     dtype: DTypeLike
     quant: Quant | None
+    ship: Ship | None
 
     lora_rank: int | None
     lora_alpha: float | None

@@ -5,6 +5,8 @@ from typing import ClassVar, Literal
 
 Quant = Literal["clamp", "fake", "int8", "int4"]
 """The values of `--quant`. Each stands for a `RangeMode`, and the last two for a weight type as well."""
+Ship = Literal["q4_0", "q4_1", "q8_0"]
+"""The values of `--ship`: the GGUF types whose rounding a run can train through."""
 RangeMode = Literal["clamp", "fake", "int8"]
 """What clip ranges do: limit the activations, also round them to 256 levels, or multiply those levels as integers."""
 CLIP_BOUNDS = ("input_min", "input_max", "output_min", "output_max")

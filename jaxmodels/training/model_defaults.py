@@ -31,6 +31,7 @@ def fit_to_model(checkpoint: Checkpoint, config: TrainingConfig) -> tuple[Checkp
     config = _with_trained_parts(checkpoint, config)
     _check_family(checkpoint, config)
     config = _with_quant(checkpoint, config)
+    config = _with_ship(checkpoint, config)
     _check_lora(config)
     if config.weights.add_tokens:
         checkpoint = _with_tokens(checkpoint, config)
@@ -90,6 +91,26 @@ def _with_quant(checkpoint: Checkpoint, config: TrainingConfig) -> TrainingConfi
     weights = config.weights
     quant = checkpoint.choose_quant(weights.quant if weights.was_given("quant") else None)
     return config.replace(weights=weights.replace(quant=quant))
+
+
+def _with_ship(checkpoint: Checkpoint, config: TrainingConfig) -> TrainingConfig:
+    """A run's weights were trained for its own file, so a run that starts from them keeps to that."""
+    weights = config.weights
+    ship = weights.ship or checkpoint.ship
+    if not ship:
+        return config
+    if not (checkpoint.family.generates and checkpoint.family.gguf):
+        raise InputError(f"--ship is for language models, and this is a {checkpoint.family.name} model. Leave it out.")
+    if checkpoint.quantized_type:
+        raise InputError(
+            f"{checkpoint.name} is {checkpoint.quantized_type}, and --ship would round it again. "
+            "Give the float model that it came from."
+        )
+    if weights.quant in QUANTIZED_TYPES:
+        raise InputError(f"--quant {weights.quant} and --ship {ship} both round the weights. Add --quant clamp.")
+    if config.lora.dropout:
+        raise InputError(f"--ship {ship} merges the adapters, which leaves no inputs to drop. Leave out --lora-dropout.")
+    return config.replace(weights=weights.replace(ship=ship))
 
 
 def _check_lora(config: TrainingConfig) -> None:

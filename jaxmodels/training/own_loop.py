@@ -38,6 +38,7 @@ from jaxmodels.training.run_folder.record import model_notes, write_record
 
 def add_lora(runner: Runner, **settings: Any) -> None:
     """Takes keywords of `finetune`, so that it adds the very adapters which that would."""
+    _refuse_shipped(runner)
     if _adapted_paths(runner.module):
         raise InputError("The model has adapters already. Train those, or merge them with `export` and load that.")
     checkpoint, config = fit_to_model(runner.checkpoint, TrainingConfig.of(steps=1, **settings))
@@ -57,6 +58,11 @@ def add_lora(runner: Runner, **settings: Any) -> None:
     }
     for name, array in place(sources, abstract).items():
         variables[name].set_value(array)
+
+
+def _refuse_shipped(runner: Runner) -> None:
+    cure = "Train it on with `finetune`, or `export` it and load that."
+    runner.checkpoint.refuse_if_shipped("your own loop would leave that rounding out", cure)
 
 
 def _adapted_paths(module: nnx.Module) -> set[str]:
@@ -102,6 +108,7 @@ class BatchMaker:
 def save(runner: Runner, out: Path) -> None:
     """Writes the variables that differ from the checkpoint's, as a run of one step, which names that as its base."""
     require_new_folder(out)
+    _refuse_shipped(runner)
     if jax.process_count() > 1:
         raise InputError("`save` works on one host. On several, give your loss to `finetune`, which saves from all.")
     checkpoint = runner.checkpoint

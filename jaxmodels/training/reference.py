@@ -9,7 +9,9 @@ from flax import nnx
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.load import module_and_sources, set_range_mode
 from jaxmodels.checkpoint.read.quantized import check_ranges
+from jaxmodels.checkpoint.read.shipped import Shipped
 from jaxmodels.checkpoint.read.variables import VariableSource
+from jaxmodels.layers.projection.shipping import Rounding
 from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES
 from jaxmodels.layers.specs import range_mode_of
 from jaxmodels.layers.variables import Frozen, dtype_of, named, named_variables
@@ -40,12 +42,19 @@ def make_reference(
     config: TrainingConfig,
     overrides: Mapping[str, VariableSource],
 ) -> ReferenceModel:
-    """Under LoRA, a reference of the same checkpoint is the frozen weights without the new adapters."""
+    """Under LoRA, a reference of the same checkpoint is the frozen weights without the new adapters.
+
+    `--ship` rounds the first model too, or the rounding alone would count as a move away from it. It leaves a teacher
+    as it is, since the student is to learn what the rounding loses.
+    """
     is_first_model = checkpoint is student
+    ship = config.weights.ship if is_first_model else None
     student_quant = config.weights.quant
     quant = student_quant if is_first_model else checkpoint.choose_quant(None)
     parts = [part for part in checkpoint.parts if part in student.parts]
     own_overrides = overrides if is_first_model else None
+    if ship:
+        checkpoint = checkpoint.shipped_as(ship)
     module, sources = module_and_sources(checkpoint, parts, quant, own_overrides, keep_quantized=True)
     check_ranges(sources, checkpoint.name)
     set_range_mode(module, range_mode_of(quant), sources)
@@ -58,6 +67,7 @@ def make_reference(
         differing |= overrides.keys()
     if quant != student_quant and student_quant in QUANTIZED_TYPES:
         differing |= named(model.module, Frozen).keys()  # The student has rounded these in its own way.
+    differing |= {name for name in sources if _rounding(sources[name]) != _rounding(model.sources.get(name))}
     compute_dtype = np.dtype(config.weights.dtype)
     shared = {
         name
@@ -65,3 +75,7 @@ def make_reference(
         if name not in differing and model.dtypes.get(name) == dtype_of(variable, compute_dtype)
     }
     return ReferenceModel(module, {name: source for name, source in sources.items() if name not in shared})
+
+
+def _rounding(source: VariableSource | None) -> Rounding | None:
+    return source.rounding if isinstance(source, Shipped) else None

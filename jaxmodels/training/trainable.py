@@ -8,9 +8,11 @@ from flax import nnx
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.load import announce_weight_types, module_and_sources
+from jaxmodels.checkpoint.read.shipped import file_roundings, has_adapter, shipped_sources
 from jaxmodels.checkpoint.read.variables import FLOAT32, VariableSource
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.formats.tensor import is_float
+from jaxmodels.layers.projection.shipping import Rounding
 from jaxmodels.layers.specs import LORA_A, TOKEN_ROWS
 from jaxmodels.layers.stacked import StackedLayers
 from jaxmodels.layers.variables import Constant, dtype_of, named, named_variables
@@ -28,6 +30,8 @@ class TrainableModel:
     trained: dict[str, str]
     """The part that each trained variable belongs to."""
     dtypes: dict[str, np.dtype]
+    roundings: dict[str, Rounding]
+    """With `--ship`, the weights that each step rounds anew. The file's other ones are rounded as they are loaded."""
 
     @property
     def constants(self) -> list[str]:
@@ -53,14 +57,18 @@ def make_trainable(
     uses_lora = bool(config.lora.rank)
     quant = config.weights.quant
     parts = config.weights.parts
+    ship = config.weights.ship
     if checkpoint.quantized_type and not uses_lora:
         raise InputError(
             f"{checkpoint.name} is {checkpoint.quantized_type}, which cannot be trained. "
             "Add --lora-rank, or give the float model."
         )
     # Only LoRA leaves the base weights frozen, and so lets a file's quantised ones stay quantised.
-    module, sources = module_and_sources(checkpoint, checkpoint.parts, quant, overrides, keep_quantized=uses_lora)
-    announce_weight_types(checkpoint, module, quant, uses_lora)
+    keep_quantized = uses_lora and not ship
+    module, sources = module_and_sources(
+        checkpoint, checkpoint.parts, quant, overrides, keep_quantized=keep_quantized, before_shipping=True
+    )
+    announce_weight_types(checkpoint, module, quant, keep_quantized)
     part_of = part_of_variables(checkpoint, parts)
     if uses_lora:
         adapters = add_adapters(checkpoint, module, config, sources)
@@ -83,7 +91,12 @@ def make_trainable(
         name: FLOAT32 if name in trained else dtype_of(variable, compute_dtype)
         for name, variable in named_variables(module).items()
     }
-    return TrainableModel(module, sources, trained, dtypes)
+    roundings = file_roundings(checkpoint, ship, sources) if ship else {}
+    changing = {name: rounding for name, rounding in roundings.items() if name in trained or has_adapter(name, sources)}
+    sources = shipped_sources(sources, {name: roundings[name] for name in roundings.keys() - changing.keys()})
+    # The file is rounded from the stored values, which the compute dtype may be too narrow for.
+    dtypes |= {name: FLOAT32 for name in changing if sources[name].dtype != compute_dtype}
+    return TrainableModel(module, sources, trained, dtypes, changing)
 
 
 def _saved_modules(checkpoint: Checkpoint, module: nnx.Module, part_of: Mapping[str, str]) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """An opened checkpoint, with its config, its tokenizer and its history. It imports no JAX."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import cast, get_args
@@ -16,7 +16,7 @@ from jaxmodels.errors import InputError
 from jaxmodels.inputs.media import TOWER_OF, Processor
 from jaxmodels.inputs.text.tokenizer import Tokenizer
 from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES
-from jaxmodels.layers.specs import Quant
+from jaxmodels.layers.specs import Quant, Ship
 from jaxmodels.models.common.config import DecoderConfig, LanguageConfig, ModelConfig
 from jaxmodels.models.tables.links import Link
 from jaxmodels.settings import Settings
@@ -62,6 +62,24 @@ class Checkpoint(Inventory):
             return self.run.flag("thinking", False)
         switches = self.sidecars.generation_settings().section(TEMPLATE_DEFAULTS)
         return switches.flag("enable_thinking", False) if "enable_thinking" in switches else None
+
+    @property
+    def ship(self) -> str | None:
+        """For a run with `--ship`: the GGUF type to which its weights are rounded, wherever they are used."""
+        settings = self.run.section("settings")
+        if settings.values.get("ship") is None:
+            return None
+        settings.require_one_of("ship", *get_args(Ship))
+        return settings.text("ship")
+
+    def shipped_as(self, ship: str) -> "Checkpoint":
+        """Returns the model that a run with this `--ship` starts from."""
+        settings = self.run.section("settings").updated({"ship": ship})
+        return replace(self, run=self.run.updated({"settings": settings.values}))
+
+    def refuse_if_shipped(self, reason: str, cure: str) -> None:
+        if self.ship:
+            raise InputError(f"{self.name} was trained to be rounded to {self.ship}, and {reason}. {cure}")
 
     @property
     def needs(self) -> dict[str, tuple[str, ...]]:

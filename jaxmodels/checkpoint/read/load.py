@@ -14,6 +14,7 @@ from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.grouped import grouped_weight
 from jaxmodels.checkpoint.read.host_tables import load_table, move_table_to_host
 from jaxmodels.checkpoint.read.quantized import check_ranges, quantizing_sources, stored_type
+from jaxmodels.checkpoint.read.shipped import file_roundings, shipped_sources
 from jaxmodels.checkpoint.read.variables import FLOAT32, VariableSource
 from jaxmodels.errors import InputError, first_few
 from jaxmodels.formats.tensor import QuantizedTensor
@@ -96,15 +97,19 @@ def module_and_sources(
     importance: Mapping[str, np.ndarray] | None = None,
     *,
     keep_quantized: bool = False,
+    before_shipping: bool = False,
 ) -> tuple[Any, dict[str, VariableSource]]:
     """Returns an abstract module, with the checkpoint's ranges, adapters and weight types, and its sources.
 
     `importance` says for each weight how much its inputs matter, which guides the rounding to four bits. With
     `keep_quantized`, a GGUF or MLX file's quantised weights stay as they are, if they are as narrow as `quant` asks.
+    A run with `--ship` has the weights of its file, or `before_shipping` the floats and adapters that it trains.
     """
     sources: dict[str, VariableSource] = dict(checkpoint.variables(parts))
     of_other_parts = {link.variable for link in checkpoint.table if link.part not in parts}
     sources |= {name: source for name, source in (overrides or {}).items() if name not in of_other_parts}
+    if checkpoint.ship and not before_shipping:
+        sources = shipped_sources(sources, file_roundings(checkpoint, checkpoint.ship, sources))
     module = abstract_module(checkpoint.family, checkpoint.config(parts))
     for path, einsum in named(module, Einsum).items():
         if f"{path}.clip_input_min" in sources and not einsum.clipped:

@@ -25,6 +25,7 @@ def convert(
             f"{checkpoint.name} is {checkpoint.quantized_type}, which only Orbax holds. "
             "Convert the model that it came from."
         )
+    checkpoint.refuse_if_shipped("`convert` would leave that rounding out", "Use `jaxmodels export`.")
     if checkpoint.has_adapters:
         raise InputError(f"{checkpoint.name} has LoRA adapters. Use `jaxmodels export`, which can merge them.")
     sources = sources_to_write(checkpoint, checkpoint.variables(checkpoint.parts), to, table)

@@ -73,6 +73,8 @@ def _export_gguf(
 ) -> int:
     """`gguf_type` is one of `EXPORT_TYPES`, in any letter case."""
     require_new_folder(out)
+    if not gguf_type and dtype is None:
+        gguf_type = checkpoint.ship
     gguf_type = gguf_type.upper() if gguf_type else None
     if gguf_type and gguf_type not in gguf.EXPORT_TYPES:
         raise InputError(f"The GGUF type is {gguf_type}. Give one of {', '.join(gguf.EXPORT_TYPES)}.")
@@ -84,13 +86,15 @@ def _export_gguf(
     is_rounded = checkpoint.quantized_type or any(
         isinstance(tensor, QuantizedTensor) for tensor in checkpoint.tensors.values()
     )
+    if checkpoint.ship:
+        is_rounded = block_type != checkpoint.ship.upper()
     if block_type and block_type != "Q8_0" and is_rounded:
         log.warning(
             "The weights of %s are quantised already, and %s rounds them again. q8_0 or f16 loses the least.",
             checkpoint.name,
             block_type.lower(),
         )
-    sources = merged_variables(checkpoint, quant)
+    sources = merged_variables(checkpoint, quant, block_type)
     if not block_type:  # A block's levels are not bfloat16 values, so rounding to those first gains nothing.
         sources, dtype = _as_written(checkpoint, sources, dtype)
     sources = sources_to_write(checkpoint, sources, "gguf", table)

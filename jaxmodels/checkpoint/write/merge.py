@@ -1,6 +1,5 @@
 """Merges LoRA adapters, new tokens' rows and quantisation scales into plain float weights, as they are read."""
 
-import math
 from functools import cached_property
 
 import numpy as np
@@ -10,9 +9,11 @@ from jaxmodels.checkpoint.read.grouped import grouped_weight
 from jaxmodels.checkpoint.read.load import module_and_sources
 from jaxmodels.checkpoint.read.quantized import dequantized_source, quantizing_sources, stored_type
 from jaxmodels.checkpoint.read.rounding import fits_bfloat16, rounded
+from jaxmodels.checkpoint.read.shipped import for_the_writer
 from jaxmodels.checkpoint.read.variables import FLOAT32, Region, VariableSource, spans_of
 from jaxmodels.checkpoint.read.vocabulary import with_token_rows
 from jaxmodels.formats.tensor import BFLOAT16
+from jaxmodels.layers.projection.lora import weight_change
 from jaxmodels.layers.projection.quantizable import quantizable_weights
 from jaxmodels.layers.projection.weight_types import QUANTIZED_TYPES, Int4Weight, array_names
 from jaxmodels.layers.specs import LORA_A, LORA_MASK, LORA_NAMES, TOKEN_IDS, TOKEN_ROWS, Quant
@@ -41,12 +42,8 @@ class Merged:
     def read(self, dtype: np.dtype, region: Region = ()) -> np.ndarray:
         stacks = len(self._adapter[-1].shape)
         down, up, scaling = (source.read(FLOAT32, region[:stacks]) for source in self._adapter)
-        inputs = down.shape[stacks:-1]
-        outputs = up.shape[stacks + 1 :]
-        rank = down.shape[-1]
-        change = down.reshape(*scaling.shape, -1, rank) @ up.reshape(*scaling.shape, rank, math.prod(outputs))
-        change = (change * scaling[..., None, None]).reshape(*scaling.shape, *inputs, *outputs)
-        change = np.moveaxis(change, tuple(range(stacks, stacks + len(inputs))), self._input_axes)
+        change = weight_change(down, up, stacks, self._input_axes)
+        change *= np.expand_dims(scaling, tuple(range(stacks, change.ndim)))
         spans = spans_of(self.shape, region)
         change = change[(..., *(slice(span.start, span.stop) for span in spans[stacks:]))]  # type: ignore[arg-type]
         return rounded(self._weight.read(FLOAT32, region) + change, dtype, self._name, self.shape, spans)
@@ -64,13 +61,18 @@ class Narrowed:
         return self._source.read(self.dtype, region).astype(dtype)
 
 
-def merged_variables(checkpoint: Checkpoint, quant: Quant | None = None) -> dict[str, VariableSource]:
+def merged_variables(
+    checkpoint: Checkpoint, quant: Quant | None = None, block_type: str | None = None
+) -> dict[str, VariableSource]:
     """Returns the model's variables as plain floats, with any adapters merged onto the weights that they trained on.
 
-    Those are the rounded ones, if the run rounded its base as it loaded it, unless `quant` says otherwise.
+    Those are the rounded ones, if the run rounded its base as it loaded it, unless `quant` says otherwise. A run with
+    `--ship` gives the values of its file, or if they are for that very `block_type`, those that round to them.
     """
     wanted_type = QUANTIZED_TYPES.get(checkpoint.choose_quant(quant))
     module, sources = module_and_sources(checkpoint, checkpoint.parts)
+    if checkpoint.ship and checkpoint.ship.upper() == block_type:
+        sources = for_the_writer(sources)
     for path, owner, name in quantizable_weights(module):
         axes = owner.input_axes()[name]
         rounded_type = None if stored_type(path, sources) else owner.usable_type(name, wanted_type)

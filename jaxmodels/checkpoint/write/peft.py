@@ -43,6 +43,7 @@ def export_peft(checkpoint: Checkpoint, out: Path, dtype: np.dtype | None = None
         log.warning("An adapter is small, and is written in float32 whatever --dtype says.")
     if not checkpoint.family.in_transformers:
         raise InputError(f"transformers has no {checkpoint.family.name} model for PEFT to adapt. Use --to safetensors.")
+    checkpoint.refuse_if_shipped("PEFT would leave that rounding out", "Use --to gguf, or --to safetensors.")
     sources = checkpoint.variables(checkpoint.parts)
     links = checkpoint.family.module_table(checkpoint.full_config)
     adapters = {link.name.removesuffix(".weight"): factors for link in links if (factors := _factors_of(link, sources))}

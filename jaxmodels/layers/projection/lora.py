@@ -4,6 +4,8 @@
 """
 
 import abc
+import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -74,14 +76,25 @@ class Adaptable(nnx.Module):
         """Returns what the adapter adds to the projection's output."""
         if self.lora_dropout:
             x = jnp.where(self._survives_dropout(x.shape), x / (1 - self.lora_dropout), 0)
-        a = self.lora_a[...]
-        b = self.lora_b[...]
-        if self.lora_is_masked:
-            b = b * self.lora_mask[...]
+        a, b, scaling = self._factors()
         low_rank = kept(project(x, a.astype(x.dtype), self.input_letters, f"{self.input_letters}k", x.dtype))
         output_letters = self.weight_letters.replace(self.input_letters, "")
-        scaled_b = (b * self.lora_gain[...]).astype(x.dtype)
+        scaled_b = (b * scaling).astype(x.dtype)
         return project(low_rank, scaled_b, "k", f"k{output_letters}", dtype)
+
+    def take_lora(self) -> tuple[Array, Array, Array]:
+        """Removes the adapter, for a caller that merges it, and returns A, B and the scaling."""
+        factors = self._factors()
+        del self.lora_a, self.lora_b, self.lora_gain
+        if self.lora_is_masked:
+            del self.lora_mask
+        self.lora_rank = 0
+        self.lora_is_masked = False
+        return factors
+
+    def _factors(self) -> tuple[Array, Array, Array]:
+        b = self.lora_b[...]
+        return self.lora_a[...], b * self.lora_mask[...] if self.lora_is_masked else b, self.lora_gain[...]
 
     def _survives_dropout(self, shape: tuple[int, ...]) -> Array:
         key = jax.random.wrap_key_data(self.lora_key[...])
@@ -89,3 +102,14 @@ class Adaptable(nnx.Module):
             return jax.random.bernoulli(key, 1 - self.lora_dropout, shape)
         whole_rows = jax.random.bernoulli(key, 1 - self.lora_dropout, (shape[0], self.lora_row_length, *shape[2:]))
         return take_places(whole_rows, self.lora_places[...])
+
+
+def weight_change(a: Any, b: Any, stacks: int, input_axes: tuple[int, ...]) -> Any:
+    """Multiplies NumPy's or JAX's factors out, into the weight's layout. Their first `stacks` axes count layers."""
+    stack = a.shape[:stacks]
+    inputs = a.shape[stacks:-1]
+    outputs = b.shape[stacks + 1 :]
+    rank = a.shape[-1]
+    change = a.reshape(*stack, -1, rank) @ b.reshape(*stack, rank, math.prod(outputs))
+    change = change.reshape(*stack, *inputs, *outputs)
+    return change.__array_namespace__().moveaxis(change, tuple(range(stacks, stacks + len(inputs))), input_axes)

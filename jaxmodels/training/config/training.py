@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from jaxmodels.errors import InputError
 from jaxmodels.files import local_path
 from jaxmodels.formats.tensor import compute_dtype
-from jaxmodels.layers.specs import Quant
+from jaxmodels.layers.specs import Quant, Ship
 from jaxmodels.settings import split_names
 from jaxmodels.training.config.base import (
     Count,
@@ -68,6 +68,7 @@ class WeightsConfig(Section):
     )
     dtype: Annotated[str, BeforeValidator(lambda dtype: compute_dtype(dtype).name)] = setting("bfloat16")
     quant: Quant = setting("clamp")
+    ship: Ship | None = setting(None, "Train through the rounding of this GGUF type, which `export` then writes.")
 
 
 class LoRAConfig(Section):

@@ -95,6 +95,7 @@ class CompiledStep:
             axis="data" if devices.pmap else None,
             reference=reference.module if reference else None,
             stacks=stacks,
+            roundings=model.roundings,
         )
         self.abstract_state = TrainState(weights, self._abstract_optimizer(weights))
         """As a run's folder holds it, with each weight under its name. The step holds it in `stacks`."""

@@ -4,6 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -31,7 +32,7 @@ class FlopCounter:
 
     def __init__(self, step: TrainStep, weights: Arrays, frozen: Arrays) -> None:
         """The arrays may be abstract."""
-        self._step = step
+        self._step = replace(step, roundings={})  # Merging the decoder's adapters is no part of a tower's work.
         self._weights = weights
         self._frozen = frozen
         self._traced: dict[Any, int] = {}

@@ -1,7 +1,7 @@
 """One optimiser step, written once for jit over a mesh and for pmap."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 
 from jaxmodels.layers.execution import ExecutionOptions, executing
 from jaxmodels.layers.projection.embedder import host_table_of
+from jaxmodels.layers.projection.shipping import Rounding, round_weights
 from jaxmodels.layers.projection.weight_types import Weight
 from jaxmodels.layers.variables import dtype_of, named_variables
 from jaxmodels.training import lora
@@ -84,6 +85,8 @@ class TrainStep:
     options: ExecutionOptions = field(default_factory=ExecutionOptions)
     stacks: LoRAStacks = field(default_factory=LoRAStacks)
     """How `train` holds its state. The other methods take weights by their names."""
+    roundings: Mapping[str, Rounding] = field(default_factory=dict)
+    """The weights that `filled` merges and rounds, for `--ship`."""
 
     @property
     def config(self) -> TrainingConfig:
@@ -147,6 +150,8 @@ class TrainStep:
                 variable.set_value(weights[name].astype(dtype_of(variable, compute_dtype)))
             else:
                 variable.set_value(frozen[name])
+        if self.roundings:
+            round_weights(module, self.roundings, frozen | weights, compute_dtype)
         return module
 
     def filled_reference(self, frozen: Arrays) -> Any:
