@@ -64,7 +64,9 @@ def test_what_llama_cpp_would_lose_is_refused(shaken, run, tmp_path, family, set
 )
 def test_llama_cpp_gives_the_runs_logits(shaken, tmp_path, family):
     base = wider(family, tmp_path / "base")
-    model = jaxmodels.load(folder := shaken(base, lora_targets=TARGETS.get(family, ())), dtype="float32", parts=["decoder"])
+    model = jaxmodels.load(
+        folder := shaken(base, lora_targets=TARGETS.get(family, ())), dtype="float32", parts=["decoder"]
+    )
     ours = jax.jit(type(model.module).__call__)(model.module, np.array([model.tokenizer.encode(AWKWARD_TEXT)]))[0, -1]
     file = as_gguf(base, tmp_path / "gguf")
     adapter = jaxmodels.export(folder, to="gguf-lora", out=tmp_path / "adapter") / "adapter.gguf"

@@ -91,6 +91,8 @@ def _export_gguf(
 ) -> Exported:
     """`gguf_type` is one of `EXPORT_TYPES`, in any letter case."""
     require_new_folder(out)
+    if not gguf_type and dtype is None:
+        gguf_type = checkpoint.ship
     gguf_type = gguf_type.upper() if gguf_type else None
     if gguf_type and gguf_type not in gguf.EXPORT_TYPES:
         raise InputError(f"The GGUF type is {gguf_type}. Give one of {', '.join(gguf.EXPORT_TYPES)}.")
@@ -100,12 +102,18 @@ def _export_gguf(
     require_room(checkpoint, out)
     dtype = np.dtype(np.float16) if gguf_type == "F16" else dtype
     block_type = gguf_type if gguf_type in gguf.BLOCK_TYPES else None
-    sources = merged_variables(checkpoint, quant)
+    if checkpoint.ship and block_type not in (None, "Q8_0", checkpoint.ship.upper()):
+        log.warning(
+            "The weights of %s are trained for %s, and this type rounds them again. Leave out --type.",
+            checkpoint.name,
+            checkpoint.ship,
+        )
+    sources = merged_variables(checkpoint, quant, block_type)
     if not block_type:  # A block's levels are not bfloat16 values, so rounding to those first gains nothing.
         sources, dtype = _as_written(checkpoint, sources, dtype)
     is_lossy = bool(gguf_type) or _is_lossy(checkpoint, sources, dtype, quant)
     sources = sources_to_write(checkpoint, sources, "gguf", table)
-    importance = weigher(checkpoint) if weigher and block_type in FITTED_TYPES else None
+    importance = weigher(checkpoint) if weigher and block_type in FITTED_TYPES and not checkpoint.ship else None
     tensors = save_gguf(checkpoint, sources, out, dtype, block_type, importance)
     return Exported(checkpoint, len(tensors), is_lossy, gguf_type)
 

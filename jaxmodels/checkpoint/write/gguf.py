@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxmodels.checkpoint.gguf_types import block_types
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.variables import FLOAT32, ArraySource, VariableSource
 from jaxmodels.checkpoint.sidecars import TOKENIZER_FILES, cached_folder
@@ -29,8 +30,6 @@ from jaxmodels.settings import Settings
 
 TEXT_FILE = "model.gguf"
 TOWERS_FILE = "mmproj.gguf"
-# These lose the most when they are rounded, so they keep eight bits.
-_SENSITIVE = ("token_embd.weight", "output.weight", "per_layer_model_proj.weight")
 _SAMPLE_TEXT = "The river rises in 1987, and it isn't far.\nA café has one table."
 
 
@@ -79,7 +78,7 @@ def save_gguf(
         if not one_file:
             write_sidecars(checkpoint, scratch)
         for name, (metadata, tensors) in files.items():
-            types = _block_types(tensors, gguf_format.float32_names, block_type) if name == TEXT_FILE else {}
+            types = block_types(tensors, gguf_format.float32_names, block_type) if name == TEXT_FILE else {}
             choosers = _level_choosers(checkpoint, decoder_links, sources, types, importance or {}) if types else {}
             gguf.write_file(scratch if one_file else scratch / name, metadata, tensors, types, choosers)
             _warn_of_second_rounding(checkpoint, choosers)
@@ -125,6 +124,9 @@ def _level_choosers(
     types: Mapping[str, str],
     importance: Mapping[str, np.ndarray],
 ) -> dict[str, LevelChooser]:
+    if checkpoint.ship:  # It was trained and validated under plain rounding.
+        return {}
+
     def laid_out(known: Mapping[str, VariableSource]) -> Tensors:
         if not known:
             return {}
@@ -161,20 +163,6 @@ def _require_same_tokens(checkpoint: Checkpoint, metadata: dict[str, Any]) -> No
             f"GGUF cannot describe {checkpoint.tokenizer.file}, so the file would give other tokens than the model "
             "knows. Use --to safetensors."
         )
-
-
-def _block_types(tensors: Tensors, float32_names: str, block_type: str | None) -> dict[str, str]:
-    """Returns the type of each matrix to quantise."""
-    if block_type is None:
-        return {}
-    matrices = [
-        name for name, tensor in tensors.items() if len(tensor.shape) > 1 and not re.search(float32_names, name)
-    ]
-    if uneven := [name for name in matrices if tensors[name].shape[-1] % gguf.BLOCK_SIZE]:
-        log.warning(
-            "The rows of %s are no multiple of %d long, so they stay float.", first_few(uneven), gguf.BLOCK_SIZE
-        )
-    return {name: "Q8_0" if name in _SENSITIVE else block_type for name in matrices if name not in uneven}
 
 
 def _prefixed(architecture: str, metadata: dict[str, Any]) -> dict[str, Any]:

@@ -30,6 +30,7 @@ def export_gguf_adapter(checkpoint: Checkpoint, out: Path, quant: Quant | None =
     table = table_for(checkpoint, "gguf")
     if not checkpoint.has_adapters:
         raise InputError(f"{checkpoint.name} has no LoRA adapters. Use --to gguf, or train with --lora-rank.")
+    checkpoint.refuse_if_shipped("an adapter would leave that rounding out", "Use --to gguf.")
     _require_only_adapters(checkpoint, table)
     require_stored_base(checkpoint, quant, "llama.cpp")
     sources = checkpoint.variables(checkpoint.parts)
