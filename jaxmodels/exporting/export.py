@@ -83,7 +83,7 @@ def export(
         log.info("The export is written. Measuring its gap, which --gap-tokens 0 skips.")
         with _at_worst_a_warning("The export is whole, but its gap was not measured."), _without_loading_notices():
             sample = samples.for_gap(exported.model)
-            gap = measure_gap(exported.model, open_checkpoint(out), sample, gap_tokens)
+            gap = measure_gap(exported.model, open_checkpoint(out), sample, gap_tokens, exported.gguf_type)
             write_card(gap)
     elif samples.given and not samples.is_weighed:
         log.warning("--data has no effect here. It chooses the levels of q4_0 and q4_1, and measures a lossy export.")

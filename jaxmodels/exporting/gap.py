@@ -6,7 +6,7 @@ logits are made again beside the second's, a few tokens at a time.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
+from jaxmodels.checkpoint.read.opening import open_base
 from jaxmodels.exporting.loading import dtype_for, require_memory, unload
 from jaxmodels.exporting.samples import Sample
 from jaxmodels.inference.compilation import BatchedJit, FlatModule
@@ -33,6 +34,8 @@ _TOKENS_AT_ONCE = 64
 
 @dataclass(frozen=True)
 class Gap:
+    source: str
+    """What the export is compared with."""
     data: str
     tokens: int
     kl: float
@@ -45,8 +48,9 @@ class Gap:
 
     def __str__(self) -> str:
         return (
-            f"On {self.tokens:,} tokens of {self.data}: KL {self.kl:.3g}, {self.top_token_agreement:.1%} of top tokens "
-            f"agree, and perplexity goes from {self.source_perplexity:.4g} to {self.perplexity:.4g}."
+            f"Against {self.source}, on {self.tokens:,} tokens of {self.data}:\n"
+            f"KL {self.kl:.3g}, {self.top_token_agreement:.1%} of top tokens agree, "
+            f"and perplexity goes from {self.source_perplexity:.2f} to {self.perplexity:.2f}."
         )
 
 
@@ -55,7 +59,21 @@ class _States(NamedTuple):
     targets: np.ndarray  # [T]
 
 
-def measure_gap(source: Checkpoint, written: Checkpoint, sample: Sample, tokens: int) -> Gap:
+def _source_of(model: Checkpoint, gguf_type: str | None) -> tuple[Checkpoint, str]:
+    """A run with `--ship` is its file, so the gap worth knowing is from the floats that it stands for."""
+    if not model.ship or model.ship.upper() != gguf_type:
+        return model, "the model that it came from"
+    settings = model.run.section("settings")
+    if settings.values.get("teacher") == f"weights {settings.text('weights')}":
+        return open_base(model.run, model.settings, weights=True), "the model that it was distilled from"
+    unrounded = model.run.updated({"settings": settings.updated({}, without=["ship"]).values})
+    return replace(model, run=unrounded), "the run's weights before rounding"
+
+
+def measure_gap(
+    model: Checkpoint, written: Checkpoint, sample: Sample, tokens: int, gguf_type: str | None = None
+) -> Gap:
+    source, source_name = _source_of(model, gguf_type)
     dtype = dtype_for(source)
     parts = sample.parts_of(source)
     require_memory(source, parts, dtype)
@@ -80,7 +98,8 @@ def measure_gap(source: Checkpoint, written: Checkpoint, sample: Sample, tokens:
             bar.update(min(_TOKENS_AT_ONCE, count - start))
     by_token = require_finite(np.concatenate(columns, axis=1)[:, :count], "logits")
     kl, agreement, source_loss, loss = by_token.mean(axis=1).tolist()
-    return Gap(sample.name, count, max(kl, 0.0), agreement, math.exp(source_loss), math.exp(loss), dtype.name)
+    perplexities = math.exp(source_loss), math.exp(loss)
+    return Gap(source_name, sample.name, count, max(kl, 0.0), agreement, *perplexities, dtype.name)
 
 
 @BatchedJit

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 import jaxmodels
@@ -18,6 +20,6 @@ def shaken(tmp_path, monkeypatch):
     def shaken(base, **settings):
         with_noise_for_steps(monkeypatch)
         usual = {"data": TEXT_ROWS, "out": tmp_path / "run", "lora_rank": 3, "lora_alpha": 5, "train": "decoder"}
-        return jaxmodels.finetune(base, steps=1, mesh="data=1", **usual | settings).out
+        return Path(jaxmodels.finetune(base, steps=1, mesh="data=1", **usual | settings).out)
 
     return shaken

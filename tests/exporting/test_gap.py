@@ -40,6 +40,7 @@ def test_the_gap_is_that_of_the_whole_logits_of_the_written_file(wide, run, tmp_
     forward = jax.jit(lambda module: jax.nn.log_softmax(module(ids[None])[0, :-1]))
     first, second = (np.asarray(forward(model.module)) for model in models)
     assert found == {
+        "source": "the model that it came from",
         "data": "the given data",
         "tokens": 3 * (len(ids) - 1),
         "kl": pytest.approx((np.exp(first) * (first - second)).sum(axis=1).mean(), rel=1e-3),
@@ -51,14 +52,14 @@ def test_the_gap_is_that_of_the_whole_logits_of_the_written_file(wide, run, tmp_
     assert found["kl"] > 1e-4 and found["tokens"] > 64
     assert f"| {found['kl']:.3g} |" in (tmp_path / "out/README.md").read_text()
     shown = run(*command, tmp_path / "short", "--gap-tokens", 1).out
-    assert f"On {len(ids) - 1} tokens of the given data: KL {found['kl']:.3g}, " in shown
+    assert f"on {len(ids) - 1} tokens of the given data:\nKL {found['kl']:.3g}, " in shown
 
 
 @pytest.fixture
 def measured(monkeypatch):
     """The samples on which gaps would have been measured."""
     samples = []
-    monkeypatch.setattr(exporting, "measure_gap", lambda source, written, sample, tokens: samples.append(sample))
+    monkeypatch.setattr(exporting, "measure_gap", lambda model, written, sample, *_: samples.append(sample))
     return samples
 
 
@@ -107,6 +108,16 @@ def test_a_run_is_measured_on_the_rows_that_it_was_validated_on(shaken, measured
     jaxmodels.export(folder, to="safetensors", out=tmp_path / "later")
     assert [sample.name for sample in measured] == ["the run's validation rows", "the bundled text"]
     assert "validation rows cannot be read again" in caplog.text
+
+
+@pytest.mark.parametrize("is_distilled", [False, True])
+def test_a_shipped_run_keeps_its_levels_and_is_compared_with_floats(wide, shaken, tmp_path, is_distilled):
+    folder = shaken(wide, ship="q4_0", **({"objective": "distill", "teacher": wide} if is_distilled else {}))
+    out = jaxmodels.export(folder, to="gguf", out=tmp_path / "out", data=[{"text": TEXT}] * 2)
+    plain = jaxmodels.export(folder, to="gguf", out=tmp_path / "plain", gap_tokens=0)
+    assert (out / "model.gguf").read_bytes() == (plain / "model.gguf").read_bytes()
+    assert out.gap["source"].endswith("distilled from" if is_distilled else "before rounding")
+    assert out.gap["kl"] > 1e-4
 
 
 def test_of_a_preference_the_chosen_reply_is_taken():

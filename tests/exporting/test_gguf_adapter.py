@@ -47,6 +47,7 @@ def test_the_factors_multiply_out_to_the_change_in_each_of_the_files_tensors(sha
     [
         ("llama", {"lora_rank": 0, "lora_alpha": None}, "no LoRA adapters"),
         ("llama", {"add_tokens": ["<new>"]}, "embedder.input_embedding"),
+        ("llama", {"ship": "q8_0"}, "would leave that rounding out"),
         ("llama", {"quant": "int4"}, "--quant clamp"),
         ("qwen3_5_moe", {"lora_targets": "experts"}, "experts"),
         ("gemma4", {}, "per_layer_model_projection, to which llama.cpp applies no adapter"),
@@ -64,9 +65,8 @@ def test_what_llama_cpp_would_lose_is_refused(shaken, run, tmp_path, family, set
 )
 def test_llama_cpp_gives_the_runs_logits(shaken, tmp_path, family):
     base = wider(family, tmp_path / "base")
-    model = jaxmodels.load(
-        folder := shaken(base, lora_targets=TARGETS.get(family, ())), dtype="float32", parts=["decoder"]
-    )
+    folder = shaken(base, lora_targets=TARGETS.get(family, ()))
+    model = jaxmodels.load(folder, dtype="float32", parts=["decoder"])
     ours = jax.jit(type(model.module).__call__)(model.module, np.array([model.tokenizer.encode(AWKWARD_TEXT)]))[0, -1]
     file = as_gguf(base, tmp_path / "gguf")
     adapter = jaxmodels.export(folder, to="gguf-lora", out=tmp_path / "adapter") / "adapter.gguf"
