@@ -66,7 +66,8 @@ def test_the_source_is_the_checkout_an_upload_or_a_url_and_never_an_index(tmp_pa
 @pytest.mark.slow
 @every_notebook
 def test_it_runs_on_a_bundled_model_and_draws(file, tmp_path):
-    shown = outputs(executed(opened(file, **({"STEPS": 20} if file.stem == "fine_tune" else {})), tmp_path))
+    settings = {"fine_tune": {"STEPS": 20}, "ship": {"STEPS": 2, "GAP_TOKENS": 32}}.get(file.stem, {})
+    shown = outputs(executed(opened(file, **settings), tmp_path))
     assert re.fullmatch(r"jax \S+ on cpu\n", shown[0].text)
     assert any("image/png" in output.get("data", {}) for output in shown)
 

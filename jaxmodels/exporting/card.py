@@ -42,7 +42,7 @@ class _Base(NamedTuple):
     hub_licence: str | None = None
 
 
-def model_card(exported: Exported, to: str, usage: str, gap: Gap | None, *, is_weighed: bool) -> ModelCard:
+def model_card(exported: Exported, to: str, commands: list[str], gap: Gap | None, *, is_weighed: bool) -> ModelCard:
     model = exported.model
     base = _base_of(model)
     is_tuned = bool(model.run or model.adapter)
@@ -72,7 +72,8 @@ def model_card(exported: Exported, to: str, usage: str, gap: Gap | None, *, is_w
         to=to,
         gguf_type=exported.gguf_type,
         is_weighed=is_weighed,
-        usage=usage,
+        commands=commands,
+        in_transformers=model.family.in_transformers,
         step=model.steps.get("step"),
         settings={key: _in_words(settings[key]) for key in _SETTINGS if settings.get(key)},
         scores=_scores(model),
@@ -97,6 +98,8 @@ def _base_of(model: Checkpoint) -> _Base:
     """Follows runs and adapters back to the model that the first began with."""
     if model.unadapted:
         return _base_of(model.unadapted)
+    if model.run.section("settings").values.get("from_scratch"):
+        return _Base(licence="none: it was trained from random weights")
     origin = model.run.text("base", "") if model.run else model.origin
     if origin in releases():
         return _of_release(origin, releases()[origin])

@@ -74,7 +74,7 @@ def export(
 
     def write_card(gap: Gap | None) -> None:
         with _at_worst_a_warning("There is no model card."):
-            card = model_card(exported, to, files.usage(), gap, is_weighed=samples.is_weighed)
+            card = model_card(exported, to, files.commands(), gap, is_weighed=samples.is_weighed)
             files.add(CARD_FILE, str(card))
 
     write_card(None)  # Measuring takes long enough to be interrupted.
@@ -141,10 +141,10 @@ class _Files:
             scratch.write_text(text, "utf-8")
         self.written[name] = file
 
-    def usage(self) -> str:
-        """Returns the model card's commands, which are run in the folder of the files."""
+    def commands(self) -> list[str]:
+        """Returns those that run a GGUF export, in the folder of its files."""
         if not self._to.startswith("gguf"):
-            return "This folder is a `--ckpt` for jaxmodels.\n\n```sh\njaxmodels inspect --ckpt .\n```"
+            return []
         model, adapter = self.gguf_names
         command = ["llama-cli", "-m", model]
         if adapter:
@@ -155,8 +155,7 @@ class _Files:
         if MODELFILE in self.written:
             lines.append(shlex.join(["ollama", "create", "my-model", "-f", self.written[MODELFILE].name]))
             lines.append("ollama run my-model")
-        preface = f"Put a GGUF file of the base beside the adapter, as `{model}`.\n\n" if adapter else ""
-        return preface + "```sh\n" + "\n".join(lines) + "\n```"
+        return lines
 
 
 @contextlib.contextmanager
@@ -172,7 +171,7 @@ def _without_loading_notices() -> Iterator[None]:
     """How the weights are held while they are measured says nothing of the export."""
 
     def is_shown(record: logging.LogRecord) -> bool:
-        return record.module not in ("load", "gguf")
+        return record.module not in ("load", "gguf", "gguf_types")
 
     log.addFilter(is_shown)
     try:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
+from jaxmodels.checkpoint.write.gguf import architecture_of
 from jaxmodels.errors import InputError
 from jaxmodels.inference.settings import GenerationSettings
 from jaxmodels.inputs.prompt import PromptBuilder
@@ -67,6 +68,8 @@ def modelfile(checkpoint: Checkpoint, model: str, adapter: str | None = None) ->
     """Takes the names of the files, which lie beside it. Raises `InputError` for a template that it cannot follow."""
     lines = [f"FROM {_path(model)}"]
     if adapter:
+        if architecture_of(checkpoint) != "llama":
+            raise InputError(f"Ollama applies no adapter to {checkpoint.family.name}. --to gguf merges it.")
         lines.append(f"ADAPTER {_path(adapter)}")
     lines += _prompting(checkpoint)
     settings = GenerationSettings.read(checkpoint.sidecars.generation_settings(), checkpoint.decoder_config.vocab_size)
@@ -89,12 +92,14 @@ def _quoted(text: str) -> str:
 
 
 def _prompting(checkpoint: Checkpoint) -> list[str]:
-    if checkpoint.tokenizer.template is None:
-        return ['TEMPLATE "{{ .Prompt }}"']
-    frame = _frame_of(checkpoint)
-    if frame in _BUILT_IN:
+    frame = _frame_of(checkpoint) if checkpoint.tokenizer.template else None
+    if frame and frame in _BUILT_IN:
         renderer, parser = _BUILT_IN[frame]
         return [f"RENDERER {renderer}", f"PARSER {parser}"]
+    if architecture_of(checkpoint) == "gemma4":
+        raise InputError("Ollama prompts every Gemma 4 in the released chat format, which is not this model's.")
+    if frame is None:
+        return ['TEMPLATE "{{ .Prompt }}"']
     lines = [f'TEMPLATE """{_go_template(frame)}"""']
     if frame == _QWEN_WITHOUT_THINKING:
         lines += [

@@ -202,7 +202,8 @@ def wider_model(model, folder):
 
 def test_export_quantises_the_matrices_that_llama_cpp_does(run, tmp_path):
     source = wider_model("gemma4_moe", tmp_path / "source")
-    assert run("export", "--ckpt", source, "--to", "gguf", "--type", "Q8_0", "--out", tmp_path / "out").status == 0
+    flags = ("--to", "gguf", "--type", "Q8_0", "--gap-tokens", 0)
+    assert run("export", "--ckpt", source, *flags, "--out", tmp_path / "out").status == 0
     found, wanted = (values(open_checkpoint(each)) for each in (tmp_path / "out", source))
     errors = {name: error(found[name], wanted[name]) for name in wanted}
     assert errors["layer_0.moe.router.w"] == 0

@@ -140,7 +140,7 @@ def test_what_llama_cpp_cannot_run_is_announced_or_refused(copy_of, tmp_path, ca
 
 def test_export_quantises_all_but_what_llama_cpp_wants_as_floats(run, tmp_path):
     source = wider("qwen3_5_moe", tmp_path / "source")
-    run("export", "--ckpt", source, "--to", "gguf", "--type", "Q8_0", "--out", tmp_path / "out")
+    run("export", "--ckpt", source, "--to", "gguf", "--type", "Q8_0", "--out", tmp_path / "out", "--gap-tokens", 0)
     found, want = (values_of(open_checkpoint(each)) for each in (tmp_path / "out", source))
     errors = {name: error(found[name], want[name]) for name in want}
     assert errors["layer_0.mlp.experts.gating_einsum.w"] > 0 and max(errors.values()) < 0.01

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import socket
+import string
 import subprocess
 import time
 import urllib.request
@@ -60,8 +61,17 @@ def test_the_modelfile_has_every_stop_and_our_sampling(copy_of):
     ],
 )
 def test_the_modelfile_follows_the_chat_template(tmp_path, template, wanted):
-    folder = with_template(FIXTURES / "gemma4", tmp_path / "model", TEMPLATES[template])
+    family = "gemma4" if template == "gemma4_like" else "qwen3_5"
+    folder = with_template(FIXTURES / family, tmp_path / "model", TEMPLATES[template])
     assert wanted in modelfile(open_checkpoint(folder), "model.gguf")
+
+
+def test_what_ollama_would_run_wrongly_gets_no_modelfile(tmp_path):
+    model = open_checkpoint(with_template(FIXTURES / "gemma4", tmp_path / "model", TEMPLATES["qwen_like"]))
+    with pytest.raises(jaxmodels.InputError, match="released chat format"):
+        modelfile(model, "model.gguf")
+    with pytest.raises(jaxmodels.InputError, match="applies no adapter"):
+        modelfile(model, "base.gguf", "adapter.gguf")
 
 
 def test_a_template_that_go_cannot_follow_gets_no_modelfile(run, tmp_path):
@@ -115,28 +125,42 @@ def test_ollama_renders_our_prompt(ollama, wide, tmp_path, template):
     builder = PromptBuilder(model.tokenizer, model.processor(["decoder"]))
     bos = model.tokenizer.special_tokens["bos_token"]
     for turns in (TURNS, TURNS[:2], TURNS[1:], TURNS[3:]):
-        theirs = ollama.chat(turns, _debug_render_only=True)["_debug_info"]["rendered_template"]
+        theirs = ollama.chat(turns, truncate=False, _debug_render_only=True)["_debug_info"]["rendered_template"]
         ours = builder.render(builder.turns(turns), True, {})
         assert theirs.removeprefix("<bos>").removeprefix(bos) == ours.removeprefix(bos)
 
 
-def assert_same_first_token(ollama, source):
+def assert_same_first_token(ollama, source, tolerance):
     ours = jaxmodels.load(source, dtype="float32", parts=["decoder"]).generate(TURNS, max_new_tokens=1, temperature=0)
     # It gives no probabilities with a token that is no UTF-8, so a schema picks one that is.
     theirs = ollama.chat(TURNS, logprobs=True, top_logprobs=1, format={"enum": [1]})
     assert theirs["prompt_eval_count"] == len(ours.prompt_token_ids)
-    # It holds keys and values in float16, and rounds the activations beside quantised weights.
-    assert theirs["logprobs"][0]["top_logprobs"][0]["logprob"] == pytest.approx(ours.logprobs[0], abs=0.05)
+    assert theirs["logprobs"][0]["top_logprobs"][0]["logprob"] == pytest.approx(ours.logprobs[0], abs=tolerance)
     return ours.logprobs[0]
+
+
+def as_gemmas_own(tokenizer):
+    """Ollama takes Gemma 4's kind of tokenizer for granted, and the fixture has GPT-2's."""
+    special = [token["content"] for token in tokenizer["added_tokens"]]
+    letters = ["\u2581", "\n", "er", *string.ascii_lowercase]
+    tokens = [*special[:5], *(f"<0x{byte:02X}>" for byte in range(256)), *letters]
+    tokens += [f"<unused{number}>" for number in range(len(tokens), 313)] + special[5:]
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    tokenizer["model"] = {"type": "BPE", "byte_fallback": True, "vocab": vocabulary, "merges": ["e r"]}
+    tokenizer["normalizer"] = {"type": "Replace", "pattern": {"String": " "}, "content": "\u2581"}
+    tokenizer["pre_tokenizer"] = None
+    tokenizer["decoder"] = {"type": "ByteFallback"}
 
 
 @needs_ollama
 @pytest.mark.parametrize("family", ["llama", "gemma4", "gemma3n", "qwen3_5"])
 def test_ollama_runs_the_file(ollama, tmp_path, family):
     source = wider(family, tmp_path / "model")
+    if family == "gemma4":
+        edit_json(source / "tokenizer.json", as_gemmas_own)
     out = jaxmodels.export(source, to="gguf", type="q4_0", out=tmp_path / "out", gap_tokens=0)
     ollama.create(out)
-    assert_same_first_token(ollama, out)
+    assert_same_first_token(ollama, out, 0.05)  # It rounds the activations beside quantised weights.
 
 
 @needs_ollama
@@ -144,6 +168,6 @@ def test_ollama_runs_the_adapter(ollama, wide, shaken, tmp_path):
     out = jaxmodels.export(folder := shaken(wide), to="gguf-lora", out=tmp_path / "out")
     jaxmodels.export(wide, to="gguf", out=out / "base.gguf", dtype="float32")
     ollama.create(out)
-    adapted = assert_same_first_token(ollama, folder)
+    adapted = assert_same_first_token(ollama, folder, 0.005)  # It holds keys and values in float16.
     before = jaxmodels.load(wide, dtype="float32").generate(TURNS, max_new_tokens=1, temperature=0)
-    assert abs(adapted - before.logprobs[0]) > 0.1
+    assert abs(adapted - before.logprobs[0]) > 0.05

@@ -81,8 +81,8 @@ def test_a_tensor_whose_values_are_changed_is_no_longer_packed(tmp_path):
 @pytest.fixture(scope="module")
 def file(tmp_path_factory):
     folder = tmp_path_factory.mktemp("packed")
-    jaxmodels.export(wider_model("llama", folder / "floats"), to="gguf", type="Q4_0", out=folder / "model.gguf")
-    return folder / "model.gguf"
+    floats = wider_model("llama", folder / "floats")
+    return jaxmodels.export(floats, to="gguf", type="Q4_0", out=folder / "model.gguf", gap_tokens=0)
 
 
 def logits(model):
@@ -125,7 +125,7 @@ def test_lora_trains_on_the_packed_weights_and_a_full_run_on_floats(file, tmp_pa
         weights(jaxmodels.load(tmp_path / run, dtype="float32"))["layer_0.mlp.linear.w"] for run in ("lora", "full")
     ]
     assert [each.dtype for each in held] == [np.uint8, np.float32]
-    jaxmodels.export(tmp_path / "lora", to="safetensors", out=tmp_path / "merged")
+    jaxmodels.export(tmp_path / "lora", to="safetensors", out=tmp_path / "merged", gap_tokens=0)
     base, run, merged = (
         logits(jaxmodels.load(each, dtype="float32")) for each in (file, tmp_path / "lora", tmp_path / "merged")
     )

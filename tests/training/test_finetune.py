@@ -202,7 +202,7 @@ def test_quantisation_aware_training_of_one_tower_moves_it_alone_and_keeps_range
     outcome = run("finetune", "--ckpt", base, "--data", data, "--out", out, "--steps", 2, *flags, "--json")
     assert len(outcome.json["losses"]) == 2
     assert "Training weights of vision" in outcome.err
-    assert run("export", "--ckpt", out, "--to", "safetensors", "--out", tmp_path / "merged").status == 0
+    jaxmodels.export(out, to="safetensors", out=tmp_path / "merged", gap_tokens=0)
     assert run("convert", "--ckpt", out, "--to", "orbax", "--out", tmp_path / "native").status == 0
     before = weights(tiny("gemma4"))
     for folder in (out, tmp_path / "merged", tmp_path / "native"):

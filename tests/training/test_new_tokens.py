@@ -221,7 +221,7 @@ def test_a_quantised_base_grows_and_stays_quantised(shaken, stored, tmp_path):
     base = FIXTURES / ("gemma4" if stored == "gguf" else "llama")  # A GGUF block needs rows of a multiple of 32.
     settings = {}
     if stored == "gguf":
-        base = jaxmodels.export(base, to="gguf", type="q8_0", out=tmp_path / "base")
+        base = jaxmodels.export(base, to="gguf", type="q8_0", out=tmp_path / "base", gap_tokens=0)
     elif stored == "on loading":
         settings = {"quant": "int8"}
     else:

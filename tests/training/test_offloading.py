@@ -95,7 +95,7 @@ def test_nothing_that_is_left_out_passes_through_the_chip_and_the_export_is_whol
     assert "embedder.input_embedding" in placed
     assert TABLE not in placed
     assert all(".clip_" in name for name in placed if "_encoder." in name)
-    exported = jaxmodels.export(run.out, to="safetensors", out=tmp_path / "export")
+    exported = jaxmodels.export(run.out, to="safetensors", out=tmp_path / "export", gap_tokens=0)
     np.testing.assert_equal(load_file(exported / "model.safetensors"), load_file(GEMMA4 / "model.safetensors"))
 
 

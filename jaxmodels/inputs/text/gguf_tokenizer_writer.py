@@ -39,7 +39,8 @@ def tokenizer_metadata(tokenizer: Tokenizer, vocab_size: int, stop_ids: set[int]
     filled = [pieces.get(number) or _Piece(f"[PAD{number}]", -1e9, UNUSED) for number in range(vocab_size)]
     values["tokens"] = [piece.token for piece in filled]
     values["token_type"] = [USER_DEFINED if piece.token in GEMMA4_MARKERS else piece.kind for piece in filled]
-    values["add_bos_token"] = tokenizer.bos_id is not None
+    # For Gemma 4's kind, llama.cpp adds a BOS whatever this says, and Ollama would add one to its prompt's own.
+    values["add_bos_token"] = tokenizer.bos_id is not None and values["model"] != GEMMA4
     if values["model"] == "llama":
         values["scores"] = [piece.score for piece in filled]
 

@@ -181,7 +181,7 @@ def test_an_adapter_names_a_hub_base_and_its_commit_apart_and_brings_the_tokeniz
     assert wanted.items() <= adapter_config(adapter).items()
     # With a config.json, transformers would take the folder for the base itself.
     assert {file.name for file in adapter.iterdir()} == {
-        *("adapter_config.json", "adapter_model.safetensors"),
+        *("README.md", "adapter_config.json", "adapter_model.safetensors"),
         *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
     }
 
@@ -326,7 +326,7 @@ def test_a_run_goes_to_gguf_in_one_command_with_a_choice_of_type(adapted, run, t
         return error(open_checkpoint(out).variables(["decoder"])[name].read(FLOAT32), merged[name].read(FLOAT32))
 
     assert run(*export, tmp_path / "plain", "--dtype", "float32").status == 0
-    outcome = run(*export, tmp_path / "small", "--type", "q4_0")
+    outcome = run(*export, tmp_path / "small", "--type", "q4_0", "--gap-tokens", 0)
     assert "stay float" in outcome.err
     assert error_of("layer_0.attn.q_einsum.w", tmp_path / "plain") == 0
     assert 0.05 < error_of("layer_0.attn.q_einsum.w", tmp_path / "small") < 0.12

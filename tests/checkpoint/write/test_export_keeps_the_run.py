@@ -26,7 +26,7 @@ def finetune(tmp_path):
 
 
 def export(source, tmp_path, to="safetensors", **options):
-    return jaxmodels.export(source, to=to, out=tmp_path / "-".join([to, *options.values()]), **options)
+    return jaxmodels.export(source, to=to, out=tmp_path / "-".join([to, *options.values()]), gap_tokens=0, **options)
 
 
 def flat(arrays, names):

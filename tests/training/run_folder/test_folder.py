@@ -63,7 +63,7 @@ def test_a_deep_base_replaced_by_its_merged_export_is_noticed(finetune, base, ou
     save_file(tensors, base / "model.safetensors")
     edit_json(base / "config.json", lambda config: config.update(num_hidden_layers=16))
     finetune()
-    assert run("export", "--ckpt", out, "--to", "safetensors", "--out", tmp_path / "merged").status == 0
+    jaxmodels.export(out, to="safetensors", out=tmp_path / "merged", gap_tokens=0)
     shutil.copy(tmp_path / "merged/model.safetensors", base)
     with pytest.raises(InputError, match="no longer the model"):
         jaxmodels.load(out)
