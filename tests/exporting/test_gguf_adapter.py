@@ -14,7 +14,7 @@ from tests.support import FIXTURES, error, swept
 
 # Every default target that llama.cpp adapts.
 GEMMA_TARGETS = "q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj,per_layer_input_gate,per_layer_projection"
-TARGETS = {"gemma4": GEMMA_TARGETS, "gemma3n": f"{GEMMA_TARGETS},linear_left,linear_right,modality_router"}
+TARGETS = {"gemma4": GEMMA_TARGETS, "gemma3n": f"{GEMMA_TARGETS},linear_left,linear_right"}
 
 
 def as_gguf(source, out):

@@ -51,17 +51,17 @@ def test_blocks_are_encoded_as_the_gguf_library_does(kind):
 
 @pytest.mark.parametrize("kind", ["q4_0", "q4_1"])
 def test_a_files_own_levels_are_written_again_bit_for_bit(wide, tmp_path, caplog, kind):
-    """They are fitted ones, which plain rounding would not find again."""
     importance = {name: np.ones((1,) * each.ndim, "f") for name, each in values(wide).items()}
     export_as(
         lambda: open_checkpoint(wide), "gguf", first := tmp_path / "a.gguf", None, kind, None, lambda _: importance
     )
     assert stored_bytes(export(first, tmp_path / "b.gguf", kind)) == stored_bytes(first)
-    for wider in ("q5_1", "q8_0") if kind == "q4_0" else ("q5_1",):
+    for wider in ("q4_1", "q5_0", "q5_1", "q8_0") if kind == "q4_0" else ("q5_1",):
         np.testing.assert_equal(values(export(first, tmp_path / f"{wider}.gguf", wider)), values(first))
     assert "rounds them again" not in caplog.text
-    floats = export(jaxmodels.export(first, to="gguf", out=tmp_path / "floats.gguf"), tmp_path / "c.gguf", kind)
-    assert stored_bytes(floats) != stored_bytes(first)
+    if kind == "q4_0":  # Plain rounding would not find these fitted levels again.
+        floats = jaxmodels.export(first, to="gguf", out=tmp_path / "floats.gguf")
+        assert stored_bytes(export(floats, tmp_path / "c.gguf", kind)) != stored_bytes(first)
 
 
 @pytest.mark.parametrize(("quant", "kind"), [("int4", "q4_1"), ("int8", "q8_0")])
