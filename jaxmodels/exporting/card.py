@@ -46,12 +46,13 @@ def model_card(exported: Exported, to: str, commands: list[str], gap: Gap | None
     model = exported.model
     base = _base_of(model)
     is_tuned = bool(model.run or model.adapter)
+    relation = None
     if to in ("peft", "gguf-lora"):
         relation = "adapter"
     elif is_tuned:
         relation = "finetune"
-    else:
-        relation = "quantized" if exported.gguf_type else None
+    elif exported.gguf_type:
+        relation = "quantized"
     data = ModelCardData(
         base_model=base.repository,
         base_model_relation=relation if base.repository else None,

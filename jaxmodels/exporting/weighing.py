@@ -1,5 +1,7 @@
 """Runs a model on the user's data, to find how much each input of its decoder's projections matters."""
 
+from typing import cast
+
 import numpy as np
 
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
@@ -10,6 +12,7 @@ from jaxmodels.inference.runner import Runner
 from jaxmodels.inference.session import DecodeSession
 from jaxmodels.layers.projection.einsum import Einsum
 from jaxmodels.layers.variables import named
+from jaxmodels.models.common.language_model import LanguageModel
 from jaxmodels.progress import progress
 from jaxmodels.quantization.importance import by_weight, importance_from, importance_observer
 
@@ -31,7 +34,7 @@ def weigh_inputs(checkpoint: Checkpoint, sample: Sample) -> dict[str, np.ndarray
         lengths = [len(prompt.token_ids) for prompt in prompts]
         with progress("Weighing the inputs", sum(lengths), "token") as bar:
             for prompt, length in zip(prompts, lengths, strict=True):
-                session = DecodeSession(observer.module, 1)
+                session = DecodeSession(cast(LanguageModel, observer.module), 1)
                 session.reserve(max(lengths))
                 session.score([prompt])
                 bar.update(length)
