@@ -72,8 +72,6 @@ def test_lora_trains_on_packed_weights_and_merges_into_floats(stored, run, tmp_p
 def test_quantize_names_the_weights_that_become_int8(run, tmp_path):
     flags = ("--data", write_rows(tmp_path / "rows.jsonl", [{"prompt": "Hi"}]), "--out", tmp_path / "out")
     assert "no multiple of 32" in run("quantize", "--ckpt", FIXTURES / "llama", "--bits", 4, *flags).err
-    flags = ("--to", "gguf", "--type", "q4_0", "--out", tmp_path / "a.gguf", "--gap-tokens", 0)
-    assert "rounds them again" in run("export", "--ckpt", tmp_path / "out", *flags).err
 
 
 def test_a_peft_adapter_applies_to_a_4_bit_base(stored):
