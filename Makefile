@@ -23,7 +23,7 @@ test-slow: $(VENV)/.installed
 	PJRT_NPROC=64 $(PYTEST) -m "slow $(ONLY)"
 
 # The other tests compile without optimising, for speed. Empty XLA_FLAGS give the compiler that users get.
-test-compiler: TESTS = tests/test_compiler_settings.py tests/models/test_parity.py
+test-compiler: TESTS = tests/test_compiler_settings.py tests/models/test_parity.py tests/layers/test_shipping.py
 test-compiler: $(VENV)/.installed
 	XLA_FLAGS= $(PYTEST) $(TESTS)
 

@@ -11,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxmodels.compilation_cache import use_persistent_cache
 from jaxmodels.errors import InputError
@@ -29,6 +30,7 @@ from jaxmodels.training.callbacks import (
 )
 from jaxmodels.training.config.training import TrainingConfig
 from jaxmodels.training.extension import announce_new_rate, with_length
+from jaxmodels.training.fitted_start import fitted_weights
 from jaxmodels.training.held_out_replies import SampleReplies, TaskMetrics
 from jaxmodels.training.model_defaults import fit_to_model, open_model
 from jaxmodels.training.objectives import objective_for
@@ -104,6 +106,8 @@ class Trainer:
             elif run.step < steps:
                 announce_new_rate(self.config, earlier_settings, run.step)
                 self.data.resume_from(run.step, self.folder.position.get("data", {}))
+                if not run.step:
+                    self._fit_start()
                 self._take_steps(TrainerState(self.compiled, self.folder, self.data, run))
         hosts.gather("Done")  # The first host has more to write, and the others would not wait long at exit.
         run.finished = run.step == steps or run.stopped_early
@@ -114,6 +118,11 @@ class Trainer:
         if len(losses) > 1 and min(losses, key=losses.__getitem__) == 0:
             log.warning("The validation loss was lowest before the first step. Try a lower --learning-rate.")
         return run
+
+    def _fit_start(self) -> None:
+        model = self.compiled.model
+        dtype = np.dtype(self.config.weights.dtype)
+        model.sources.update(fitted_weights(self.objective.checkpoint, model, self.data.batches, dtype))
 
     def _all_callbacks(
         self, devices: Devices, extra: Sequence[Callback], trackers: Sequence[Callback]

@@ -40,6 +40,8 @@ class Rounding:
     """The neighbouring axes that make up a row of the file, counted from the end. They are a projection's inputs."""
     order: tuple[int, ...] | None = None
     """The order in which the file has a row's values, if that puts them into other blocks."""
+    is_fitted: bool = False
+    """Whether the weight starts on its levels. A small step then flips none, and so can tune a block's scale."""
 
     def in_blocks(self, weight: Any) -> Any:
         """Views a NumPy or JAX array as [leading values, blocks, 32, trailing values]."""
@@ -127,7 +129,31 @@ def _rounded(weight: Array, rounding: Rounding) -> Array:
     return rounding.from_blocks(blocks, weight.shape)
 
 
-_rounded.defjvp(lambda rounding, primals, tangents: (_rounded(primals[0], rounding), tangents[0]))
+@_rounded.defjvp
+def _rounded_jvp(rounding: Rounding, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    rounded = _rounded(primals[0], rounding)
+    if not rounding.is_fitted:
+        return rounded, tangents[0]
+    blocks, values, tangent = map(rounding.in_blocks, (primals[0], rounded, tangents[0]))
+    return rounded, rounding.from_blocks(_with_scales(blocks, values, tangent, rounding.block_type), rounded.shape)
+
+
+def _with_scales(blocks: Array, rounded: Array, tangent: Array, block_type: str) -> Array:
+    """A value that sets its block's scale moves all the block's levels. The others' tangents pass straight through."""
+
+    def extreme(of: Array) -> tuple[Array, Array]:
+        largest = of.max(axis=2, keepdims=True)
+        return largest, jnp.where(of == largest, tangent, 0)
+
+    if block_type == "Q4_0":
+        largest, own = extreme(abs(blocks))
+        growth = (own * jnp.sign(blocks)).sum(axis=2, keepdims=True) / jnp.maximum(largest, _NEGLIGIBLE)
+        return tangent - own + rounded * growth
+    high, of_high = extreme(blocks)
+    negated_low, of_low = extreme(-blocks)
+    height = (rounded + negated_low) / jnp.maximum(high + negated_low, _NEGLIGIBLE)
+    moved = height * of_high.sum(axis=2, keepdims=True) + (1 - height) * of_low.sum(axis=2, keepdims=True)
+    return tangent - of_high - of_low + moved
 
 
 # These follow ggml's reference rounding. A clip between a product and a sum also keeps the two from being fused.

@@ -80,6 +80,11 @@ class Objective(abc.ABC, Generic[BatchT]):
         """A frozen model that the loss needs. `self.checkpoint` stands for the weights that the run began with."""
         return None
 
+    @property
+    def learns_from_itself(self) -> bool:
+        """Whether the loss is lowest at the first weights, so that all there is to learn is what `--ship` loses."""
+        return False
+
     def loss_network(self) -> ReferenceModel | None:
         """Returns a frozen module that the loss needs and that is no checkpoint's, in place of a `reference`."""
         return None

@@ -41,6 +41,12 @@ class DistillationObjective(NextTokenObjective):
         teacher.parts_for("generate")
         return teacher
 
+    @property
+    def learns_from_itself(self) -> bool:
+        if not self.reads_weights:
+            return self.reference.origin == self.checkpoint.origin
+        return self.reference.fingerprints == self.checkpoint.fingerprints
+
     def recorded_settings(self) -> dict[str, Any]:
         """The teacher's name may change when the run resumes, but not its weights."""
         return {"teacher": f"weights {self.reference.fingerprints['weights']}"}

@@ -20,6 +20,7 @@ from jaxmodels.parallel.sharding import Devices
 from jaxmodels.progress import log
 from jaxmodels.quantization.calibrate import calibrate, range_holders, range_sources
 from jaxmodels.training.config.training import TrainingConfig
+from jaxmodels.training.fitted_start import with_fitted_roundings
 from jaxmodels.training.objectives.base import Objective
 from jaxmodels.training.reference import make_reference
 from jaxmodels.training.step.compiled_step import CompiledStep
@@ -46,6 +47,8 @@ def prepare_step(
     config = objective.config
     overrides = overrides or {}
     model = make_trainable(checkpoint, config, overrides)
+    if model.roundings and not checkpoint.ship and objective.learns_from_itself:
+        model = with_fitted_roundings(model)
     check_ranges(model.sources, checkpoint.name)
     set_range_mode(model.module, range_mode_of(config.weights.quant), model.sources)
     reference = objective.loss_network()
