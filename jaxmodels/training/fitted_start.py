@@ -188,7 +188,11 @@ def _grid(blocks: np.ndarray, block_type: str) -> tuple[np.ndarray, np.ndarray, 
         return low, low / -8, places == largest
     low = blocks.min(axis=2, keepdims=True)
     step = (blocks.max(axis=2, keepdims=True) - low) / _TOP_LEVEL
-    return low, step, (places == blocks.argmin(axis=2, keepdims=True)) | (places == blocks.argmax(axis=2, keepdims=True))
+    return (
+        low,
+        step,
+        (places == blocks.argmin(axis=2, keepdims=True)) | (places == blocks.argmax(axis=2, keepdims=True)),
+    )
 
 
 def _choose_levels(

@@ -109,7 +109,9 @@ def _with_ship(checkpoint: Checkpoint, config: TrainingConfig) -> TrainingConfig
     if weights.quant in QUANTIZED_TYPES:
         raise InputError(f"--quant {weights.quant} and --ship {ship} both round the weights. Add --quant clamp.")
     if config.lora.dropout:
-        raise InputError(f"--ship {ship} merges the adapters, which leaves no inputs to drop. Leave out --lora-dropout.")
+        raise InputError(
+            f"--ship {ship} merges the adapters, which leaves no inputs to drop. Leave out --lora-dropout."
+        )
     return config.replace(weights=weights.replace(ship=ship))
 
 

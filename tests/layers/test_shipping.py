@@ -57,5 +57,7 @@ def test_on_fitted_levels_the_value_that_sets_a_scale_has_its_true_gradient(bloc
     for column in range(32):
         nudge = 15 / 128 * (np.arange(32) == column)  # The scales stay exact in float16.
         sets_scale = column == 5 or (column == 9 and block_type == "Q4_1")
-        slope = (total(weight + nudge) - total(weight - nudge)) / (2 * nudge.max()) if sets_scale else direction[:, column]
+        slope = (
+            (total(weight + nudge) - total(weight - nudge)) / (2 * nudge.max()) if sets_scale else direction[:, column]
+        )
         np.testing.assert_allclose(gradient[:, column], slope, atol=1e-3)

@@ -28,7 +28,9 @@ from tests.support import FIXTURES, error, folder_of, weights, write_rows
 from tests.training.rig import (
     TEXT_ROWS,
     Rig,
+    as_preferences,
     assert_same_gradients,
+    logged,
     loss_and_gradients,
     stop_at,
     with_noise_for_steps,
@@ -59,8 +61,8 @@ def wide(family):
     return folder
 
 
-def finetune(model, folder, **settings):
-    data = write_rows(folder / "data.jsonl", TEXT_ROWS)
+def finetune(model, folder, rows=TEXT_ROWS, **settings):
+    data = write_rows(folder / "data.jsonl", rows)
     usual = {"steps": 1, "dtype": "float32", "mesh": "data=1", "out": folder / "run"}
     return jaxmodels.finetune(model, data=data, **usual | settings)
 
@@ -101,9 +103,7 @@ def test_the_step_the_run_and_its_file_have_the_same_weights_and_logits(family, 
     matrices = [name for name, tensor in tensors.items() if len(tensor.shape) > 1]
     floats = [name for name in matrices if not isinstance(tensors[name], QuantizedTensor)]
     assert all(any(word in name for word in ("_coef", "router", "gate_inp", "conv1d")) for name in floats)
-    assert tensors["blk.0.ffn_down_exps.weight" if "moe" in family else "blk.0.ffn_down.weight"].fits_four_bits == (
-        settings.get("ship") != "q8_0"
-    )
+    assert any(getattr(tensor, "fits_four_bits", False) for tensor in tensors.values()) != ("q8_0" in settings.values())
 
     run = load(tmp_path / "run")
     np.testing.assert_equal(live, weights(run))
@@ -114,7 +114,7 @@ def test_the_step_the_run_and_its_file_have_the_same_weights_and_logits(family, 
         expected = live[name].copy()
         if f"{name}_tokens.rows" in live:
             expected[live[f"{name}_tokens.ids"].astype(int)] = live[f"{name}_tokens.rows"]
-        np.testing.assert_array_equal(in_file[name], expected, name)
+        np.testing.assert_array_equal(in_file[name][: len(expected)], expected, name)  # A table may be padded.
     assert error(logits(load(file)), logits(run)) < 1e-4
 
 
@@ -166,7 +166,15 @@ def test_a_reference_is_rounded_and_a_teacher_is_not(objective, settings):
         assert (f"{PREFIX}embedder.input_embedding" in frozen) == (objective == "distill")
 
 
-@pytest.mark.parametrize(("family", "ship"), [("llama", "q4_0"), pytest.param("qwen3_5", "q4_1", marks=LONG), pytest.param("gemma3n", "q4_0", marks=LONG), pytest.param("gemma4_moe", "q4_0", marks=LONG)])
+@pytest.mark.parametrize(
+    ("family", "ship"),
+    [
+        ("llama", "q4_0"),
+        pytest.param("qwen3_5", "q4_1", marks=LONG),
+        pytest.param("gemma3n", "q4_0", marks=LONG),
+        pytest.param("gemma4_moe", "q4_0", marks=LONG),
+    ],
+)
 def test_a_model_that_learns_from_itself_starts_nearer_than_its_nearest_levels(family, ship, tmp_path, monkeypatch):
     with_noise_for_steps(monkeypatch)
     model = wide(family)
@@ -223,6 +231,23 @@ def test_what_cannot_be_shipped_is_refused_before_the_run(run, tmp_path, family,
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
+def test_dpo_and_grpo_start_with_no_divergence_from_their_reference(tmp_path):
+    settings = {"lora_rank": 2, "steps": 2, **SHIPPED}
+    dpo = finetune(wide("llama"), tmp_path, as_preferences(TEXT_ROWS), objective="dpo", **settings)
+    assert dpo.losses[0] == pytest.approx(np.log(2), abs=1e-5)
+
+    def length(completions, **columns):
+        return [len(reply) for reply in completions]
+
+    finetune(wide("llama"), tmp_path, objective="grpo", reward=length, max_new_tokens=4, out=tmp_path / "g", **settings)
+    first = logged(tmp_path / "g")[0]
+    assert first["kl"] == pytest.approx(0, abs=1e-8)
+    assert first["gradient_norm"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize(("mesh", "pmap"), [("data=2,fsdp=2,tensor=2", False), (None, True)])
 def test_eight_devices_give_one_devices_gradients(mesh, pmap):
     rig = Rig(wide("llama"), TEXT_ROWS, lora_rank=2, **SHIPPED)

@@ -63,6 +63,7 @@ class Shipped:
 
     weight: VariableSource
     adapter: tuple[VariableSource, ...]
+    mask: VariableSource | None
     rounding: Rounding
     leaves_rounding_to_writer: bool = False
     """The writer needs the values before rounding, since rounding them twice could move a scale."""
@@ -99,8 +100,12 @@ class Shipped:
         a, b, scaling = self.adapter
         stacks = region[: len(scaling.shape)]
         outputs = [region[axis] for axis in range(len(stacks) - len(region), 0) if axis not in self.rounding.axes]
-        factors = a.read(FLOAT32, stacks), b.read(FLOAT32, (*stacks, slice(None), *outputs))
-        return weight + exact_change(*factors, scaling.read(FLOAT32, stacks), self.rounding.axes)
+        of_b = (*stacks, slice(None), *outputs)
+        masked_b = b.read(FLOAT32, of_b)
+        if self.mask:
+            masked_b = masked_b * np.broadcast_to(self.mask.read(FLOAT32), b.shape)[of_b]
+        change = exact_change(a.read(FLOAT32, stacks), masked_b, scaling.read(FLOAT32, stacks), self.rounding.axes)
+        return weight + change
 
     def _rounded(self, values: np.ndarray) -> np.ndarray:
         import gguf  # Slow to import.
@@ -123,8 +128,8 @@ def shipped_sources(
     for name, rounding in roundings.items():
         owner = name.rpartition(".")[0]
         adapter = tuple(shipped.pop(f"{owner}.{piece}") for piece in LORA_NAMES) if has_adapter(name, sources) else ()
-        shipped.pop(f"{owner}.{LORA_MASK}", None)  # `lora_b` is zero wherever its mask is.
-        shipped[name] = Shipped(sources[name], adapter, rounding)
+        mask = shipped.pop(f"{owner}.{LORA_MASK}", None)
+        shipped[name] = Shipped(sources[name], adapter, mask, rounding)
     return shipped
 
 
