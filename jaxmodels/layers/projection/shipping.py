@@ -17,9 +17,9 @@ from flax import nnx
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxmodels.formats.gguf import BLOCK_SIZE
 from jaxmodels.layers.projection.einsum import Einsum
 from jaxmodels.layers.projection.lora import weight_change
+from jaxmodels.layers.projection.weight_types import GROUP_SIZE
 from jaxmodels.layers.variables import dtype_of, named, named_variables
 
 _FRACTION_BITS = 23
@@ -40,6 +40,8 @@ class Rounding:
     """The neighbouring axes that make up a row of the file, counted from the end. They are a projection's inputs."""
     order: tuple[int, ...] | None = None
     """The order in which the file has a row's values, if that puts them into other blocks."""
+    is_fitted: bool = False
+    """Whether the weight starts on its levels. A small step then flips none, and so can tune a block's scale."""
 
     def in_blocks(self, weight: Any) -> Any:
         """Views a NumPy or JAX array as [leading values, blocks, 32, trailing values]."""
@@ -48,7 +50,7 @@ class Rounding:
         rows = weight.reshape(math.prod(weight.shape[:start]), math.prod(weight.shape[start:stop]), -1)
         if self.order:
             rows = rows[:, np.array(self.order)]
-        return rows.reshape(len(rows), -1, BLOCK_SIZE, rows.shape[-1])
+        return rows.reshape(len(rows), -1, GROUP_SIZE, rows.shape[-1])
 
     def from_blocks(self, blocks: Any, shape: tuple[int, ...]) -> Any:
         rows = blocks.reshape(len(blocks), -1, blocks.shape[-1])
@@ -127,7 +129,31 @@ def _rounded(weight: Array, rounding: Rounding) -> Array:
     return rounding.from_blocks(blocks, weight.shape)
 
 
-_rounded.defjvp(lambda rounding, primals, tangents: (_rounded(primals[0], rounding), tangents[0]))
+@_rounded.defjvp
+def _rounded_jvp(rounding: Rounding, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    rounded = _rounded(primals[0], rounding)
+    if not rounding.is_fitted:
+        return rounded, tangents[0]
+    blocks, values, tangent = map(rounding.in_blocks, (primals[0], rounded, tangents[0]))
+    return rounded, rounding.from_blocks(_with_scales(blocks, values, tangent, rounding.block_type), rounded.shape)
+
+
+def _with_scales(blocks: Array, rounded: Array, tangent: Array, block_type: str) -> Array:
+    """A value that sets its block's scale moves all the block's levels. The others' tangents pass straight through."""
+
+    def extreme(of: Array) -> tuple[Array, Array]:
+        largest = of.max(axis=2, keepdims=True)
+        return largest, jnp.where(of == largest, tangent, 0)
+
+    if block_type == "Q4_0":
+        largest, own = extreme(abs(blocks))
+        growth = (own * jnp.sign(blocks)).sum(axis=2, keepdims=True) / jnp.maximum(largest, _NEGLIGIBLE)
+        return tangent - own + rounded * growth
+    high, of_high = extreme(blocks)
+    negated_low, of_low = extreme(-blocks)
+    height = (rounded + negated_low) / jnp.maximum(high + negated_low, _NEGLIGIBLE)
+    moved = height * of_high.sum(axis=2, keepdims=True) + (1 - height) * of_low.sum(axis=2, keepdims=True)
+    return tangent - of_high - of_low + moved
 
 
 # These follow ggml's reference rounding. A clip between a product and a sum also keeps the two from being fused.
@@ -136,8 +162,8 @@ _rounded.defjvp(lambda rounding, primals, tangents: (_rounded(primals[0], roundi
 def _q4_0(blocks: Array) -> Array:
     """The first of the values that are largest in magnitude gets the level -8."""
     largest = abs(blocks).max(axis=2, keepdims=True)
-    place_and_sign = 2 * jnp.arange(BLOCK_SIZE)[:, None] + (blocks < 0)
-    first = jnp.where(abs(blocks) == largest, place_and_sign, 2 * BLOCK_SIZE).min(axis=2, keepdims=True)
+    place_and_sign = 2 * jnp.arange(GROUP_SIZE)[:, None] + (blocks < 0)
+    first = jnp.where(abs(blocks) == largest, place_and_sign, 2 * GROUP_SIZE).min(axis=2, keepdims=True)
     sign = jnp.where(first & 1, 1.0, -1.0)
     step = largest / 8
     levels = jnp.floor((blocks * (sign * _divide(1, step))).clip(-8, 7) + 8.5)
