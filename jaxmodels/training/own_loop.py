@@ -40,6 +40,7 @@ from jaxmodels.training.user_heads import heads_to_save
 
 def add_lora(runner: Runner, **settings: Any) -> None:
     """Takes keywords of `finetune`, so that it adds the very adapters which that would."""
+    _refuse_shipped(runner)
     if _adapted_paths(runner.module):
         raise InputError("The model has adapters already. Train those, or merge them with `export` and load that.")
     checkpoint, config = fit_to_model(runner.checkpoint, TrainingConfig.of(steps=1, **settings))
@@ -59,6 +60,11 @@ def add_lora(runner: Runner, **settings: Any) -> None:
     }
     for name, array in place(sources, abstract).items():
         variables[name].set_value(array)
+
+
+def _refuse_shipped(runner: Runner) -> None:
+    cure = "Train it on with `finetune`, or `export` it and load that."
+    runner.checkpoint.refuse_if_shipped("your own loop would leave that rounding out", cure)
 
 
 def _adapted_paths(module: nnx.Module) -> set[str]:
@@ -104,6 +110,7 @@ def save(runner: Runner, out: Path) -> None:
     The user's heads are written whole, beside them.
     """
     require_new_folder(out)
+    _refuse_shipped(runner)
     if jax.process_count() > 1:
         raise InputError("`save` works on one host. On several, give your loss to `finetune`, which saves from all.")
     checkpoint = runner.checkpoint
