@@ -181,6 +181,8 @@ with_common_flags = common_flags()
 def check_paths(inputs: Sequence[Path | None], output: Path | None = None) -> None:
     """Reports a wrong path before minutes go into loading, and an output that would replace an input or a model."""
     for path in filter(None, inputs):
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Give a file.")
         if not path.is_file():
             raise InputError(f"The file {path} does not exist. Check the path.")
     if output is None or not output.exists():

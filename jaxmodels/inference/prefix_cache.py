@@ -22,6 +22,8 @@ from jaxmodels.parallel.sharding import Devices, bytes_per_device
 
 # Fewer tokens than this are computed in about the time that their copy takes.
 SHORTEST_PREFIX = SMALL_CHUNK
+SERVED_PREFIXES = 512
+"""A chat's turn may make three, and this many are still quick to search."""
 MANY_PREFIXES = 64
 FEW_PREFIXES = 8
 """For a cache that stays while the model is idle, and the user may want the memory for something else."""

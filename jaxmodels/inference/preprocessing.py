@@ -3,6 +3,7 @@
 import dataclasses
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
@@ -31,10 +32,14 @@ class Sources(NamedTuple):
     items: Sequence[Any]
     are_many: bool
     """Whether they came as a list, even of one."""
+    file: Path | None = None
+    """The file whose lines they are, if any."""
 
     @classmethod
     def chosen_from(cls, **given: Any) -> Self:
         kinds = [kind for kind, source in given.items() if source is not None]
+        if "prompt" in kinds and len(kinds) > 1:
+            raise InputError("A prompt's media go inside its messages, as parts of their content. Give `prompt` alone.")
         if len(kinds) != 1:
             raise InputError(f"Give exactly one of {', '.join(given)}, with an input or a list of them.")
         (kind,) = kinds
@@ -56,7 +61,8 @@ class Sources(NamedTuple):
             except InputError as error:
                 if not self.are_many:
                     raise
-                raise InputError(f"{self.kind}[{index}]: {error}") from error
+                place = f"{self.file}, line {index + 1}" if self.file else f"{self.kind}[{index}]"
+                raise InputError(f"{place}: {error}") from error
 
         indices = range(len(self.items)) if order is None else order
         # A video's decoder has threads and a progress bar of its own, and its frames take much memory.
@@ -79,6 +85,8 @@ def _is_list_of_inputs(kind: str, source: Any) -> bool:
 
 def preprocess(runner: Runner, sources: Sources, length: int | None) -> MediaBatch | TokenBatch:
     kind = sources.kind
+    if length is not None and not (isinstance(length, int | np.integer) and length > 0):
+        raise InputError(f"`length` is {length!r}. Give a positive whole number.")
     if kind == "prompt" or (kind == "text" and runner.checkpoint.family.generates):
         runner.require("generate")
         prompts = _all_prepared(sources, lambda source: _prompt_within(runner, source, length, raw=kind == "text"))

@@ -58,8 +58,8 @@ class Runner:
         prefix_cache_gb: float | None = None,
     ) -> None:
         """Loads the checkpoint's weights, unless it is given a `module` that has them."""
-        if prefix_cache_gb is not None and not prefix_cache_gb >= 0:
-            raise InputError(f"The prefix cache is {prefix_cache_gb} GB. Give a positive size, or 0 for none.")
+        if prefix_cache_gb is not None and not (isinstance(prefix_cache_gb, int | float) and prefix_cache_gb >= 0):
+            raise InputError(f"The prefix cache is {prefix_cache_gb!r} GB. Give a positive size, or 0 for none.")
         self.prefix_cache_gb = prefix_cache_gb
         self._last_prefixes: PrefixCache | None = None
         self.quant = checkpoint.choose_quant(quant)
@@ -263,7 +263,8 @@ def codes_as_media(codes: Sequence[np.ndarray]) -> list[Media]:
 
 def _checked_text(source: Any) -> str:
     if not isinstance(source, str):
-        raise InputError(f"A text is a {type(source).__name__}. Give a string.")
+        cure = "Messages go to `preprocess(prompt=...)`" if isinstance(source, Mapping) else "Give a string"
+        raise InputError(f"A text has the type {type(source).__name__}. {cure}.")
     return source
 
 

@@ -20,6 +20,7 @@ from starlette.routing import Route
 from jaxmodels.errors import InputError
 from jaxmodels.inference import requests
 from jaxmodels.inference.generation import Reply
+from jaxmodels.inference.prefix_cache import SERVED_PREFIXES
 from jaxmodels.inference.runner import Runner
 from jaxmodels.inference.transcription import Recording, joined
 from jaxmodels.inputs.media import TRANSCRIPTION_PROMPT
@@ -82,7 +83,7 @@ def _describe(route: Route) -> str:
 
 class _Api:
     def __init__(self, runner: Runner, name: str, slots: int, context: int) -> None:
-        self.worker = Worker(runner.engine(slots))
+        self.worker = Worker(runner.engine(slots, runner.prefix_cache(most=SERVED_PREFIXES)))
         self._runner = runner
         self._name = name
         self._maker = GenerationMaker(runner, context)

@@ -39,7 +39,7 @@ def heads_to_save(runner: Runner, as_loaded: nnx.Module) -> HeadArrays:
         _require_free_names(runner.checkpoint, heads)
     carried = {name: arrays for name, arrays in stored_heads(runner.checkpoint).items() if name not in heads}
     if carried:
-        log.info("The head %s is saved as %s has it.", first_few(carried), runner.checkpoint.name)
+        log.info("Copying from %s the heads that were not put back: %s.", runner.checkpoint.name, first_few(carried))
     return heads | carried
 
 

@@ -228,12 +228,15 @@ def test_the_command_embeds_a_text_a_file_of_them_and_a_folder_of_clips(run, tmp
     llama = ("embed", "--ckpt", folder_of("llama"), "--dtype", "float32", "--out", out := tmp_path / "x.npy")
     assert run(*llama, "--text", TEXTS[0]).status == 0
     np.testing.assert_array_equal(np.load(out), tiny("llama").embed(text=TEXTS[0]), strict=True)
-    (texts := tmp_path / "texts.txt").write_text("".join(f"{text}\r\n" for text in TEXTS))
+    (texts := tmp_path / "texts.txt").write_text("".join(f"{text}\r\n" for text in (*TEXTS, " ", "")))
     run(*llama, "--texts", texts).assert_refused("--pool")
     assert run(*llama, "--texts", texts, "--pool", "last", "--json").json["shape"] == [3, 48]
     np.testing.assert_array_equal(np.load(out), tiny("llama").embed(text=TEXTS, pool="last"))
     texts.write_text("One\n\nThree\n")
     run(*llama, "--texts", texts, "--pool", "last").assert_refused("line 2")
+    texts.write_text("One\n" + "long " * 2000)
+    run(*llama, "--texts", texts, "--pool", "last").assert_refused("texts.txt, line 2", "context")
+    run(*llama, "--texts", texts.rename(tmp_path / "rows.jsonl"), "--pool", "last").assert_refused("has rows")
     (clips := tmp_path / "clips").mkdir()
     (clips / "a.flac").write_bytes(CLIP.read_bytes())
     gemma = ("embed", "--ckpt", folder_of("gemma4"), "--dtype", "float32", "--pool", "mean")

@@ -152,3 +152,16 @@ def test_a_second_turn_reuses_the_first_and_says_so(serve):
     assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
     (alone,) = tiny("llama").generate_batch([messages], temperature=0, max_new_tokens=4)
     assert second.choices[0].message.content == alone.text
+
+
+def test_two_dozen_chats_that_take_turns_each_reuse_their_last(serve):
+    """A recurrent model keeps several copies of each turn."""
+    client = serve(tiny("qwen3_5")).client
+    rules = "The river rises in a bog. " * 3
+    chats = [[{"role": "system", "content": f"{number}. {rules}"}] for number in range(24)]
+    for turn in range(2):
+        for messages in chats:
+            messages.append({"role": "user", "content": rules})
+            reply = client.chat.completions.create(model="tiny", messages=messages, temperature=0, max_tokens=1)
+            messages.append({"role": "assistant", "content": "Yes."})
+            assert (reply.usage.prompt_tokens_details.cached_tokens > reply.usage.prompt_tokens / 2) == bool(turn)

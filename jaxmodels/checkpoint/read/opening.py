@@ -195,7 +195,7 @@ def _open_run(blank: Checkpoint, trained: TensorSet, weights: bool) -> Checkpoin
         except InputError as error:
             keys = "`base` or `adapter`" if "adapter" in run else "`base`"
             raise InputError(
-                f"{error} The run in {blank.name} needs it: if it has moved, mend {keys} in {run.source}."
+                f"The run in {blank.name} needs its base. If that has moved, mend {keys} in {run.source}. {error}"
             ) from error
         if weights and not base.is_base_of(run):
             raise InputError(f"{base.name} is no longer the model that {blank.name} was trained from. Restore it.")

@@ -30,7 +30,7 @@ from jaxmodels.progress import log, progress
 def require_new_folder(out: Path) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         kind = "folder" if out.is_dir() else "name"
-        raise InputError(f"{out} already exists, and nothing is ever overwritten. Give --out a new {kind}.")
+        raise InputError(f"{out} already exists, and nothing is ever overwritten. Give a new {kind}.")
     remove_abandoned(out)
 
 

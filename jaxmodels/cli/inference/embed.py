@@ -1,4 +1,5 @@
 import functools
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -26,9 +27,11 @@ from jaxmodels.files import files_in, read_lines
 from jaxmodels.inference.pooling import POOLS, Pool, pooled
 from jaxmodels.inputs.media import TOWER_OF
 from jaxmodels.inputs.pictures.image import picture_files
+from jaxmodels.progress import log
 from jaxmodels.results import write_result
 
 _AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".aif", ".aiff")
+_TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv")
 _FILES_IN_FOLDER: dict[str, Callable[[Path], list[Path]]] = {
     "image": picture_files,
     "audio": functools.partial(files_in, suffixes=_AUDIO_SUFFIXES, what="clips"),
@@ -93,6 +96,8 @@ def _embed_text(
     check_paths([file], out)
     if not overwrite:
         protect_file(out)
+    if not file and os.path.isfile(source):  # noqa: PTH113  # `Path` raises an error for a text that is too long.
+        log.warning("--text takes %s itself as the text. For that file's lines, give --texts.", source)
     texts = _texts_in(file) if file else source
     checkpoint = common.open()
     parts = checkpoint.parts_for("text")
@@ -102,14 +107,19 @@ def _embed_text(
     from jaxmodels.inference.embedding import embed_all  # These import JAX.
     from jaxmodels.inference.preprocessing import Sources
 
-    features = embed_all(common.load(checkpoint, parts), Sources.chosen_from(text=texts), pool, batch_size)
+    sources = Sources.chosen_from(text=texts)._replace(file=file)
+    features = embed_all(common.load(checkpoint, parts), sources, pool, batch_size)
     write_result(out, features, origin_of(out))
     common.report({"out": str(out), "shape": features.shape}, f"Wrote {out}")
 
 
 def _texts_in(file: Path) -> list[str]:
-    """Skips no line, so that the rows of the result have the lines' numbers."""
+    """Skips no line before the last text, so that the rows of the result have the lines' numbers."""
+    if file.suffix.lower() in _TABLE_SUFFIXES:
+        raise InputError(f"{file} has rows, and --texts takes each line as it is. Save the texts alone, as a .txt.")
     texts = [line.rstrip("\r\n") for line in read_lines(file)]
+    while texts and not texts[-1].strip():
+        texts.pop()
     if not texts:
         raise InputError(f"{file} is empty. Give a text on each line.")
     if empty := [number for number, text in enumerate(texts, 1) if not text.strip()]:

@@ -47,6 +47,8 @@ def open_image(path: str | os.PathLike[str] | bytes, formats: tuple[str, ...] | 
 def load_image(source: ImageSource) -> Image.Image:
     """Takes a path, bytes, a PIL image, or an array [height, width(, channels)] of uint8, uint16 or floats."""
     source = unwrapped(source)
+    if source is None:
+        raise InputError("An image is None. Give a path, bytes, a PIL image or an array.")
     try:
         if isinstance(source, Image.Image):
             # Pillow reads a file when it is first used, and several inputs that threads prepare may share the image.
