@@ -237,10 +237,12 @@ def test_dpo_and_grpo_start_with_no_divergence_from_their_reference(tmp_path):
     dpo = finetune(wide("llama"), tmp_path, as_preferences(TEXT_ROWS), objective="dpo", **settings)
     assert dpo.losses[0] == pytest.approx(np.log(2), abs=1e-5)
 
-    def length(completions, **columns):
-        return [len(reply) for reply in completions]
+    def code_points(completions, **columns):
+        return [sum(map(ord, reply)) for reply in completions]
 
-    finetune(wide("llama"), tmp_path, objective="grpo", reward=length, max_new_tokens=4, out=tmp_path / "g", **settings)
+    finetune(
+        wide("llama"), tmp_path, objective="grpo", reward=code_points, max_new_tokens=4, out=tmp_path / "g", **settings
+    )
     first = logged(tmp_path / "g")[0]
     assert first["kl"] == pytest.approx(0, abs=1e-8)
     assert first["gradient_norm"] > 0

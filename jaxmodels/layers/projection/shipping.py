@@ -17,9 +17,9 @@ from flax import nnx
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxmodels.formats.gguf import BLOCK_SIZE
 from jaxmodels.layers.projection.einsum import Einsum
 from jaxmodels.layers.projection.lora import weight_change
+from jaxmodels.layers.projection.weight_types import GROUP_SIZE
 from jaxmodels.layers.variables import dtype_of, named, named_variables
 
 _FRACTION_BITS = 23
@@ -50,7 +50,7 @@ class Rounding:
         rows = weight.reshape(math.prod(weight.shape[:start]), math.prod(weight.shape[start:stop]), -1)
         if self.order:
             rows = rows[:, np.array(self.order)]
-        return rows.reshape(len(rows), -1, BLOCK_SIZE, rows.shape[-1])
+        return rows.reshape(len(rows), -1, GROUP_SIZE, rows.shape[-1])
 
     def from_blocks(self, blocks: Any, shape: tuple[int, ...]) -> Any:
         rows = blocks.reshape(len(blocks), -1, blocks.shape[-1])
@@ -162,8 +162,8 @@ def _with_scales(blocks: Array, rounded: Array, tangent: Array, block_type: str)
 def _q4_0(blocks: Array) -> Array:
     """The first of the values that are largest in magnitude gets the level -8."""
     largest = abs(blocks).max(axis=2, keepdims=True)
-    place_and_sign = 2 * jnp.arange(BLOCK_SIZE)[:, None] + (blocks < 0)
-    first = jnp.where(abs(blocks) == largest, place_and_sign, 2 * BLOCK_SIZE).min(axis=2, keepdims=True)
+    place_and_sign = 2 * jnp.arange(GROUP_SIZE)[:, None] + (blocks < 0)
+    first = jnp.where(abs(blocks) == largest, place_and_sign, 2 * GROUP_SIZE).min(axis=2, keepdims=True)
     sign = jnp.where(first & 1, 1.0, -1.0)
     step = largest / 8
     levels = jnp.floor((blocks * (sign * _divide(1, step))).clip(-8, 7) + 8.5)
