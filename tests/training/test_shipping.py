@@ -238,7 +238,7 @@ def test_dpo_and_grpo_start_with_no_divergence_from_their_reference(tmp_path):
     assert dpo.losses[0] == pytest.approx(np.log(2), abs=1e-5)
 
     def code_points(completions, **columns):
-        return [sum(map(ord, reply)) for reply in completions]
+        return [sum(map(ord, reply[0]["content"])) for reply in completions]
 
     finetune(
         wide("llama"), tmp_path, objective="grpo", reward=code_points, max_new_tokens=4, out=tmp_path / "g", **settings
