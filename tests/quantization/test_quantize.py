@@ -82,6 +82,15 @@ def test_the_three_modes_of_an_int8_checkpoint():
     assert error(clamp, tiny("gemma4").embed(image=WIDE)) < 0.05
 
 
+def test_fake_quantisation_of_a_float_tower_computes_what_int8_will():
+    def features(quant):
+        runner = jaxmodels.load("gemma4-nano", dtype="float32", quant=quant, parts=["vision"])._runner
+        arrays = runner.prepare_media("image", SQUARE).arrays
+        return jax.jit(lambda tower: tower(*arrays))(runner.module.vision_encoder)
+
+    assert error(features("fake"), features("int8")) < 1e-5
+
+
 def test_fake_quantisation_without_ranges_says_that_it_does_nothing(run):
     outcome = run(
         "generate",

@@ -172,10 +172,21 @@ def set_range_mode(module: nnx.Module, mode: RangeMode, sources: Mapping[str, Va
     for path, einsum in clipped.items():
         if all(np.isfinite(sources[f"{path}.clip_{bound}"].read(FLOAT32)).all() for bound in CLIP_BOUNDS):
             einsum.range_mode = mode
+    if mode == "fake":
+        _imitate_int8_weights(module)
     if unbounded := sum(einsum.range_mode != mode for einsum in clipped.values()):
         log.warning("%d projections have infinite ranges, and stay in float. `quantize` calibrates them.", unbounded)
     elif mode == "fake" and not clipped:
         log.warning("This model has no clip ranges, so --quant fake changes nothing. `quantize` calibrates them.")
+
+
+def _imitate_int8_weights(module: nnx.Module) -> None:
+    """Rounds all of a tower's weights, since one without ranges also moves the activations after it to other levels."""
+    einsums = named(module, Einsum)
+    towers = {path.partition(".")[0] for path, einsum in einsums.items() if einsum.range_mode == "fake"}
+    for path, einsum in einsums.items():
+        if path.partition(".")[0] in towers and not stays_float32(einsum.variable):
+            einsum.imitates_int8_weight = True
 
 
 def _place(source: VariableSource, dtype: np.dtype, sharding: Sharding) -> jax.Array:

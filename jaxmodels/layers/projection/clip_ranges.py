@@ -1,10 +1,11 @@
-"""Clip ranges, and the 256 levels that divide one."""
+"""Clip ranges, the 256 levels that divide one, and the rounding by which `--quant fake` imitates int8."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmodels.layers.projection.weight_types import FloatWeight, Int8Weight
 from jaxmodels.layers.variables import Constant
 
 
@@ -28,11 +29,22 @@ class Range(NamedTuple):
         return jnp.clip(jnp.round((x.astype(jnp.float32) - self.low) / self.step), 0, 255)
 
     def fake_quantize(self, x: Array) -> Array:
-        """Rounds to the nearest level, with the gradient of `clamp` (a straight-through estimator)."""
-        clamped = self.clamp(x)
-        rounded = (self.low + self.step * self.level(x)).astype(x.dtype)
-        return lax.stop_gradient(rounded) + (clamped - lax.stop_gradient(clamped))
+        """Rounds to the nearest level, with the gradient of `clamp`."""
+        return _straight_through(self.clamp(x), self.low + self.step * self.level(x))
 
     def fraction_outside(self, x: Array) -> Array:
         """Returns the fraction that is clipped. The margin spares a calibrated extreme whose last bits have changed."""
         return jnp.mean((x < self.low - 1e-5 * abs(self.low)) | (x > self.high + 1e-5 * abs(self.high)))
+
+
+def fake_quantize_weight(weight: FloatWeight, input_axes: tuple[int, ...]) -> FloatWeight:
+    """Rounds a weight to the values that it will have in int8, and leaves its gradient as it is."""
+    floats = weight.values.astype(jnp.float32)
+    # XLA may drop the cast to bfloat16 and back that rounds the scales, which would give other levels than loading does.
+    scale = lax.reduce_precision(Int8Weight.channel_scale(floats, input_axes), exponent_bits=8, mantissa_bits=7)
+    return FloatWeight(_straight_through(weight.values, Int8Weight.with_scale(floats, scale).dequantize()))
+
+
+def _straight_through(x: Array, rounded: Array) -> Array:
+    """Returns `rounded`, with the dtype and the gradient of `x` (a straight-through estimator)."""
+    return lax.stop_gradient(rounded.astype(x.dtype)) + (x - lax.stop_gradient(x))

@@ -12,10 +12,10 @@ from jax.typing import DTypeLike
 
 from jaxmodels.layers.backend import project
 from jaxmodels.layers.execution import kept
-from jaxmodels.layers.projection.clip_ranges import ClipRange, Range
+from jaxmodels.layers.projection.clip_ranges import ClipRange, Range, fake_quantize_weight
 from jaxmodels.layers.projection.lora import Adaptable
 from jaxmodels.layers.projection.quantizable import Quantizable
-from jaxmodels.layers.projection.weight_types import Int8Weight
+from jaxmodels.layers.projection.weight_types import FloatWeight, Int8Weight
 from jaxmodels.layers.specs import CLIP_BOUNDS, RangeMode
 from jaxmodels.layers.variables import random_weight
 from jaxmodels.parallel.sharding import Axes
@@ -28,6 +28,8 @@ class Einsum(Quantizable, Adaptable):
     """
 
     weight_name: ClassVar[str] = "w"
+    imitates_int8_weight = False
+    """Whether a float weight is rounded to its int8 values each time that it is used."""
 
     # These exist only if the projection is `clipped`.
     clip_input_min: ClipRange
@@ -93,6 +95,8 @@ class Einsum(Quantizable, Adaptable):
         """Returns the output with the input's clip range applied, but not yet the output's."""
         x = self._limit(raw, "input")
         weight = self.weight(self.weight_name)
+        if self.imitates_int8_weight and isinstance(weight, FloatWeight):
+            weight = fake_quantize_weight(weight, self.input_axes()[self.weight_name])
         # In this order, the backward pass adds the adapter's gradient inside the weight's matmul, where it is free.
         adapted = self.lora_output(x, dtype) if self.lora_rank else None
         # A small change would be lost if it were added to a result that has been rounded to bfloat16.

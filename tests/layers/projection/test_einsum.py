@@ -67,6 +67,17 @@ def test_true_int8_equals_fake_quantisation_on_the_same_rounded_weights(equation
     assert error(true(x), projection(equation, shape, bounds, "clamp", "rounded")(x)) > 1e-4
 
 
+@pytest.mark.parametrize(("equation", "shape"), EQUATIONS)
+def test_an_imitated_int8_weight_has_the_values_and_gradients_of_a_rounded_one(equation, shape):
+    imitated, rounded = (projection(equation, shape, weights=weights) for weights in ("float", "rounded"))
+    imitated.imitates_int8_weight = True
+    x = inputs(equation)
+    # Under jit, where XLA may drop the rounding of the scales.
+    run = jax.jit(jax.value_and_grad(lambda einsum, x: jnp.sin(einsum(x)).sum(), argnums=(0, 1)))
+    for ours, expected in zip(*(jax.tree.leaves(run(each, x)) for each in (imitated, rounded)), strict=True):
+        assert error(ours, expected) < 1e-5
+
+
 @pytest.mark.parametrize("platform", ["cpu", "tpu", "cuda"])
 def test_true_int8_multiplies_in_int8_and_adds_in_int32(platform):
     einsum = projection(*EQUATIONS[0], LOPSIDED, "int8", "int8")
