@@ -40,7 +40,7 @@ class Range(NamedTuple):
 def fake_quantize_weight(weight: FloatWeight, input_axes: tuple[int, ...]) -> FloatWeight:
     """Rounds a weight to the values that it will have in int8, and leaves its gradient as it is."""
     floats = weight.values.astype(jnp.float32)
-    # XLA may drop the cast to bfloat16 and back that rounds the scales, which would give other levels than loading does.
+    # XLA may drop the cast to bfloat16 and back that rounds the scales, and so find other levels than loading.
     scale = lax.reduce_precision(Int8Weight.channel_scale(floats, input_axes), exponent_bits=8, mantissa_bits=7)
     return FloatWeight(_straight_through(weight.values, Int8Weight.with_scale(floats, scale).dequantize()))
 
