@@ -18,6 +18,6 @@ score() {
     echo "$1 $2: $(jaxmodels eval --ckpt "$model" --task exact-match --data "$work/$1.jsonl" --quant "$2" --batch-size 32 | tail -1)"
 }
 for data in digits speech; do
-    for quant in clamp fake int8; do score $data $quant; done
+    for quant in clamp int8; do score $data $quant; done
     score $data-swapped clamp
 done
