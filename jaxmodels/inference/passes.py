@@ -10,11 +10,15 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmodels.inference.compilation import BatchedJit
-from jaxmodels.inference.sampling import LogitBias, Sampling, forbid, penalize, sample
+from jaxmodels.inference.sampling import LogitBias, Sampling, forbid, has_penalties, penalize, sample
+from jaxmodels.layers.backend.compiler import for_platform
 from jaxmodels.layers.chunks import map_tokens
+from jaxmodels.layers.execution import executing, execution
 from jaxmodels.layers.loss import logprobs_from_logits
-from jaxmodels.models.common.language_model import Cache, LanguageModel, SoftTokens
+from jaxmodels.layers.places import pad_tokens
+from jaxmodels.models.common.language_model import Cache, DecoderOutput, LanguageModel, SoftTokens
 from jaxmodels.models.common.targets import LazyLogits, Targets
+from jaxmodels.parallel.sharding import rows_per_device
 
 MAX_TOP_LOGPROBS = 20
 _RANKED_AT_ONCE = 128
@@ -144,6 +148,7 @@ def decode(module: LanguageModel, cache: Cache, inputs: DecodeInputs, stop_ids: 
     active = inputs.counts > 0
     starts = (inputs.history >= 0).sum(axis=1) - 1
     columns = jnp.arange(inputs.history.shape[1])
+    is_adjusted = has_penalties(inputs.sampling, inputs.bias) | inputs.forbidden.any()
 
     def next_token(state: _LoopState) -> _LoopState:
         step = state.step
@@ -155,12 +160,12 @@ def decode(module: LanguageModel, cache: Cache, inputs: DecodeInputs, stop_ids: 
         # The barrier ties the weights to this step. Otherwise XLA would move their casts out of the loop, and keep a
         # float32 copy of them all.
         model, tokens = jax.lax.optimization_barrier((module, tokens))
-        hidden, cache = model.hidden_states(tokens[:, None], positions[:, None], soft, state.cache)
-        logits = model.logits(hidden[:, 0])
-        penalized = penalize(logits, inputs.sampling, inputs.bias, state.history, inputs.prompt_lengths)
-        chosen = sample(forbid(penalized, inputs.forbidden), inputs.sampling, inputs.numbers, positions)
+        hidden, cache = _step(model, tokens, positions, soft, state.cache)
+        logits = model.logits(hidden)
+        chosen = _choose(logits, inputs._replace(history=state.history), positions, is_adjusted)
         new_tokens = jnp.where(active, chosen, -1)
-        logprobs = logprobs_from_logits(logits, chosen)
+        # With a cap, the sum is not shifted, and its rounding could lift a certain token's log-probability over 0.
+        logprobs = jnp.minimum(logprobs_from_logits(logits, chosen, module.logit_cap), 0)
         top_tokens, top_logprobs = _likeliest(logits, inputs.top_logprobs)
         decoded = Decoded(
             tokens=state.decoded.tokens.at[:, step].set(new_tokens),
@@ -180,6 +185,37 @@ def decode(module: LanguageModel, cache: Cache, inputs: DecodeInputs, stop_ids: 
     return last_state.decoded, last_state.cache
 
 
+def _step(
+    module: LanguageModel, tokens: Array, positions: Array, soft: SoftTokens | None, cache: Cache
+) -> DecoderOutput:
+    """Runs one token [B] of each row through the decoder, and returns hidden states [B, D]."""
+    spare = execution().lone_token_padding if rows_per_device(len(tokens)) == 1 else 0
+    if soft is not None and soft.rope_offsets is not None:
+        soft = soft._replace(rope_offsets=pad_tokens(soft.rope_offsets, 0, spare))
+    tokens = pad_tokens(tokens[:, None], 0, spare)
+    positions = pad_tokens(positions[:, None], 0, spare, constant_values=-1)
+    with executing(spare_tokens=spare):
+        hidden, cache = module.hidden_states(tokens, positions, soft, cache)
+    return DecoderOutput(hidden[:, 0], cache)
+
+
+def _choose(logits: Array, inputs: DecodeInputs, positions: Array, is_adjusted: Array) -> Array:
+    """Samples each row's next token, after its penalties and its grammar if any row `is_adjusted` by them."""
+    draw = functools.partial(jax.jit(sample), sampling=inputs.sampling, numbers=inputs.numbers, positions=positions)
+
+    @jax.jit
+    def adjust(logits: Array) -> Array:
+        penalized = penalize(logits, inputs.sampling, inputs.bias, inputs.history, inputs.prompt_lengths)
+        return forbid(penalized, inputs.forbidden)
+
+    def in_each_branch(logits: Array) -> Array:
+        # A branch that returns the logits unchanged copies them. A CPU would lose more by compiling `draw` twice.
+        with jax.named_scope("adjusted"):
+            return jax.lax.cond(is_adjusted, lambda logits: draw(adjust(logits)), draw, logits)
+
+    return for_platform(logits, cuda=in_each_branch, default=lambda logits: draw(adjust(logits)))
+
+
 def _likeliest(logits: Array, wanted: Array) -> tuple[Array, Array]:
     """Returns the likeliest tokens and their log-probabilities, or zeros if no row wants any."""
 
@@ -187,4 +223,5 @@ def _likeliest(logits: Array, wanted: Array) -> tuple[Array, Array]:
         logprobs, tokens = jax.lax.top_k(jax.nn.log_softmax(logits), MAX_TOP_LOGPROBS)
         return tokens, logprobs
 
-    return jax.lax.cond(wanted.any(), top, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(top)))
+    with jax.named_scope("ranked"):
+        return jax.lax.cond(wanted.any(), top, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(top)))

@@ -10,6 +10,9 @@ from jaxmodels.errors import InputError
 from jaxmodels.inference.options import DEFAULT_SEED, SAMPLING_OPTIONS, SEED_LIMIT
 
 _MAX_INT32 = 2**31 - 1
+# Top-k and top-p nearly always end within this many tokens, which spares a search over the whole vocabulary.
+_CANDIDATES = 128
+_BLOCK = 32
 
 
 class Sampling(NamedTuple):
@@ -54,12 +57,16 @@ def penalize(logits: Array, sampling: Sampling, bias: LogitBias, history: Array,
         logits -= sampling.presence_penalty * (generated > 0) + sampling.frequency_penalty * generated
         return logits.at[bias.token_ids].add(bias.values)
 
-    changes = (sampling.repetition_penalty - 1, sampling.presence_penalty, sampling.frequency_penalty, bias.values)
     return lax.cond(
-        jnp.stack([jnp.any(change) for change in changes]).any(),
+        has_penalties(sampling, bias),
         lambda: jax.vmap(penalize_row)(logits, sampling, bias, history, prompt_lengths),
         lambda: logits,
     )
+
+
+def has_penalties(sampling: Sampling, bias: LogitBias) -> Array:
+    changes = (sampling.repetition_penalty - 1, sampling.presence_penalty, sampling.frequency_penalty, bias.values)
+    return jnp.stack([jnp.any(change) for change in changes]).any()
 
 
 def forbid(logits: Array, forbidden: Array) -> Array:
@@ -75,22 +82,71 @@ def forbid(logits: Array, forbidden: Array) -> Array:
 def sample(logits: Array, sampling: Sampling, numbers: Array, positions: Array) -> Array:
     """Samples tokens [B] from logits [B, V]. A draw depends only on the seed, the reply's number and the position."""
 
-    def draw(logits: Array, sampling: Sampling, number: Array, position: Array) -> Array:
-        scaled = (logits - logits.max()) / sampling.temperature
-        weights = jnp.exp(scaled)
-        weights = jnp.where(weights >= _cutoff(weights, jnp.ones_like(weights), sampling.top_k), weights, 0)
-        # The likeliest token weighs 1, and stays even with a top-p of 0.
-        kept_mass = jnp.maximum(sampling.top_p * weights.sum(), 1)
-        threshold = jnp.maximum(_cutoff(weights, weights, kept_mass), sampling.min_p)
-        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(sampling.seed), number), position)
-        drawn = jax.random.categorical(key, jnp.where((weights >= threshold) & (weights > 0), scaled, -jnp.inf))
-        return jnp.where(sampling.temperature > 0, drawn, logits.argmax())
+    def draw_rows() -> Array:
+        candidates = _largest(logits)
+        largest = candidates[:, 0]
+        floors, is_settled = jax.vmap(_floor_among)(candidates, logits, sampling)
 
-    return lax.cond(
-        jnp.any(sampling.temperature > 0),
-        lambda: jax.vmap(draw)(logits, sampling, numbers, positions),
-        lambda: logits.argmax(axis=-1),
-    )
+        def searched() -> Array:
+            # Settled rows keep their floors, so that no row's draw depends on the others' settings.
+            return jnp.where(is_settled, floors, jax.vmap(_floor_by_search)(logits, largest, sampling))
+
+        with jax.named_scope("settled"):
+            final_floors = lax.cond(is_settled.all(), lambda: floors, searched)
+        return jax.vmap(_draw)(logits, largest, final_floors, sampling, numbers, positions)
+
+    with jax.named_scope("sampled"):
+        return lax.cond(jnp.any(sampling.temperature > 0), draw_rows, lambda: logits.argmax(axis=-1))
+
+
+def _draw(logits: Array, largest: Array, floor: Array, sampling: Sampling, number: Array, position: Array) -> Array:
+    """Draws one of the tokens whose logits reach the floor. The Gumbel-max trick takes one pass, greedy or not."""
+    scaled = (logits - largest) / sampling.temperature
+    weights = jnp.exp(scaled)
+    is_kept = (logits >= floor) & (weights >= sampling.min_p) & (weights > 0)
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(sampling.seed), number), position)
+    noisy = jnp.where(is_kept, scaled, -jnp.inf) + jax.random.gumbel(key, logits.shape, logits.dtype)
+    return jnp.where(sampling.temperature > 0, noisy, logits).argmax()
+
+
+def _largest(logits: Array) -> Array:
+    """Returns each row's largest logits, in order. They all lie in as many blocks, those with the largest maxima."""
+    batch, vocab_size = logits.shape
+    if vocab_size > _CANDIDATES * _BLOCK:
+        padded = jnp.pad(logits, ((0, 0), (0, -vocab_size % _BLOCK)), constant_values=-jnp.inf)
+        blocks = padded.reshape(batch, -1, _BLOCK)
+        _, best = lax.top_k(blocks.max(axis=-1), _CANDIDATES)
+        logits = jnp.take_along_axis(blocks, best[..., None], axis=1, mode="clip").reshape(batch, -1)
+    return lax.top_k(logits, min(_CANDIDATES, vocab_size))[0]
+
+
+def _floor_among(candidates: Array, logits: Array, sampling: Sampling) -> tuple[Array, Array]:
+    """Returns the least logit that top-k and top-p keep, and whether the row's largest logits suffice to tell."""
+
+    def mass_from(floor: Array, logits: Array) -> Array:
+        weights = jnp.exp((logits - candidates[0]) / sampling.temperature)
+        return jnp.where(logits >= floor, weights, 0).sum(axis=-1)
+
+    top_k_floor = jnp.where(sampling.top_k > 0, candidates.take(sampling.top_k - 1, mode="clip"), -jnp.inf)
+    # The whole vocabulary counts, since any number of tokens may tie with the last candidate.
+    is_enough = mass_from(candidates[:, None], candidates) >= _kept_mass(mass_from(top_k_floor, logits), sampling)
+    top_p_floor = jnp.where(is_enough, candidates, -jnp.inf).max()
+    is_settled = (sampling.top_k <= len(candidates)) & ((sampling.top_k > 0) | (sampling.top_p >= 1) | is_enough.any())
+    return jnp.maximum(top_k_floor, top_p_floor), is_settled | (sampling.temperature == 0)
+
+
+def _floor_by_search(logits: Array, largest: Array, sampling: Sampling) -> Array:
+    """Returns the least logit that top-k and top-p keep, however many tokens that is."""
+    weights = jnp.exp((logits - largest) / sampling.temperature)
+    top_k_cutoff = _cutoff(weights, jnp.ones_like(weights), sampling.top_k)
+    weights = jnp.where(weights >= top_k_cutoff, weights, 0)
+    top_p_cutoff = _cutoff(weights, weights, _kept_mass(weights.sum(), sampling))
+    return jnp.where((weights >= top_p_cutoff) & (weights > 0), logits, jnp.inf).min()
+
+
+def _kept_mass(total: Array, sampling: Sampling) -> Array:
+    # The likeliest token weighs 1, and stays even with a top-p of 0. With a top-p of 1, rounding must drop none.
+    return jnp.where(sampling.top_p < 1, jnp.maximum(sampling.top_p * total, 1), jnp.inf)
 
 
 def _cutoff(weights: Array, masses: Array, wanted: Array | float) -> Array:

@@ -53,6 +53,10 @@ class ExecutionOptions:
     """The length of the chunks in which a prompt is read."""
     frames: int = 8
     """The most frames that a device's tower takes at once by default."""
+    lone_token_padding: int = 0
+    """How many tokens of padding follow the real one, where a device decodes a single row."""
+    spare_tokens: int = 0
+    """How many of each row's last tokens are such padding, in the trace in progress. Only decoding sets it."""
 
     @classmethod
     def for_platform(cls, platform: str) -> Self:
@@ -60,6 +64,9 @@ class ExecutionOptions:
             return cls(
                 loss_tokens=128, attention_scores=1 << 28, expert_bytes=0, long_row=None, prefill_tokens=128, frames=1
             )
+        if platform == "gpu":
+            # With one token, XLA writes a matmul's products to memory before it sums them, and splits every norm.
+            return cls(lone_token_padding=1)
         return cls()
 
     @classmethod

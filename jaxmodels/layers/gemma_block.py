@@ -6,7 +6,9 @@ import jax
 from flax import nnx
 from jax import Array
 
+from jaxmodels.layers.attention.cache import is_decoding_step
 from jaxmodels.layers.attention.grouped_query import Attention
+from jaxmodels.layers.backend.compiler import for_platform
 from jaxmodels.layers.feed_forward import FeedForward
 from jaxmodels.layers.norms import RMSNorm, StreamNorm
 from jaxmodels.layers.projection.einsum import Einsum
@@ -43,4 +45,7 @@ class GemmaBlock(nnx.Module):
 
     def gated_per_layer_input(self, x: Array, per_layer_input: Array) -> Array:
         gated = jax.nn.gelu(self.per_layer_input_gate(x.astype(per_layer_input.dtype))) * per_layer_input
+        if is_decoding_step(gated):
+            # Fused into the matmul, the product would leave a kernel that only slices out the layer's input.
+            gated = for_platform(gated, cuda=jax.lax.optimization_barrier, default=lambda gated: gated)
         return self.post_per_layer_input_norm(self.per_layer_projection(gated))

@@ -9,6 +9,7 @@ from jaxmodels.inference.sampling import LogitBias, Sampling, penalize, sample
 SHARES = np.array([0.1, 0.4, 0.05, 0.3, 0.15])
 DRAWS = 20_000
 draw = jax.jit(chex.assert_max_traces(sample, 1))
+draw_any_shape = jax.jit(sample)
 
 
 def for_rows(rows, **settings):
@@ -74,3 +75,30 @@ def test_penalties_count_the_prompt_or_only_the_reply(settings, expected):
     logits, history = np.array([[4, -4, 2, 2, 1]], np.float32), np.array([[0, 1, 2, 2, 3, -1]])
     bias = LogitBias(np.zeros((1, 2), int), np.zeros((1, 2)))
     assert penalize(logits, for_rows(1, **settings), bias, history, np.array([2])).tolist() == [expected]
+
+
+def kept_by_sorting(logits, top_k, top_p):
+    """Tokens that tie with the last one kept stay too."""
+    ordered = np.sort(logits.astype(np.float64))[::-1]
+    ordered = ordered[ordered >= ordered[top_k - 1]]
+    masses = np.exp(ordered - ordered[0]).cumsum()
+    return logits >= ordered[np.searchsorted(masses, top_p * masses[-1]) if top_p < 1 else -1]
+
+
+@pytest.mark.parametrize("spread", [0.3, 4])
+@pytest.mark.parametrize("has_ties", [False, True])
+@pytest.mark.parametrize("largest_top_k", [128, 1000])
+def test_a_large_vocabulary_is_cut_where_sorting_cuts_it(spread, has_ties, largest_top_k):
+    """A top-k over 128, or a top-p alone on flat logits, needs the search, and the other rows must not notice."""
+    limits = [(64, 0.95), (1, 1), (3, 1), (largest_top_k, 0.9), (largest_top_k, 1), (0, 0.5), (0, 1), (100, 0.3)] * 16
+    rows = len(limits)
+    logits = spread * np.random.default_rng(0).standard_normal((rows, 5003), np.float32)
+    logits = logits.round() if has_ties else logits
+    kept = np.stack([kept_by_sorting(row, *limit) for row, limit in zip(logits, limits, strict=True)])
+    unlimited = for_rows(rows, temperature=1)
+    top_k, top_p = np.array(limits).T
+    limited = unlimited._replace(top_k=top_k.astype(int), top_p=top_p)
+    numbers = np.arange(rows)
+    found = draw_any_shape(logits, limited, numbers, numbers)
+    np.testing.assert_array_equal(found, draw_any_shape(np.where(kept, logits, -np.inf), unlimited, numbers, numbers))
+    assert kept[numbers, found].all()

@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxmodels.layers.backend import AttentionMask, Lookahead
+from jaxmodels.layers.execution import execution
 from jaxmodels.layers.experts import ExpertLoad
 from jaxmodels.layers.specs import AttentionSpec
 from jaxmodels.parallel.sharding import constrain
@@ -28,6 +29,11 @@ class LayerInputs(NamedTuple):
     """Gemma's per-layer embedding. Before the decoder hands a layer its own, it has an axis of layers."""
     places: Array | None = None
     """Where these tokens stand in their rows, if only some of a row's tokens pass through the layer."""
+
+
+def is_decoding_step(x: Array) -> bool:
+    """Tells whether only the first token of each row of x [B, T, ...] can be real."""
+    return x.shape[1] - execution().spare_tokens == 1
 
 
 class RowKeysValues(NamedTuple):
@@ -78,7 +84,7 @@ class KVCache(NamedTuple):
     def extend(self, keys: Array, values: Array, positions: Array, window: int | None) -> tuple["KVCache", "KVCache"]:
         """Adds keys and values [B, T, K, H], and returns what their queries attend to and the new cache."""
         new_cache = self._write(keys, values, positions)
-        if positions.shape[1] <= 1 or self.positions.shape[1] != window:
+        if is_decoding_step(positions) or self.positions.shape[1] != window:
             return new_cache, new_cache
         # The later of the new tokens overwrite entries that the earlier ones still have to see.
         visible = KVCache(
@@ -94,10 +100,13 @@ class KVCache(NamedTuple):
         entries = jnp.where(is_written, positions % capacity, capacity)  # Out of bounds, and so dropped.
         rows = jnp.arange(batch)[:, None]
         index = (rows[..., None], jnp.arange(heads), entries[..., None])
+        if is_decoding_step(positions):
+            # A scatter is a kernel of its own in each layer, and this is not.
+            new_positions = jnp.where(jnp.arange(capacity) == entries[:, :1], positions[:, :1], self.positions)
+        else:
+            new_positions = self.positions.at[rows, entries].set(positions, mode="drop")
         return KVCache(
-            self.keys.at[index].set(keys, mode="drop"),
-            self.values.at[index].set(values, mode="drop"),
-            self.positions.at[rows, entries].set(positions, mode="drop"),
+            self.keys.at[index].set(keys, mode="drop"), self.values.at[index].set(values, mode="drop"), new_positions
         )
 
 

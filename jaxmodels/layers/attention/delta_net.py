@@ -11,7 +11,7 @@ from flax import nnx
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxmodels.layers.attention.cache import DeltaCache, LayerInputs, LayerState
+from jaxmodels.layers.attention.cache import DeltaCache, LayerInputs, LayerState, is_decoding_step
 from jaxmodels.layers.attention.delta_rule import Tokens, chunk_gated_delta_rule, recurrent_gated_delta_rule
 from jaxmodels.layers.norms import RMSNorm
 from jaxmodels.layers.projection.einsum import linear
@@ -46,7 +46,7 @@ class DeltaNet(nnx.Module):
         cache = state.cache if isinstance(state.cache, DeltaCache) else self.empty_cache(len(x), 0, x.dtype)
         qkv = constrain_tokens(self.qkv(x))
         tokens = self._tokens(x, qkv, positions, cache.conv_state)
-        delta_rule = recurrent_gated_delta_rule if x.shape[1] == 1 else chunk_gated_delta_rule
+        delta_rule = recurrent_gated_delta_rule if is_decoding_step(positions) else chunk_gated_delta_rule
         attended, recurrent_state = delta_rule(tokens, positions == 0, cache.recurrent_state)
         # Without the barrier, XLA can join this matmul to `qkv`'s, and then has to copy their results apart.
         gates = jax.nn.silu(self.gate(lax.optimization_barrier(x)).astype(jnp.float32))

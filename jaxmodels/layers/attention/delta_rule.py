@@ -34,13 +34,16 @@ class Tokens(NamedTuple):
 
 
 def recurrent_gated_delta_rule(tokens: Tokens, starts: Array, recurrent_state: Array) -> tuple[Array, Array]:
-    """Applies the recurrence to one token, and returns its output [B, 1, N, V] and the state [B, N, K, V]."""
+    """Applies the recurrence to each row's first token, and returns outputs [B, T, N, V] and the state [B, N, K, V].
+
+    Any later tokens must be padding.
+    """
     queries, keys, values, betas, log_decays = (array[:, 0].astype(jnp.float32) for array in tokens)
-    recurrent_state *= jnp.where(starts, 0, jnp.exp(log_decays))[..., None, None]
+    recurrent_state *= jnp.where(starts[:, :1], 0, jnp.exp(log_decays))[..., None, None]
     correction = betas[..., None] * (values - (keys[..., None] * recurrent_state).sum(axis=2))
     recurrent_state += keys[..., None] * correction[:, :, None]
     output = (queries[..., None] * recurrent_state).sum(axis=2)
-    return output[:, None].astype(tokens.values.dtype), recurrent_state
+    return pad_tokens(output[:, None].astype(tokens.values.dtype), 0, starts.shape[1] - 1), recurrent_state
 
 
 def chunk_gated_delta_rule(tokens: Tokens, starts: Array, recurrent_state: Array) -> tuple[Array, Array]:

@@ -20,7 +20,7 @@ from jaxmodels.layers.backend.cpu_attention import MASKED
 from jaxmodels.layers.backend.mask import AttentionMask
 from jaxmodels.layers.backend.matmul import contract
 from jaxmodels.layers.backend.tiled_attention import attend_in_tiles
-from jaxmodels.layers.execution import KEPT_WITHOUT_REMAT, execution, kept
+from jaxmodels.layers.execution import KEPT_WITHOUT_REMAT, executing, execution, kept
 from jaxmodels.layers.places import pad_tokens, put_places, take_places
 from jaxmodels.parallel.sharding import pieces_per_row, rows_per_device
 
@@ -56,6 +56,11 @@ def attend(queries: Array, keys: Array, values: Array, mask: AttentionMask, scal
 
 
 def _to_cache(queries: Array, keys: Array, values: Array, mask: AttentionMask, scale: float) -> Array:
+    if spare := execution().spare_tokens:  # Scoring them would cost a GPU two more kernels.
+        with executing(spare_tokens=0):
+            attended = _to_cache(queries[:, :-spare], keys, values, mask.map_queries(lambda x: x[:, :-spare]), scale)
+        return pad_tokens(attended, 0, spare)
+
     def on_cpu(queries: Array, keys: Array, values: Array, mask: AttentionMask) -> Array:
         return cpu_attention.attend_to_cache(queries, keys, values, mask.dense(queries, keys), scale)
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,6 +17,8 @@ from jaxmodels.layers.backend.float16 import contract_in_float16
 from jaxmodels.layers.execution import execution
 
 FEW_ROWS = 32
+# From here on, the rows are those of a prompt or of training, which amortise a copy of the weight.
+_MANY_ROWS = 128
 
 
 def contract(equation: str, a: Array, b: Array, dtype: DTypeLike | None = None) -> Array:
@@ -63,8 +66,33 @@ def project(x: Array, w: Array, input_letters: str, weight_letters: str, dtype: 
         y = _project_on_cpu(x, w, input_letters, weight_letters)
         return y.astype(dtype or y.dtype)
 
+    return _on_accelerator_or(on_cpu, x, w, input_letters, weight_letters, dtype)
+
+
+def _on_accelerator_or(
+    on_cpu: Callable[[Array, Array], Array],
+    x: Array,
+    w: Array,
+    input_letters: str,
+    weight_letters: str,
+    dtype: DTypeLike | None = None,
+) -> Array:
+    """Projects with the platform's own implementation, where a CPU's is the given one."""
+    choices = {"cpu": on_cpu}
+    before, _, after = weight_letters.partition(input_letters)
+    rows = math.prod(x.shape[: -len(input_letters)])
+    if before and after and rows < min(math.prod(w.shape[-len(after) :]), _MANY_ROWS):
+        choices["cuda"] = lambda x, w: _project_by_matrices(x, w, input_letters, weight_letters, dtype)
     equation = _projection_equation(input_letters, weight_letters)
-    return by_platform(x, w, cpu=on_cpu, default=functools.partial(contract, equation, dtype=dtype))
+    return by_platform(x, w, default=functools.partial(contract, equation, dtype=dtype), **choices)
+
+
+def _project_by_matrices(x: Array, w: Array, input_letters: str, weight_letters: str, dtype: DTypeLike | None) -> Array:
+    """Repeats a few rows for each of the weight's matrices, which a GPU would otherwise copy to be side by side."""
+    before, _, after = weight_letters.partition(input_letters)
+    repeated = jnp.broadcast_to(x, (*w.shape[: len(before)], *x.shape))
+    y = contract(f"{before}...{input_letters},{weight_letters}->{before}...{after}", repeated, w, dtype)
+    return jnp.einsum(f"{before}...{after}->...{before}{after}", y)
 
 
 def _projection_equation(input_letters: str, weight_letters: str) -> str:
@@ -134,8 +162,7 @@ def project_scaled(x: Array, w: Array, scales: Array, input_letters: str, weight
         unit_shape = x.shape[: -len(input_letters)] + (1,) * scales.ndim
         return (coarse + fine / 254) * unit.reshape(unit_shape)
 
-    widened = functools.partial(contract, _projection_equation(input_letters, weight_letters))
-    return by_platform(x, w, cpu=as_two_int8_digits, default=widened) * scales
+    return _on_accelerator_or(as_two_int8_digits, x, w, input_letters, weight_letters) * scales
 
 
 def _scaled_forward(

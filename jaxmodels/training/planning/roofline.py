@@ -1,13 +1,14 @@
 """Prices a program that XLA has compiled for a GPU, kernel by kernel. This is a lower bound, and not a measurement.
 
 A kernel takes the longer of its arithmetic at the chip's peak and its bytes at the chip's bandwidth, and a launch
-besides. A loop's body counts once for each trip, and a conditional as its slowest branch.
+besides. A loop's body counts once for each trip, and a conditional as its slowest branch unless its
+condition is given.
 """
 
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from jaxmodels.parallel.chips import Gpu
 from jaxmodels.training.planning.hlo import Computation, Instruction, Program
 
 _LAUNCH_SECONDS = 2e-6
-# The host reads the condition of a loop of traced length, and the GPU waits for it.
+# The host reads the condition of a conditional or of a loop of traced length, and the GPU waits for it.
 _HOST_TRIP_SECONDS = 1e-5
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "opt-barrier", "partition-id"}
 _READS_A_PART = {"slice", "dynamic-slice", "gather"}
@@ -53,9 +54,12 @@ class Estimate:
     by_part: dict[str, float]
 
 
-def estimate(text: str, gpu: Gpu, chips: int) -> Estimate:
-    """Takes `compiled.as_text()`. Communication and host transfers are taken not to overlap with other work."""
-    kernels = price_kernels(text, gpu, chips)
+def estimate(text: str, gpu: Gpu, chips: int, conditions: Mapping[str, bool] | None = None) -> Estimate:
+    """Takes `compiled.as_text()`. Communication and host transfers are taken not to overlap with other work.
+
+    `conditions` says which way a `lax.cond` goes, by the name of the scope directly round it.
+    """
+    kernels = price_kernels(text, gpu, chips, conditions)
     by_bound: Counter[str] = Counter()
     by_part: Counter[str] = Counter()
     for kernel in kernels:
@@ -74,9 +78,9 @@ def estimate(text: str, gpu: Gpu, chips: int) -> Estimate:
     )
 
 
-def price_kernels(text: str, gpu: Gpu, chips: int) -> list[Kernel]:
+def price_kernels(text: str, gpu: Gpu, chips: int, conditions: Mapping[str, bool] | None = None) -> list[Kernel]:
     program = Program.parse(text)
-    return list(_Pricer(program, gpu, chips).kernels(program.entry, 1))
+    return list(_Pricer(program, gpu, chips, conditions or {}).kernels(program.entry, 1))
 
 
 def _total_seconds(kernel: Kernel) -> float:
@@ -88,18 +92,28 @@ class _Pricer:
     program: Program
     gpu: Gpu
     chips: int
+    conditions: Mapping[str, bool]
 
     def kernels(self, computation: Computation, times: int) -> Iterator[Kernel]:
         for op in computation.values():
             if op.kind == "while":
                 yield from self._loop(op, times)
             elif op.kind == "conditional":
-                branches = [list(self.kernels(branch, times)) for branch in self.program.branches(op)]
-                yield from max(branches, key=lambda kernels: sum(map(_total_seconds, kernels)))
+                yield from self._conditional(op, times)
             elif op.kind in ("call", "async-start"):
                 yield from self.kernels(self.program.called(op, "to_apply|calls"), times)
             elif op.kind not in _FREE and not op.kind.endswith("-done"):
                 yield self._kernel(op, computation, times)
+
+    def _conditional(self, op: Instruction, times: int) -> Iterator[Kernel]:
+        yield Kernel(op, times, _HOST_TRIP_SECONDS, 0, 0, "launches")
+        condition = self.conditions.get(op.find(r'op_name="[^"]*?(\w+)/cond"'))
+        if condition is None:
+            branches = [list(self.kernels(branch, times)) for branch in self.program.branches(op)]
+            yield from max(branches, key=lambda kernels: sum(map(_total_seconds, kernels)))
+        else:
+            taken = "true_computation" if condition else "false_computation"
+            yield from self.kernels(self.program.called(op, taken), times)
 
     def _loop(self, op: Instruction, times: int) -> Iterator[Kernel]:
         if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', op.line):
