@@ -191,7 +191,7 @@ def _step(
     """Runs one token [B] of each row through the decoder, and returns hidden states [B, D]."""
     spare = execution().lone_token_padding if rows_per_device(len(tokens)) == 1 else 0
     if soft is not None and soft.rope_offsets is not None:
-        soft = soft._replace(rope_offsets=pad_tokens(soft.rope_offsets, 0, spare))
+        soft = soft._replace(rope_offsets=pad_tokens(jnp.asarray(soft.rope_offsets), 0, spare))
     tokens = pad_tokens(tokens[:, None], 0, spare)
     positions = pad_tokens(positions[:, None], 0, spare, constant_values=-1)
     with executing(spare_tokens=spare):
