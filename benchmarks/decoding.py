@@ -17,15 +17,17 @@ from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.load import abstract_module
 from jaxmodels.checkpoint.read.opening import open_without_weights
 from jaxmodels.formats.tensor import BFLOAT16
-from jaxmodels.inference import passes
+from jaxmodels.inference import cache_passes, passes
 from jaxmodels.inference.compilation import FlatModule
-from jaxmodels.inference.session import DecodeSession, RowRequest
+from jaxmodels.inference.paged_session import PagedSession
+from jaxmodels.inference.session import DecodeSession, RowRequest, page_count
 from jaxmodels.inference.settings import GenerationSettings
 from jaxmodels.layers.execution import ExecutionOptions, executing
 from jaxmodels.layers.projection.embedder import PER_LAYER_TABLE
 from jaxmodels.layers.variables import dtype_of, named_variables
 from jaxmodels.models.common.language_model import LanguageModel
 from jaxmodels.parallel.chips import GPUS
+from jaxmodels.parallel.sharding import ONE_DEVICE
 from jaxmodels.training.planning import roofline
 from jaxmodels.training.planning.gpu_node import GpuNode
 
@@ -47,10 +49,18 @@ def abstract_decoder(checkpoint: Checkpoint) -> LanguageModel:
 
 
 def compile_decoding(module: LanguageModel, batch: int, length: int, device: Any) -> str:
-    session = DecodeSession(module, batch)
-    session.capacity = length
+    """As in the engine, a lone row has a whole cache, and a batch has pages."""
+    if batch == 1:
+        session = DecodeSession(module, batch)
+        session.capacity = length
+    else:
+        session = PagedSession(module, batch, ONE_DEVICE, length, batch * page_count(length))
     inputs = session.decode_inputs({0: RowRequest(0, 1, GenerationSettings())})
-    cache = jax.eval_shape(lambda: module.empty_cache(batch, length))
+    if inputs.page_table is None:
+        cache = jax.eval_shape(lambda: module.empty_cache(batch, length))
+    else:
+        flat = FlatModule.of(module)
+        _, cache = cache_passes.empty_pools.jitted.eval_shape(flat, (), inputs.page_table, None, length)
     stop_ids = np.zeros(3, np.int32)
     on_device = jax.sharding.make_single_device_sharding(device)
     arguments = jax.tree.map(

@@ -17,7 +17,7 @@ _LONGEST_TO_AVERAGE = 8
 
 
 class PagedSession(DecodeSession):
-    """Its rows are copied in, and not prefilled. It cannot grow, so ask `has_room` before each step.
+    """After `allocate`, its rows are copied in, and not prefilled. It cannot grow, so ask `has_room` before each step.
 
     Each shard has a pool of its own, and no row may outgrow `capacity`.
     """
@@ -30,7 +30,6 @@ class PagedSession(DecodeSession):
         roomy_width = min(_LONGEST_TO_AVERAGE * pages_per_shard // self._rows_per_shard, pages_per_shard)
         self._row_pages = np.full((self.batch, max(page_count(capacity), roomy_width)), -1, np.int32)
         self._steps = 0
-        self._run(cache_passes.empty_pools, self._table(), None, capacity)
 
     @property
     def pool_size(self) -> int:
@@ -39,6 +38,9 @@ class PagedSession(DecodeSession):
     @property
     def _pages(self) -> np.ndarray:
         return self._row_pages
+
+    def allocate(self) -> None:
+        self._run(cache_passes.empty_pools, self._table(), None, self.capacity)
 
     def has_room(self, rows: Collection[int], steps: int = 1) -> bool:
         """Tells whether these rows can each take so many more tokens."""

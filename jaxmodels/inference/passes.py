@@ -1,5 +1,6 @@
 """The jitted passes of a decoder: prefill, scoring and decoding. Each overwrites the KV cache that it is given."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 

@@ -111,6 +111,7 @@ class RunningBatch:
             new.reserve(shape.capacity)
         else:
             new = PagedSession(self._module, shape.rows, self._devices, shape.capacity, shape.pool_size // shards)
+            new.allocate()
         row_of = {generation: row for row, generation in self.generations.items()}
         generations = {
             shard * shape.rows // shards + index: generation
