@@ -86,7 +86,7 @@ def evaluation(model: str, other_checkout: str, row_count: str = "100") -> None:
                 arguments += ["--max-new-tokens", "8"]
             result = {"task": task}
             for name, checkout in ("ours", OWN_CHECKOUT), ("other", Path(other_checkout)):
-                timed_eval(checkout, *arguments, "--limit", "8")  # Compiles.
+                timed_eval(checkout, *arguments, "--limit", str(8 + len(rows) % 8))  # Compiles a last batch too.
                 seconds, metrics = timed_eval(checkout, *arguments)
                 result[name] = {"cpu_seconds": round(seconds, 1), "metrics": metrics}
             result["speed_up"] = round(result["other"]["cpu_seconds"] / result["ours"]["cpu_seconds"], 2)

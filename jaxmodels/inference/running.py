@@ -35,6 +35,8 @@ class RunningBatch:
     def __init__(self, module: LanguageModel, devices: Devices, slots: int) -> None:
         self._module = module
         self._devices = devices
+        self._slots = slots
+        self._last_shape: _Shape | None = None
         self._most_rows_per_shard = next_power_of_two(math.ceil(slots / devices.batch_shards))
         self.generations: dict[int, Generation] = {}
         """The generations by their rows."""
@@ -98,7 +100,10 @@ class RunningBatch:
 
         rows = next_power_of_two(load, min(_SMALL_BATCH, self._most_rows_per_shard))
         pages = max(*map(pages_for, shards), math.ceil(pages_for(everyone) / len(shards)), page_count(capacity))
-        return _Shape(len(shards) * rows, capacity, len(shards) * next_power_of_two(pages, rows))
+        shape = _Shape(len(shards) * rows, capacity, len(shards) * next_power_of_two(pages, rows))
+        # Slots stay free only for a while, such as at a job's end, which is not worth compiling a smaller step for.
+        doubled = shape._replace(pool_size=2 * shape.pool_size)
+        return doubled if len(everyone) < self._slots and doubled == self._last_shape else shape
 
     def _reshaped(self, shape: _Shape) -> DecodeSession:
         """Moves the running generations to a session of this shape, unless theirs has it already."""
@@ -121,6 +126,7 @@ class RunningBatch:
         if old:
             new.copy_rows(old.snapshot(), {row: row_of[generation] for row, generation in generations.items()})
         self.session = new
+        self._last_shape = shape
         self.generations = generations
         return new
 

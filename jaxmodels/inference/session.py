@@ -27,6 +27,8 @@ from jaxmodels.parallel.sharding import ONE_DEVICE, Devices
 from jaxmodels.progress import progress
 
 SMALL_CHUNK = 32
+# The choices of a question are often a word or two, and each is a call of its own.
+_CHOICE_CHUNK = 8
 # A chunk that must hold a whole picture is rounded up to this, so that few sizes are compiled.
 _SPAN_MULTIPLE = 128
 MAX_STEPS = 32
@@ -168,7 +170,7 @@ class DecodeSession:
         A soft token is not scored, and gets a log-probability of 0.
         """
         rows = [Scores([], []) for _ in prompts]
-        for chunk in self._chunks(prompts, [len(prompt.token_ids) - 1 for prompt in prompts]):
+        for chunk in self._chunks(prompts, [len(prompt.token_ids) - 1 for prompt in prompts], _CHOICE_CHUNK):
             if (chunk.targets >= 0).any():
                 scores = self._run(passes.score, chunk)
             else:
@@ -245,7 +247,7 @@ class DecodeSession:
                 values[row] = value
         return inputs
 
-    def _chunks(self, prompts: Sequence[Prompt], stops: Sequence[int]) -> Iterator[Chunk]:
+    def _chunks(self, prompts: Sequence[Prompt], stops: Sequence[int], smallest: int = SMALL_CHUNK) -> Iterator[Chunk]:
         """Yields the tokens between each row's history and its stop in chunks, and adds them to the history."""
         for prompt in prompts:
             check_prompt(self.module, prompt)
@@ -261,7 +263,7 @@ class DecodeSession:
             return max(stop - len(self.history[row]) for row, stop in enumerate(stops))
 
         remaining = most_remaining()
-        size = _chunk_size(remaining, spans)
+        size = smallest if remaining <= smallest else _chunk_size(remaining, spans)
         with progress("Reading", remaining, "token") as bar:
             while remaining > 0:
                 chunk = self._empty_chunk(size)

@@ -81,13 +81,15 @@ def attend_to_cache(queries: Array, keys: Array, values: Array, visible: Array |
     return like_queries(weighted_values / total, queries)
 
 
-def partial_softmax(queries: Array, keys: Array, values: Array, visible: Array | None, scale: float) -> PartialSoftmax:
+def partial_softmax(
+    queries: Array, keys: Array, values: Array, visible: Array | None, scale: float, *, in_pages: bool = False
+) -> PartialSoftmax:
     """With the mask added to the logits, and no transposition in between, a CPU fuses all this into one kernel."""
     batch, tokens, _, head_dim = queries.shape
     rows = queries.swapaxes(1, 2).reshape(batch, keys.shape[1], -1, head_dim)
     rows, keys, values = materialized((rows, keys, values))
-    if tokens == 1:
-        # A CPU transposes a matmul's second operand, which must not be the whole cache.
+    if tokens == 1 and not in_pages:
+        # A CPU transposes a matmul's second operand, which may be a page, but not a whole cache.
         logits = materialized(contract("BKSH,BKRH->BKSR", keys, rows)).swapaxes(2, 3) * scale
     else:
         logits = contract("BKRH,BKSH->BKRS", rows, keys) * scale

@@ -20,7 +20,7 @@ def attend_to_pages(queries: Array, keys: Array, values: Array, mask: AttentionM
     table = mask.page_table
     key_places = table.starts[:, None] + jnp.arange(keys.shape[2])
     visible = key_places[:, None] <= mask.query_places[table.owners][..., None]
-    by_page = partial_softmax(queries[table.owners], keys, values, visible, scale)
+    by_page = partial_softmax(queries[table.owners], keys, values, visible, scale, in_pages=True)
     by_row = jax.tree.map(lambda x: x[table.pages], by_page)
     is_held = (table.pages >= 0)[..., None, None, None]
     max_logit = jnp.where(is_held, by_row.max_logit, MASKED).max(axis=1, keepdims=True)
