@@ -68,6 +68,20 @@ log.setLevel(log.level or logging.INFO)
 log.propagate = False
 
 
+@contextlib.contextmanager
+def without_notices(*modules: str) -> Iterator[None]:
+    """Drops the notices of the modules with these file names, or all, for work that would only repeat them."""
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return bool(modules) and record.module not in modules
+
+    log.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_shown)
+
+
 def progress(label: str, total: int | None, unit: str, done: int = 0, *, hidden: bool = False) -> tqdm:
     """Returns a progress bar that appears only once the work has proved slow."""
     options = {"unit": unit, "unit_scale": unit == "B", "delay": 1.0, "leave": False, "file": stream_for_bars()}

@@ -19,5 +19,6 @@ def block_types(tensors: Tensors, float32_names: str, block_type: str | None) ->
         name for name, tensor in tensors.items() if len(tensor.shape) > 1 and not re.search(float32_names, name)
     ]
     if uneven := [name for name in matrices if tensors[name].shape[-1] % BLOCK_SIZE]:
-        log.warning("The rows of %s are no multiple of %d long, so they stay float.", first_few(uneven), BLOCK_SIZE)
+        names = "all the matrices" if uneven == matrices else first_few(uneven)
+        log.warning("The rows of %s are no multiple of %d long, so they stay float.", names, BLOCK_SIZE)
     return {name: "Q8_0" if name in _SENSITIVE else block_type for name in matrices if name not in uneven}

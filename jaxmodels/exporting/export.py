@@ -1,7 +1,6 @@
 """Runs an export from end to end. Once the weights are written, nothing that follows can lose them."""
 
 import contextlib
-import logging
 import shlex
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -26,7 +25,7 @@ from jaxmodels.exporting.samples import Sample
 from jaxmodels.exporting.weighing import weigh_inputs
 from jaxmodels.files import atomic_write
 from jaxmodels.layers.specs import Quant
-from jaxmodels.progress import log
+from jaxmodels.progress import log, without_notices
 
 MODELFILE = "Modelfile"
 _BASE_FILE = "base.gguf"
@@ -81,10 +80,13 @@ def export(
     gap = None
     if exported.is_lossy and has_text and gap_tokens:
         log.info("The export is written. Measuring its gap, which --gap-tokens 0 skips.")
-        with _at_worst_a_warning("The export is whole, but its gap was not measured."), _without_loading_notices():
+        # How the weights are held while they are measured says nothing of the export.
+        with _at_worst_a_warning("The export is whole, but its gap was not measured."), without_notices("load", "gguf"):
             sample = samples.for_gap(exported.model)
             gap = measure_gap(exported.model, open_checkpoint(out), sample, gap_tokens, exported.gguf_type)
             write_card(gap)
+    elif samples.given and exported.model.ship:
+        log.warning("--data has no effect here, since the run has chosen its own levels, and no gap is measured.")
     elif samples.given and not samples.is_weighed:
         log.warning("--data has no effect here. It chooses the levels of q4_0 and q4_1, and measures a lossy export.")
     return Result(exported, gap, files.written.get(CARD_FILE), files.written.get(MODELFILE))
@@ -164,17 +166,3 @@ def _at_worst_a_warning(outcome: str) -> Iterator[None]:
         yield
     except Exception as error:  # JAX reports a full device by several types, and a caller must still get its export.
         log.warning("%s %s", outcome, first_line(error) or type(error).__name__)
-
-
-@contextlib.contextmanager
-def _without_loading_notices() -> Iterator[None]:
-    """How the weights are held while they are measured says nothing of the export."""
-
-    def is_shown(record: logging.LogRecord) -> bool:
-        return record.module not in ("load", "gguf", "gguf_types")
-
-    log.addFilter(is_shown)
-    try:
-        yield
-    finally:
-        log.removeFilter(is_shown)

@@ -30,6 +30,7 @@ from jaxmodels.progress import progress
 
 _HEAD_VARIABLES = ("head.", "embedder.input_embedding")
 _TOKENS_AT_ONCE = 64
+_UNROUNDED = "the run's weights before rounding"
 
 
 @dataclass(frozen=True)
@@ -46,12 +47,18 @@ class Gap:
     dtype: str
     """What both models computed in."""
 
+    @property
+    def remark(self) -> str:
+        if self.source != _UNROUNDED:
+            return ""
+        return "The file is the very model that was trained and validated, so this is no loss from the run's scores."
+
     def __str__(self) -> str:
         return (
             f"Against {self.source}, on {self.tokens:,} tokens of {self.data}:\n"
             f"KL {self.kl:.3g}, {self.top_token_agreement:.1%} of top tokens agree, "
-            f"and perplexity goes from {self.source_perplexity:.2f} to {self.perplexity:.2f}."
-        )
+            f"and perplexity goes from {self.source_perplexity:.2f} to {self.perplexity:.2f}.\n{self.remark}"
+        ).strip()
 
 
 class _States(NamedTuple):
@@ -67,7 +74,7 @@ def _source_of(model: Checkpoint, gguf_type: str | None) -> tuple[Checkpoint, st
     if settings.values.get("teacher") == f"weights {settings.text('weights')}":
         return open_base(model.run, model.settings, weights=True), "the model that it was distilled from"
     unrounded = model.run.updated({"settings": settings.updated({}, without=["ship"]).values})
-    return replace(model, run=unrounded), "the run's weights before rounding"
+    return replace(model, run=unrounded), _UNROUNDED
 
 
 def measure_gap(

@@ -107,7 +107,7 @@ def _with_ship(checkpoint: Checkpoint, config: TrainingConfig) -> TrainingConfig
             "Give the float model that it came from."
         )
     if weights.quant in QUANTIZED_TYPES:
-        raise InputError(f"--quant {weights.quant} and --ship {ship} both round the weights. Add --quant clamp.")
+        raise InputError(f"--quant {weights.quant} and --ship {ship} both round the weights. Use --quant clamp.")
     if config.lora.dropout:
         raise InputError(
             f"--ship {ship} merges the adapters, which leaves no inputs to drop. Leave out --lora-dropout."

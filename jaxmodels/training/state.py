@@ -46,6 +46,10 @@ class Run:
     stopped_early: bool = False
     """Whether `stop_early` or a callback has ended it. It then counts as finished."""
 
+    def __fspath__(self) -> str:
+        """Lets a run stand for its folder, as in `load` and `export`."""
+        return self.out
+
     def add_validation(self, step: int, scores: Mapping[str, float]) -> None:
         self.validation_losses[step] = scores["loss"]
         if metrics := {name: score for name, score in scores.items() if name != "loss"}:

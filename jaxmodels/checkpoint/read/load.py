@@ -29,7 +29,7 @@ from jaxmodels.layers.variables import Frozen, dtype_of, named, named_variables,
 from jaxmodels.models.common.config import ModelConfig
 from jaxmodels.models.common.family import Family
 from jaxmodels.parallel.sharding import memory_of
-from jaxmodels.progress import log, progress
+from jaxmodels.progress import log, progress, without_notices
 
 # For a KV cache and a prompt's activations.
 _SPARE_BYTES = 1 << 30
@@ -116,7 +116,9 @@ def module_and_sources(
     of_other_parts = {link.variable for link in checkpoint.table if link.part not in parts}
     sources |= {name: source for name, source in (overrides or {}).items() if name not in of_other_parts}
     if checkpoint.ship and not before_shipping:
-        sources = shipped_sources(sources, file_roundings(checkpoint, checkpoint.ship, sources))
+        with without_notices():  # Those about the file are for whoever trains or writes it.
+            roundings = file_roundings(checkpoint, checkpoint.ship, sources)
+        sources = shipped_sources(sources, roundings)
     module = abstract_module(checkpoint.family, checkpoint.config(parts))
     for path, einsum in named(module, Einsum).items():
         if f"{path}.clip_input_min" in sources and not einsum.clipped:

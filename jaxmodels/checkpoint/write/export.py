@@ -96,7 +96,10 @@ def _export_gguf(
         gguf_type = checkpoint.ship
     gguf_type = gguf_type.upper() if gguf_type else None
     if gguf_type and gguf_type not in gguf.EXPORT_TYPES:
-        raise InputError(f"The GGUF type is {gguf_type}. Give one of {', '.join(gguf.EXPORT_TYPES)}.")
+        raise InputError(
+            f"The GGUF type is {gguf_type}. Give one of {', '.join(gguf.EXPORT_TYPES)}, or for any other export F16 "
+            "and run llama-quantize."
+        )
     if gguf_type and dtype is not None:
         raise InputError("--type and --dtype both say how to write the weights. Give one of the two.")
     table = table_for(checkpoint, "gguf")

@@ -1,6 +1,5 @@
 """Writes a model as llama.cpp keeps it: the decoder and tokenizer in one file, and the towers in an `mmproj`."""
 
-import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,7 +24,7 @@ from jaxmodels.inputs.text.tokenizer import Tokenizer
 from jaxmodels.models.common.family import Tensors
 from jaxmodels.models.common.gguf import SUPPRESSED_IDS
 from jaxmodels.models.tables.links import WeightTable
-from jaxmodels.progress import log, progress
+from jaxmodels.progress import log, progress, without_notices
 from jaxmodels.settings import Settings
 
 TEXT_FILE = "model.gguf"
@@ -104,16 +103,9 @@ def architecture_of(checkpoint: Checkpoint) -> str:
 
 def in_file_layout(checkpoint: Checkpoint, tensors: Tensors) -> Tensors:
     """Rearranges stand-ins for the decoder's tensors as the family does its weights, without repeating its warnings."""
-
-    def drop(record: logging.LogRecord) -> bool:
-        return False
-
     assert checkpoint.family.gguf
-    log.addFilter(drop)
-    try:
+    with without_notices():
         _, rearranged = checkpoint.family.gguf.write_text(checkpoint.full_config, tensors)
-    finally:
-        log.removeFilter(drop)
     return rearranged
 
 
