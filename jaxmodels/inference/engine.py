@@ -191,7 +191,7 @@ class Engine:
         expected = [each for each in (*self._prefilling(), *self._about_to_start()) if each not in prefill.generations]
         self._batch.join(prefill.session, prefill.group, expected)
         self._end(prefill)
-        if self._batch.session is not prefill.session:
+        if self._batch.session is not prefill.session and prefill.is_worth_keeping:
             self.prefixes.keep(prefill.session, prefill.prompts)
         for generation in prefill.generations:
             if not generation.tokens_left:  # Only its prompt's scores were wanted.

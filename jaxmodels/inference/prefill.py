@@ -35,6 +35,12 @@ class Prefill:
     def tokens_left(self) -> int:
         return max(stop - len(tokens) for stop, tokens in zip(self._stops, self.session.history, strict=True))
 
+    @property
+    def is_worth_keeping(self) -> bool:
+        """Tells whether it holds much more than the prefix that it began with."""
+        new_tokens = (self._stops[shard] - generations[0].cached_tokens for shard, generations in self.group.items())
+        return max(new_tokens) >= SHORTEST_PREFIX
+
     def advance(self) -> None:
         """Reads one chunk."""
         next(self._chunks, None)

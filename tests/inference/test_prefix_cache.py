@@ -186,6 +186,13 @@ def test_the_least_recently_used_prefix_gives_way_to_the_budget():
     assert reused == [False, False, True, False, True, False]
 
 
+def test_short_questions_after_one_prompt_keep_one_copy_of_it():
+    runner = tiny("llama")._runner
+    engine = runner.engine(3)
+    list(engine.finish(runner.generation(prompt, GREEDY) for prompt in token_prompts(6)))
+    assert engine.prefixes.size == sum(array.nbytes for array in jax.tree.leaves(runner.module.empty_cache(1, 256)))
+
+
 def test_a_chat_keeps_its_last_turn_even_beyond_the_budget(read):
     model = without_reuse(tiny("llama"))
     model._runner.prefix_cache_gb = 1e-9

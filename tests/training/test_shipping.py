@@ -97,8 +97,9 @@ def logits(model):
 def test_the_step_the_run_and_its_file_have_the_same_weights_and_logits(family, settings, tmp_path, monkeypatch):
     with_noise_for_steps(monkeypatch)
     live = {}
-    finetune(wide(family), tmp_path, callbacks=lambda step: live.update(weights(step.model)), **SHIPPED | settings)
-    file = jaxmodels.export(tmp_path / "run", to="gguf", out=tmp_path / "model.gguf")
+    settings = SHIPPED | settings
+    run = finetune(wide(family), tmp_path, callbacks=lambda step: live.update(weights(step.model)), **settings)
+    file = jaxmodels.export(run, to="gguf", out=tmp_path / "model.gguf")
     tensors = read_tensors(file).tensors
     matrices = [name for name, tensor in tensors.items() if len(tensor.shape) > 1]
     floats = [name for name in matrices if not isinstance(tensors[name], QuantizedTensor)]
