@@ -1,7 +1,7 @@
 """Measures what the prefix cache saves: in a chat's second turn through the server, and in `eval` with a shared prompt.
 
 python -m benchmarks.prefixes turns MODEL
-python -m benchmarks.prefixes eval MODEL OTHER_CHECKOUT [ROWS]
+python -m benchmarks.prefixes eval MODEL OTHER_CHECKOUT [TASK...]
 """
 
 import json
@@ -20,6 +20,7 @@ import openai
 from jaxmodels.checkpoint.read.opening import open_checkpoint
 
 REPEATS = 3
+ROWS = 100
 TOPICS = ("specialnames", "compound", "types", "formatstrings")
 OWN_CHECKOUT = Path(__file__).parents[1]
 
@@ -67,9 +68,9 @@ def timed_eval(checkout: Path, *arguments: str) -> tuple[float, dict]:
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, json.loads(output)["metrics"]
 
 
-def evaluation(model: str, other_checkout: str, row_count: str = "100") -> None:
+def evaluation(model: str, other_checkout: str, *tasks: str) -> None:
     shared = document(model, TOPICS[0], 1000)
-    questions = [f"{shared}\n\nQuestion: What is {number} plus 1?\nAnswer:" for number in range(int(row_count))]
+    questions = [f"{shared}\n\nQuestion: What is {number} plus 1?\nAnswer:" for number in range(ROWS)]
     rows_of = {
         "exact-match": [{"prompt": prompt, "answer": str(number + 1)} for number, prompt in enumerate(questions)],
         "multiple-choice": [
@@ -78,7 +79,8 @@ def evaluation(model: str, other_checkout: str, row_count: str = "100") -> None:
         ],
     }
     with tempfile.TemporaryDirectory() as folder:
-        for task, rows in rows_of.items():
+        for task in tasks or rows_of:
+            rows = rows_of[task]
             data = Path(folder, f"{task}.jsonl")
             data.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
             arguments = ["--ckpt", model, "--task", task, "--data", str(data)]
@@ -86,7 +88,7 @@ def evaluation(model: str, other_checkout: str, row_count: str = "100") -> None:
                 arguments += ["--max-new-tokens", "8"]
             result = {"task": task}
             for name, checkout in ("ours", OWN_CHECKOUT), ("other", Path(other_checkout)):
-                timed_eval(checkout, *arguments, "--limit", str(8 + len(rows) % 8))  # Compiles a last batch too.
+                timed_eval(checkout, *arguments, "--limit", str(8 + ROWS % 8))  # Compiles a last batch too.
                 seconds, metrics = timed_eval(checkout, *arguments)
                 result[name] = {"cpu_seconds": round(seconds, 1), "metrics": metrics}
             result["speed_up"] = round(result["other"]["cpu_seconds"] / result["ours"]["cpu_seconds"], 2)
