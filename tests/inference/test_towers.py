@@ -11,7 +11,7 @@ def test_the_default_batch_shrinks_to_the_devices_memory(monkeypatch, memory, si
     runner, seen, call = tiny("sapiens2")._runner, [], type(towers._apply).__call__
     media = [runner.prepare_media("image", SQUARE)] * 8
     (want,) = towers.run_frames(runner.module, media[:1])
-    monkeypatch.setattr(towers, "memory_of", lambda _: memory)
+    monkeypatch.setattr("jaxmodels.parallel.sharding.memory_of", lambda _: memory)
     monkeypatch.setattr(type(towers._apply), "__call__", lambda *given: seen.append(len(given[4][0])) or call(*given))
     with executing(frames=8):
         np.testing.assert_allclose(towers.run_frames(runner.module, media), [want] * 8, atol=1e-4)
