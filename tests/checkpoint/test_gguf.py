@@ -110,7 +110,7 @@ def test_the_mmproj_has_the_listings_names_shapes_and_dtypes(tmp_path, monkeypat
     table = GEMMA3N.schemes["safetensors"].table(listing.full_config)
     tensors = {link.name: random_tensor(link) for link in table if link.part != "decoder"}
     source = replace(listing, stored=replace(listing.stored, tensors=tensors), table=table)
-    monkeypatch.setattr(gguf_saving.gguf, "write_file", lambda path, _, each, *_: (path.touch(), files.append(each)))
+    monkeypatch.setattr(gguf_saving.gguf, "write_file", lambda path, _, each, *__: (path.touch(), files.append(each)))
     convert(source, "gguf", tmp_path / "mmproj.gguf")
     found, listed = ({name: (t.shape, t.dtype) for name, t in each.items()} for each in (*files, listing.tensors))
     assert found == listed

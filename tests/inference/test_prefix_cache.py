@@ -33,6 +33,14 @@ def as_new(model):
     return model
 
 
+def on_devices(family, mesh, pmap):
+    one = tiny(family)._runner
+    if not (mesh or pmap):
+        return one
+    devices = Devices.choose(mesh, pmap, None, jax.devices()[: 2 if pmap else 4])
+    return Runner(one.checkpoint, np.dtype("float32"), None, devices)
+
+
 def token_prompts(count, shared=70, seed=0):
     rng = np.random.default_rng(seed)
     start = rng.integers(20, 300, shared).tolist()
@@ -115,18 +123,14 @@ def test_the_start_that_a_batchs_prompts_share_is_read_once(family, read):
 )
 def test_the_rows_of_a_group_read_their_prompt_once(family, mesh, pmap, read):
     """Each row has a prompt of its own with the same tokens, and the slots end within a group."""
-    one = tiny(family)._runner
-    runner = one
-    if mesh or pmap:
-        devices = Devices.choose(mesh, pmap, None, jax.devices()[: 2 if pmap else 4])
-        runner = Runner(one.checkpoint, np.dtype("float32"), None, devices)
+    runner = on_devices(family, mesh, pmap)
     prompts = [Prompt(token_prompts(1, seed=group)[0].token_ids) for group in range(2) for _ in range(4)]
 
     def replies(runner, slots):
         options = {"temperature": 1, "max_new_tokens": 4}
         return runner.replies([runner.generation(each, options, n) for n, each in enumerate(prompts)], 8, slots)
 
-    together = replies(runner, 3 if runner is one else 8)
+    together = replies(runner, 8 if mesh or pmap else 3)
     assert sum(read) == 2 * 79
     assert_same(together, replies(without_reuse(tiny(family))._runner, 1))
 
@@ -147,17 +151,20 @@ def test_scoring_reads_a_shared_start_once(family, read):
     assert error([each.logprobs for each in scores[2:]], [each.logprobs[75:] for each in alone]) < 1e-5
 
 
-def test_a_reply_that_ended_in_a_batch_is_not_read_again(read):
-    runner = tiny("qwen3_5")._runner
+@pytest.mark.parametrize(("family", "pmap"), [("qwen3_5", False), slow("llama", True)])
+def test_a_reply_that_ended_in_a_batch_is_not_read_again(family, pmap, read):
+    """Under pmap it ends on the second device, where its next turn has to go too."""
+    runner = on_devices(family, None, pmap)
     engine = runner.engine(3)
-    first, *others = [runner.generation(each, GREEDY) for each in token_prompts(3)]
+    before, first, after = [runner.generation(each, GREEDY) for each in token_prompts(3)]
     first.in_conversation = True
-    list(engine.run([first, *others]))
+    list(engine.finish([before, first, after]))
     longer = Prompt((*first.prompt.token_ids, *first.reply.token_ids, 30, 31))
     read.clear()
     (second,) = engine.finish([runner.generation(longer, GREEDY)])
     assert (second.cached_tokens, read) == (83, [2])
-    assert_same([second.reply], runner.replies([runner.generation(longer, GREEDY)], 1, 1))
+    one = tiny(family)._runner
+    assert_same([second.reply], one.replies([one.generation(longer, GREEDY)], 1, 1))
 
 
 def test_changed_weights_reuse_nothing():
