@@ -152,9 +152,12 @@ def growth(job: Job) -> Timings:
 def evaluation(job: Job) -> Timings:
     runner = _load(job, None)
     text = runner.tokenizer.decode(runner.tokenizer.encode((BUNDLED / "text.txt").read_text())[: job["tokens"]])
-    row = {"text": text, "prompt": text, "choices": [f"choice {number}" for number in range(4)], "answer": 0}
+    choices = [f"choice {number}" for number in range(4)]
+    # Each prompt starts in its own way, or all but the first would come from the prefix cache.
+    prompts = (f"{number} {text.partition(' ')[2]}" for number in range(job["rows"]))
+    rows = [{"text": text, "prompt": prompt, "choices": choices, "answer": 0} for prompt in prompts]
     with tempfile.TemporaryDirectory() as scratch:
-        (file := Path(scratch, "data.jsonl")).write_text(f"{json.dumps(row)}\n" * job["rows"])
+        (file := Path(scratch, "data.jsonl")).write_text("".join(f"{json.dumps(row)}\n" for row in rows))
         return {"whole": timed(lambda: own_task(job["task"], open_rows(file), EvalOptions(), None).run(runner), job)}
 
 
