@@ -138,9 +138,11 @@ class Engine:
 
     def _next_prefill(self, may_overtake: bool) -> Prefill | None:
         """Prefills take turns. Beside others, only a much shorter one begins, since equals would just delay them."""
+        if self._prefills and not may_overtake:
+            return self._prefills[0]
         candidates = self._about_to_start()
         if self._prefills:
-            longest = min(prefill.tokens_left for prefill in self._prefills) // 2 if may_overtake else -1
+            longest = min(prefill.tokens_left for prefill in self._prefills) // 2
             candidates = [each for each in candidates if self._tokens_to_read(each) <= longest]
         if not candidates:
             self._prefills.rotate()

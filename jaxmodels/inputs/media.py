@@ -47,7 +47,7 @@ class Media:
         return digest.digest()
 
     def same_content(self, other: "Media") -> bool:
-        return self.digest == other.digest
+        return all(map(np.array_equal, self.arrays, other.arrays))
 
 
 class Processor:
