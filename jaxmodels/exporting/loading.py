@@ -5,7 +5,6 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-import jax
 import numpy as np
 from flax import nnx
 
@@ -15,7 +14,7 @@ from jaxmodels.checkpoint.read.variables import FLOAT32
 from jaxmodels.errors import InputError
 from jaxmodels.formats.tensor import BFLOAT16
 from jaxmodels.layers.variables import dtype_of, named_variables
-from jaxmodels.parallel.sharding import memory_of
+from jaxmodels.parallel.sharding import ONE_DEVICE
 
 # Computing in bfloat16 adds about as much KL as eight-bit weights do, so a model of this size computes in float32.
 _LARGEST_IN_FLOAT32 = 500_000_000
@@ -33,7 +32,7 @@ def require_memory(checkpoint: Checkpoint, parts: Collection[str], dtype: np.dty
     module, _ = module_and_sources(checkpoint, parts, checkpoint.choose_quant(None), keep_quantized=True)
     variables = named_variables(module).values()
     needed = sum(variable.size * np.dtype(dtype_of(variable, dtype)).itemsize for variable in variables) + _SPARE_BYTES
-    memory = memory_of(jax.local_devices()[0]) or _host_memory()
+    memory = ONE_DEVICE.memory or _host_memory()
     if needed > memory:
         raise InputError(f"Running the model takes about {needed / 1e9:.0f} GB, and {memory / 1e9:.0f} GB are free.")
 

@@ -249,8 +249,8 @@ def memory_of(device: jax.Device) -> int | None:
 
 
 def bytes_per_device(arrays: Any) -> int:
-    """Returns how much of a pytree of arrays each device holds."""
-    on_devices = (array for array in jax.tree.leaves(arrays) if isinstance(array, jax.Array))
+    """Takes a pytree of arrays, which may be abstract. NumPy's, as in a user's head, are on no device."""
+    on_devices = (array for array in jax.tree.leaves(arrays) if hasattr(array, "sharding"))
     return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in on_devices)
 
 

@@ -26,7 +26,7 @@ from jaxmodels.layers.projection.einsum import Einsum
 from jaxmodels.layers.projection.shipping import Rounding
 from jaxmodels.layers.variables import named
 from jaxmodels.models.common.language_model import LanguageModel
-from jaxmodels.parallel.sharding import memory_of
+from jaxmodels.parallel.sharding import ONE_DEVICE
 from jaxmodels.progress import log, progress
 from jaxmodels.quantization.observe import Observation, Observer
 from jaxmodels.training.trainable import TrainableModel
@@ -65,7 +65,7 @@ def fitted_weights(
     if not weight_of:
         return {}
     decoder_values = sum(math.prod(source.shape) for source in checkpoint.variables(["decoder"]).values())
-    if decoder_values * dtype.itemsize > _MOST_OF_A_CHIP * (memory_of(jax.local_devices()[0]) or math.inf):
+    if decoder_values * dtype.itemsize > _MOST_OF_A_CHIP * (ONE_DEVICE.memory or math.inf):
         log.warning("The decoder does not fit on one device, so the run starts from the nearest levels.")
         return {}
     tokens, positions = _first_windows(batches, min(_WINDOW, checkpoint.decoder_config.max_position_embeddings))

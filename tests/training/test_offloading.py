@@ -10,7 +10,6 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxmodels
-from jaxmodels.checkpoint.read import load
 from jaxmodels.layers.execution import ExecutionOptions
 from jaxmodels.parallel.sharding import Devices
 from jaxmodels.training.step import fitting
@@ -192,13 +191,13 @@ def test_grpo_samples_and_trains_alike_on_two_hosts_with_small_cards(monkeypatch
 
 
 def test_a_loaded_model_that_would_fill_the_chip_keeps_its_table_on_the_host_and_saves(monkeypatch, tmp_path):
-    monkeypatch.setattr(load, "memory_of", lambda _: SMALL)
+    monkeypatch.setattr("jaxmodels.parallel.sharding.memory_of", lambda _: SMALL)
     model = jaxmodels.load(GEMMA4, dtype="float32", parts=["decoder"])
     assert TABLE not in weights(model)
     model.module.final_norm.scale[...] += 1
     model.save(tmp_path / "saved")
 
-    monkeypatch.setattr(load, "memory_of", lambda _: 2 * SMALL)
+    monkeypatch.setattr("jaxmodels.parallel.sharding.memory_of", lambda _: 2 * SMALL)
     saved = jaxmodels.load(tmp_path / "saved", dtype="float32", parts=["decoder"])
     assert TABLE in weights(saved)
     tokens = np.arange(300, 320)[None]

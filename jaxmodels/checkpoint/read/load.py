@@ -1,7 +1,6 @@
 """Builds a module without allocating it, then streams each variable's slices to their devices."""
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -28,7 +27,7 @@ from jaxmodels.layers.specs import CLIP_BOUNDS, LORA_A, LORA_MASK, TOKEN_ROWS, Q
 from jaxmodels.layers.variables import Frozen, dtype_of, named, named_variables, sharding_of, stays_float32
 from jaxmodels.models.common.config import ModelConfig
 from jaxmodels.models.common.family import Family
-from jaxmodels.parallel.sharding import memory_of
+from jaxmodels.parallel.sharding import Devices, bytes_per_device
 from jaxmodels.progress import log, progress, without_notices
 
 # For a KV cache and a prompt's activations.
@@ -77,14 +76,8 @@ def load_module(
 def _crowds_the_chip(abstract: Mapping[str, jax.ShapeDtypeStruct], mesh: Mesh | None) -> bool:
     if mesh and mesh.is_multi_process:  # The hosts must not choose differently, and each chip has a small share.
         return False
-    memory = memory_of(mesh.local_devices[0] if mesh else jax.local_devices()[0])
+    memory = Devices(mesh).memory
     return memory is not None and bytes_per_device(abstract) + _SPARE_BYTES > memory
-
-
-def bytes_per_device(arrays: Any) -> int:
-    """Takes a pytree of arrays with shardings, which may be abstract."""
-    leaves = jax.tree.leaves(arrays)
-    return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in leaves)
 
 
 def place(sources: Mapping[str, VariableSource], abstract: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:

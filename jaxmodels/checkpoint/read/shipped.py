@@ -9,6 +9,7 @@ from jaxmodels.checkpoint.gguf_types import block_types
 from jaxmodels.checkpoint.read.checkpoint import Checkpoint
 from jaxmodels.checkpoint.read.variables import FLOAT32, Region, VariableSource, aligned_zeros, spans_of
 from jaxmodels.formats.gguf import BLOCK_SIZE
+from jaxmodels.formats.gguf_blocks import dequantize, quantize
 from jaxmodels.formats.tensor import LazyTensor, Shape, row_blocks
 from jaxmodels.layers.projection.shipping import Rounding, exact_change
 from jaxmodels.layers.specs import LORA_A, LORA_MASK, LORA_NAMES, TOKEN_ROWS
@@ -108,11 +109,9 @@ class Shipped:
         return weight + change
 
     def _rounded(self, values: np.ndarray) -> np.ndarray:
-        import gguf  # Slow to import.
-
-        kind = gguf.GGMLQuantizationType[self.rounding.block_type]
+        block_type = self.rounding.block_type
         blocks = self.rounding.in_blocks(values).swapaxes(-1, -2)
-        rounded = gguf.dequantize(gguf.quantize(blocks.reshape(-1, BLOCK_SIZE), kind), kind)
+        rounded = dequantize(quantize(blocks.reshape(-1, BLOCK_SIZE), block_type), block_type)
         return self.rounding.from_blocks(rounded.reshape(blocks.shape).swapaxes(-1, -2), values.shape)
 
 

@@ -13,14 +13,14 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxmodels.checkpoint.read.load import bytes_per_device, place
+from jaxmodels.checkpoint.read.load import place
 from jaxmodels.data.batches.token_batch import LENGTH_MULTIPLE
 from jaxmodels.errors import InputError
 from jaxmodels.layers.backend import step_compiler_options
 from jaxmodels.layers.execution import ExecutionOptions
 from jaxmodels.layers.projection.host_table import HostTable
 from jaxmodels.layers.variables import dtype_of, named_variables, sharding_of
-from jaxmodels.parallel.sharding import Devices, batch_axes
+from jaxmodels.parallel.sharding import Devices, batch_axes, bytes_per_device
 from jaxmodels.training.objectives.base import Objective
 from jaxmodels.training.reference import PREFIX, ReferenceModel
 from jaxmodels.training.step.fitting import Fitted, Fitter, MemoryBudget, OutOfMemory, is_out_of_memory

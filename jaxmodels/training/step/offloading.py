@@ -14,7 +14,6 @@ import numpy as np
 from flax import nnx
 
 from jaxmodels.checkpoint.read.host_tables import move_table_to_host
-from jaxmodels.checkpoint.read.load import bytes_per_device
 from jaxmodels.checkpoint.read.variables import VariableSource
 from jaxmodels.inputs.media import TOWER_OF, TOWERS
 from jaxmodels.layers.projection.embedder import GemmaEmbedder, embedder_with_table
@@ -22,7 +21,7 @@ from jaxmodels.layers.projection.host_table import HostTable
 from jaxmodels.layers.projection.weight_types import Weight
 from jaxmodels.layers.variables import Constant, named, named_variables
 from jaxmodels.models.common.language_model import LanguageModel
-from jaxmodels.parallel.sharding import Devices
+from jaxmodels.parallel.sharding import Devices, bytes_per_device
 from jaxmodels.training.objectives.base import Objective
 from jaxmodels.training.objectives.tokens import TokenObjective
 from jaxmodels.training.reference import name_among
